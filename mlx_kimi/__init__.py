@@ -1,0 +1,71 @@
+"""Run Kimi K3 on one Mac, with its experts streamed from the SSD."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mlx_kimi.errors import (
+    CheckpointError,
+    DoesNotFitError,
+    DownloadError,
+    Error,
+    InputError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from mlx_kimi.decoding.loop import Step
+    from mlx_kimi.generate import generate, stream_generate
+    from mlx_kimi.loading import load, load_tokenizer
+    from mlx_kimi.memplan import Plan
+    from mlx_kimi.runner import Model
+    from mlx_kimi.text import Tokenizer
+
+__all__ = [
+    "CheckpointError",
+    "DoesNotFitError",
+    "DownloadError",
+    "Error",
+    "InputError",
+    "Model",
+    "Plan",
+    "Step",
+    "Tokenizer",
+    "UnsupportedError",
+    "generate",
+    "load",
+    "load_tokenizer",
+    "stream_generate",
+]
+
+_HOMES = {
+    "Model": "runner",
+    "Plan": "memplan",
+    "Step": "decoding.loop",
+    "Tokenizer": "text",
+    "generate": "generate",
+    "load": "loading",
+    "load_tokenizer": "loading",
+    "stream_generate": "generate",
+}
+
+
+class _Package(ModuleType):
+    """Imports each public name at its first use, so that `--help` does not wait for MLX."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the submodule `generate` would otherwise hide the function.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *__all__})
+
+
+sys.modules[__name__].__class__ = _Package

@@ -1,0 +1,17 @@
+"""Fitting a checkpoint to a network: checking that they match, stating what that needs, and filling it."""
+
+import mlx.core as mx
+
+from mlx_kimi.assembly.blueprint import Blueprint
+from mlx_kimi.assembly.kimi import KimiBlueprint
+from mlx_kimi.checkpoint import Checkpoint
+from mlx_kimi.config import is_kimi
+from mlx_kimi.kernels import Kernels
+
+
+def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> Blueprint:
+    if is_kimi(checkpoint.config):
+        return KimiBlueprint(checkpoint, kernels, dtype)
+    from mlx_kimi.assembly.hosted import HostedBlueprint  # importing mlx-lm takes seconds
+
+    return HostedBlueprint(checkpoint, kernels, dtype)

@@ -1,0 +1,179 @@
+"""A network without weights, matched with the checkpoint that has them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
+from mlx_kimi.errors import CheckpointError, UnsupportedError
+from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.memplan import Demands, Weight
+from mlx_kimi.model.layers import PART_NAMES, Embedding, Linear
+from mlx_kimi.quants import Dense, Encoding
+
+
+class Parameter(NamedTuple):
+    name: str
+    module: nn.Module
+    attribute: str | None  # None for the matrix of a Linear or an Embedding
+    shape: tuple[int, ...]
+
+
+def parameters(root: nn.Module) -> Iterator[Parameter]:
+    for path, module in root.named_modules():
+        prefix, is_matrix = f"{path}." if path else "", isinstance(module, Linear | Embedding)
+        if is_matrix:
+            yield Parameter(f"{prefix}weight", module, None, (module.rows, module.cols))
+        for key, value in module.items():
+            if (
+                isinstance(value, mx.array)
+                and not key.startswith("_")
+                and not (is_matrix and key in PART_NAMES)
+            ):
+                yield Parameter(prefix + key, module, key, value.shape)
+
+
+class Usage(NamedTuple):
+    """The part of `Demands` that depends on the architecture."""
+
+    state: int
+    per_token: int
+    per_row: int
+    per_score: int
+    workspace: int
+    top_k: int
+
+
+class Blueprint(ABC):
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        network: nn.Module,
+        root: nn.Module,
+        tensors: dict[str, Tensor],
+        kernels: Kernels,
+    ) -> None:
+        """`tensors` has a tensor for each parameter of `root`, by its name there."""
+        self.checkpoint, self.network, self.kernels, self._tensors = checkpoint, network, kernels, tensors
+        self._parameters = list(parameters(root))
+        self._streamed = sorted(
+            (m for m in root.modules() if isinstance(m, StreamedExperts)), key=lambda m: m.layer
+        )
+        self._check_trunk()
+        self.banks = {experts.layer: self._bank(experts) for experts in self._streamed}
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    def read_small(self, name: str, tensor: Tensor) -> mx.array:
+        return trunk.read_array(tensor)
+
+    @property
+    def vocab_size(self) -> int:
+        return next(
+            p.shape[0]
+            for p in self._parameters
+            if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
+        )
+
+    def demands(self) -> Demands:
+        banks, config = (
+            self.banks.values(),
+            self.checkpoint.config.get("text_config") or self.checkpoint.config,
+        )
+        longest = config.get("max_position_embeddings") or config.get("model_max_length")
+        stored = [*self.checkpoint.trunk.values(), *self.checkpoint.vision.values()]
+        codebooks = sum(book.size for bank in banks for book in bank.codebooks)
+        weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
+        return Demands(
+            weights=(*weights, Weight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
+            **self.usage()._asdict(),
+            longest_context=longest if isinstance(longest, int) else 0,
+            layers=len(banks),
+            experts=max((bank.count for bank in banks), default=0),
+            expert_bytes=max((bank.extent()[0] for bank in banks), default=0),
+            slot_bytes=slot_bytes(banks),
+            expert_matrix=max((bank.form.width * bank.form.inner for bank in banks), default=0),
+            disk_bytes=sum(e.size for t in stored for e in t.extents)
+            + sum(b.count * b.extent()[0] for b in banks),
+        )
+
+    def matrix_encodings(self, trunk_bits: int | None) -> list[Encoding]:
+        linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
+        return list(dict.fromkeys(self._weight(p).narrowed(trunk_bits) for p in linear))
+
+    def fill(
+        self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]
+    ) -> nn.Module:
+        """Reads the trunk, a tensor at a time, in the order of its files."""
+        ordered = sorted(self._parameters, key=lambda p: self._tensors[p.name].extents[:1])
+        sizes = [sum(extent.size for extent in self._tensors[p.name].extents) for p in ordered]
+        done, total = 0, sum(sizes)
+        for parameter, size in zip(ordered, sizes, strict=True):
+            (name, module, attribute, _), tensor = parameter, self._tensors[parameter.name]
+            if attribute is not None:
+                module[attribute] = self.read_small(name, tensor)
+                mx.eval(module[attribute])
+            elif isinstance(module, Embedding):
+                module.look_up = partial(_embedding_rows, tensor)
+            else:
+                module.hold(
+                    trunk.read_matrix(
+                        tensor, self._weight(parameter).narrowed(trunk_bits), self.kernels.unpack
+                    )
+                )
+            done += size
+            progress(done, total)
+        for experts in self._streamed:
+            experts.attach(cache)
+        return self.network
+
+    def _weight(self, parameter: Parameter) -> Weight:
+        tensor = self._tensors[parameter.name]
+        if parameter.attribute is not None:
+            return Weight(tensor.rows, tensor.cols, Dense(mx.float32), None)
+        return Weight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.least_bits)
+
+    def _check_trunk(self) -> None:
+        folder = self.checkpoint.folder
+        for name, _, _, shape in self._parameters:
+            if name not in self._tensors:
+                raise CheckpointError(
+                    f"{folder} lacks the tensor {name}, which its config calls for. {files.AGAIN}"
+                )
+            if (tensor := self._tensors[name]).shape != shape:
+                raise CheckpointError(
+                    f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
+                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.AGAIN}"
+                )
+        if unused := sorted(self._tensors.keys() - {p.name for p in self._parameters}):
+            raise UnsupportedError(
+                f"{folder} has tensors that its config does not call for, such as {unused[0]}. "
+                "Ignoring them would run a different model. Restore the model's own config."
+            )
+
+    def _bank(self, experts: StreamedExperts) -> Bank:
+        bank = self.checkpoint.banks.get(experts.layer)
+        if bank is None:
+            raise CheckpointError(
+                f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.AGAIN}"
+            )
+        found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.form), (experts, experts)))
+        if found != wanted:
+            raise CheckpointError(
+                f"{bank.record(0).reads[0].path}: the experts of layer {experts.layer} have the shape {list(found)}, "
+                f"but the config calls for {list(wanted)}. {files.AGAIN}"
+            )
+        return bank
+
+
+def _embedding_rows(table: Tensor, ids: mx.array) -> mx.array:
+    distinct, where = np.unique(np.array(ids), return_inverse=True)
+    rows = trunk.read_rows(table, [range(row, row + 1) for row in distinct.tolist()]).decode()
+    return rows[mx.array(where.reshape(ids.shape))]

@@ -1,0 +1,66 @@
+"""Kimi K3 and Kimi-Linear, matched with a checkpoint."""
+
+import math
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_kimi.assembly.blueprint import Blueprint, Usage
+from mlx_kimi.checkpoint import Checkpoint, Tensor
+from mlx_kimi.config import KimiConfig
+from mlx_kimi.errors import UnsupportedError
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.kda import KDACache
+from mlx_kimi.model.kimi import Kimi
+from mlx_kimi.model.latent_cache import PAGE
+from mlx_kimi.model.mla import QUERY_BLOCK
+from mlx_kimi.quants import Dense
+
+
+class KimiBlueprint(Blueprint):
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
+        self.config, self._dtype = KimiConfig.from_dict(checkpoint.config), dtype
+        network = Kimi(self.config, kernels, dtype)
+        tensors = {
+            name: self._a_log(t) if name.endswith(".A_log") else t for name, t in checkpoint.trunk.items()
+        }
+        super().__init__(checkpoint, network, network, tensors, kernels)
+        if unused := sorted(checkpoint.banks.keys() - self.banks.keys()):
+            raise UnsupportedError(
+                f"{checkpoint.folder} has experts in layer {unused[0]}, where its config has none."
+            )
+
+    def _a_log(self, tensor: Tensor) -> Tensor:
+        """One number a head: K3 pads them with zeros, and Kimi-Linear stores them as [1, 1, heads, 1]."""
+        heads = self.config.kda_heads
+        if not isinstance(tensor.encoding, Dense) or math.prod(tensor.shape) < heads:
+            return tensor
+        return replace(
+            tensor,
+            shape=(heads,),
+            extents=(tensor.extents[0]._replace(size=tensor.encoding.nbytes(1, heads)),),
+        )
+
+    def usage(self) -> Usage:
+        c = self.config
+        width, heads, latent = c.hidden_size, c.num_attention_heads, c.kv_lora_rank + c.qk_rope_head_dim
+        saved = -(-c.num_hidden_layers // c.attn_res_block_size) if c.attn_res_block_size else 0
+        inner, top_k, layer_state = c.moe_intermediate_size, c.num_experts_per_token, KDACache(c).nbytes
+        # Floats that each row holds at the peak of each kind of sublayer, beside the residual stream.
+        peaks = (
+            6 * c.kda_heads * c.kda_head_dim,
+            heads * (c.qk_nope_head_dim + c.qk_rope_head_dim + 4 * c.v_head_dim),
+            3 * c.intermediate_size * (len(c.moe_layers) < c.num_hidden_layers),
+            (top_k + 3) * c.expert_width + 3 * inner + 4 * c.num_experts,
+            3 * inner * c.num_shared_experts,
+            saved * width,  # a block starts
+        )
+        attending = 4 * (QUERY_BLOCK * heads * 4 * latent + PAGE * latent)
+        return Usage(
+            state=len(c.kda_layers) * layer_state,
+            per_token=(c.num_hidden_layers - len(c.kda_layers)) * latent * self._dtype.size,
+            per_row=(4 if self._dtype == mx.float32 else 6) * ((saved + 4) * width + max(peaks)),
+            per_score=0,
+            workspace=attending + layer_state + 16 * c.vocab_size,
+            top_k=top_k,
+        )

@@ -1,0 +1,53 @@
+"""Readers. Each parses headers only, and gives a `Checkpoint`: a config and byte ranges."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mlx_kimi.checkpoint import files, hub, release, waste
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.errors import CheckpointError, InputError
+
+__all__ = ["Bank", "Checkpoint", "ExpertForm", "Extent", "Record", "Tensor"]
+
+
+def local_folder(model: str | os.PathLike[str]) -> Path | None:
+    """The folder that `model` names, or that holds the file it names. None means that it is a Hub id."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise InputError(f"The model must be a folder or a Hub id, not {model!r}.")
+    try:
+        path = Path(model).expanduser().absolute()
+        if path.exists():
+            return path if path.is_dir() else path.parent
+    except (OSError, RuntimeError) as error:
+        raise CheckpointError(f"Cannot open {model}: {error}.") from error
+    if isinstance(model, str) and hub.is_id(model):
+        return None
+    raise CheckpointError(f"{model} does not exist. Give a model's folder, or a Hub id such as owner/name.")
+
+
+def _is_container(folder: Path) -> bool:
+    return (folder / waste.MANIFEST).exists() and (
+        (folder / waste.TRUNK).exists() or not (folder / release.CONFIG).exists()
+    )
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """The release's config, or nothing if the folder has none."""
+    if _is_container(folder):
+        with files.parsing(folder / waste.MANIFEST):
+            return waste.release_config(files.read_json(folder / waste.MANIFEST)["config"])
+    return files.read_json(folder / release.CONFIG) if (folder / release.CONFIG).exists() else {}
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    if _is_container(folder):
+        return waste.read(folder)
+    if (folder / release.CONFIG).exists():
+        return release.read(folder)
+    if (folder / waste.TRUNK).exists() or any(folder.glob("experts-L*.bin")):
+        raise CheckpointError(f"{folder} has no {waste.MANIFEST}: its conversion or download is unfinished.")
+    raise CheckpointError(
+        f"{folder} has neither {release.CONFIG} nor {waste.MANIFEST}. "
+        "Give the folder of a safetensors checkpoint or of a WASTE container."
+    )

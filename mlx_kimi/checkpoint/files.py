@@ -1,0 +1,110 @@
+"""Reading a model's files, with failures that name the file. Nothing here writes."""
+
+import fcntl
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from mlx_kimi.checkpoint.ranges import Extent
+from mlx_kimi.errors import CheckpointError
+
+AGAIN = "Download or copy it again."
+_LFS_POINTER = b"version https://git-lfs"
+_LARGEST_TEXT = 2**28  # K3's index is 60 MB
+_LARGEST_READ = 2**30  # macOS refuses reads of 2 GiB
+_F_NOCACHE = 48
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns the system's errors about `path` into ours."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise CheckpointError(f"{path} is missing. Finish the download, or reconnect its drive.") from error
+    except OSError as error:
+        reason = error.strerror or error
+        raise CheckpointError(f"Cannot read {path}: {reason}. Check the file and its drive.") from error
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Turns what a missing key or a wrong type in the file's JSON raises into an error that names the file."""
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks the entry {error}. {AGAIN}") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
+        raise CheckpointError(f"{path} is malformed ({error}). {AGAIN}") from error
+
+
+def inside(folder: Path, name: str, listed_in: Path) -> Path:
+    """The file that an index or a manifest names. It may be a link, as in the Hub's cache, but no way out."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {AGAIN}")
+    return folder / name
+
+
+def size_of(path: Path) -> int:
+    """The size of a file that has real content."""
+    with reading(path), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        return os.fstat(file.fileno()).st_size
+
+
+def too_short(path: Path, size: int, needed: int) -> CheckpointError:
+    return CheckpointError(f"{path} is too short: it has {size:,} bytes and needs {needed:,}. {AGAIN}")
+
+
+def read_small(path: Path) -> bytes:
+    if size_of(path) > _LARGEST_TEXT:
+        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_TEXT:,} bytes. {AGAIN}")
+    with reading(path):
+        return path.read_bytes()
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    with parsing(path):
+        value = json.loads(read_small(path))  # from bytes, so that byte-order marks are understood
+        if not isinstance(value, kind):
+            raise TypeError(f"it holds a JSON {type(value).__name__}")
+    return value
+
+
+def open_file(path: Path) -> int:
+    """A read-only descriptor. On macOS it bypasses the file cache, which would compete with our own."""
+    descriptor = os.open(path, os.O_RDONLY)
+    if sys.platform == "darwin":
+        try:  # noqa: SIM105
+            fcntl.fcntl(descriptor, _F_NOCACHE, 1)
+        except OSError:
+            pass  # this filesystem has cached reads only
+    return descriptor
+
+
+def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
+    """Reads at least the extent. `into` may be longer, to round an uncached read up to whole blocks."""
+    done = 0
+    while done < extent.size:
+        count = os.preadv(descriptor, [into[done : done + _LARGEST_READ].data], extent.offset + done)
+        if count == 0:
+            raise too_short(extent.path, os.fstat(descriptor).st_size, extent.offset + extent.size)
+        done += count
+
+
+def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
+    into = np.empty(extent.size, np.uint8) if into is None else into
+    with reading(extent.path):
+        descriptor = open_file(extent.path)
+        try:
+            pread(descriptor, extent, into)
+        finally:
+            os.close(descriptor)
+    return into

@@ -1,0 +1,104 @@
+"""A checkpoint as byte ranges, whatever its file format."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlx_kimi.quants import Encoding, Part
+
+
+class Extent(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A trunk tensor. It is encoded as a matrix whose rows run along its last axis."""
+
+    shape: tuple[int, ...]
+    encoding: Encoding
+    extents: tuple[Extent, ...]  # one for each part of the encoding
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+
+@dataclass(frozen=True)
+class ExpertForm:
+    """The shape and encodings of a layer's experts. Gate and up are [inner, width], down is [width, inner]."""
+
+    width: int
+    inner: int
+    gate_up: Encoding
+    down: Encoding
+
+    @property
+    def matrices(self) -> tuple[tuple[Encoding, int, int], ...]:
+        """(encoding, rows, cols) of gate, up and down."""
+        first = (self.gate_up, self.inner, self.width)
+        return first, first, (self.down, self.width, self.inner)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for encoding, rows, cols in self.matrices for part in encoding.parts(rows, cols)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+class Record(NamedTuple):
+    """One expert: what to read, and where each of its form's parts lies in that."""
+
+    reads: tuple[Extent, ...]
+    places: tuple[tuple[int, int], ...]  # (index into reads, offset within that read)
+
+
+@dataclass
+class Bank(ABC):
+    """The routed experts of one layer."""
+
+    layer: int
+    count: int
+    form: ExpertForm
+    codebooks: tuple[np.ndarray, ...] = field(default=(), kw_only=True)  # of gate, up and down, for VQ
+
+    @abstractmethod
+    def record(self, expert: int) -> Record: ...
+
+    @abstractmethod
+    def extent(self) -> tuple[int, int]:
+        """The most bytes, and the most reads, that one of the records takes."""
+
+    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:  # noqa: B027
+        """Raises if the bytes just read are not this expert's, where the format can tell."""
+
+
+@dataclass
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]  # as in the release's config.json
+    trunk: dict[str, Tensor]  # the text model's, without K3's "language_model." prefix
+    vision: dict[str, Tensor]
+    banks: dict[int, Bank]
+    has_checksums: bool = False
+
+    @staticmethod
+    def divide(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Stored tensors as (trunk, vision)."""
+        vision = {
+            name: t for name, t in tensors.items() if name.startswith(("vision_tower.", "mm_projector."))
+        }
+        trunk = {name.removeprefix("language_model."): t for name, t in tensors.items() if name not in vision}
+        return trunk, vision

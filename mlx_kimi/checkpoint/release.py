@@ -1,0 +1,168 @@
+"""Checkpoints in safetensors: Moonshot's releases, and the models that mlx-lm runs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_kimi.checkpoint import files, shards
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.checkpoint.shards import Entry
+from mlx_kimi.errors import CheckpointError, UnsupportedError
+from mlx_kimi.quants import Affine, Dense, Encoding, Mxfp4
+from mlx_kimi.quants.affine import GROUPS
+
+CONFIG = "config.json"
+_FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+_ROLES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1, "w2": 2, "down_proj": 2}
+_SEPARATE = re.compile(rf"layers\.(\d+)\.\w+\.experts\.(\d+)\.({'|'.join(_ROLES)})\.weight$")
+_STACKED = re.compile(r"layers\.(\d+)\.\w+\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj)\.weight$")
+_FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.weight$")  # Granite's
+
+
+@dataclass
+class ShardBank(Bank):
+    records: list[Record]
+
+    def record(self, expert: int) -> Record:
+        return self.records[expert]
+
+    def extent(self) -> tuple[int, int]:
+        return self.form.nbytes, max(len(record.reads) for record in self.records)
+
+
+def read(folder: Path) -> Checkpoint:
+    return assemble(folder, files.read_json(folder / CONFIG), shards.entries(folder))
+
+
+def assemble(folder: Path, config: dict[str, Any], entries: Iterable[tuple[str, Entry]]) -> Checkpoint:
+    with files.parsing(folder / CONFIG):
+        tensors = _join_parts(dict(entries), config.get("quantization") or {})
+    experts: dict[int, dict[tuple[int, int], tuple[str, Tensor]]] = defaultdict(dict)
+    others = {}
+    for name, tensor in tensors.items():
+        pieces = _as_experts(name, tensor)
+        for layer, expert, role, piece in pieces:
+            experts[layer][expert, role] = name, piece
+        if not pieces:
+            others[name] = tensor
+    banks = {layer: _bank(layer, experts[layer]) for layer in sorted(experts)}
+    return Checkpoint(folder, config, *Checkpoint.divide(others), banks)
+
+
+def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict[str, Tensor]:
+    """Gathers codes, scales and biases into tensors named `….weight`. What is packed is decided by name."""
+    tensors = {}
+    for name in list(entries):
+        stem, _, suffix = name.rpartition(".")
+        if suffix == "weight_packed":
+            names = [name, f"{stem}.weight_scale"]
+        elif suffix == "weight" and f"{stem}.scales" in entries:
+            names = [part for part in (name, f"{stem}.scales", f"{stem}.biases") if part in entries]
+        else:
+            continue
+        if names[1] not in entries:
+            raise CheckpointError(f"{entries[name].extent.path} has {name} but no {names[1]}. {files.AGAIN}")
+        own = quantization.get(stem)
+        settings = own if isinstance(own, dict) else quantization
+        tensors[f"{stem}.weight"] = _packed(name, [entries.pop(part) for part in names], settings)
+    for name, (dtype, shape, extent) in entries.items():
+        if dtype not in _FLOATS:
+            raise _unknown_encoding(name, extent.path)
+        tensors[name] = Tensor(shape, Dense(dtype), (extent,))
+    return tensors
+
+
+def _packed(name: str, parts: list[Entry], settings: dict[str, Any]) -> Tensor:
+    codes, scales = parts[:2]
+    encoding: Encoding
+    if len(parts) == 2 and scales.dtype == mx.uint8 and settings.get("mode", "mxfp4") == "mxfp4":
+        encoding, group = Mxfp4(), 32
+    elif len(parts) == 3 and scales.dtype in _FLOATS and settings.get("group_size") in GROUPS:
+        group = settings["group_size"]
+        bits = 32 * codes.shape[-1] // (scales.shape[-1] * group)
+        if bits not in (2, 3, 4, 5, 6, 8):
+            raise _unknown_encoding(name, codes.extent.path)
+        encoding = Affine(bits, group, scales.dtype)
+    else:
+        raise _unknown_encoding(name, codes.extent.path)
+    tensor = Tensor((*scales.shape[:-1], scales.shape[-1] * group), encoding, tuple(p.extent for p in parts))
+    sizes = [part.nbytes for part in encoding.parts(tensor.rows, tensor.cols)]
+    if codes.shape[:-1] != scales.shape[:-1] or sizes != [extent.size for extent in tensor.extents]:
+        raise CheckpointError(
+            f"{codes.extent.path}: {name} has the shape {list(codes.shape)}, which does not match "
+            f"its scales, {list(scales.shape)}. {files.AGAIN}"
+        )
+    return tensor
+
+
+def _unknown_encoding(name: str, path: Path) -> UnsupportedError:
+    return UnsupportedError(
+        f"{path} stores {name} in an encoding that mlx_kimi does not know. "
+        "It reads floating-point weights, MXFP4 and MLX's affine quantization."
+    )
+
+
+def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]:
+    """(layer, expert, role, matrix) for each expert matrix that a tensor holds."""
+    if match := _SEPARATE.search(name):
+        return [(int(match[1]), int(match[2]), _ROLES[match[3]], tensor)]
+    if len(tensor.shape) != 3:
+        return []
+    if match := _STACKED.search(name):
+        roles = [_ROLES[match[2]]]
+    elif match := _FUSED.search(name):
+        roles = [0, 1] if match[2] == "input" else [2]
+    else:
+        return []
+    count = tensor.shape[0] * len(roles)
+    shape = (tensor.shape[1] // len(roles), tensor.shape[2])
+    pieces = []
+    for i in range(count):
+        extents = tuple(
+            Extent(path, at + i * (size // count), size // count) for path, at, size in tensor.extents
+        )
+        pieces.append(
+            (int(match[1]), i // len(roles), roles[i % len(roles)], Tensor(shape, tensor.encoding, extents))
+        )
+    return pieces
+
+
+def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Bank:
+    count = 1 + max(expert for expert, _ in matrices)
+    if len(matrices) != 3 * count:
+        expert = next(e for e in range(count) if any((e, role) not in matrices for role in range(3)))
+        path = next(iter(matrices.values()))[1].extents[0].path
+        raise CheckpointError(
+            f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}"
+        )
+    gate, down = matrices[0, 0][1], matrices[0, 2][1]
+    form = ExpertForm(gate.cols, gate.rows, gate.encoding, down.encoding)
+    wanted = form.matrices
+    for (_, role), (name, tensor) in matrices.items():
+        if (tensor.encoding, *tensor.shape) != wanted[role]:
+            raise CheckpointError(
+                f"{tensor.extents[0].path}: {name} has the shape {list(tensor.shape)} in {tensor.encoding.name}, "
+                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.AGAIN}"
+            )
+    parts = ([x for role in range(3) for x in matrices[expert, role][1].extents] for expert in range(count))
+    return ShardBank(layer, count, form, [_record(extents) for extents in parts])
+
+
+def _record(parts: list[Extent]) -> Record:
+    """Joins adjacent parts into one read, as long as each stays aligned to a word within it."""
+    reads: list[Extent] = []
+    places = [(0, 0)] * len(parts)
+    for i in sorted(range(len(parts)), key=lambda i: parts[i].offset):
+        path, offset, size = parts[i]
+        last = reads[-1] if reads else None
+        if last and last.path == path and last.offset + last.size == offset and last.size % 4 == 0:
+            reads[-1] = Extent(path, last.offset, last.size + size)
+        else:
+            reads.append(parts[i])
+        places[i] = len(reads) - 1, offset - reads[-1].offset
+    return Record(tuple(reads), tuple(places))

@@ -1,0 +1,82 @@
+"""Safetensors headers, and the index that lists a checkpoint's shards.
+
+The safetensors package maps a whole file and gives no offsets, so the header is parsed here.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint.ranges import Extent
+from mlx_kimi.errors import CheckpointError, UnsupportedError
+
+INDEX = "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U8": mx.uint8, "U32": mx.uint32}
+
+
+class Entry(NamedTuple):
+    dtype: mx.Dtype
+    shape: tuple[int, ...]
+    extent: Extent
+
+
+def entries(folder: Path) -> Iterator[tuple[str, Entry]]:
+    """Every tensor of the checkpoint, a shard at a time."""
+    for path, promised in _shards(folder).items():
+        header = read_header(path)
+        if absent := [name for name in promised if name not in header]:
+            raise CheckpointError(f"{path} lacks {absent[0]}, which {INDEX} places there. {files.AGAIN}")
+        yield from header.items()
+
+
+def _shards(folder: Path) -> dict[Path, list[str]]:
+    """Each shard, with the names that the index promises in it."""
+    index = folder / INDEX
+    if not index.exists():
+        found = sorted(folder.glob("model*.safetensors"))
+        if not found:
+            raise CheckpointError(f"{folder} has no model.safetensors and no {INDEX}. Finish the download.")
+        return {path: [] for path in found}
+    shards: dict[str, list[str]] = {}
+    with files.parsing(index):
+        for name, shard in files.read_json(index)["weight_map"].items():
+            shards.setdefault(shard, []).append(name)
+        return {files.inside(folder, shard, index): shards[shard] for shard in sorted(shards)}
+
+
+def read_header(path: Path) -> dict[str, Entry]:
+    size = files.size_of(path)
+    length = int.from_bytes(files.read(Extent(path, 0, 8)).tobytes(), "little")
+    if not 2 <= length <= _LARGEST_HEADER:
+        raise CheckpointError(f"{path} has no safetensors header: it is unfinished or damaged. {files.AGAIN}")
+    if 8 + length > size:
+        raise files.too_short(path, size, 8 + length)
+    return parse_header(path, files.read(Extent(path, 8, length)).tobytes(), size)
+
+
+def parse_header(path: Path, text: bytes, size: int) -> dict[str, Entry]:
+    header, start, needed = {}, 8 + len(text), 0
+    with files.parsing(path):
+        for name, entry in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in _DTYPES:
+                raise UnsupportedError(
+                    f"{path} stores {name} as {entry['dtype']}, an encoding that mlx_kimi does not read. "
+                    "Use a bfloat16, MXFP4 or MLX-quantized checkpoint."
+                )
+            dtype, shape, (begin, end) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+            whole = all(type(n) is int and n >= 0 for n in (*shape, begin))
+            if not whole or end - begin != math.prod(shape) * dtype.size:
+                raise ValueError(f"the shape {list(shape)} of {name} does not match its bytes")
+            header[name] = Entry(dtype, shape, Extent(path, start + begin, end - begin))
+            needed = max(needed, start + end)
+    if needed > size:
+        raise files.too_short(path, size, needed)
+    return header

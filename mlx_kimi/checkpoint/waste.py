@@ -1,0 +1,120 @@
+"""WASTE containers, format version 0: a manifest, a trunk, codebooks and a bank a layer."""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Tensor
+from mlx_kimi.checkpoint.waste_bank import WasteBank
+from mlx_kimi.config import KimiConfig, is_kimi
+from mlx_kimi.errors import CheckpointError, UnsupportedError
+from mlx_kimi.quants import VQ, Dense, Encoding, Symmetric, symmetric, vq
+
+MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
+TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}
+CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
+
+
+def read(folder: Path) -> Checkpoint:
+    path = folder / MANIFEST
+    manifest = files.read_json(path)
+    version = manifest.get("format_version")
+    if type(version) is not int or version != 0:
+        raise UnsupportedError(f"{path} has format_version {version!r}. mlx_kimi reads version 0 only.")
+    with files.parsing(path):
+        config = release_config(manifest["config"])
+        if not is_kimi(config):
+            raise UnsupportedError(
+                f"{path} describes a {config.get('model_type')!r} model. "
+                "mlx_kimi runs containers of Kimi K3 and Kimi-Linear only."
+            )
+        model = KimiConfig.from_dict(config)
+        encoding = _expert_encoding(manifest["expert_quant"], path)
+        form = ExpertForm(model.expert_width, model.moe_intermediate_size, encoding, encoding)
+        if form.width % vq.VECTOR or form.inner % vq.VECTOR:
+            raise ValueError("its experts' sizes are not multiples of 8")
+        size = files.size_of(folder / TRUNK)
+        tensors = {entry["name"]: _tensor(entry, folder, size) for entry in manifest["trunk"]}
+        banks = {
+            int(layer): _bank(int(layer), entry, form, path) for layer, entry in manifest["layers"].items()
+        }
+        return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True)
+
+
+def release_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """K3's config is stored inside out: the text model's keys, with the rest under `_outer`."""
+    text = {key: value for key, value in stored.items() if key != "_outer"}
+    return {**stored["_outer"], "text_config": text} if stored.get("_outer") else text
+
+
+def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
+    """The numbers decide, not the `fmt` label, which the converter gives to several encodings."""
+    encoding = VQ(quant.get("stages", 3), quant.get("entries", 256), quant.get("index_bits", 8))
+    bytewise = (
+        encoding.index_bits == 8 and encoding.stages in range(1, 7) and encoding.entries in range(1, 257)
+    )
+    layout = quant.get("vec_dim", vq.VECTOR), quant.get("index_block", vq.BLOCK)
+    labelled = str(quant.get("fmt", "VQ")).upper().startswith("VQ")
+    if not (labelled and layout == (vq.VECTOR, vq.BLOCK) and (bytewise or encoding == VQ(4, 64, 6))):
+        raise UnsupportedError(
+            f"{manifest} has an unknown expert encoding: expert_quant is {quant}. "
+            "mlx_kimi reads VQ3R, VQ2R, VQ4P and other byte-indexed VQ of up to 6 stages."
+        )
+    return encoding
+
+
+def _whole(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{value!r} is no size or offset")
+    return value
+
+
+def _tensor(entry: dict[str, Any], folder: Path, size: int) -> Tensor:
+    encoding = TRUNK_FORMATS.get(entry["fmt"])
+    if encoding is None or (entry["fmt"] and entry.get("group") != symmetric.GROUP):
+        raise UnsupportedError(
+            f"{folder / MANIFEST} stores {entry['name']} in an unknown encoding (fmt {entry['fmt']}, "
+            f"group {entry.get('group')}). mlx_kimi reads F32, Q8G, Q4G and Q3G in groups of 128."
+        )
+    shaped = Tensor(tuple(map(_whole, entry["shape"])), encoding, ())
+    parts = zip(encoding.parts(shaped.rows, shaped.cols), ("off", "scale_off"), strict=False)
+    extents = tuple(Extent(folder / TRUNK, _whole(entry[key]), part.nbytes) for part, key in parts)
+    if sum(extent.size for extent in extents) != entry["bytes"]:
+        raise ValueError(f"the shape {entry['shape']} of {entry['name']} does not match its bytes")
+    if (end := max(extent.offset + extent.size for extent in extents)) > size:
+        raise files.too_short(folder / TRUNK, size, end)
+    return Tensor(shaped.shape, encoding, extents)
+
+
+def _bank(layer: int, entry: dict[str, Any], form: ExpertForm, manifest: Path) -> Bank:
+    path = files.inside(manifest.parent, entry["file"], manifest)
+    count, total, base = _whole(entry["experts"]), _whole(entry["bytes"]), _whole(entry["codebook_base"])
+    if (size := files.size_of(path)) < total:
+        raise files.too_short(path, size, total)
+    assert isinstance(form.down, VQ)
+    books = _codebooks(manifest.parent / CODEBOOKS, base, form.down)
+    bank = WasteBank(layer, count, form, path, total // count, base, codebooks=tuple(books))
+    if total % count or bank.stride % 4096 or bank.stride < bank.offsets[-1]:
+        raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
+    bank.check_header(0, files.read(Extent(path, 0, bank.offsets[0])))
+    return bank
+
+
+def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
+    """A layer's codebooks, [gate, up or down, stage, entry, 8]. Those of no layer may be junk."""
+    size = CODEBOOK_HEADER.size + 2 * encoding.entries * vq.VECTOR
+    count = 3 * encoding.stages
+    files.size_of(path)
+    records = files.read(Extent(path, base * size, count * size)).reshape(count, size)
+    for index, record in enumerate(records, base):
+        magic, found, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record)
+        if (magic, found, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):
+            raise CheckpointError(f"{path}: codebook {index} has a wrong header. {files.AGAIN}")
+    books = np.zeros((3, *encoding.codebook.shape), np.float16)
+    vectors = records[:, CODEBOOK_HEADER.size :].copy().view(np.float16)
+    books[:, :, : encoding.entries] = vectors.reshape(3, encoding.stages, encoding.entries, vq.VECTOR)
+    return books

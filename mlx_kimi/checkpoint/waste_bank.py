@@ -1,0 +1,89 @@
+"""The expert records of a WASTE container: a header, three sets of indices, then three sets of scales."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint.ranges import Bank, Extent, Record
+from mlx_kimi.errors import CheckpointError
+from mlx_kimi.quants import VQ
+
+HEADER = struct.Struct("<4sHHBxHH2xI4II8x")
+_FIELDS = (
+    "magic",
+    "layer",
+    "expert",
+    "format",
+    "first codebook",
+    "low-rank id",
+    "size in blocks",
+    "gate offset",
+    "up offset",
+    "down offset",
+    "scales offset",
+)
+
+
+@dataclass
+class WasteBank(Bank):
+    path: Path
+    stride: int
+    codebook_base: int
+
+    @property
+    def encoding(self) -> VQ:
+        assert isinstance(self.form.down, VQ)
+        return self.form.down
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Of the gate, up and down indices, of their scales, and of the end."""
+        parts = self.form.parts
+        return list(accumulate((part.nbytes for part in parts[0::2] + parts[1::2]), initial=HEADER.size))
+
+    def record(self, expert: int) -> Record:
+        places = tuple((0, self.offsets[i]) for i in (0, 3, 1, 4, 2, 5))
+        return Record((Extent(self.path, expert * self.stride, self.stride),), places)
+
+    def extent(self) -> tuple[int, int]:
+        return self.stride, 1
+
+    def header_fields(self, expert: int) -> tuple[bytes | int, ...]:
+        """All of a correct header but its checksum."""
+        code = 8 if self.encoding.index_bits == 6 else 4
+        return (
+            b"WEXP",
+            self.layer,
+            expert,
+            code,
+            self.codebook_base,
+            0,
+            self.stride // 4096,
+            *self.offsets[:4],
+        )
+
+    def check_header(self, expert: int, record: np.ndarray) -> int:
+        """Returns the checksum that the header states."""
+        *found, checksum = HEADER.unpack_from(record.data)
+        for field, value, wanted in zip(_FIELDS, found, self.header_fields(expert), strict=True):
+            if value != wanted and (field, value, wanted) != ("format", 5, 4):  # VQ2R has both codes
+                raise self._damaged(expert, f"has a wrong header: its {field} is {value!r}, not {wanted!r}")
+        return checksum
+
+    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
+        (record,) = data
+        stated = self.check_header(expert, record)
+        if checksum and zlib.crc32(record[HEADER.size : self.offsets[-1]].data) != stated:
+            raise self._damaged(expert, "fails its checksum")
+        entries = self.encoding.entries
+        if entries < 1 << self.encoding.index_bits and record[HEADER.size : self.offsets[3]].max() >= entries:
+            raise self._damaged(expert, f"has an index beyond its codebook's {entries} entries")
+
+    def _damaged(self, expert: int, how: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: the record of expert {expert} {how}. {files.AGAIN}")

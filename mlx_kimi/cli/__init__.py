@@ -1,0 +1,11 @@
+"""The commands. Each parses, calls the library and prints. Heavy imports wait until a command runs."""
+
+import click
+
+from mlx_kimi.cli import generate
+
+
+@click.group(commands=[generate.generate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mlx-kimi")
+def main() -> None:
+    """Run Kimi K3 on one Mac, with its experts streamed from the SSD."""

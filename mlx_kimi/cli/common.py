@@ -1,0 +1,118 @@
+"""What the commands share: `load`'s options, how failures are reported, and progress bars."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mlx_kimi.errors import Error
+
+if TYPE_CHECKING:
+    from mlx_kimi.runner import Model, Progress
+    from mlx_kimi.text import Tokenizer
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Command(click.Command):
+    """A failure is one message and a non-zero exit, and a warning is one line."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options["context_settings"] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+        super().__init__(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if hasattr(sys.stdout, "reconfigure"):
+            sys.stdout.reconfigure(errors="replace")  # a reply must not be lost to the terminal's encoding
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            try:
+                return super().invoke(ctx)
+            except Error as error:
+                raise click.ClickException(str(error)) from error
+            except KeyboardInterrupt:
+                note("\nInterrupted.")
+                ctx.exit(130)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+memory_options = together(
+    click.option(
+        "--budget",
+        metavar="SIZE",
+        help="Ceiling for the whole process, such as 46GiB.  [default: what is safe]",
+    ),
+    click.option("--context", metavar="TOKENS", help="Room for prompt and reply.  [default: 4096 or more]"),
+    click.option(
+        "--expert-cache", metavar="SIZE|min", help="Memory for experts.  [default: what the budget leaves]"
+    ),
+    click.option(
+        "--trunk-bits", metavar="auto|stored|8|6|5|4", default="auto", help="Narrow the trunk as it loads."
+    ),
+    click.option(
+        "--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."
+    ),
+)
+load_options = together(
+    click.option(
+        "--model", required=True, metavar="FOLDER|ID", help="A checkpoint, a WASTE container or a Hub id."
+    ),
+    memory_options,
+    click.option("--backend", metavar="auto|metal|cpu|ops", default="auto", help="Which kernels to use."),
+    click.option("--io", metavar="auto|direct|mmap", default="auto", help="How to read experts."),
+    click.option("--verify", is_flag=True, help="Check each expert's checksum as it is read."),
+    click.option("--yes", "-y", is_flag=True, help="Download more than 20 GB without asking."),
+)
+
+
+def note(message: str, end: str = "\n") -> None:
+    print(message, end=end, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator["Progress"]:
+    """A bar with the time left, on a terminal. It appears with the first report and goes with the last."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    bar = Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=3600
+    )
+    task = bar.add_task(label, start=False)
+
+    def report(done: int, total: int) -> None:
+        bar.start()
+        bar.start_task(task)
+        bar.update(task, completed=done, total=total)
+        if done >= total:
+            bar.stop()
+
+    try:
+        yield report
+    finally:
+        bar.stop()
+
+
+def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
+    """From the values of `load_options`."""
+    from mlx_kimi.loading import load
+
+    if yes:
+        options["confirm"] = lambda question: True
+    with progress_bar("Loading the trunk") as progress:
+        return load(**options, progress=progress)

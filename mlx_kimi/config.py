@@ -1,0 +1,203 @@
+"""The settings of a Kimi text model, read from a release's config.json."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from mlx_kimi.errors import CheckpointError, UnsupportedError
+
+_REQUIRED: Any = object()
+_ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiLinearForCausalLM"}
+
+# Keys that select arithmetic, and the values that we compute. None stands for an absent key too.
+_SUPPORTED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("situ", "silu"),
+    "mla_use_nope": (True,),
+    "rope_scaling": (None,),
+    "moe_router_activation_func": ("sigmoid", None),
+    "topk_method": ("noaux_tc", None),
+    "num_expert_group": (1, None),
+    "topk_group": (1, None),
+    "num_nextn_predict_layers": (0, None),
+    "tie_word_embeddings": (False, None),
+    "attention_bias": (False, None),
+    "mlp_bias": (False, None),
+    "sliding_window": (None,),
+    "dsa_config": (None,),
+}
+
+
+class Activation(NamedTuple):
+    """act(a, b) = cap(a, gate_cap) · σ(a) · cap(b, up_cap), where cap(x, β) = β tanh(x / β).
+
+    That is SiTU. A cap of 0 means none, and with neither it is SwiGLU.
+    """
+
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
+
+
+@dataclass(frozen=True)
+class KimiConfig:
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    rms_norm_eps: float
+    attn_res_block_size: int | None
+    activation: Activation
+    # KDA
+    kda_layers: frozenset[int]  # counted from 0; the file counts from 1
+    kda_heads: int
+    kda_head_dim: int
+    conv_kernel_size: int
+    gate_lower_bound: float | None
+    use_full_rank_gate: bool
+    # MLA
+    num_attention_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    mla_use_output_gate: bool
+    # Feed-forward
+    intermediate_size: int
+    moe_layers: tuple[int, ...]
+    num_experts: int
+    num_experts_per_token: int
+    num_shared_experts: int
+    moe_intermediate_size: int
+    routed_expert_hidden_size: int | None
+    latent_moe_use_norm: bool
+    moe_renormalize: bool
+    routed_scaling_factor: float
+
+    @property
+    def expert_width(self) -> int:
+        """The width of a routed expert's input and output."""
+        return self.routed_expert_hidden_size or self.hidden_size
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "KimiConfig":
+        text = _Keys(text_config(config))
+        _refuse_unsupported(config, text.values)
+        kda = _Keys(text.get("linear_attn_config", dict))
+        layers = text.count("num_hidden_layers")
+        first_moe, every = text.count("first_k_dense_replace", 0, least=0), text.count("moe_layer_freq", 1)
+        activation = Activation()
+        if text.values["hidden_act"] == "situ":
+            activation = Activation(
+                text.number("activation_situ_beta"), text.number("activation_situ_linear_beta", 0.0)
+            )
+        result = cls(
+            vocab_size=text.count("vocab_size"),
+            hidden_size=text.count("hidden_size"),
+            num_hidden_layers=layers,
+            rms_norm_eps=text.number("rms_norm_eps", 1e-5),
+            attn_res_block_size=text.count("attn_res_block_size", None),
+            activation=activation,
+            kda_layers=_kda_layers(kda, layers),
+            kda_heads=kda.count("num_heads"),
+            kda_head_dim=kda.count("head_dim"),
+            conv_kernel_size=kda.count("short_conv_kernel_size", 4, least=2),
+            gate_lower_bound=kda.number("gate_lower_bound", None),
+            use_full_rank_gate=kda.get("use_full_rank_gate", bool, False),
+            num_attention_heads=text.count("num_attention_heads"),
+            q_lora_rank=text.count("q_lora_rank", None),
+            kv_lora_rank=text.count("kv_lora_rank"),
+            qk_nope_head_dim=text.count("qk_nope_head_dim"),
+            qk_rope_head_dim=text.count("qk_rope_head_dim"),
+            v_head_dim=text.count("v_head_dim"),
+            mla_use_output_gate=text.get("mla_use_output_gate", bool, False),
+            intermediate_size=text.count("intermediate_size"),
+            moe_layers=tuple(i for i in range(first_moe, layers) if i % every == 0),
+            num_experts=text.count("num_experts"),
+            num_experts_per_token=text.count("num_experts_per_token"),
+            num_shared_experts=text.count("num_shared_experts", 0, least=0),
+            moe_intermediate_size=text.count("moe_intermediate_size"),
+            routed_expert_hidden_size=text.count("routed_expert_hidden_size", None),
+            latent_moe_use_norm=text.get("latent_moe_use_norm", bool, False),
+            moe_renormalize=text.get("moe_renormalize", bool, True),
+            routed_scaling_factor=text.number("routed_scaling_factor", 1.0),
+        )
+        if result.num_experts_per_token > result.num_experts:
+            raise CheckpointError("The model's config has num_experts_per_token above num_experts. Lower it.")
+        if result.gate_lower_bound is not None and result.gate_lower_bound >= 0:
+            raise UnsupportedError(
+                "The model's gate_lower_bound is not negative: KDA's state would not decay."
+            )
+        return result
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """K3 nests its text model's keys; Kimi-Linear does not."""
+    return _Keys(config).get("text_config", dict, config)
+
+
+def is_kimi(config: Mapping[str, Any]) -> bool:
+    return "kimi_linear" in (config.get("model_type"), text_config(config).get("model_type")) or (
+        config.get("model_type") == "kimi_k3"
+    )
+
+
+def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> None:
+    asked = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
+    if config.get("model_type") not in ("kimi_k3", "kimi_linear"):
+        asked.append(("model_type", config.get("model_type")))
+    names = _Keys(config).get("architectures", list, [])
+    asked += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
+    if text.get("num_key_value_heads") not in (None, text.get("num_attention_heads")):
+        asked.append(("num_key_value_heads", text["num_key_value_heads"]))
+    if asked:
+        listed = ", ".join(f"{key} = {value!r}" for key, value in asked)
+        raise UnsupportedError(
+            f"The model's config asks for {listed}, which mlx_kimi does not compute. "
+            "Use a Kimi K3 or Kimi-Linear checkpoint with its own config."
+        )
+
+
+def _kda_layers(kda: "_Keys", layers: int) -> frozenset[int]:
+    linear, full = kda.get("kda_layers", list), kda.get("full_attn_layers", list)
+    listed = linear + full
+    if (
+        len(listed) != layers
+        or any(type(i) is not int for i in listed)
+        or sorted(listed) != [*range(1, layers + 1)]
+    ):
+        raise CheckpointError(
+            f"The model's kda_layers and full_attn_layers must together name layers 1 to {layers} "
+            "(num_hidden_layers), each once. Restore the model's own config."
+        )
+    return frozenset(i - 1 for i in linear)
+
+
+class _Keys:
+    """Typed look-ups whose failures name the key. A null counts as absent."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.values = values
+
+    def get(self, key: str, kind: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
+        value = self.values.get(key)
+        if value is None and default is not _REQUIRED:
+            return default
+        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+            raise self._bad(key)
+        return value
+
+    def number(self, key: str, default: Any = _REQUIRED) -> Any:
+        value = self.get(key, (int, float), default)
+        if value is not None and not math.isfinite(value):
+            raise self._bad(key)
+        return value and float(value)
+
+    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> Any:
+        value = self.get(key, int, default)
+        if value is not None and not least <= value < 2**24:
+            raise self._bad(key)
+        return value
+
+    def _bad(self, key: str) -> CheckpointError:
+        found = f"has an unusable {key}: {self.values[key]!r}" if key in self.values else f"lacks {key}"
+        return CheckpointError(f"The model's config {found}. Restore the model's own config.")

@@ -1,0 +1,25 @@
+"""Every expected failure. A message names the cause and the way out."""
+
+
+class Error(Exception):
+    """The base of all that mlx_kimi raises on purpose."""
+
+
+class InputError(Error, ValueError):
+    """An argument, a prompt or a message that cannot be used."""
+
+
+class CheckpointError(Error):
+    """A model file that is missing, damaged or unreadable."""
+
+
+class UnsupportedError(Error):
+    """A model or a machine that needs something mlx_kimi does not do."""
+
+
+class DoesNotFitError(Error):
+    """The model needs more memory than the budget allows."""
+
+
+class DownloadError(Error):
+    """A model could not be fetched from the Hub."""

@@ -1,0 +1,174 @@
+"""The expert cache: hands a layer its experts as they become ready, and reads those that it lacks."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.experts.policy import Key, Policy
+from mlx_kimi.experts.pool import SlotPool
+from mlx_kimi.experts.readers import Read, Readers
+from mlx_kimi.experts.store import ExpertStore, slot_bytes
+
+READ_AHEAD = 8  # reads under way during a prompt. Each evicts an expert, so a prompt cannot flush the cache.
+
+
+@dataclass
+class Stats:
+    """Since the load. An expert that a pass needs is counted once, as one of the first three."""
+
+    reused: int = 0  # it was in the cache
+    prefetched: int = 0  # it was read on a guess
+    missed: int = 0  # it was read on demand
+    bytes_read: int = 0  # wrong guesses included
+
+
+Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
+
+
+class ExpertCache:
+    def __init__(self, store: ExpertStore, slots: int) -> None:
+        self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
+        self.observers: list[Observer] = []
+        self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
+        self._policy = Policy(
+            slots, list(store.banks), max((bank.count for bank in store.banks.values()), default=0)
+        )
+        self._readers = Readers(store)
+        self._stop_readers = weakref.finalize(self, self._readers.close)
+        # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
+        # before its slot is written to, and added only once the read has succeeded.
+        self._contents: dict[int, tuple[Key, list[int]]] = {}
+        self._recover()
+
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Whatever ends a pass, at whatever line, the cache is sound for the next."""
+        if self._unsound:
+            self._recover()
+        self._unsound = True
+        try:
+            yield
+            self._release()
+        except BaseException:
+            self._recover()
+            raise
+        self._unsound = False
+
+    def request(self, layer: int, routes: np.ndarray, guesses: Sequence[Key] = ()) -> None:
+        """Starts reading what a layer's routes [tokens, top_k] need, then `guesses` at what will be needed next."""
+        self._release()
+        self._collect(wait=False)
+        for observer in self.observers:
+            observer(layer, routes)
+        self._policy.observe(layer, routes)
+        self._window = max(READ_AHEAD, routes.shape[1]) if len(routes) == 1 else READ_AHEAD
+        for expert in np.unique(routes).tolist():
+            key = layer, expert
+            if key not in self._policy.slot_of:
+                self._unread.append(key)
+                self.stats.missed += 1
+                continue
+            if key in self._reading:
+                self._awaited.add(key)
+            else:
+                self._ready.append(self._policy.slot_of[key])
+                self._policy.pinned[self._ready[-1]] = True
+            if key in self._guessed or key in self._reading:
+                self.stats.prefetched += 1
+            else:
+                self.stats.reused += 1
+        for key, read in self._reading.items():
+            read.wanted = key in self._awaited
+        self._read_more()
+        self._guessed = set(
+            self._start([] if self._unread else [key for key in guesses if key not in self._policy.slot_of])
+        )
+
+    def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
+        """The requested experts, as (expert, segment, offsets of its parts). They stay pinned until `read_by`'s array is evaluated."""
+        while self._ready or self._awaited or self._unread:
+            if self._unread:
+                self._release()
+            self._collect(wait=False)
+            self._read_more()
+            while not self._ready:
+                self._collect(wait=True)
+                self._read_more()
+            slots = [self._ready.pop() for _ in range(min(len(self._ready), self._window))]
+            self._in_use += slots
+            yield [self._locate(slot) for slot in slots]
+
+    def read_by(self, array: mx.array) -> None:
+        """Names the array whose evaluation reads every batch given so far. A lazy graph reads a slot late."""
+        self._reader = array
+
+    def close(self) -> None:
+        self._stop_readers()
+        mx.synchronize()
+        self._reader, self.pool = None, SlotPool(0, 0)
+
+    def _locate(self, slot: int) -> tuple[int, int, list[int]]:
+        ((_, expert), offsets), (segment, start) = self._contents[slot], self.pool.place(slot)
+        return expert, segment, [start + offset for offset in offsets]
+
+    def _release(self) -> None:
+        if self._reader is not None:
+            mx.eval(self._reader)
+        self._policy.pinned[self._in_use] = False
+        self._in_use, self._reader = [], None
+
+    def _read_more(self) -> None:
+        room = max(0, self._window - len(self._awaited))
+        started = self._start(self._unread[:room])
+        self._awaited.update(started)
+        del self._unread[: len(started)]
+
+    def _start(self, keys: list[Key]) -> list[Key]:
+        slots = self._policy.claim(keys)
+        for key, slot in zip(keys, slots, strict=False):
+            self._contents.pop(slot, None)
+            self._reading[key] = Read(*key, slot, self.pool.view(slot))
+            self._readers.submit(self._reading[key])
+        return keys[: len(slots)]
+
+    def _collect(self, wait: bool) -> None:
+        began = time.perf_counter()
+        reads = self._readers.finished(wait)
+        self.seconds_waited += time.perf_counter() - began if wait else 0.0
+        for read in reads:
+            key = read.layer, read.expert
+            awaited = key in self._awaited
+            self._awaited.discard(key)
+            del self._reading[key]
+            if read.offsets is not None:
+                self._contents[read.slot] = key, read.offsets
+                self.stats.bytes_read += read.size
+                self._policy.pinned[read.slot] = awaited
+                if awaited:
+                    self._ready.append(read.slot)
+                continue
+            self._policy.forget(read.slot)  # a guess that fails is no error until it is needed
+            if awaited and read.error:
+                self.store.close()
+                raise read.error
+            if awaited:
+                self._unread.append(key)
+
+    def _recover(self) -> None:
+        self._readers.abandon()
+        mx.synchronize()
+        self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
+        self._reading: dict[Key, Read] = {}
+        self._guessed: set[Key] = set()
+        # The layer in hand. Each of its experts moves down this list.
+        self._unread: list[Key] = []
+        self._awaited: set[Key] = set()
+        self._ready: list[int] = []
+        self._in_use: list[int] = []
+        self._reader: mx.array | None = None
+        self._window, self._unsound = READ_AHEAD, False

@@ -1,0 +1,58 @@
+"""One layer's routed experts, as a module that holds no weights."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.config import Activation
+from mlx_kimi.experts.cache import ExpertCache
+from mlx_kimi.experts.policy import Key
+from mlx_kimi.kernels import Kernels, experts
+
+
+class StreamedExperts(nn.Module):
+    """Called like mlx-lm's `SwitchGLU`. To work while the experts are read, call `request` and then `outputs`."""
+
+    def __init__(
+        self, layer: int, count: int, width: int, inner: int, activation: Activation, kernels: Kernels
+    ) -> None:
+        super().__init__()
+        self.layer, self.count, self.width, self.inner = layer, count, width, inner
+        self.activation, self.kernels = activation, kernels
+
+    def attach(self, cache: ExpertCache) -> None:
+        bank = cache.store.banks[self.layer]
+        codebooks = [mx.array(book) for book in bank.codebooks] or [None] * 3
+        self._cache, self._weights = cache, experts.Layer(bank.form, self.activation, codebooks)
+        self._gate_parts = len(bank.form.gate_up.parts(self.inner, self.width))
+
+    def __call__(self, x: mx.array, routes: mx.array) -> mx.array:
+        """x [..., width] and routes [..., top_k] give each chosen expert's output, [..., top_k, width]."""
+        rows = x.reshape(-1, self.width)
+        mx.eval(rows, routes)
+        chosen = np.array(routes).reshape(len(rows), -1)
+        self.request(chosen)
+        return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
+
+    def request(self, routes: np.ndarray, guesses: Sequence[Key] = ()) -> None:
+        self._cache.request(self.layer, routes, guesses)
+
+    def outputs(self, x: mx.array, routes: np.ndarray) -> mx.array:
+        """Float32 [tokens · top_k, width]. Each output has its own row, so the order of arrival changes nothing."""
+        out, flat, n = (
+            memory.allocate((routes.size, self.width), mx.float32),
+            routes.ravel(),
+            self._gate_parts,
+        )
+        for batch in self._cache.batches():
+            jobs = [
+                experts.Job(segment, (at[:n], at[n : 2 * n], at[2 * n :]), np.flatnonzero(flat == expert))
+                for expert, segment, at in batch
+            ]
+            out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)
+            mx.async_eval(out)
+            self._cache.read_by(out)
+        return out

@@ -1,0 +1,44 @@
+"""The cache's memory: a few large arrays, allocated once and cut into slots."""
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.kernels.gpu import POOLS
+
+PAGE = 16384
+
+
+class SlotPool:
+    """Only reader threads write to it, and never through MLX: an assignment would move the array."""
+
+    def __init__(self, slots: int, slot_bytes: int) -> None:
+        self.slot_bytes = slot_bytes
+        self.segments: list[mx.array] = []
+        self._places: list[tuple[int, int]] = []
+        self._bytes: list[np.ndarray] = []
+        for i, numbers in enumerate(np.array_split(range(slots), min(POOLS, slots)) if slots else []):
+            # Rows of one page, since MLX's dimensions are 32-bit; and one to spare, to align the first slot.
+            self.segments.append(
+                memory.allocate((len(numbers) * slot_bytes // PAGE + 1, PAGE // 4), mx.uint32)
+            )
+            self._bytes.append(memory.raw(self.segments[i]))
+            start = -memory.address(self._bytes[i]) % PAGE
+            self._places += [(i, start + n * slot_bytes) for n in range(len(numbers))]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def place(self, slot: int) -> tuple[int, int]:
+        """The slot's segment, and its byte offset there."""
+        return self._places[slot]
+
+    def view(self, slot: int) -> np.ndarray:
+        segment, offset = self._places[slot]
+        return self._bytes[segment][offset : offset + self.slot_bytes]
+
+    def drop_segment(self) -> None:
+        """Gives up the last segment, and so the highest slots."""
+        self.segments.pop()
+        self._bytes.pop()
+        self._places = [place for place in self._places if place[0] < len(self.segments)]

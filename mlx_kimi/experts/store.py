@@ -1,0 +1,80 @@
+"""Reading one expert from the model's files into a slot. Safe in any thread: nothing here touches MLX."""
+
+import ctypes
+import statistics
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.checkpoint import Bank, Extent, files
+from mlx_kimi.errors import InputError
+from mlx_kimi.experts.methods import BLOCK, DirectFile, MappedFile, can_populate
+from mlx_kimi.units import round_up
+
+IO_METHODS = ("auto", "mmap", "direct")
+_TRIALS = 12  # reads by each method before "auto" settles on the faster
+
+
+def slot_bytes(banks: Iterable[Bank]) -> int:
+    """Room for the largest expert, with each of its reads widened to whole blocks."""
+    sizes = [size + 2 * BLOCK * reads for size, reads in (bank.extent() for bank in banks)]
+    return round_up(max(sizes, default=BLOCK), 4 * BLOCK)  # Apple's pages are 16 KiB
+
+
+class ExpertStore:
+    def __init__(self, banks: Mapping[int, Bank], io: str = "auto", verify: bool = False) -> None:
+        if io not in IO_METHODS:
+            raise InputError(f"io {io!r} is unknown. Choose from {', '.join(IO_METHODS)}.")
+        self.banks = banks
+        self.method = "direct" if io == "auto" and not can_populate() else io
+        self._verify = verify
+        self._files: dict[tuple[Path, str], DirectFile | MappedFile] = {}
+        self._trials: dict[str, list[float]] = {"direct": [], "mmap": []}
+        self._lock = threading.Lock()
+
+    def read(self, layer: int, expert: int, slot: np.ndarray) -> tuple[list[int], int]:
+        """Fills a block-aligned slot. Gives the offset in it of each part of the expert, and the expert's size."""
+        bank, method, began = self.banks[layer], self._next_method(), time.perf_counter()
+        record, starts, used = bank.record(expert), [], 0
+        for extent in record.reads:
+            skew = extent.offset % BLOCK
+            blocks = slot[used : used + round_up(skew + extent.size, BLOCK)]
+            self._fill(extent, blocks, method)
+            if skew % 4:  # kernels load whole words, and some writers do not pad their headers
+                ctypes.memmove(memory.address(blocks), memory.address(blocks) + skew, extent.size)
+                skew = 0
+            starts.append(used + skew)
+            used += len(blocks)
+        self._time_trial(method, time.perf_counter() - began)
+        data = [slot[start : start + extent.size] for start, extent in zip(starts, record.reads, strict=True)]
+        bank.check(expert, data, self._verify)
+        return [starts[read] + offset for read, offset in record.places], sum(map(len, data))
+
+    def close(self) -> None:
+        """Files are opened when they are needed, so this also forgets those of a drive that went away."""
+        self._files.clear()
+
+    def _fill(self, extent: Extent, blocks: np.ndarray, method: str) -> None:
+        with files.reading(extent.path):
+            file = self._files.get((extent.path, method))
+            if file is None:
+                file = self._files[extent.path, method] = (MappedFile if method == "mmap" else DirectFile)(
+                    extent.path
+                )
+            file.read(extent, blocks)
+
+    def _next_method(self) -> str:
+        if self.method != "auto":
+            return self.method
+        return min(self._trials, key=lambda method: len(self._trials[method]))
+
+    def _time_trial(self, method: str, seconds: float) -> None:
+        with self._lock:
+            if self.method == "auto":
+                self._trials[method].append(seconds)
+                if min(map(len, self._trials.values())) >= _TRIALS:
+                    self.method = min(self._trials, key=lambda name: statistics.median(self._trials[name]))

@@ -1,0 +1,28 @@
+"""The gated feed-forward's activation, of two [tokens, width] arrays."""
+
+import mlx.core as mx
+
+from mlx_kimi.config import Activation
+from mlx_kimi.kernels import gpu, native
+
+
+def plain(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    def capped(x: mx.array, cap: float) -> mx.array:
+        return cap * mx.tanh(x / cap) if cap else x
+
+    a, b = gate.astype(mx.float32), up.astype(mx.float32)
+    return (capped(a, activation.gate_cap) * mx.sigmoid(a) * capped(b, activation.up_cap)).astype(gate.dtype)
+
+
+def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    y, into = native.output(*gate.shape)
+    library.call("activate", native.floats(gate), native.floats(up), *gate.shape, *activation, into)
+    return native.as_type(y, gate.dtype)
+
+
+def metal(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    tokens, width = gate.shape
+    defines = {"GATE_CAP": activation.gate_cap, "UP_CAP": activation.up_cap}
+    inputs = {"gate": gate.astype(mx.float32), "up": up.astype(mx.float32)}
+    (y,) = gpu.launch("activate", defines, inputs, {"y": gate.shape}, (-(-width // gpu.THREADS), tokens))
+    return y.astype(gate.dtype)

@@ -1,0 +1,53 @@
+// The kernels for any processor, and the question of which others this one can run.
+#include "common.h"
+
+#define EXPORT(name) name##_portable
+enum { LANES = 4, TILE_TOKENS = 3 };
+typedef float4 vf;
+
+#define EACH_LANE(value)                            \
+  vf lanes;                                         \
+  UNROLL for (int i = 0; i < LANES; i++) lanes[i] = (value); \
+  return lanes
+
+INLINE vf load_f16(const u8 *p) { EACH_LANE(number_at(F16, p, i)); }
+INLINE vf load_bf16(const u8 *p) { EACH_LANE(number_at(BF16, p, i)); }
+INLINE vf load_u8(const u8 *p) { EACH_LANE(p[i]); }
+INLINE vf load_powers(const u8 *p) { EACH_LANE(from_bits((uint32_t)p[i] << 23)); }
+
+INLINE vf load_codes(const u8 *row, long col, long bits) {
+  const u8 *p = row + col / 8 * bits;
+  uint64_t eight = 0;
+  for (int i = 0; i < bits; i++) eight |= (uint64_t)p[i] << 8 * i;
+  EACH_LANE(eight >> (col % 8 + i) * bits & ((1 << bits) - 1));
+}
+
+INLINE vf load_affine4(const u8 *p, float scale, float bias) { EACH_LANE((p[i / 2] >> i % 2 * 4 & 15) * scale + bias); }
+
+INLINE vf load_mxfp4(const u8 *p, float scale) {
+  static const float values[16] = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+  EACH_LANE(values[p[i / 2] >> i % 2 * 4 & 15] * scale);
+}
+
+INLINE vf load_vectors(const float *first, const float *second, long col) {
+  (void)second;
+  return *(const vf *)(first + col % 8);
+}
+
+INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
+  const vf all[4] = {a, b, c, d};
+  EACH_LANE((all[i][0] + all[i][1]) + (all[i][2] + all[i][3]));
+}
+
+#include "kernels.h"
+
+int runs_portable(void) { return 1; }
+
+#ifdef __x86_64__
+int runs_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+int runs_avx512(void) {
+  return __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif

@@ -1,0 +1,62 @@
+// Operations on each token's row by itself. MLX's own take one core, and 17 ns for an exponential.
+
+typedef struct {
+  const float *x, *other, *weight;
+  float *y;
+  long rows, width, count;
+  float first, second;
+} Rows;
+
+static void activate_task(const void *job, long row) {
+  const Rows r = *(const Rows *)job;
+  const float *gate = r.x + row * r.width, *up = r.other + row * r.width;
+  float *restrict y = r.y + row * r.width;
+  if (r.first) for (long i = 0; i < r.width; i++) y[i] = r.first * tanh_of(gate[i] / r.first) * sigmoid(gate[i]);
+  else for (long i = 0; i < r.width; i++) y[i] = gate[i] * sigmoid(gate[i]);
+  if (r.second) for (long i = 0; i < r.width; i++) y[i] *= r.second * tanh_of(up[i] / r.second);
+  else for (long i = 0; i < r.width; i++) y[i] *= up[i];
+}
+
+// SiTU, or SwiGLU when both caps are 0.
+void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap, float *y) {
+  Rows job = {.x = gate, .other = up, .y = y, .width = width, .first = gate_cap, .second = up_cap};
+  parallel_for(rows, activate_task, &job);
+}
+
+INLINE float inverse_rms(const float *x, long width, float eps) { return 1 / sqrtf(dot(x, x, width) / width + eps); }
+
+static void rms_norm_task(const void *job, long row) {
+  const Rows r = *(const Rows *)job;
+  const float *x = r.x + row * r.width;
+  float *restrict y = r.y + row * r.width, scale = inverse_rms(x, r.width, r.first);
+  for (long i = 0; i < r.width; i++) y[i] = x[i] * scale * r.weight[i];
+}
+
+void EXPORT(rms_norm)(const float *x, const float *weight, long rows, long width, double eps, float *y) {
+  Rows job = {.x = x, .weight = weight, .y = y, .width = width, .first = eps};
+  parallel_for(rows, rms_norm_task, &job);
+}
+
+static void mix_task(const void *job, long row) {
+  const Rows r = *(const Rows *)job;
+  const float *candidates[r.count + 1];
+  float scores[r.count + 1], top = -INFINITY, total = 0, *restrict y = r.y + row * r.width;
+  for (long j = 0; j <= r.count; j++) {
+    candidates[j] = j < r.count ? r.other + (j * r.rows + row) * r.width : r.x + row * r.width;
+    scores[j] = dot(candidates[j], r.weight, r.width) * inverse_rms(candidates[j], r.width, r.first);
+    top = scores[j] > top ? scores[j] : top;
+  }
+  for (long j = 0; j <= r.count; j++) total += scores[j] = exp_of(scores[j] - top);
+  memset(y, 0, 4 * r.width);
+  for (long j = 0; j <= r.count; j++) {
+    float share = scores[j] / total;
+    for (long i = 0; i < r.width; i++) y[i] += share * candidates[j][i];
+  }
+}
+
+// The attention-residual average of saved[count][rows][width] and current[rows][width].
+void EXPORT(mix)(const float *saved, long count, const float *current, const float *query, long rows, long width,
+                 double eps, float *y) {
+  Rows job = {current, saved, query, y, rows, width, count, eps, 0};
+  parallel_for(rows, mix_task, &job);
+}

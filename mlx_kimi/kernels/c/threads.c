@@ -1,0 +1,110 @@
+// The worker threads. They start at the first job, and the calling thread works too.
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "common.h"
+
+enum { MOST_WORKERS = 63, SPIN_NANOSECONDS = 400000 };  // a token's jobs come faster than a thread wakes
+
+static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+static pthread_t workers[MOST_WORKERS];
+static int worker_count, started;
+static atomic_int stopping;
+
+static void (*current_task)(const void *, long);
+static const void *current_job;
+static long current_count;
+static atomic_long unclaimed, unfinished;
+
+// Untouched pages cost nothing. The last is the calling thread's.
+static float scratches[MOST_WORKERS + 1][SCRATCH_FLOATS] ALIGNED;
+static _Thread_local long thread_number = MOST_WORKERS;
+
+float *scratch(void) { return scratches[thread_number]; }
+
+static long now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000L + time.tv_nsec;
+}
+
+// A job cannot end while one of its tasks is claimed, so the job is read only after a claim.
+static void work(void) {
+  long left = atomic_load(&unclaimed);
+  while (left > 0) {
+    if (!atomic_compare_exchange_weak(&unclaimed, &left, left - 1)) continue;
+    current_task(current_job, current_count - left);
+    atomic_fetch_sub(&unfinished, 1);
+    left = atomic_load(&unclaimed);
+  }
+}
+
+static void *worker(void *number) {
+  thread_number = (long)number;
+  while (!stopping) {
+    work();
+    for (long start = now(); !unclaimed && now() - start < SPIN_NANOSECONDS;) sched_yield();
+    if (unclaimed) continue;
+    pthread_mutex_lock(&sleep_lock);
+    while (!unclaimed && !stopping) pthread_cond_wait(&wake, &sleep_lock);
+    pthread_mutex_unlock(&sleep_lock);
+  }
+  return NULL;
+}
+
+static void wake_workers(void) {
+  pthread_mutex_lock(&sleep_lock);
+  pthread_cond_broadcast(&wake);
+  pthread_mutex_unlock(&sleep_lock);
+}
+
+static void start_workers(void) {
+  cpu_set_t cpus;
+  int wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : MIN(CPU_COUNT(&cpus) - 1, MOST_WORKERS);
+  sigset_t all, before;  // signals are the interpreter's
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  while (worker_count < wanted && !pthread_create(&workers[worker_count], NULL, worker, (void *)(long)worker_count))
+    worker_count++;
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  started = 1;
+}
+
+void parallel_for(long count, void (*task)(const void *, long), const void *job) {
+  pthread_mutex_lock(&one_job);
+  if (count == 1) {
+    task(job, 0);
+  } else {
+    if (!started) start_workers();
+    current_task = task, current_job = job, current_count = count;
+    unfinished = count;
+    unclaimed = count;
+    wake_workers();
+    work();
+    while (unfinished) sched_yield();
+  }
+  pthread_mutex_unlock(&one_job);
+}
+
+void stop_workers(void) {
+  pthread_mutex_lock(&one_job);
+  stopping = 1;
+  wake_workers();
+  while (worker_count) pthread_join(workers[--worker_count], NULL);
+  stopping = started = 0;
+  pthread_mutex_unlock(&one_job);
+}
+
+// A forked child has none of the workers, and may have their locks.
+static void forget_workers(void) {
+  one_job = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+  unclaimed = worker_count = started = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }

@@ -1,0 +1,142 @@
+"""Launching the Metal kernels in `metal/`."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.kernels.native import FLOAT_KINDS
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Mxfp4
+
+THREADS = 256
+POOLS = 4  # arrays that one dispatch can find experts in
+JOB_TOKENS = 4  # vectors that share the decoding of a matrix
+
+_PACKAGE = Path(__file__).parents[1]
+SOURCES = (
+    _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
+)  # a wheel, or a clone
+
+Defines = Mapping[str, int | float]
+
+
+def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[str, Defines]:
+    """The header that decodes such a matrix, and the constants that specialize it."""
+    match encoding:
+        case Dense(dtype):
+            name, defines = "dense", {"KIND": FLOAT_KINDS[dtype]}
+        case Affine(bits, group, scale_dtype, centered=False):
+            name, defines = "affine", {"BITS": bits, "GROUP": group, "KIND": FLOAT_KINDS[scale_dtype]}
+        case Mxfp4():
+            name, defines = "mxfp4", {}
+        case VQ(stages, _, index_bits):
+            name, defines = "vq", {"STAGES": stages, "BITS": index_bits}
+        case _:
+            raise TypeError(f"no Metal decoder for {encoding.name}")
+    return f"decode_{name}.h", {"ROWS": rows, "COLS": cols, **defines}
+
+
+@functools.cache
+def compiled(
+    name: str,
+    headers: tuple[str, ...],
+    defines: tuple[Any, ...],
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+) -> Any:
+    lines = [f"#define {key} ({value!r}{'f' if isinstance(value, float) else ''})" for key, value in defines]
+    header = "\n".join(
+        [*lines, *((SOURCES / file).read_text("utf-8") for file in ("common.h", *headers)), ""]
+    )
+    source = (SOURCES / f"{name}.metal").read_text("utf-8")
+    digest = hashlib.sha256((header + source).encode()).hexdigest()[:12]  # MLX knows a kernel by its name
+    return mx.fast.metal_kernel(
+        name=f"{name}_{digest}",
+        input_names=list(inputs),
+        output_names=list(outputs),
+        source=source,
+        header=header,
+    )
+
+
+def launch(
+    name: str,
+    defines: Defines,
+    inputs: Mapping[str, mx.array],
+    outputs: Mapping[str, Sequence[int]],
+    groups: tuple[int, int],
+    threads: int = THREADS,
+    headers: Sequence[str] = (),
+) -> list[mx.array]:
+    """Runs `name`.metal on a grid of threadgroups. The outputs are float32."""
+    kernel = compiled(name, tuple(headers), tuple(defines.items()), tuple(inputs), tuple(outputs))
+    return kernel(
+        inputs=list(inputs.values()),
+        output_shapes=list(outputs.values()),
+        output_dtypes=[mx.float32] * len(outputs),
+        grid=(groups[0] * threads, groups[1], 1),
+        threadgroup=(threads, 1, 1),
+    )
+
+
+def codebook_input(codebook: mx.array | None) -> mx.array:
+    # MLX puts inputs of fewer than eight elements in another address space.
+    return mx.array(np.zeros(8, np.float16)) if codebook is None else codebook
+
+
+def pool_inputs(pools: Sequence[mx.array]) -> dict[str, mx.array]:
+    return {f"pool{i}": pools[min(i, len(pools) - 1)] for i in range(POOLS)}
+
+
+def job_table(
+    jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]], tokens: int
+) -> tuple[mx.array, int]:
+    """matvec.metal's `jobs`, from (pool, offsets of each matrix's parts, rows of x), and the rows of its result."""
+    table, written = [], 0
+    for pool, matrices, rows in jobs:
+        offsets = [offset for parts in (matrices[0], matrices[-1]) for offset in (*parts, 0, 0)[:3]]
+        for start in range(0, len(rows), tokens):
+            some = rows[start : start + tokens]
+            table.append([pool, *offsets, len(some), written, *some, *[0] * (7 - len(some))])
+            written += len(some)
+    return mx.array(np.array(table, np.uint64)), written
+
+
+def matvec(
+    x: mx.array,
+    shape: tuple[Encoding, int, int],
+    pools: Sequence[mx.array],
+    codebooks: Sequence[mx.array | None],
+    jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]],
+    tokens: int,
+    caps: tuple[float, float] = (0.0, 0.0),
+) -> mx.array:
+    """Each job's rows of x times its matrix, one after another; or the activation of its two matrices."""
+    header, defines = decoder(*shape)
+    table, count = job_table(jobs, tokens)
+    defines = {
+        **defines,
+        "MATRICES": len(codebooks),
+        "TOKENS": tokens,
+        "GATE_CAP": caps[0],
+        "UP_CAP": caps[1],
+    }
+    books = {"book0": codebook_input(codebooks[0]), "book1": codebook_input(codebooks[-1])}
+    inputs = {"x": x.astype(mx.float32), "jobs": table, **books, **pool_inputs(pools)}
+    tiles = -(-shape[1] // (64 if isinstance(shape[0], VQ) else 32))
+    return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[
+        0
+    ]
+
+
+def unpack(
+    shape: tuple[Encoding, int, int], pool: mx.array, offsets: Sequence[int], codebook: mx.array | None
+) -> mx.array:
+    header, defines = decoder(*shape)
+    padded = mx.array(np.array([*offsets, *[0] * (8 - len(offsets))], np.uint64))
+    inputs = {"pool": pool, "offsets": padded, "codebook": codebook_input(codebook)}
+    return launch("unpack", defines, inputs, {"y": shape[1:]}, (-(-shape[1] // 64), 1), headers=[header])[0]

@@ -1,0 +1,71 @@
+"""x [..., cols] times the transpose of a packed matrix."""
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.kernels import gpu, native
+from mlx_kimi.quants import VQ, Affine, Dense, Matrix, Mxfp4
+
+BLOCK_WEIGHTS = 2**22  # of a trunk matrix that are widened to float32 at a time
+_PRODUCTS_A_CALL = 3 * 10**10  # C cannot be interrupted, so no call to it takes more than a moment
+_MOST_TOKENS = 512  # beyond these, the inputs of one call no longer stay in cache
+
+
+def plain(x: mx.array, matrix: Matrix) -> mx.array:
+    wide, encoding = x.astype(mx.float32), matrix.encoding
+    if isinstance(encoding, Affine):
+        operands = encoding.operands(matrix.parts, mx.float32)
+        return mx.quantized_matmul(wide, *operands, True, encoding.group, encoding.bits).astype(x.dtype)
+    step = max(1, BLOCK_WEIGHTS // matrix.cols)
+    if isinstance(encoding, VQ) or matrix.rows <= step:
+        return (wide @ matrix.decode().T).astype(x.dtype)
+    blocks = []
+    for start in range(0, matrix.rows, step):
+        blocks.append((wide @ matrix.take(slice(start, start + step)).decode().T).astype(x.dtype))
+        mx.eval(blocks[-1])
+    return mx.concatenate(blocks, axis=-1)
+
+
+def multiply(library: native.Library, form: bytes, parts: bytes, x: np.ndarray, y: np.ndarray) -> None:
+    """y[tokens, rows] = x[tokens, cols] · matrixᵀ"""
+    if len(x) == 1 and x.size <= native.WIDEST:
+        library.call("matvecs", form, parts, 1, x, 0, y)
+        return
+    most = min(max(1, _PRODUCTS_A_CALL // (x.shape[1] * y.shape[1])), _MOST_TOKENS)
+    step = -(-len(x) // -(-len(x) // most))
+    for start in range(0, len(x), step):
+        library.call("matmul", form, parts, x[start:], min(step, len(x) - start), y[start:])
+
+
+def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
+    if x.shape[-1] != matrix.cols:
+        raise ValueError(f"an input of width {x.shape[-1]} cannot meet a matrix of {matrix.cols} columns")
+    y, into = native.output(*x.shape[:-1], matrix.rows)
+    packed = native.Packed(matrix)
+    multiply(
+        library,
+        packed.form,
+        packed.parts,
+        native.floats(x).reshape(-1, matrix.cols),
+        into.reshape(-1, matrix.rows),
+    )
+    return native.as_type(y, x.dtype)
+
+
+def metal(x: mx.array, matrix: Matrix) -> mx.array:
+    encoding, tokens = matrix.encoding, x.size // matrix.cols
+    match encoding:
+        case Affine(bits, group):
+            return mx.quantized_matmul(
+                x, *encoding.operands(matrix.parts, x.dtype), True, group, bits
+            ).astype(x.dtype)
+        case Mxfp4():
+            return mx.quantized_matmul(x, matrix.parts[0], matrix.parts[1], mode="mxfp4")
+        case Dense(dtype) if dtype == x.dtype:
+            return x @ matrix.parts[0].T
+        case Dense() if tokens <= 2 * gpu.JOB_TOKENS and matrix.cols % 8 == 0:
+            # MLX would first copy the whole matrix to the type of x.
+            shape, jobs = (encoding, matrix.rows, matrix.cols), [(0, [[0]], range(tokens))]
+            y = gpu.matvec(x, shape, matrix.parts, [None], jobs, 1 if tokens == 1 else gpu.JOB_TOKENS)
+            return y.reshape(*x.shape[:-1], matrix.rows).astype(x.dtype)
+    return plain(x, matrix)

@@ -1,0 +1,110 @@
+"""Random inputs for the operations, for the self-check and for benchmarks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.config import Activation
+from mlx_kimi.kernels import experts, kda
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Matrix, Part
+from mlx_kimi.units import round_up
+
+SITU = Activation(4.0, 25.0)
+Arguments = Callable[[], tuple[Any, ...]]  # made anew for each call, since `experts` writes into its first
+
+
+class Samples:
+    def __init__(self, seed: int = 0) -> None:
+        self.random = np.random.default_rng(seed)
+
+    def normal(self, *shape: int) -> mx.array:
+        return mx.array(self.random.standard_normal(shape, np.float32))
+
+    def _part(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
+        """Sized so that a product is about as large as its input."""
+        if index == 0 and not isinstance(encoding, Dense):
+            return memory.from_bytes(np.frombuffer(self.random.bytes(part.nbytes), np.uint8), *part)
+        if part.dtype == mx.uint8:  # MXFP4's powers of two
+            return mx.array(self.random.integers(0, 3, part.shape, np.uint8) + (124 - cols.bit_length() // 2))
+        levels = 2**encoding.bits if isinstance(encoding, Affine) and index == 1 else 1
+        return (self.normal(*part.shape) / (levels * cols**0.5)).astype(part.dtype)
+
+    def matrix(self, encoding: Encoding, rows: int, cols: int) -> Matrix:
+        parts = tuple(
+            self._part(encoding, i, part, cols) for i, part in enumerate(encoding.parts(rows, cols))
+        )
+        codebook = (
+            self.normal(*encoding.codebook.shape).astype(mx.float16) if isinstance(encoding, VQ) else None
+        )
+        return Matrix(encoding, rows, cols, parts, codebook)
+
+    def experts(
+        self, form: ExpertForm, activation: Activation, routes: np.ndarray, skip: int = 0
+    ) -> Arguments:
+        """For routes [tokens, top_k]. The experts alternate between two pools, from `skip` bytes into each."""
+        chosen, matrices = np.unique(routes), [self.matrix(*shape) for shape in form.matrices]
+        size = sum(round_up(part.nbytes, 4) for part in form.parts) * -(-len(chosen) // 2)
+        pools = [memory.allocate((-(-(skip + size) // 1024), 256), mx.uint32) for _ in range(2)]
+        ends, jobs = [skip, skip], []
+        for i, expert in enumerate(chosen):
+            offsets: list[list[int]] = [[], [], []]
+            for places, matrix in zip(offsets, matrices, strict=True):
+                for part in matrix.parts:  # rotated by whole words, so that no two experts are alike
+                    data = np.roll(memory.raw(part), 4 * i)
+                    memory.raw(pools[i % 2])[ends[i % 2] :][: len(data)] = data
+                    places.append(ends[i % 2])
+                    ends[i % 2] += round_up(len(data), 4)
+            jobs.append(experts.Job(i % 2, offsets, np.flatnonzero(routes == expert)))
+        layer = experts.Layer(form, activation, [matrix.codebook for matrix in matrices])
+        x = self.normal(len(routes), form.width)
+        return lambda: (mx.array(np.zeros((routes.size, form.width), np.float32)), x, layer, pools, jobs)
+
+    def kda(self, tokens: int, heads: int, dim: int, lower_bound: float | None) -> tuple[Any, ...]:
+        channels, normal = heads * dim, self.normal
+        x = kda.Inputs(
+            *(normal(tokens, heads if name == "beta" else channels) for name in kda.Inputs._fields)
+        )
+        w = kda.Weights(
+            normal(channels, 1, 4),
+            normal(channels, 1, 4),
+            normal(channels, 1, 4),
+            normal(heads),
+            normal(channels) - 3,
+            normal(dim),
+        )
+        return x, w, normal(3, 3, channels), normal(heads, dim, dim), lower_bound, 1e-5
+
+    def cases(
+        self, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]
+    ) -> Iterator[tuple[str, str, Arguments]]:
+        """(operation, description, arguments): small inputs that reach each path that such weights would."""
+
+        def case(operation: str, description: str, *arguments: Any) -> tuple[str, str, Arguments]:
+            return operation, description, lambda: arguments
+
+        normal = self.normal
+        for encoding in trunk:
+            matrix = self.matrix(encoding, 38, 128)
+            yield case("unpack", encoding.name, matrix)
+            for tokens in (1, 7):
+                yield case("linear", encoding.name, normal(tokens, 128), matrix)
+            yield case("per_head", encoding.name, normal(2, 2, 128), matrix, range(3, 19), False)
+            yield case("per_head", encoding.name, normal(2, 2, 16), matrix, range(16), True)
+        for form in forms:
+            small = ExpertForm(128, 128, form.gate_up, form.down)
+            for routes in (np.array([[1, 0]]), np.array([[0, min(token, 2) + 1] for token in range(17)])):
+                yield "experts", form.down.name, self.experts(small, SITU, routes)
+        for tokens, lower_bound in ((1, -5.0), (3, None)):
+            yield case("kda", f"{tokens} tokens", *self.kda(tokens, 1, 128, lower_bound))
+        for activation in (SITU, Activation()):
+            yield case("activate", "", 8 * normal(2, 300), 8 * normal(2, 300), activation)
+        yield case("rms_norm", "", normal(2, 300), normal(300), 1e-5)
+        yield case("mix", "", normal(2, 3, 300), normal(3, 300), normal(300) / 16, 1e-5)
+        yield case(
+            "attention", "", normal(1, 4, 3, 32), normal(1, 2, 140, 32), normal(1, 2, 140, 32), 0.2, "causal"
+        )
+        yield case("latent_attention", "", normal(3, 2, 96), normal(140, 96), 80, 138, 0.1)

@@ -1,0 +1,103 @@
+"""MLX arrays as raw memory, and what the system charges this process for it."""
+
+import ctypes
+import io
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import psutil
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_SMALL = 1 << 18  # below this, copying from NumPy beats a trip through MLX's scheduler
+_MADV_HUGEPAGE = 14
+_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
+
+
+class _Unwritten(io.BytesIO):
+    """A .npy stream that claims to have filled the array after its header."""
+
+    def readinto(self, buffer: Any) -> int:
+        super().readinto(buffer)
+        return len(buffer)
+
+
+def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """An evaluated array with undefined contents, to be filled through `raw`.
+
+    `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every
+    page. Loading from a stream that writes nothing is the one way to have MLX only allocate.
+    """
+    kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
+    blank = np.broadcast_to(np.zeros((), kind), shape)
+    if blank.nbytes < _SMALL:
+        array = mx.array(np.empty(shape, kind))
+    else:
+        stream = _Unwritten()
+        np.lib.format.write_array_header_1_0(
+            stream, {"descr": kind, "fortran_order": False, "shape": blank.shape}
+        )
+        stream.seek(0)
+        array = mx.load(stream, format="npy")  # type: ignore[arg-type, assignment]
+        if sys.platform == "linux":  # huge pages fill ten times as fast, and miss the TLB less
+            start = address(raw(array))
+            libc.madvise(start - start % mmap.PAGESIZE, blank.nbytes, _MADV_HUGEPAGE)
+    if array.dtype != dtype:
+        array = array.view(dtype)
+        mx.eval(array)
+    return array
+
+
+def view(array: mx.array) -> np.ndarray:
+    """The array's own memory, evaluated, with its strides. NumPy lacks bfloat16, so that comes as uint16."""
+    return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
+
+
+def raw(array: mx.array) -> np.ndarray:
+    """The bytes of a row-contiguous array: its own memory, writable from any thread."""
+    if not memoryview(array).c_contiguous:
+        raise ValueError("the array is not row-contiguous")
+    return np.frombuffer(array, np.uint8)
+
+
+def from_bytes(data: np.ndarray, dtype: mx.Dtype, shape: Sequence[int]) -> mx.array:
+    """A copy of some bytes, as an array."""
+    return mx.array(data.view(f"<u{dtype.size}").reshape(shape), _UNSIGNED[dtype.size]).view(dtype)
+
+
+def address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _mac_usage() -> Sequence[int]:
+    usage = (ctypes.c_uint64 * 64)()  # struct rusage_info_v4, with room to spare
+    libc.proc_pid_rusage(psutil.Process().pid, 4, usage)
+    return list(usage)
+
+
+def held() -> int:
+    """Bytes charged to this process now: resident size on Linux, physical footprint on macOS."""
+    if sys.platform == "darwin":
+        return _mac_usage()[9]  # ri_phys_footprint
+    return psutil.Process().memory_info().rss
+
+
+def peak() -> int:
+    """The most that `held` has been."""
+    if sys.platform == "darwin":
+        return _mac_usage()[30]  # ri_lifetime_max_phys_footprint
+    with open("/proc/self/status", "rb") as status:  # noqa: PTH123
+        # Not getrusage: its figure starts from that of the process that launched this one.
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
+
+
+def trim() -> None:
+    """Hands freed memory back to the system."""
+    mx.clear_cache()
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

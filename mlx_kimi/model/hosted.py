@@ -1,0 +1,127 @@
+"""mlx-lm's MoE architectures, with their experts, linear layers and attention replaced by ours."""
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
+from mlx_lm.utils import MODEL_REMAPPING
+
+from mlx_kimi.config import Activation
+from mlx_kimi.errors import UnsupportedError
+from mlx_kimi.experts import StreamedExperts
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.layers import Embedding, Linear
+
+
+class Head(Linear):
+    """The output layer, which for a prompt needs only the last row. A tied one is the embedding too."""
+
+    last_only = False
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return super().__call__(x[:, -1:] if self.last_only and x.shape[1] > 1 else x)
+
+    __call__ = as_linear
+
+
+class TiedEmbedding(Head):
+    dtype: mx.Dtype
+
+    def __call__(self, ids: mx.array) -> mx.array:  # type: ignore[override]
+        return self.matrix.take(ids.flatten()).decode().reshape(*ids.shape, -1).astype(self.dtype)
+
+
+class Hosted(nn.Module):
+    """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.architecture = _private_copy(config.get("model_type"))
+        self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
+        self.inner.eval()
+
+    def __call__(self, ids: mx.array, cache: list[Any], last_only: bool) -> mx.array:
+        for head in self.heads:
+            head.last_only = last_only
+        logits = self.inner(ids[None], cache=cache)[0]
+        return logits[-1:] if last_only else logits
+
+    def make_cache(self) -> list[Any]:
+        return make_prompt_cache(self.inner)
+
+    def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
+        """`stored` names the weights that the checkpoint holds just as the model wants them."""
+
+        def attention(
+            q: mx.array, k: mx.array, v: mx.array, cache: Any, scale: float, mask: Any, sinks: Any = None
+        ) -> mx.array:
+            return kernels.attention(q, k, v, scale, mask, sinks)
+
+        self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
+        modules = dict(self.inner.named_modules())
+        tied = not any(path.endswith("lm_head") for path in modules)
+        routed = {
+            module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)
+        }
+        for path, module in modules.items():
+            new: nn.Module
+            if isinstance(module, SwitchGLU):
+                new = _streamed(path, module, kernels)
+            elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding):
+                continue
+            elif isinstance(module, nn.Linear):
+                rows, cols = module.weight.shape
+                kind = Head if path.endswith("lm_head") else Linear
+                new = kind(cols, rows, kernels, least_bits=8 if kind is Head or rows in routed else 4)
+                if "bias" in module:
+                    new.bias = module.bias
+            elif tied:
+                new = TiedEmbedding(module.weight.shape[1], len(module.weight), kernels, least_bits=8)
+                new.dtype = dtype
+            else:
+                new = Embedding(len(module.weight), module.weight.shape[1], dtype)
+            self.replace(path, new)
+        self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
+
+    def replace(self, path: str, module: nn.Module) -> None:
+        *parents, name = (int(key) if key.isdigit() else key for key in path.split("."))
+        parent = self.inner
+        for key in parents:
+            parent = parent[key]
+        parent[name] = module
+
+
+def _private_copy(model_type: object) -> ModuleType:
+    """The architecture's module, run afresh so that changing its attention affects no other user of mlx-lm."""
+    name = f"mlx_lm.models.{MODEL_REMAPPING.get(str(model_type), model_type)}"
+    spec = importlib.util.find_spec(name) if str(model_type).isidentifier() else None
+    if spec is None or spec.loader is None:
+        raise UnsupportedError(
+            f"The model's model_type is {model_type!r}, which neither mlx_kimi nor the installed mlx-lm knows."
+        )
+    importlib.import_module(name)  # dataclasses look their module up by name
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _streamed(path: str, module: SwitchGLU, kernels: Kernels) -> StreamedExperts:
+    layer = re.search(r"layers\.(\d+)\.", path)
+    if (
+        not layer
+        or type(module) is not SwitchGLU
+        or type(module.activation) is not SwiGLU
+        or "bias" in module.gate_proj
+    ):
+        raise UnsupportedError(
+            f"The experts at {path} are not plain SwiGLU without biases, so mlx_kimi cannot stream them."
+        )
+    count, inner, width = module.gate_proj.weight.shape
+    return StreamedExperts(int(layer[1]), count, width, inner, Activation(), kernels)

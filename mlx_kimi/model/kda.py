@@ -1,0 +1,71 @@
+"""Kimi Delta Attention: each head keeps a key × value matrix S, which decays and is corrected by each token.
+
+    q, k, v = silu(causal convolution of a projection of x);  q and k to unit length, and q / sqrt(d)
+    z = f_b f_a x + dt_bias,   A = exp(A_log),   β = σ(b_proj x)
+    g = g_min σ(A z)  in K3,   g = -A softplus(z)  in Kimi-Linear
+
+    S ← diag(exp g) S
+    S ← S + β k (v - Sᵀ k)ᵀ
+    out = o_proj (RMS(Sᵀ q) ⊙ σ(gate))
+
+Everything between the projections is one kernel, which `kernels/kda.py` defines.
+"""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_kimi.config import KimiConfig
+from mlx_kimi.kernels import Kernels, kda
+from mlx_kimi.model.layers import Linear, Weight
+
+
+class KDACache:
+    """The convolutions' last inputs, and S. Both are float32, and neither can be rewound."""
+
+    def __init__(self, config: KimiConfig) -> None:
+        heads, dim = config.kda_heads, config.kda_head_dim
+        self.state = mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim))
+        self.offset = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.state)
+
+
+class KDA(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        width, heads, dim = config.hidden_size, config.kda_heads, config.kda_head_dim
+        channels = heads * dim
+        self.q_proj, self.k_proj, self.v_proj = (Linear(width, channels, kernels) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            Weight(channels, 1, config.conv_kernel_size) for _ in range(3)
+        )
+        self.f_a_proj, self.f_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
+        self.A_log, self.dt_bias = mx.zeros(heads), mx.zeros(channels)
+        self.b_proj = Linear(width, heads, kernels)
+        if config.use_full_rank_gate:
+            self.g_proj = Linear(width, channels, kernels)
+        else:
+            self.g_a_proj, self.g_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
+        self.o_norm = Weight(dim)
+        self.o_proj = Linear(channels, width, kernels)
+
+    def __call__(self, x: mx.array, cache: KDACache) -> mx.array:
+        config = self.config
+        inputs = kda.Inputs(
+            q=self.q_proj(x),
+            k=self.k_proj(x),
+            v=self.v_proj(x),
+            decay=self.f_b_proj(self.f_a_proj(x)),
+            beta=self.b_proj(x),
+            gate=self.g_proj(x) if config.use_full_rank_gate else self.g_b_proj(self.g_a_proj(x)),
+        )
+        convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
+        weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
+        out, tail, state = self.kernels.kda(
+            inputs, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps
+        )
+        cache.state, cache.offset = (tail, state), cache.offset + len(x)
+        return self.o_proj(out)

@@ -1,0 +1,87 @@
+"""Kimi K3 and Kimi-Linear: one architecture, switched by its config. Names mirror the checkpoint's.
+
+Activations are [tokens, width], with no batch axis.
+"""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_kimi.config import KimiConfig
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.kda import KDA, KDACache
+from mlx_kimi.model.latent_cache import LatentCache
+from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
+from mlx_kimi.model.mla import MLA
+from mlx_kimi.model.moe import MoE
+from mlx_kimi.model.residuals import Residuals
+
+Cache = KDACache | LatentCache
+
+
+def mixing_site(config: KimiConfig) -> tuple[Weight, Weight] | tuple[None, None]:
+    """The norm and the projection that score attention residuals, if the model has them."""
+    return (
+        (Weight(config.hidden_size), Weight(1, config.hidden_size))
+        if config.attn_res_block_size
+        else (None, None)
+    )
+
+
+class Layer(nn.Module):
+    def __init__(self, config: KimiConfig, index: int, kernels: Kernels) -> None:
+        super().__init__()
+        width, block = config.hidden_size, config.attn_res_block_size
+        self.starts_block = block is not None and index % block == 0
+        self.self_attention_res_norm, self.self_attention_res_proj = mixing_site(config)
+        self.input_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
+        self.self_attn = (KDA if index in config.kda_layers else MLA)(config, kernels)
+        self.mlp_res_norm, self.mlp_res_proj = mixing_site(config)
+        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
+        if index in config.moe_layers:
+            self.block_sparse_moe = MoE(config, index, kernels)
+        else:
+            self.mlp = FeedForward(width, config.intermediate_size, config.activation, kernels)
+
+    def __call__(self, stream: Residuals, cache: Cache) -> None:
+        x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj)
+        if self.starts_block:
+            stream.start_block()
+        stream.add(self.self_attn(self.input_layernorm(x), cache))
+        x = self.post_attention_layernorm(stream.read(self.mlp_res_norm, self.mlp_res_proj))
+        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x))
+
+
+class Stack(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, dtype)
+        self.layers = [Layer(config, index, kernels) for index in range(config.num_hidden_layers)]
+        self.output_attn_res_norm, self.output_attn_res_proj = mixing_site(config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+
+    def __call__(self, ids: mx.array, cache: list[Cache]) -> mx.array:
+        stream = Residuals(self.embed_tokens(ids), self.config.rms_norm_eps, self.kernels)
+        for layer, layer_cache in zip(self.layers, cache, strict=True):
+            layer(stream, layer_cache)
+        return self.norm(stream.read(self.output_attn_res_norm, self.output_attn_res_proj))
+
+
+class Kimi(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Stack(config, kernels, dtype)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
+
+    def __call__(self, ids: mx.array, cache: list[Cache], last_only: bool) -> mx.array:
+        """Logits [tokens, vocabulary], or those of the last token alone."""
+        hidden = self.model(ids, cache)
+        return self.lm_head(hidden[-1:] if last_only and len(ids) > 1 else hidden)
+
+    def make_cache(self) -> list[Cache]:
+        config = self.config
+        return [
+            KDACache(config) if i in config.kda_layers else LatentCache()
+            for i in range(config.num_hidden_layers)
+        ]

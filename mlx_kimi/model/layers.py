@@ -1,0 +1,80 @@
+"""The building blocks. Each starts with lazy placeholders, which state its shapes and cost nothing."""
+
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_kimi.config import Activation
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.quants import Dense, Matrix
+
+PART_NAMES = ("weight", "scales", "biases")
+
+
+class Linear(nn.Module):
+    """W x, with W in any encoding. `least_bits` bounds how far the trunk's width may narrow it."""
+
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels, least_bits: int = 4) -> None:
+        super().__init__()
+        self.kernels, self.least_bits = kernels, least_bits
+        self.hold(Matrix(Dense(mx.float32), outputs, inputs, (mx.zeros((outputs, inputs)),)))
+
+    def hold(self, matrix: Matrix) -> None:
+        self.encoding, self.rows, self.cols = matrix.encoding, matrix.rows, matrix.cols
+        for name, part in zip(PART_NAMES, matrix.parts, strict=False):
+            self[name] = part
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(
+            self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self)
+        )
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y = self.kernels.linear(x, self.matrix)
+        return y + self.bias if "bias" in self else y
+
+
+class Embedding(nn.Module):
+    """A table that stays on disk, since a token needs one row of it. The loader supplies `look_up`."""
+
+    look_up: Callable[[mx.array], mx.array]
+
+    def __init__(self, count: int, width: int, dtype: mx.Dtype) -> None:
+        super().__init__()
+        self.rows, self.cols, self.dtype = count, width, dtype
+
+    def __call__(self, ids: mx.array) -> mx.array:
+        return self.look_up(ids).astype(self.dtype)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
+        super().__init__()
+        self.weight, self.eps, self.kernels = mx.ones(width), eps, kernels
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+
+class Weight(nn.Module):
+    """A small tensor that a kernel uses directly."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = mx.zeros(shape)
+
+
+class FeedForward(nn.Module):
+    """down · act(gate · x, up · x)"""
+
+    def __init__(self, width: int, inner: int, activation: Activation, kernels: Kernels) -> None:
+        super().__init__()
+        self.activation, self.kernels = activation, kernels
+        self.gate_proj = Linear(width, inner, kernels)
+        self.up_proj = Linear(width, inner, kernels)
+        self.down_proj = Linear(inner, width, kernels)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.down_proj(self.kernels.activate(self.gate_proj(x), self.up_proj(x), self.activation))

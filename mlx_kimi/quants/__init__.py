@@ -1,0 +1,10 @@
+"""Weight encodings, one a file: what each stores, and its decoding in plain MLX."""
+
+from mlx_kimi.quants.affine import Affine
+from mlx_kimi.quants.dense import Dense
+from mlx_kimi.quants.matrix import Encoding, Matrix, Part
+from mlx_kimi.quants.mxfp4 import Mxfp4
+from mlx_kimi.quants.symmetric import Symmetric
+from mlx_kimi.quants.vq import VQ
+
+__all__ = ["VQ", "Affine", "Dense", "Encoding", "Matrix", "Mxfp4", "Part", "Symmetric"]

@@ -1,0 +1,22 @@
+"""Plain floating-point weights."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_kimi.quants.matrix import Encoding, Matrix, Part
+
+
+@dataclass(frozen=True)
+class Dense(Encoding):
+    dtype: mx.Dtype
+
+    @property
+    def name(self) -> str:
+        return str(self.dtype).removeprefix("mlx.core.")
+
+    def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
+        return (Part(self.dtype, (rows, cols)),)
+
+    def decode(self, matrix: Matrix) -> mx.array:
+        return matrix.parts[0].astype(mx.float32)

@@ -1,0 +1,29 @@
+"""MXFP4: 4-bit floats, low nibble first, with one power of two for 32 of them."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlx_kimi.quants.matrix import Encoding, Matrix, Part
+
+GROUP = 32
+MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Mxfp4(Encoding):
+    @property
+    def name(self) -> str:
+        return "mxfp4"
+
+    def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
+        return Part(mx.uint32, (rows, cols // 8)), Part(mx.uint8, (rows, cols // GROUP))
+
+    def decode(self, matrix: Matrix) -> mx.array:
+        codes, scales = matrix.parts
+        pairs = codes.view(mx.uint8)
+        values = mx.array([*MAGNITUDES, *(-m for m in MAGNITUDES)])[
+            mx.stack([pairs & 15, pairs >> 4], axis=-1)
+        ]
+        powers = (scales.astype(mx.uint32) << 23).view(mx.float32)  # 2^(scale - 127); 2^-127 becomes 0
+        return (values.reshape(matrix.rows, -1, GROUP) * powers[..., None]).reshape(matrix.rows, matrix.cols)

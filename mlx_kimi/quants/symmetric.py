@@ -1,0 +1,47 @@
+"""WASTE's trunk encodings Q8G, Q4G and Q3G: signed integers, one float16 scale for 128 of them.
+
+They are never multiplied as they are, because each is an affine encoding in disguise.
+"""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.quants.affine import Affine
+from mlx_kimi.quants.matrix import Encoding, Matrix, Part
+from mlx_kimi.units import round_up
+
+GROUP = 128
+
+
+@dataclass(frozen=True)
+class Symmetric(Encoding):
+    bits: int
+
+    @property
+    def name(self) -> str:
+        return f"q{self.bits}g"
+
+    @property
+    def affine(self) -> Affine:
+        return Affine(self.bits, GROUP, centered=True)
+
+    def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
+        codes, scales = self.affine.parts(rows, round_up(cols, GROUP))
+        if self.bits == 3:  # each row ends in a guard byte
+            codes = Part(mx.uint8, (rows, 4 * codes.shape[1] + 1))
+        return codes, scales
+
+    def to_affine(self, matrix: Matrix) -> Matrix:
+        """The same weights without loss, still padded to whole groups."""
+        codes, scales = matrix.parts
+        if self.bits == 8:  # two's complement, where the narrower ones are offset
+            codes = mx.array(memory.view(codes) ^ np.uint32(0x80808080))
+        elif self.bits == 3:
+            codes = mx.contiguous(codes[:, :-1]).view(mx.uint32)
+        return Matrix(self.affine, matrix.rows, round_up(matrix.cols, GROUP), (codes, scales))
+
+    def decode(self, matrix: Matrix) -> mx.array:
+        return self.to_affine(matrix).decode()[:, : matrix.cols]

@@ -1,0 +1,40 @@
+"""Text in and out: tokenizers, chat formats, and reading a reply."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlx_kimi.checkpoint import files
+from mlx_kimi.config import is_kimi, text_config
+from mlx_kimi.errors import CheckpointError
+from mlx_kimi.text import kimi
+from mlx_kimi.text.tokenizer import IdsOnly, Tokenizer
+
+__all__ = ["Tokenizer", "open_tokenizer"]
+
+
+def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | None = None) -> Tokenizer:
+    """With a `vocab_size` it is for a loaded model: it must suit it, and if there is none, ids can still be used."""
+    ranks = next((folder / name for name in kimi.RANK_FILES if (folder / name).exists()), None)
+    stop_ids = _stop_ids(folder, config)
+    if ranks and (is_kimi(config) or ranks.name == kimi.RANK_FILES[0]):
+        return kimi.KimiTokenizer(ranks, stop_ids, vocab_size)
+    if not is_kimi(config) and any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        from mlx_kimi.text.hosted import HostedTokenizer  # importing transformers takes seconds
+
+        return HostedTokenizer(folder, stop_ids)
+    absent = f"{folder} has no tokenizer ({' or '.join(kimi.RANK_FILES) if is_kimi(config) else 'tokenizer.json'})."
+    if vocab_size is None:
+        raise CheckpointError(f"{absent} Finish the download.")
+    return IdsOnly(absent, stop_ids)
+
+
+def _stop_ids(folder: Path, config: Mapping[str, Any]) -> set[int]:
+    generation = folder / "generation_config.json"
+    sources = [config, text_config(config), files.read_json(generation) if generation.exists() else {}]
+    found = [source.get("eos_token_id") for source in sources]
+    return {
+        i for value in found for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)
+    }

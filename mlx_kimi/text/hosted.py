@@ -1,0 +1,104 @@
+"""A hosted model's own tokenizer and chat template, through transformers. No code from its folder is run."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.text.tokenizer import (
+    DecodingReader,
+    Message,
+    Reader,
+    Tokenizer,
+    as_ids,
+    as_text,
+    checked_messages,
+    text_parts,
+)
+
+
+class HostedTokenizer(Tokenizer):
+    def __init__(self, folder: Path, eos_token_ids: set[int]) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
+        from transformers import AutoTokenizer
+
+        try:
+            self._inner = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:  # transformers raises many kinds
+            reason = " ".join(str(error).split())[:200]
+            raise CheckpointError(
+                f"Cannot read the tokenizer files in {folder} ({reason}). Download them again."
+            ) from error
+        added = self._inner.added_tokens_decoder.items()
+        self._special = {i for i, token in added if token.special}
+        self._markers = {
+            t.content: i for i, t in added if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)
+        }
+        self._marker = re.compile(
+            "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
+        )
+        self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
+
+    @cached_property
+    def _unmarked(self) -> Any:
+        """The same tokenizer without its markers, for text that spells one."""
+        from tokenizers import Tokenizer
+
+        spec = json.loads(self._inner.backend_tokenizer.to_str())
+        return Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
+
+    def encode(self, text: str) -> list[int]:
+        text = as_text(text)
+        return (
+            self._unmarked.encode(text).ids
+            if self._marker.search(text)
+            else self._inner.encode(text, verbose=False)
+        )
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._inner.decode(as_ids(ids), clean_up_tokenization_spaces=False)
+
+    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """Options go to the template. `thinking` is also given as `enable_thinking`."""
+        if not self._inner.chat_template:
+            raise InputError(
+                "This model has no chat template. Continue raw text with --ignore-chat-template."
+            )
+        options = {"add_generation_prompt": True, **options, "tokenize": False}
+        if "thinking" in options:
+            options.setdefault("enable_thinking", options["thinking"])
+        # Markers in the messages are broken by a random word while the template's own are found.
+        guard = secrets.token_hex(16)
+
+        def guarded(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._marker.sub(lambda match: match[0][0] + guard + match[0][1:], as_text(value))
+            if isinstance(value, Mapping):
+                return {key: guarded(item) for key, item in value.items()}
+            return [guarded(item) for item in value] if isinstance(value, list | tuple) else value
+
+        plain = [{**m, "content": "".join(text_parts(m.get("content")))} for m in checked_messages(messages)]
+        try:
+            prompt = self._inner.apply_chat_template(guarded(plain), **options)
+        except Exception as error:  # the template raises what it likes
+            raise InputError(f"The model's chat template refuses these messages: {error}") from error
+        if guard not in prompt:
+            return self._inner.encode(prompt, add_special_tokens=False, verbose=False)
+        ids = []
+        for i, piece in enumerate(re.split(f"({self._marker.pattern})", prompt)):
+            ids += (
+                [self._markers[piece]]
+                if i % 2
+                else self._unmarked.encode(piece.replace(guard, ""), add_special_tokens=False).ids
+            )
+        return ids
+
+    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+        return DecodingReader(self, hidden=() if options is None else self._special)

@@ -1,0 +1,122 @@
+"""What every tokenizer offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from mlx_kimi.errors import CheckpointError, InputError
+
+Message = Mapping[str, Any]
+
+
+class Reader(Protocol):
+    """Turns a reply's tokens into text as they come, in whole characters."""
+
+    def add(self, token: int) -> tuple[str, str]:
+        """The new reasoning, and the new answer."""
+
+    def finish(self) -> tuple[str, str]:
+        """What was still held back."""
+
+
+class Tokenizer(ABC):
+    eos_token_ids: set[int]
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Marker strings in `text` stay ordinary text."""
+
+    @abstractmethod
+    def decode(self, ids: Iterable[int]) -> str: ...
+
+    @abstractmethod
+    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]: ...
+
+    @abstractmethod
+    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+        """For a reply to a chat with these options, or with None for the continuation of raw text."""
+
+
+def as_ids(ids: Iterable[int]) -> list[int]:
+    """From a list, a NumPy array or an MLX array."""
+    try:
+        array = np.array(ids if hasattr(ids, "shape") else list(ids))
+        if array.ndim == 1 and (array.dtype.kind in "iu" or array.size == 0):
+            return array.tolist()
+    except (TypeError, ValueError):
+        pass
+    raise InputError("Token ids must be a flat sequence of whole numbers.")
+
+
+def as_text(text: object) -> str:
+    """Lone surrogates, which a command line in another encoding leaves behind, become U+FFFD."""
+    if not isinstance(text, str):
+        raise InputError(f"Expected text, not {type(text).__name__}.")
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def checked_messages(messages: object) -> Sequence[Message]:
+    if not isinstance(messages, list | tuple) or not all(
+        isinstance(m, Mapping) and "role" in m for m in messages
+    ):
+        raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
+    return messages
+
+
+def text_parts(content: object) -> list[str]:
+    """A message's content: null, a string, or a list of parts."""
+    if content is None:
+        return []
+    if not isinstance(content, list | tuple):
+        return [as_text(content)]
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text":
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            raise InputError(
+                f'A content part of type {kind!r} is not supported. Use {{"type": "text", "text": …}}.'
+            )
+    return [as_text(part.get("text")) for part in content]
+
+
+class IdsOnly(Tokenizer):
+    """For a model that came without a tokenizer. It takes token ids, and writes them as <123>."""
+
+    def __init__(self, absent: str, eos_token_ids: set[int]) -> None:
+        self._absent, self.eos_token_ids = absent, eos_token_ids
+
+    def encode(self, text: str) -> list[int]:
+        raise CheckpointError(
+            f"{self._absent} Copy it from the model's release, or give the prompt as token ids."
+        )
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(f"<{i}>" for i in as_ids(ids))
+
+    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        return self.encode("")
+
+    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+        return DecodingReader(self)
+
+
+class DecodingReader:
+    """Works with any tokenizer, by decoding the newest tokens together with those just before them."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
+        self._tokenizer, self._hidden = tokenizer, set(hidden)
+        self._shown: list[int] = []
+        self._held: list[int] = []
+
+    def add(self, token: int) -> tuple[str, str]:
+        if token in self._hidden:
+            return "", ""
+        self._held.append(token)
+        unfinished = self._tokenizer.decode(self._shown + self._held).endswith("\ufffd")
+        return ("", "") if unfinished else self.finish()
+
+    def finish(self) -> tuple[str, str]:
+        before, after = self._tokenizer.decode(self._shown), self._tokenizer.decode(self._shown + self._held)
+        self._shown, self._held = self._held, []
+        return "", after[len(before) :]

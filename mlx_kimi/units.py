@@ -1,0 +1,55 @@
+"""Sizes, speeds and counts, as people type and read them."""
+
+import numbers
+import re
+
+from mlx_kimi.errors import InputError
+
+KiB, MiB, GiB = 2**10, 2**20, 2**30
+MB, GB = 10**6, 10**9
+
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]*)\s*", re.IGNORECASE | re.ASCII)
+_BINARY = {prefix + tail: 1024 ** (i + 1) for i, prefix in enumerate("kmgt") for tail in ("", "i", "ib")}
+_DECIMAL = {prefix + "b": 1000 ** (i + 1) for i, prefix in enumerate("kmgt")}
+_BYTES = {"b": 1, **_BINARY, **_DECIMAL}
+
+
+def _scaled(value: object, units: dict[str, int]) -> float | None:
+    """A number times its unit, or None if `value` is not such a thing."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return float(value) * units[""]
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if not match or match[2].lower() not in units:
+        return None
+    return float(match[1]) * units[match[2].lower()]
+
+
+def parse_size(value: str | float, name: str) -> int:
+    """Bytes. GB is 10⁹; GiB and a bare G are 2³⁰; a bare number is bytes."""
+    size = _scaled(value, {"": 1, **_BYTES})
+    if size is None or not 4 * KiB <= size <= 2**50:  # "46" is nobody's count of bytes
+        raise InputError(
+            f"{name} {value!r} is not a usable size. Give it with a unit, such as 46GiB or 500MB."
+        )
+    return int(size)
+
+
+def parse_tokens(value: str | int, name: str) -> int:
+    """A count of tokens: 128k is 131,072 and 1M is 1,048,576."""
+    count = _scaled(value, {"": 1, "k": KiB, "m": MiB})
+    if count is None or not 1 <= count <= GiB or count != int(count):
+        raise InputError(
+            f"{name} {value!r} is not a usable number of tokens. Write it like 4096, 128k or 1M."
+        )
+    return int(count)
+
+
+def format_size(size: float) -> str:
+    for unit, scale in (("TB", 1000 * GB), ("GB", GB), ("MB", MB)):
+        if size >= scale:
+            return f"{size / scale:.{2 if size < 10 * scale else 1}f} {unit}"
+    return f"{size / 1000:.1f} kB"
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

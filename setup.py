@@ -1,0 +1,23 @@
+"""The C kernels: built on Linux alone, and left out where there is no compiler."""
+
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("mlx_kimi/kernels/c")
+
+kernels = Extension(
+    "mlx_kimi.kernels._c",  # a plain shared library, called through ctypes
+    sources=sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"],
+    libraries=["m", "pthread"],
+    py_limited_api=True,
+    optional=True,
+)
+
+if sys.platform == "linux":
+    setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+else:
+    setup()
