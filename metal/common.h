@@ -59,13 +59,7 @@ struct Packed {
 #define OCTET(row, v) (ulong(min(uint(row), uint(ROWS - 1))) * (COLS / 8) + (v))
 
 // The matrix whose parts lie at three byte offsets in a pool. A pool can exceed 4 GiB.
-inline Packed packed_at(const device uchar* pool, const device ulong* offsets) {
-  Packed matrix;
-  matrix.codes = pool + offsets[0];
-  matrix.scales = pool + offsets[1];
-  matrix.biases = pool + offsets[2];
-  return matrix;
-}
+#define PACKED_AT(pool, offsets) {(pool) + (offsets)[0], (pool) + (offsets)[1], (pool) + (offsets)[2]}
 
 // The cache is at most four arrays. All are bound, so that one dispatch serves experts anywhere in it.
 #define POOL(i) ((const device uchar*)((i) == 0 ? pool0 : (i) == 1 ? pool1 : (i) == 2 ? pool2 : pool3))

@@ -2,7 +2,7 @@
 #define ROW_THREADS 1
 #define BOOK_SIZE 0
 
-inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
+inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
   for (uint r = 0; r < 4; r++) {
     ulong octet = OCTET(row + r, v), codes = 0;
     for (uint i = 0; i < BITS; i++) codes |= ulong(m.codes[octet * BITS + i]) << (8 * i);
@@ -11,4 +11,4 @@ inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, th
   }
 }
 
-inline float row_scale(Packed m, uint row) { return 1.0f; }
+inline float row_scale(thread const Packed& m, uint row) { return 1.0f; }

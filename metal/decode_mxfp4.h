@@ -5,7 +5,7 @@
 // A code's sign, two exponent bits and mantissa bit, set in a half, read as its value times 2^-14.
 inline float e2m1(uint code) { return float(as_type<half>(ushort((code & 7) << 9 | (code & 8) << 12))) * 16384.0f; }
 
-inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
+inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
   for (uint r = 0; r < 4; r++) {
     ulong octet = OCTET(row + r, v);
     uint codes = ((const device uint*)m.codes)[octet];
@@ -14,4 +14,4 @@ inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, th
   }
 }
 
-inline float row_scale(Packed m, uint row) { return 1.0f; }
+inline float row_scale(thread const Packed& m, uint row) { return 1.0f; }

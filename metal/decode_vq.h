@@ -6,7 +6,7 @@
 
 inline uint byte_at(thread const uint* words, uint i) { return (words[i / 4] >> (8 * (i % 4))) & 255u; }
 
-inline void load_indices(Packed m, uint row, uint v, thread uint* words) {
+inline void load_indices(thread const Packed& m, uint row, uint v, thread uint* words) {
   const device uint* first = (const device uint*)m.codes + (((row / 64) * (COLS / 8) + v) * 16 + row % 64 / 4) * WIDTH;
   for (uint i = 0; i < WIDTH; i++) words[i] = first[i];
 }
@@ -21,7 +21,7 @@ inline uint entry_of(thread const uint* words, uint r, uint stage) {
 #endif
 }
 
-inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
+inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
   uint words[WIDTH];
   load_indices(m, row, v, words);
   for (uint r = 0; r < 4; r++) {
@@ -34,4 +34,4 @@ inline void decode(Packed m, const threadgroup half4* book, uint row, uint v, th
   }
 }
 
-inline float row_scale(Packed m, uint row) { return number_at(KIND_F16, m.scales, row); }
+inline float row_scale(thread const Packed& m, uint row) { return number_at(KIND_F16, m.scales, row); }

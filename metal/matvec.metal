@@ -18,7 +18,7 @@ const bool writes = t < 4 * TILE_THREADS && first_row + t < ROWS;
 float results[MATRICES][TOKENS];
 
 for (uint which = 0; which < MATRICES; which++) {
-  Packed matrix = packed_at(POOL(job[0]), job + 1 + 3 * which);
+  const Packed matrix = PACKED_AT(POOL(job[0]), job + 1 + 3 * which);
 
   // Stage the codebook: look-ups would thrash the 8 KB first-level cache.
   const device half4* source = (const device half4*)(which == 0 ? book0 : book1);

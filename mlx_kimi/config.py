@@ -124,9 +124,7 @@ class KimiConfig:
         if result.num_experts_per_token > result.num_experts:
             raise CheckpointError("The model's config has num_experts_per_token above num_experts. Lower it.")
         if result.gate_lower_bound is not None and result.gate_lower_bound >= 0:
-            raise UnsupportedError(
-                "The model's gate_lower_bound is not negative: KDA's state would not decay."
-            )
+            raise UnsupportedError("The model's gate_lower_bound is not negative: KDA's state would not decay.")
         return result
 
 
@@ -160,11 +158,7 @@ def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> N
 def _kda_layers(kda: "_Keys", layers: int) -> frozenset[int]:
     linear, full = kda.get("kda_layers", list), kda.get("full_attn_layers", list)
     listed = linear + full
-    if (
-        len(listed) != layers
-        or any(type(i) is not int for i in listed)
-        or sorted(listed) != [*range(1, layers + 1)]
-    ):
+    if len(listed) != layers or any(type(i) is not int for i in listed) or sorted(listed) != [*range(1, layers + 1)]:
         raise CheckpointError(
             f"The model's kda_layers and full_attn_layers must together name layers 1 to {layers} "
             "(num_hidden_layers), each once. Restore the model's own config."

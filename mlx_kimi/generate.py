@@ -51,14 +51,10 @@ def stream_generate(
         reader = tokenizer.reader(None)
     if max_tokens == 0:
         return iter(())
-    return decode(
-        model, ids, max_tokens, sampler, reader, stops, tokenizer.eos_token_ids, prompt_progress_callback
-    )
+    return decode(model, ids, max_tokens, sampler, reader, stops, tokenizer.eos_token_ids, prompt_progress_callback)
 
 
-def generate(
-    model: Model, tokenizer: Tokenizer, prompt: Prompt, max_tokens: int | None = None, **options: Any
-) -> str:
+def generate(model: Model, tokenizer: Tokenizer, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> str:
     """The whole answer, without the model's reasoning. The options are those of `stream_generate`."""
     return "".join(step.text for step in stream_generate(model, tokenizer, prompt, max_tokens, **options))
 

@@ -82,9 +82,7 @@ def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
     """A model's tokenizer and chat format. Needs no weights."""
     folder = checkpoint.local_folder(model)
     if folder is None:
-        folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(
-            str(model), hub.TEXT_FILES, hub.ask_at_terminal
-        )
+        folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(str(model), hub.TEXT_FILES, hub.ask_at_terminal)
     return text.open_tokenizer(folder, checkpoint.read_config(folder))
 
 

@@ -39,11 +39,9 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
         array = mx.array(np.empty(shape, kind))
     else:
         stream = _Unwritten()
-        np.lib.format.write_array_header_1_0(
-            stream, {"descr": kind, "fortran_order": False, "shape": blank.shape}
-        )
+        np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": blank.shape})
         stream.seek(0)
-        array = mx.load(stream, format="npy")  # type: ignore[arg-type, assignment]
+        array = mx.load(stream, format="npy")  # type: ignore[assignment]
         if sys.platform == "linux":  # huge pages fill ten times as fast, and miss the TLB less
             start = address(raw(array))
             libc.madvise(start - start % mmap.PAGESIZE, blank.nbytes, _MADV_HUGEPAGE)
@@ -58,10 +56,10 @@ def view(array: mx.array) -> np.ndarray:
     return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
-def raw(array: mx.array) -> np.ndarray:
-    """The bytes of a row-contiguous array: its own memory, writable from any thread."""
+def raw(array: Any) -> np.ndarray:
+    """The bytes of an array. If it is row-contiguous they are its own memory, writable from any thread."""
     if not memoryview(array).c_contiguous:
-        raise ValueError("the array is not row-contiguous")
+        array = mx.contiguous(array)
     return np.frombuffer(array, np.uint8)
 
 

@@ -21,9 +21,7 @@ Progress = Callable[[int, int], None]  # done, total
 
 
 class Model(nn.Module):
-    def __init__(
-        self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, vocab_size: int
-    ) -> None:
+    def __init__(self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, vocab_size: int) -> None:
         super().__init__()
         self.network, self.experts, self.kernels = network, experts, kernels
         self.plan, self.vocab_size = plan, vocab_size
@@ -45,9 +43,7 @@ class Model(nn.Module):
         ids = np.array(inputs)
         if ids.ndim != 2 or len(ids) != 1:
             raise InputError(f"The model takes token ids of shape [1, tokens], not {list(ids.shape)}.")
-        logits = mx.concatenate(
-            self._passes(ids[0], self.make_cache() if cache is None else cache, False, None)
-        )[None]
+        logits = mx.concatenate(self._passes(ids[0], self.make_cache() if cache is None else cache, False, None))[None]
         mx.eval(logits)
         return logits
 
@@ -69,9 +65,7 @@ class Model(nn.Module):
         with self._lock:
             self.experts.close()
             if "network" in self:
-                for module in self.pop(
-                    "network"
-                ).modules():  # emptied, in case a traceback still refers to them
+                for module in self.pop("network").modules():  # emptied, in case a traceback still refers to them
                     module.clear()
             native.stop_workers()
             memory.trim()
@@ -83,18 +77,14 @@ class Model(nn.Module):
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<mlx_kimi model on {self.backend}. {self.plan.summary() if 'network' in self else 'Closed.'}>"
-        )
+        return f"<mlx_kimi model on {self.backend}. {self.plan.summary() if 'network' in self else 'Closed.'}>"
 
     def _open_network(self) -> nn.Module:
         if "network" not in self:
             raise InputError("The model is closed. Load it again.")
         return self["network"]
 
-    def _passes(
-        self, ids: np.ndarray, cache: list[Any], last_only: bool, progress: Progress | None
-    ) -> list[mx.array]:
+    def _passes(self, ids: np.ndarray, cache: list[Any], last_only: bool, progress: Progress | None) -> list[mx.array]:
         """As few passes as the plan allows, since each reads the experts anew."""
         self._check(ids, cache)
         layers = list(self.experts.store.banks)

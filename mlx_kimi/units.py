@@ -28,9 +28,7 @@ def parse_size(value: str | float, name: str) -> int:
     """Bytes. GB is 10⁹; GiB and a bare G are 2³⁰; a bare number is bytes."""
     size = _scaled(value, {"": 1, **_BYTES})
     if size is None or not 4 * KiB <= size <= 2**50:  # "46" is nobody's count of bytes
-        raise InputError(
-            f"{name} {value!r} is not a usable size. Give it with a unit, such as 46GiB or 500MB."
-        )
+        raise InputError(f"{name} {value!r} is not a usable size. Give it with a unit, such as 46GiB or 500MB.")
     return int(size)
 
 
@@ -38,9 +36,7 @@ def parse_tokens(value: str | int, name: str) -> int:
     """A count of tokens: 128k is 131,072 and 1M is 1,048,576."""
     count = _scaled(value, {"": 1, "k": KiB, "m": MiB})
     if count is None or not 1 <= count <= GiB or count != int(count):
-        raise InputError(
-            f"{name} {value!r} is not a usable number of tokens. Write it like 4096, 128k or 1M."
-        )
+        raise InputError(f"{name} {value!r} is not a usable number of tokens. Write it like 4096, 128k or 1M.")
     return int(count)
 
 

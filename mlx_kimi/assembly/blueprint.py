@@ -31,11 +31,7 @@ def parameters(root: nn.Module) -> Iterator[Parameter]:
         if is_matrix:
             yield Parameter(f"{prefix}weight", module, None, (module.rows, module.cols))
         for key, value in module.items():
-            if (
-                isinstance(value, mx.array)
-                and not key.startswith("_")
-                and not (is_matrix and key in PART_NAMES)
-            ):
+            if isinstance(value, mx.array) and not key.startswith("_") and not (is_matrix and key in PART_NAMES):
                 yield Parameter(prefix + key, module, key, value.shape)
 
 
@@ -62,9 +58,7 @@ class Blueprint(ABC):
         """`tensors` has a tensor for each parameter of `root`, by its name there."""
         self.checkpoint, self.network, self.kernels, self._tensors = checkpoint, network, kernels, tensors
         self._parameters = list(parameters(root))
-        self._streamed = sorted(
-            (m for m in root.modules() if isinstance(m, StreamedExperts)), key=lambda m: m.layer
-        )
+        self._streamed = sorted((m for m in root.modules() if isinstance(m, StreamedExperts)), key=lambda m: m.layer)
         self._check_trunk()
         self.banks = {experts.layer: self._bank(experts) for experts in self._streamed}
 
@@ -77,9 +71,7 @@ class Blueprint(ABC):
     @property
     def vocab_size(self) -> int:
         return next(
-            p.shape[0]
-            for p in self._parameters
-            if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
+            p.shape[0] for p in self._parameters if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
         )
 
     def demands(self) -> Demands:
@@ -100,17 +92,14 @@ class Blueprint(ABC):
             expert_bytes=max((bank.extent()[0] for bank in banks), default=0),
             slot_bytes=slot_bytes(banks),
             expert_matrix=max((bank.form.width * bank.form.inner for bank in banks), default=0),
-            disk_bytes=sum(e.size for t in stored for e in t.extents)
-            + sum(b.count * b.extent()[0] for b in banks),
+            disk_bytes=sum(e.size for t in stored for e in t.extents) + sum(b.count * b.extent()[0] for b in banks),
         )
 
     def matrix_encodings(self, trunk_bits: int | None) -> list[Encoding]:
         linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
         return list(dict.fromkeys(self._weight(p).narrowed(trunk_bits) for p in linear))
 
-    def fill(
-        self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]
-    ) -> nn.Module:
+    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
         """Reads the trunk, a tensor at a time, in the order of its files."""
         ordered = sorted(self._parameters, key=lambda p: self._tensors[p.name].extents[:1])
         sizes = [sum(extent.size for extent in self._tensors[p.name].extents) for p in ordered]
@@ -124,9 +113,7 @@ class Blueprint(ABC):
                 module.look_up = partial(_embedding_rows, tensor)
             else:
                 module.hold(
-                    trunk.read_matrix(
-                        tensor, self._weight(parameter).narrowed(trunk_bits), self.kernels.unpack
-                    )
+                    trunk.read_matrix(tensor, self._weight(parameter).narrowed(trunk_bits), self.kernels.unpack)
                 )
             done += size
             progress(done, total)
@@ -144,9 +131,7 @@ class Blueprint(ABC):
         folder = self.checkpoint.folder
         for name, _, _, shape in self._parameters:
             if name not in self._tensors:
-                raise CheckpointError(
-                    f"{folder} lacks the tensor {name}, which its config calls for. {files.AGAIN}"
-                )
+                raise CheckpointError(f"{folder} lacks the tensor {name}, which its config calls for. {files.AGAIN}")
             if (tensor := self._tensors[name]).shape != shape:
                 raise CheckpointError(
                     f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
@@ -161,9 +146,7 @@ class Blueprint(ABC):
     def _bank(self, experts: StreamedExperts) -> Bank:
         bank = self.checkpoint.banks.get(experts.layer)
         if bank is None:
-            raise CheckpointError(
-                f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.AGAIN}"
-            )
+            raise CheckpointError(f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.AGAIN}")
         found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.form), (experts, experts)))
         if found != wanted:
             raise CheckpointError(

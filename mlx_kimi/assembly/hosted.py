@@ -40,7 +40,7 @@ class HostedBlueprint(Blueprint):
             ) from error
         if not checkpoint.banks:
             raise UnsupportedError(
-                f"{checkpoint.folder} has no routed experts that mlx_kimi can stream. Run this {model_type} model with mlx-lm."
+                f"{checkpoint.folder} has no routed experts that mlx_kimi can stream. Run it with mlx-lm."
             )
         if not any(path.endswith("lm_head") for path, _ in network.named_modules()):
             sanitized.pop("lm_head.weight", None)  # a copy of the tied embedding
@@ -49,9 +49,7 @@ class HostedBlueprint(Blueprint):
         self._untouched = set(stored.values())
         network.adopt(set(stored), kernels, dtype)
         tensors = {
-            name: checkpoint.trunk[stored[name]]
-            if name in stored
-            else Tensor(array.shape, Dense(mx.float32), ())
+            name: checkpoint.trunk[stored[name]] if name in stored else Tensor(array.shape, Dense(mx.float32), ())
             for name, array in sanitized.items()
         }
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
@@ -79,21 +77,14 @@ class HostedBlueprint(Blueprint):
         config: Mapping[str, Any] = self.checkpoint.config.get("text_config") or self.checkpoint.config
         experts = self._streamed[0]
         top_k = next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), experts.count)
-        widest = max(
-            m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head)
-        )
+        widest = max(m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head))
         scores = (
-            0
-            if self._mask_rank == 0
-            else 2
-            if self._mask_rank == 2
-            else 12 * config.get("num_attention_heads", 64)
+            0 if self._mask_rank == 0 else 2 if self._mask_rank == 2 else 12 * config.get("num_attention_heads", 64)
         )
         per_token = self._floats_per_token * self._dtype.size
         return Usage(
             state=self._state,
-            per_token=per_token
-            + per_token // len(self.network.inner.layers),  # a layer's cache is copied as it grows
+            per_token=per_token + per_token // len(self.network.inner.layers),  # a layer's cache is copied as it grows
             per_row=4 * ((2 * top_k + 6) * experts.width + 3 * experts.inner + 4 * widest),
             per_score=scores,
             workspace=12 * attention.BLOCK_SCORES * (self._mask_rank > 0) + 16 * self.vocab_size,
@@ -105,14 +96,10 @@ class HostedBlueprint(Blueprint):
         keep = getattr(self.network.inner, "cast_predicate", lambda _: True)
         return mx.contiguous(array.astype(self._dtype if keep(name) else mx.float32))
 
-    def fill(
-        self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]
-    ) -> nn.Module:
+    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
         needed = {name for name, tensor in self._tensors.items() if not tensor.extents}
         if needed:
-            sources = {
-                n: trunk.read_array(t) for n, t in self.checkpoint.trunk.items() if n not in self._untouched
-            }
+            sources = {n: trunk.read_array(t) for n, t in self.checkpoint.trunk.items() if n not in self._untouched}
             sanitized = _sanitize(self.network, self._blanks | sources)
             self._derived = {name: sanitized[name] for name in needed}
             del sources, sanitized

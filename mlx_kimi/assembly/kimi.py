@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.assembly.blueprint import Blueprint, Usage
-from mlx_kimi.checkpoint import Checkpoint, Tensor
+from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.config import KimiConfig
-from mlx_kimi.errors import UnsupportedError
+from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.kda import KDACache
 from mlx_kimi.model.kimi import Kimi
@@ -21,14 +22,10 @@ class KimiBlueprint(Blueprint):
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
         self.config, self._dtype = KimiConfig.from_dict(checkpoint.config), dtype
         network = Kimi(self.config, kernels, dtype)
-        tensors = {
-            name: self._a_log(t) if name.endswith(".A_log") else t for name, t in checkpoint.trunk.items()
-        }
+        tensors = {name: self._a_log(t) if name.endswith(".A_log") else t for name, t in checkpoint.trunk.items()}
         super().__init__(checkpoint, network, network, tensors, kernels)
         if unused := sorted(checkpoint.banks.keys() - self.banks.keys()):
-            raise UnsupportedError(
-                f"{checkpoint.folder} has experts in layer {unused[0]}, where its config has none."
-            )
+            raise UnsupportedError(f"{checkpoint.folder} has experts in layer {unused[0]}, where its config has none.")
 
     def _a_log(self, tensor: Tensor) -> Tensor:
         """One number a head: K3 pads them with zeros, and Kimi-Linear stores them as [1, 1, heads, 1]."""
@@ -40,6 +37,12 @@ class KimiBlueprint(Blueprint):
             shape=(heads,),
             extents=(tensor.extents[0]._replace(size=tensor.encoding.nbytes(1, heads)),),
         )
+
+    def read_small(self, name: str, tensor: Tensor) -> mx.array:
+        array = super().read_small(name, tensor)
+        if name.endswith("layernorm.weight") and not np.array(array).any():  # downloaders reserve space as zeros
+            raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
+        return array
 
     def usage(self) -> Usage:
         c = self.config

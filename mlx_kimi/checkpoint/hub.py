@@ -54,11 +54,7 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
 
     commit, sizes = listing(repo)
     names = [name for name in sizes if any(fnmatch(name, pattern) for pattern in patterns)]
-    absent = [
-        n
-        for n in names
-        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, n, revision=commit), str)
-    ]
+    absent = [n for n in names if not isinstance(huggingface_hub.try_to_load_from_cache(repo, n, revision=commit), str)]
     size, cache = sum(sizes[name] for name in absent), Path(huggingface_hub.constants.HF_HUB_CACHE)
     if size > ASK_ABOVE and not confirm(f"Download {format_size(size)} of {repo} into {cache}?"):
         raise DownloadError(
@@ -78,9 +74,7 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
 def _snapshot(repo: str, patterns: list[str], offline: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(
-        snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=offline)
-    )
+    return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=["*/*"], local_files_only=offline))
 
 
 @contextmanager

@@ -81,7 +81,8 @@ class Bank(ABC):
     def extent(self) -> tuple[int, int]:
         """The most bytes, and the most reads, that one of the records takes."""
 
-    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:  # noqa: B027
+    @abstractmethod
+    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         """Raises if the bytes just read are not this expert's, where the format can tell."""
 
 
@@ -97,8 +98,6 @@ class Checkpoint:
     @staticmethod
     def divide(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Stored tensors as (trunk, vision)."""
-        vision = {
-            name: t for name, t in tensors.items() if name.startswith(("vision_tower.", "mm_projector."))
-        }
+        vision = {name: t for name, t in tensors.items() if name.startswith(("vision_tower.", "mm_projector."))}
         trunk = {name.removeprefix("language_model."): t for name, t in tensors.items() if name not in vision}
         return trunk, vision

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.checkpoint import files, shards
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
@@ -33,6 +34,13 @@ class ShardBank(Bank):
 
     def extent(self) -> tuple[int, int]:
         return self.form.nbytes, max(len(record.reads) for record in self.records)
+
+    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
+        if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
+            path = self.records[expert].reads[0].path
+            raise CheckpointError(
+                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
+            )
 
 
 def read(folder: Path) -> Checkpoint:
@@ -123,12 +131,8 @@ def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]
     shape = (tensor.shape[1] // len(roles), tensor.shape[2])
     pieces = []
     for i in range(count):
-        extents = tuple(
-            Extent(path, at + i * (size // count), size // count) for path, at, size in tensor.extents
-        )
-        pieces.append(
-            (int(match[1]), i // len(roles), roles[i % len(roles)], Tensor(shape, tensor.encoding, extents))
-        )
+        extents = tuple(Extent(path, at + i * (size // count), size // count) for path, at, size in tensor.extents)
+        pieces.append((int(match[1]), i // len(roles), roles[i % len(roles)], Tensor(shape, tensor.encoding, extents)))
     return pieces
 
 
@@ -137,9 +141,7 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
     if len(matrices) != 3 * count:
         expert = next(e for e in range(count) if any((e, role) not in matrices for role in range(3)))
         path = next(iter(matrices.values()))[1].extents[0].path
-        raise CheckpointError(
-            f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}"
-        )
+        raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}")
     gate, down = matrices[0, 0][1], matrices[0, 2][1]
     form = ExpertForm(gate.cols, gate.rows, gate.encoding, down.encoding)
     wanted = form.matrices

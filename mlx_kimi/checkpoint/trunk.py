@@ -23,9 +23,7 @@ def lossless_encoding(tensor: Tensor) -> Encoding:
 def read_rows(tensor: Tensor, runs: Sequence[range]) -> Matrix:
     """Runs of rows, one after another, in the stored encoding."""
     rows = sum(map(len, runs))
-    parts = tuple(
-        memory.allocate(part.shape, part.dtype) for part in tensor.encoding.parts(rows, tensor.cols)
-    )
+    parts = tuple(memory.allocate(part.shape, part.dtype) for part in tensor.encoding.parts(rows, tensor.cols))
     for array, (path, offset, size) in zip(parts, tensor.extents, strict=True):
         into, row = memory.raw(array), size // tensor.rows
         for run in runs:
@@ -42,19 +40,13 @@ def read_array(tensor: Tensor) -> mx.array:
 def read_matrix(tensor: Tensor, encoding: Encoding, unpack: Unpack) -> Matrix:
     """The whole tensor in `encoding`, evaluated."""
     if encoding == tensor.encoding or (encoding == lossless_encoding(tensor) == Symmetric(4).affine):
-        return _convert(
-            read_rows(tensor, [range(tensor.rows)]), encoding, unpack
-        )  # the codes stay where they land
-    parts = tuple(
-        memory.allocate(part.shape, part.dtype) for part in encoding.parts(tensor.rows, tensor.cols)
-    )
+        return _convert(read_rows(tensor, [range(tensor.rows)]), encoding, unpack)  # the codes stay where they land
+    parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(tensor.rows, tensor.cols))
     step = max(1, BLOCK_WEIGHTS // tensor.cols)
     for start in range(0, tensor.rows, step):
         block = _convert(read_rows(tensor, [range(start, min(start + step, tensor.rows))]), encoding, unpack)
         for whole, piece in zip(parts, block.parts, strict=True):
-            memory.raw(whole).reshape(tensor.rows, -1)[start : start + step] = memory.raw(piece).reshape(
-                block.rows, -1
-            )
+            memory.raw(whole).reshape(tensor.rows, -1)[start : start + step] = memory.raw(piece).reshape(block.rows, -1)
     return Matrix(encoding, tensor.rows, tensor.cols, parts)
 
 

@@ -39,9 +39,7 @@ def read(folder: Path) -> Checkpoint:
             raise ValueError("its experts' sizes are not multiples of 8")
         size = files.size_of(folder / TRUNK)
         tensors = {entry["name"]: _tensor(entry, folder, size) for entry in manifest["trunk"]}
-        banks = {
-            int(layer): _bank(int(layer), entry, form, path) for layer, entry in manifest["layers"].items()
-        }
+        banks = {int(layer): _bank(int(layer), entry, form, path) for layer, entry in manifest["layers"].items()}
         return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True)
 
 
@@ -54,9 +52,7 @@ def release_config(stored: dict[str, Any]) -> dict[str, Any]:
 def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
     """The numbers decide, not the `fmt` label, which the converter gives to several encodings."""
     encoding = VQ(quant.get("stages", 3), quant.get("entries", 256), quant.get("index_bits", 8))
-    bytewise = (
-        encoding.index_bits == 8 and encoding.stages in range(1, 7) and encoding.entries in range(1, 257)
-    )
+    bytewise = encoding.index_bits == 8 and encoding.stages in range(1, 7) and encoding.entries in range(1, 257)
     layout = quant.get("vec_dim", vq.VECTOR), quant.get("index_block", vq.BLOCK)
     labelled = str(quant.get("fmt", "VQ")).upper().startswith("VQ")
     if not (labelled and layout == (vq.VECTOR, vq.BLOCK) and (bytewise or encoding == VQ(4, 64, 6))):
@@ -111,7 +107,7 @@ def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
     files.size_of(path)
     records = files.read(Extent(path, base * size, count * size)).reshape(count, size)
     for index, record in enumerate(records, base):
-        magic, found, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record)
+        magic, found, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record.data)
         if (magic, found, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):
             raise CheckpointError(f"{path}: codebook {index} has a wrong header. {files.AGAIN}")
     books = np.zeros((3, *encoding.codebook.shape), np.float16)

@@ -55,20 +55,12 @@ memory_options = together(
         help="Ceiling for the whole process, such as 46GiB.  [default: what is safe]",
     ),
     click.option("--context", metavar="TOKENS", help="Room for prompt and reply.  [default: 4096 or more]"),
-    click.option(
-        "--expert-cache", metavar="SIZE|min", help="Memory for experts.  [default: what the budget leaves]"
-    ),
-    click.option(
-        "--trunk-bits", metavar="auto|stored|8|6|5|4", default="auto", help="Narrow the trunk as it loads."
-    ),
-    click.option(
-        "--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."
-    ),
+    click.option("--expert-cache", metavar="SIZE|min", help="Memory for experts.  [default: what the budget leaves]"),
+    click.option("--trunk-bits", metavar="auto|stored|8|6|5|4", default="auto", help="Narrow the trunk as it loads."),
+    click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
 )
 load_options = together(
-    click.option(
-        "--model", required=True, metavar="FOLDER|ID", help="A checkpoint, a WASTE container or a Hub id."
-    ),
+    click.option("--model", required=True, metavar="FOLDER|ID", help="A checkpoint, a WASTE container or a Hub id."),
     memory_options,
     click.option("--backend", metavar="auto|metal|cpu|ops", default="auto", help="Which kernels to use."),
     click.option("--io", metavar="auto|direct|mmap", default="auto", help="How to read experts."),
@@ -90,9 +82,7 @@ def progress_bar(label: str) -> Iterator["Progress"]:
     from rich.console import Console
     from rich.progress import Progress
 
-    bar = Progress(
-        console=Console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=3600
-    )
+    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=3600)
     task = bar.add_task(label, start=False)
 
     def report(done: int, total: int) -> None:

@@ -20,18 +20,12 @@ if TYPE_CHECKING:
 @click.option("--prompt", "-p", required=True, help="A user's turn in the model's chat format.")
 @click.option("--system-prompt", help="A system message to go before it.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text.")
-@click.option(
-    "--thinking/--no-thinking", default=None, help="Whether the model reasons first. K3 does by default."
-)
+@click.option("--thinking/--no-thinking", default=None, help="Whether the model reasons first. K3 does by default.")
 @click.option("--max-tokens", "-m", type=click.IntRange(min=-1), help="[default: to the end of the reply]")
 @click.option("--temp", type=float, default=0.0, help="Temperature.  [default: 0, greedy]")
-@click.option(
-    "--top-p", type=float, default=1.0, help="Sample from the likeliest tokens that add up to this."
-)
+@click.option("--top-p", type=float, default=1.0, help="Sample from the likeliest tokens that add up to this.")
 @click.option("--top-k", type=int, default=0, help="Sample from this many tokens.")
-@click.option(
-    "--min-p", type=float, default=0.0, help="Drop tokens less likely than this times the likeliest."
-)
+@click.option("--min-p", type=float, default=0.0, help="Drop tokens less likely than this times the likeliest.")
 @click.option("--seed", type=int, help="Makes a sampled reply repeatable.")
 @click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated.")
 @load_options
@@ -98,10 +92,7 @@ def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
         "text": "".join(step.text for step in steps),
         "reasoning": "".join(step.reasoning for step in steps),
         "tokens": [step.token for step in steps],
-        **{
-            key: last.get(key, 0)
-            for key in ("finish_reason", "prompt_tokens", "prompt_tps", "generation_tps")
-        },
+        **{key: last.get(key, 0) for key in ("finish_reason", "prompt_tokens", "prompt_tps", "generation_tps")},
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),

@@ -48,9 +48,7 @@ def decode(
             reasoning, text = reasoning + held_reasoning, text + held_text
         text = stops.add(text, last)
         reason = "stop" if stops.found or token in end_ids else "length" if last else None
-        yield Step(
-            token, text, reasoning, reason, len(prompt), prompt_tps, n, (n - 1) / seconds if seconds else 0.0
-        )
+        yield Step(token, text, reasoning, reason, len(prompt), prompt_tps, n, (n - 1) / seconds if seconds else 0.0)
         if reason:
             return
         began = time.perf_counter()  # time spent by the caller does not count

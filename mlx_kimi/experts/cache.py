@@ -35,15 +35,28 @@ class ExpertCache:
         self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
         self.observers: list[Observer] = []
         self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
-        self._policy = Policy(
-            slots, list(store.banks), max((bank.count for bank in store.banks.values()), default=0)
-        )
+        self._policy = Policy(slots, list(store.banks), max((bank.count for bank in store.banks.values()), default=0))
         self._readers = Readers(store)
         self._stop_readers = weakref.finalize(self, self._readers.close)
         # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
         # before its slot is written to, and added only once the read has succeeded.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
         self._recover()
+
+    def _recover(self) -> None:
+        self._readers.abandon()
+        mx.synchronize()
+        self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
+        self._reading: dict[Key, Read] = {}
+        self._guessed: set[Key] = set()
+        # The layer in hand. Each of its experts moves down this list.
+        self._unread: list[Key] = []
+        self._awaited: set[Key] = set()
+        self._ready: list[int] = []
+        self._in_use: list[int] = []
+        self._reader: mx.array | None = None
+        self._window = READ_AHEAD
+        self._unsound = False
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -90,7 +103,7 @@ class ExpertCache:
         )
 
     def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
-        """The requested experts, as (expert, segment, offsets of its parts). They stay pinned until `read_by`'s array is evaluated."""
+        """The requested experts, as (expert, segment, offsets of its parts). See `read_by`."""
         while self._ready or self._awaited or self._unread:
             if self._unread:
                 self._release()
@@ -104,7 +117,7 @@ class ExpertCache:
             yield [self._locate(slot) for slot in slots]
 
     def read_by(self, array: mx.array) -> None:
-        """Names the array whose evaluation reads every batch given so far. A lazy graph reads a slot late."""
+        """Names the array whose evaluation reads every batch given so far. They stay pinned till then."""
         self._reader = array
 
     def close(self) -> None:
@@ -158,17 +171,3 @@ class ExpertCache:
                 raise read.error
             if awaited:
                 self._unread.append(key)
-
-    def _recover(self) -> None:
-        self._readers.abandon()
-        mx.synchronize()
-        self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
-        self._reading: dict[Key, Read] = {}
-        self._guessed: set[Key] = set()
-        # The layer in hand. Each of its experts moves down this list.
-        self._unread: list[Key] = []
-        self._awaited: set[Key] = set()
-        self._ready: list[int] = []
-        self._in_use: list[int] = []
-        self._reader: mx.array | None = None
-        self._window, self._unsound = READ_AHEAD, False

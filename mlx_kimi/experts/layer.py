@@ -25,7 +25,7 @@ class StreamedExperts(nn.Module):
 
     def attach(self, cache: ExpertCache) -> None:
         bank = cache.store.banks[self.layer]
-        codebooks = [mx.array(book) for book in bank.codebooks] or [None] * 3
+        codebooks = [mx.array(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
         self._cache, self._weights = cache, experts.Layer(bank.form, self.activation, codebooks)
         self._gate_parts = len(bank.form.gate_up.parts(self.inner, self.width))
 

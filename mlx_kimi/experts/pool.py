@@ -19,9 +19,7 @@ class SlotPool:
         self._bytes: list[np.ndarray] = []
         for i, numbers in enumerate(np.array_split(range(slots), min(POOLS, slots)) if slots else []):
             # Rows of one page, since MLX's dimensions are 32-bit; and one to spare, to align the first slot.
-            self.segments.append(
-                memory.allocate((len(numbers) * slot_bytes // PAGE + 1, PAGE // 4), mx.uint32)
-            )
+            self.segments.append(memory.allocate((len(numbers) * slot_bytes // PAGE + 1, PAGE // 4), mx.uint32))
             self._bytes.append(memory.raw(self.segments[i]))
             start = -memory.address(self._bytes[i]) % PAGE
             self._places += [(i, start + n * slot_bytes) for n in range(len(numbers))]

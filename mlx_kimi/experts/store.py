@@ -62,9 +62,7 @@ class ExpertStore:
         with files.reading(extent.path):
             file = self._files.get((extent.path, method))
             if file is None:
-                file = self._files[extent.path, method] = (MappedFile if method == "mmap" else DirectFile)(
-                    extent.path
-                )
+                file = self._files[extent.path, method] = (MappedFile if method == "mmap" else DirectFile)(extent.path)
             file.read(extent, blocks)
 
     def _next_method(self) -> str:

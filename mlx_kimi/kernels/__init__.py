@@ -68,9 +68,7 @@ def plain_kernels() -> Kernels:
 
 
 def metal_kernels() -> Kernels:
-    return Kernels(
-        "metal", **{name: getattr(module, "metal", module.plain) for name, module in OPERATIONS.items()}
-    )
+    return Kernels("metal", **{name: getattr(module, "metal", module.plain) for name, module in OPERATIONS.items()})
 
 
 def cpu_kernels(variant: str) -> Kernels:
@@ -89,9 +87,7 @@ def select(backend: str) -> Kernels:
         raise UnsupportedError("The metal backend needs an Apple Silicon Mac. Use the backend auto.")
     if variants := native.variants():
         return cpu_kernels(variants[0])
-    absent = (
-        "The C kernels are not in this installation: they are built on Linux, where there is a C compiler."
-    )
+    absent = "The C kernels are not in this installation: they are built on Linux, where there is a C compiler."
     if backend == "cpu":
         raise UnsupportedError(f"{absent} Reinstall with one, or use the backend auto.")
     warnings.warn(f"{absent} Using plain MLX, which is many times slower.", stacklevel=2)

@@ -26,14 +26,8 @@ def plain(
     blocks = []
     for start in range(0, tokens, step):
         end = min(start + step, tokens)
-        seen = (
-            keys - tokens + end if isinstance(mask, str) else keys
-        )  # "causal" aligns the last query and key
-        part = (
-            mask[..., start:end, :]
-            if isinstance(mask, mx.array) and mask.ndim > 1 and mask.shape[-2] > 1
-            else mask
-        )
+        seen = keys - tokens + end if isinstance(mask, str) else keys  # "causal" aligns the last query and key
+        part = mask[..., start:end, :] if isinstance(mask, mx.array) and mask.ndim > 1 and mask.shape[-2] > 1 else mask
         blocks.append(
             mx.fast.scaled_dot_product_attention(
                 q[:, :, start:end], k[:, :, :seen], v[:, :, :seen], scale=scale, mask=part, sinks=sinks
@@ -70,9 +64,7 @@ def attend(
     step = max(96, _PRODUCTS_A_CALL // (k.shape[1] * (key_width + v.shape[2])))
     calls = [(0, groups, 0, rows)]
     if groups * rows > step:
-        calls = [
-            (group, 1, row, min(step, rows - row)) for group in range(groups) for row in range(0, rows, step)
-        ]
+        calls = [(group, 1, row, min(step, rows - row)) for group in range(groups) for row in range(0, rows, step)]
     for group, group_count, row, row_count in calls:
         arrays = q[group, row:], k[group], v[group], visible[row:], out[group, row:], log_sums[group, row:]
         sizes = group_count, row_count, key_width, v.shape[2]

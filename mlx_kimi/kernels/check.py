@@ -19,9 +19,7 @@ TOLERANCE = 5e-3
 
 def _run(form: Callable[..., Any], arguments: Arguments) -> list[np.ndarray]:
     results = form(*arguments())
-    return [
-        np.array(array.astype(mx.float32)) for array in (results if isinstance(results, tuple) else [results])
-    ]
+    return [np.array(array.astype(mx.float32)) for array in (results if isinstance(results, tuple) else [results])]
 
 
 def error(kernels: Kernels, operation: str, arguments: Arguments) -> float:
@@ -35,11 +33,7 @@ def fault(kernels: Kernels, operation: str, arguments: Arguments) -> str | None:
         difference = error(kernels, operation, arguments)
     except Exception as failure:  # whatever a compiler or a driver raises
         return f"failed ({' '.join(str(failure).split())[:300]})"
-    return (
-        None
-        if difference <= TOLERANCE
-        else f"disagrees with its plain form (relative error {difference:.1e})"
-    )
+    return None if difference <= TOLERANCE else f"disagrees with its plain form (relative error {difference:.1e})"
 
 
 def self_check(kernels: Kernels, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]) -> None:

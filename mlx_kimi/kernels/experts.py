@@ -43,9 +43,7 @@ class Job(NamedTuple):
     rows: np.ndarray
 
 
-def plain(
-    out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]
-) -> mx.array:
+def plain(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
     def product(inputs: mx.array, job: Job, which: int) -> mx.array:
         (encoding, rows, cols), data = layer.form.matrices[which], memory.raw(pools[job.pool])
         places = zip(job.offsets[which], encoding.parts(rows, cols), strict=True)
@@ -74,9 +72,7 @@ def cpu(
     bases = [memory.address(np.asarray(pool)) for pool in pools]
 
     def parts(job: Job, which: int) -> bytes:
-        return native.parts(
-            [bases[job.pool] + offset for offset in job.offsets[which]], layer.wide_codebooks[which]
-        )
+        return native.parts([bases[job.pool] + offset for offset in job.offsets[which]], layer.wide_codebooks[which])
 
     def activated(both: np.ndarray) -> np.ndarray:
         hidden = np.empty_like(both[0])
@@ -110,9 +106,7 @@ def cpu(
     return out
 
 
-def metal(
-    out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]
-) -> mx.array:
+def metal(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
     shapes, books, top_k = layer.form.matrices, layer.codebooks, len(out) // len(x)
     if layer.form.width % 8 or layer.form.inner % 8:
         return plain(out, x, layer, pools, jobs)
@@ -127,8 +121,7 @@ def metal(
         )
         first = [(job.pool, job.offsets[:2], (job.rows // top_k).tolist()) for job in few]
         second = [
-            (job.pool, job.offsets[2:], range(end - len(job.rows), end))
-            for job, end in zip(few, ends, strict=True)
+            (job.pool, job.offsets[2:], range(end - len(job.rows), end)) for job, end in zip(few, ends, strict=True)
         ]
         hidden = gpu.matvec(x, shapes[0], pools, books[:2], first, tokens, layer.activation)
         out[mx.array(np.concatenate([job.rows for job in few]))] = gpu.matvec(

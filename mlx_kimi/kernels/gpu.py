@@ -17,9 +17,7 @@ POOLS = 4  # arrays that one dispatch can find experts in
 JOB_TOKENS = 4  # vectors that share the decoding of a matrix
 
 _PACKAGE = Path(__file__).parents[1]
-SOURCES = (
-    _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
-)  # a wheel, or a clone
+SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"  # a wheel, or a clone
 
 Defines = Mapping[str, int | float]
 
@@ -49,9 +47,7 @@ def compiled(
     outputs: tuple[str, ...],
 ) -> Any:
     lines = [f"#define {key} ({value!r}{'f' if isinstance(value, float) else ''})" for key, value in defines]
-    header = "\n".join(
-        [*lines, *((SOURCES / file).read_text("utf-8") for file in ("common.h", *headers)), ""]
-    )
+    header = "\n".join([*lines, *((SOURCES / file).read_text("utf-8") for file in ("common.h", *headers)), ""])
     source = (SOURCES / f"{name}.metal").read_text("utf-8")
     digest = hashlib.sha256((header + source).encode()).hexdigest()[:12]  # MLX knows a kernel by its name
     return mx.fast.metal_kernel(
@@ -92,9 +88,7 @@ def pool_inputs(pools: Sequence[mx.array]) -> dict[str, mx.array]:
     return {f"pool{i}": pools[min(i, len(pools) - 1)] for i in range(POOLS)}
 
 
-def job_table(
-    jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]], tokens: int
-) -> tuple[mx.array, int]:
+def job_table(jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]], tokens: int) -> tuple[mx.array, int]:
     """matvec.metal's `jobs`, from (pool, offsets of each matrix's parts, rows of x), and the rows of its result."""
     table, written = [], 0
     for pool, matrices, rows in jobs:
@@ -128,9 +122,7 @@ def matvec(
     books = {"book0": codebook_input(codebooks[0]), "book1": codebook_input(codebooks[-1])}
     inputs = {"x": x.astype(mx.float32), "jobs": table, **books, **pool_inputs(pools)}
     tiles = -(-shape[1] // (64 if isinstance(shape[0], VQ) else 32))
-    return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[
-        0
-    ]
+    return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[0]
 
 
 def unpack(

@@ -61,9 +61,7 @@ def chunk(
     return out, state * since_start[:, -1, :, None] + keys[:, -1].swapaxes(1, 2) @ updates
 
 
-def plain(
-    x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float
-) -> Result:
+def plain(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
     (tokens, _), (heads, dim, _) = x.q.shape, state.shape
 
     def by_head(array: mx.array) -> mx.array:
@@ -74,7 +72,7 @@ def plain(
 
     history = mx.concatenate([tail, mx.stack([x.q, x.k, x.v])], axis=1)  # [3, taps - 1 + tokens, channels]
     taps = mx.stack([w.q_conv, w.k_conv, w.v_conv]).transpose(3, 0, 2, 1)
-    mixed = sum(tap * history[:, j : j + tokens] for j, tap in enumerate(taps))
+    mixed = sum((tap * history[:, j : j + tokens] for j, tap in enumerate(taps)), mx.array(0.0))
     q, k, v = map(by_head, mixed * mx.sigmoid(mixed))
     z, rate = by_head(x.decay + w.dt_bias), mx.exp(w.a_log)[:, None, None]
     g = lower_bound * mx.sigmoid(rate * z) if lower_bound else -rate * mx.logaddexp(z, 0.0)
@@ -102,19 +100,13 @@ def cpu(
     heads, dim, _ = state.shape
     if dim % native.LANES or dim > 256 or tail.shape[1] > 64:
         return plain(x, w, tail, state, lower_bound, eps)
-    (out, new_tail, new_state), into = zip(
-        *(native.output(*a.shape) for a in (x.q, tail, state)), strict=True
-    )
+    (out, new_tail, new_state), into = zip(*(native.output(*a.shape) for a in (x.q, tail, state)), strict=True)
     sizes = len(x.q), heads, dim, tail.shape[1] + 1
-    library.call_with_struct(
-        "kda", *map(native.floats, (*x, *w, tail, state)), *into, *sizes, lower_bound or 0.0, eps
-    )
+    library.call_with_struct("kda", *map(native.floats, (*x, *w, tail, state)), *into, *sizes, lower_bound or 0.0, eps)
     return native.as_type(out, x.q.dtype), new_tail, new_state
 
 
-def metal(
-    x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float
-) -> Result:
+def metal(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
     heads, dim, _ = state.shape
     if dim % 16 or 2 * dim > gpu.THREADS:
         return plain(x, w, tail, state, lower_bound, eps)

@@ -56,9 +56,7 @@ def metal(x: mx.array, matrix: Matrix) -> mx.array:
     encoding, tokens = matrix.encoding, x.size // matrix.cols
     match encoding:
         case Affine(bits, group):
-            return mx.quantized_matmul(
-                x, *encoding.operands(matrix.parts, x.dtype), True, group, bits
-            ).astype(x.dtype)
+            return mx.quantized_matmul(x, *encoding.operands(matrix.parts, x.dtype), True, group, bits).astype(x.dtype)
         case Mxfp4():
             return mx.quantized_matmul(x, matrix.parts[0], matrix.parts[1], mode="mxfp4")
         case Dense(dtype) if dtype == x.dtype:

@@ -50,11 +50,7 @@ class Library:
 
     def call(self, name: str, *arguments: np.ndarray | bytes | float) -> None:
         words = (
-            a
-            if isinstance(a, bytes)
-            else ctypes.c_double(a)
-            if isinstance(a, float)
-            else ctypes.c_long(_word(a))  # type: ignore[arg-type]
+            a if isinstance(a, bytes) else ctypes.c_double(a) if isinstance(a, float) else ctypes.c_long(_word(a))  # type: ignore[arg-type]
             for a in arguments
         )
         getattr(_shared_object(), f"{name}_{self.variant}")(*words)
@@ -113,10 +109,7 @@ class Packed:
     """A matrix as C takes it. The pointers in `parts` are good while this lives."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self._arrays = [
-            memory.raw(part if memoryview(part).c_contiguous else mx.contiguous(part))
-            for part in matrix.parts
-        ]
+        self._arrays = [memory.raw(part) for part in matrix.parts]
         self._codebook = None if matrix.codebook is None else aligned_floats(matrix.codebook)
         self.form = form(matrix.encoding, matrix.rows, matrix.cols)
         self.parts = parts([memory.address(array) for array in self._arrays], self._codebook)

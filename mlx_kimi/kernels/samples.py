@@ -34,17 +34,11 @@ class Samples:
         return (self.normal(*part.shape) / (levels * cols**0.5)).astype(part.dtype)
 
     def matrix(self, encoding: Encoding, rows: int, cols: int) -> Matrix:
-        parts = tuple(
-            self._part(encoding, i, part, cols) for i, part in enumerate(encoding.parts(rows, cols))
-        )
-        codebook = (
-            self.normal(*encoding.codebook.shape).astype(mx.float16) if isinstance(encoding, VQ) else None
-        )
+        parts = tuple(self._part(encoding, i, part, cols) for i, part in enumerate(encoding.parts(rows, cols)))
+        codebook = self.normal(*encoding.codebook.shape).astype(mx.float16) if isinstance(encoding, VQ) else None
         return Matrix(encoding, rows, cols, parts, codebook)
 
-    def experts(
-        self, form: ExpertForm, activation: Activation, routes: np.ndarray, skip: int = 0
-    ) -> Arguments:
+    def experts(self, form: ExpertForm, activation: Activation, routes: np.ndarray, skip: int = 0) -> Arguments:
         """For routes [tokens, top_k]. The experts alternate between two pools, from `skip` bytes into each."""
         chosen, matrices = np.unique(routes), [self.matrix(*shape) for shape in form.matrices]
         size = sum(round_up(part.nbytes, 4) for part in form.parts) * -(-len(chosen) // 2)
@@ -65,9 +59,7 @@ class Samples:
 
     def kda(self, tokens: int, heads: int, dim: int, lower_bound: float | None) -> tuple[Any, ...]:
         channels, normal = heads * dim, self.normal
-        x = kda.Inputs(
-            *(normal(tokens, heads if name == "beta" else channels) for name in kda.Inputs._fields)
-        )
+        x = kda.Inputs(*(normal(tokens, heads if name == "beta" else channels) for name in kda.Inputs._fields))
         w = kda.Weights(
             normal(channels, 1, 4),
             normal(channels, 1, 4),
@@ -78,9 +70,7 @@ class Samples:
         )
         return x, w, normal(3, 3, channels), normal(heads, dim, dim), lower_bound, 1e-5
 
-    def cases(
-        self, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]
-    ) -> Iterator[tuple[str, str, Arguments]]:
+    def cases(self, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]) -> Iterator[tuple[str, str, Arguments]]:
         """(operation, description, arguments): small inputs that reach each path that such weights would."""
 
         def case(operation: str, description: str, *arguments: Any) -> tuple[str, str, Arguments]:
@@ -104,7 +94,5 @@ class Samples:
             yield case("activate", "", 8 * normal(2, 300), 8 * normal(2, 300), activation)
         yield case("rms_norm", "", normal(2, 300), normal(300), 1e-5)
         yield case("mix", "", normal(2, 3, 300), normal(3, 300), normal(300) / 16, 1e-5)
-        yield case(
-            "attention", "", normal(1, 4, 3, 32), normal(1, 2, 140, 32), normal(1, 2, 140, 32), 0.2, "causal"
-        )
+        yield case("attention", "", normal(1, 4, 3, 32), normal(1, 2, 140, 32), normal(1, 2, 140, 32), 0.2, "causal")
         yield case("latent_attention", "", normal(3, 2, 96), normal(140, 96), 80, 138, 0.1)

@@ -43,13 +43,9 @@ def make_plan(demands: Demands, machine: Machine, options: Options) -> Plan:
 
 
 def _choose_trunk(floor: Plan, options: Options) -> Plan:
-    widths = {"auto": (None, *TRUNK_BITS), "stored": (None,)}.get(str(options.trunk_bits)) or (
-        int(options.trunk_bits),
-    )
+    widths = {"auto": (None, *TRUNK_BITS), "stored": (None,)}.get(str(options.trunk_bits)) or (int(options.trunk_bits),)
     plans = [replace(floor, trunk_bits=bits) for bits in widths]
-    plans = [
-        floor if plan.trunk_bytes == floor.trunk_bytes else plan for plan in plans
-    ]  # nothing was narrowed
+    plans = [floor if plan.trunk_bytes == floor.trunk_bytes else plan for plan in plans]  # nothing was narrowed
     return next(
         (plan for plan in plans if plan.fits and plan.trunk_bytes <= TRUNK_SHARE * plan.budget_bytes),
         plans[-1],
@@ -75,17 +71,12 @@ def refusal(plan: Plan) -> str:
     changes = {
         "expert_cache min": replace(plan, slots=plan.demands.least_slots),
         **{f"trunk_bits {bits}": replace(plan, trunk_bits=bits) for bits in TRUNK_BITS},
-        **{
-            f"context {n}": replace(plan, context=n, pass_rows=min(plan.pass_rows, n))
-            for n in (4096, 1024, 256)
-        },
+        **{f"context {n}": replace(plan, context=n, pass_rows=min(plan.pass_rows, n)) for n in (4096, 1024, 256)},
     }
     helpful = {name.split()[0]: name for name, changed in reversed(changes.items()) if changed.fits}
     ways = [*helpful.values(), f"a budget of {format_size(plan.peak_bytes * 1.01)}"]
     if plan.peak_bytes > plan.machine.safe_budget:
-        ways[-1] += (
-            f" on a machine with more free memory (here {format_size(plan.machine.safe_budget)} is safe)"
-        )
+        ways[-1] += f" on a machine with more free memory (here {format_size(plan.machine.safe_budget)} is safe)"
     return (
         f"The model does not fit: it needs {format_size(plan.peak_bytes)} ({lines}), and the budget is "
         f"{format_size(plan.budget_bytes)}. It would fit with {', or '.join(ways)}."

@@ -18,9 +18,7 @@ class Options:
     trunk_bits: int | Literal["auto", "stored"] = "auto"
 
     @classmethod
-    def parse(
-        cls, budget: Size | None, context: Size | None, expert_cache: Size | None, trunk_bits: Size
-    ) -> "Options":
+    def parse(cls, budget: Size | None, context: Size | None, expert_cache: Size | None, trunk_bits: Size) -> "Options":
         cache: int | Literal["min"] | None = None
         if expert_cache is not None:
             cache = "min" if expert_cache == "min" else parse_size(expert_cache, "expert_cache")

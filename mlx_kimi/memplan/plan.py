@@ -12,9 +12,7 @@ CACHE_STEP = 256  # tokens by which attention caches grow
 
 # By backend: freed buffers that MLX may keep for reuse.
 BUFFER_CACHE = {"cpu": 32 * MiB, "ops": 32 * MiB, "metal": 256 * MiB}
-_LATER_GROWTH = (
-    48 * MiB
-)  # threads and their scratch, mapped windows, and modules that are imported on first use
+_LATER_GROWTH = 48 * MiB  # threads and their scratch, mapped windows, and modules that are imported on first use
 
 
 @dataclass(frozen=True)
@@ -63,9 +61,7 @@ class Plan:
     @property
     def floor_bytes(self) -> int:
         """The least budget that runs this trunk at this context."""
-        return replace(
-            self, pass_rows=min(LEAST_ROWS, self.context), slots=self.demands.least_slots
-        ).peak_bytes
+        return replace(self, pass_rows=min(LEAST_ROWS, self.context), slots=self.demands.least_slots).peak_bytes
 
     @property
     def fits(self) -> bool:
@@ -86,6 +82,6 @@ class Plan:
         trunk = "as stored" if self.trunk_bits is None else f"narrowed to {self.trunk_bits} bits"
         return (
             f"Budget {format_size(self.budget_bytes)}: trunk {format_size(self.trunk_bytes)} ({trunk}), "
-            f"expert cache {format_size(self.expert_cache_bytes)} ({self.slots:,} of {self.demands.most_slots:,} experts), "
-            f"context {self.context:,} tokens."
+            f"expert cache {format_size(self.expert_cache_bytes)} "
+            f"({self.slots:,} of {self.demands.most_slots:,} experts), context {self.context:,} tokens."
         )

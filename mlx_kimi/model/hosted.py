@@ -34,7 +34,7 @@ class Head(Linear):
 class TiedEmbedding(Head):
     dtype: mx.Dtype
 
-    def __call__(self, ids: mx.array) -> mx.array:  # type: ignore[override]
+    def __call__(self, ids: mx.array) -> mx.array:
         return self.matrix.take(ids.flatten()).decode().reshape(*ids.shape, -1).astype(self.dtype)
 
 
@@ -67,9 +67,7 @@ class Hosted(nn.Module):
         self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
         modules = dict(self.inner.named_modules())
         tied = not any(path.endswith("lm_head") for path in modules)
-        routed = {
-            module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)
-        }
+        routed = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
         for path, module in modules.items():
             new: nn.Module
             if isinstance(module, SwitchGLU):

@@ -39,9 +39,7 @@ class KDA(nn.Module):
         width, heads, dim = config.hidden_size, config.kda_heads, config.kda_head_dim
         channels = heads * dim
         self.q_proj, self.k_proj, self.v_proj = (Linear(width, channels, kernels) for _ in range(3))
-        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            Weight(channels, 1, config.conv_kernel_size) for _ in range(3)
-        )
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (Weight(channels, 1, config.conv_kernel_size) for _ in range(3))
         self.f_a_proj, self.f_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
         self.A_log, self.dt_bias = mx.zeros(heads), mx.zeros(channels)
         self.b_proj = Linear(width, heads, kernels)
@@ -64,8 +62,6 @@ class KDA(nn.Module):
         )
         convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
         weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
-        out, tail, state = self.kernels.kda(
-            inputs, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps
-        )
+        out, tail, state = self.kernels.kda(inputs, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps)
         cache.state, cache.offset = (tail, state), cache.offset + len(x)
         return self.o_proj(out)

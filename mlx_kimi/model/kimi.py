@@ -18,13 +18,9 @@ from mlx_kimi.model.residuals import Residuals
 Cache = KDACache | LatentCache
 
 
-def mixing_site(config: KimiConfig) -> tuple[Weight, Weight] | tuple[None, None]:
+def mixing_site(config: KimiConfig) -> tuple[Weight | None, Weight | None]:
     """The norm and the projection that score attention residuals, if the model has them."""
-    return (
-        (Weight(config.hidden_size), Weight(1, config.hidden_size))
-        if config.attn_res_block_size
-        else (None, None)
-    )
+    return (Weight(config.hidden_size), Weight(1, config.hidden_size)) if config.attn_res_block_size else (None, None)
 
 
 class Layer(nn.Module):
@@ -34,7 +30,7 @@ class Layer(nn.Module):
         self.starts_block = block is not None and index % block == 0
         self.self_attention_res_norm, self.self_attention_res_proj = mixing_site(config)
         self.input_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
-        self.self_attn = (KDA if index in config.kda_layers else MLA)(config, kernels)
+        self.self_attn: nn.Module = (KDA if index in config.kda_layers else MLA)(config, kernels)
         self.mlp_res_norm, self.mlp_res_proj = mixing_site(config)
         self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
         if index in config.moe_layers:
@@ -81,7 +77,4 @@ class Kimi(nn.Module):
 
     def make_cache(self) -> list[Cache]:
         config = self.config
-        return [
-            KDACache(config) if i in config.kda_layers else LatentCache()
-            for i in range(config.num_hidden_layers)
-        ]
+        return [KDACache(config) if i in config.kda_layers else LatentCache() for i in range(config.num_hidden_layers)]

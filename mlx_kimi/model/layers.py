@@ -27,9 +27,7 @@ class Linear(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(
-            self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self)
-        )
+        return Matrix(self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self))
 
     def __call__(self, x: mx.array) -> mx.array:
         y = self.kernels.linear(x, self.matrix)

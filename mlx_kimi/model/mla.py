@@ -45,7 +45,7 @@ class MLA(nn.Module):
         q = q.reshape(len(x), config.num_attention_heads, -1)
         c, ks = mx.split(self.kv_a_proj_with_mqa(x), [config.kv_lora_rank], axis=-1)
         latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
-        blocks = []
+        blocks: list[mx.array] = []
         for block in cache.blocks(len(x), QUERY_BLOCK):
             mx.eval(blocks[-1:])  # so that only one block's temporaries are alive
             cache.append(latents[block])
@@ -60,9 +60,7 @@ class MLA(nn.Module):
         absorbed = self.kernels.per_head(q[..., :nope], kv_b, range(nope), True)
         absorbed = mx.concatenate([absorbed, q[..., nope:]], axis=-1)
         pages = (
-            self.kernels.latent_attention(
-                absorbed, page, config.kv_lora_rank, cache.offset - len(q) + 1 - first, scale
-            )
+            self.kernels.latent_attention(absorbed, page, config.kv_lora_rank, cache.offset - len(q) + 1 - first, scale)
             for first, page in cache.pages()
         )
         out, log_sum = next(pages)

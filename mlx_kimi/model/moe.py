@@ -26,9 +26,7 @@ class Router(Linear):
         """Experts and their weights, [tokens, K], best first. The bias chooses but does not weigh."""
         config = self.config
         scores = mx.sigmoid(self(x.astype(mx.float32)))
-        chosen = mx.argsort(-self.e_score_correction_bias - scores, axis=-1)[
-            :, : config.num_experts_per_token
-        ]
+        chosen = mx.argsort(-self.e_score_correction_bias - scores, axis=-1)[:, : config.num_experts_per_token]
         weights = mx.take_along_axis(scores, chosen, axis=-1)
         if config.moe_renormalize and config.num_experts_per_token > 1:
             weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
@@ -48,9 +46,7 @@ class MoE(nn.Module):
             if config.latent_moe_use_norm:
                 self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps, kernels)
         if config.num_shared_experts:
-            self.shared_experts = FeedForward(
-                width, config.num_shared_experts * inner, config.activation, kernels
-            )
+            self.shared_experts = FeedForward(width, config.num_shared_experts * inner, config.activation, kernels)
 
     def __call__(self, x: mx.array) -> mx.array:
         chosen, weights = self.gate.choose(x)

@@ -22,9 +22,7 @@ class Residuals:
         self._sum = self._sum + update
 
     def start_block(self) -> None:
-        self._saved = (
-            self._sum[None] if self._saved is None else mx.concatenate([self._saved, self._sum[None]])
-        )
+        self._saved = self._sum[None] if self._saved is None else mx.concatenate([self._saved, self._sum[None]])
         self._sum = mx.zeros_like(self._sum)
 
     def read(self, norm: Weight | None, proj: Weight | None) -> mx.array:

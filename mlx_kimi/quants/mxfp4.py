@@ -22,8 +22,6 @@ class Mxfp4(Encoding):
     def decode(self, matrix: Matrix) -> mx.array:
         codes, scales = matrix.parts
         pairs = codes.view(mx.uint8)
-        values = mx.array([*MAGNITUDES, *(-m for m in MAGNITUDES)])[
-            mx.stack([pairs & 15, pairs >> 4], axis=-1)
-        ]
+        values = mx.array([*MAGNITUDES, *(-m for m in MAGNITUDES)])[mx.stack([pairs & 15, pairs >> 4], axis=-1)]
         powers = (scales.astype(mx.uint32) << 23).view(mx.float32)  # 2^(scale - 127); 2^-127 becomes 0
         return (values.reshape(matrix.rows, -1, GROUP) * powers[..., None]).reshape(matrix.rows, matrix.cols)

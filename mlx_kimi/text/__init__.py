@@ -35,6 +35,4 @@ def _stop_ids(folder: Path, config: Mapping[str, Any]) -> set[int]:
     generation = folder / "generation_config.json"
     sources = [config, text_config(config), files.read_json(generation) if generation.exists() else {}]
     found = [source.get("eos_token_id") for source in sources]
-    return {
-        i for value in found for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)
-    }
+    return {i for value in found for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}

@@ -38,12 +38,8 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
-        if unknown := [
-            name for name, value in given.items() if name not in known and value not in (None, [])
-        ]:
-            raise InputError(
-                f"The option {unknown[0]} is not supported. Chat options are {', '.join(known)}."
-            )
+        if unknown := [name for name, value in given.items() if name not in known and value not in (None, [])]:
+            raise InputError(f"The option {unknown[0]} is not supported. Chat options are {', '.join(known)}.")
         return cls(**{name: value for name, value in given.items() if name in known})
 
 
@@ -73,21 +69,15 @@ def _message(body: list[str], **attributes: str) -> list[str]:
 def k3(messages: Sequence[Message], options: Options) -> list[str]:
     pieces: list[str] = []
     if options.thinking and options.thinking_effort not in EFFORTS:
-        raise InputError(
-            f"thinking_effort {options.thinking_effort!r} is unknown. Choose low, high, max or None."
-        )
+        raise InputError(f"thinking_effort {options.thinking_effort!r} is unknown. Choose low, high, max or None.")
     if options.thinking and options.thinking_effort:
-        pieces += _message(
-            [_EFFORT_NOTICE.format(options.thinking_effort)], role="system", type="thinking-effort"
-        )
+        pieces += _message([_EFFORT_NOTICE.format(options.thinking_effort)], role="system", type="thinking-effort")
     for message in messages:
         role, body = _role(message), text_parts(message.get("content"))
         if role == "assistant":
             reasoning = text_parts(message.get("reasoning_content") or message.get("reasoning"))
             body = (_element("think", reasoning) if options.thinking else []) + _element("response", body)
-        pieces += _message(
-            body, role=role, **({"name": as_text(message["name"])} if message.get("name") else {})
-        )
+        pieces += _message(body, role=role, **({"name": as_text(message["name"])} if message.get("name") else {}))
     if options.add_generation_prompt:
         pieces += _open("message", role="assistant") + _open("think" if options.thinking else "response")
     return pieces
@@ -99,6 +89,4 @@ def kimi_linear(messages: Sequence[Message], options: Options) -> list[str]:
     for message in messages:
         role, body = _role(message), "".join(text_parts(message.get("content")))
         pieces += [Marker(f"<|im_{role}|>"), as_text(message.get("name") or role), MIDDLE, body, END_OF_TURN]
-    return pieces + (
-        [Marker("<|im_assistant|>"), "assistant", MIDDLE] if options.add_generation_prompt else []
-    )
+    return pieces + ([Marker("<|im_assistant|>"), "assistant", MIDDLE] if options.add_generation_prompt else [])

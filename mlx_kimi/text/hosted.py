@@ -28,9 +28,7 @@ class HostedTokenizer(Tokenizer):
         from transformers import AutoTokenizer
 
         try:
-            self._inner = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # transformers raises many kinds
             reason = " ".join(str(error).split())[:200]
             raise CheckpointError(
@@ -38,12 +36,8 @@ class HostedTokenizer(Tokenizer):
             ) from error
         added = self._inner.added_tokens_decoder.items()
         self._special = {i for i, token in added if token.special}
-        self._markers = {
-            t.content: i for i, t in added if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)
-        }
-        self._marker = re.compile(
-            "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
-        )
+        self._markers = {t.content: i for i, t in added if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)}
+        self._marker = re.compile("|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)")
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
 
     @cached_property
@@ -56,11 +50,7 @@ class HostedTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         text = as_text(text)
-        return (
-            self._unmarked.encode(text).ids
-            if self._marker.search(text)
-            else self._inner.encode(text, verbose=False)
-        )
+        return self._unmarked.encode(text).ids if self._marker.search(text) else self._inner.encode(text, verbose=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._inner.decode(as_ids(ids), clean_up_tokenization_spaces=False)
@@ -68,9 +58,7 @@ class HostedTokenizer(Tokenizer):
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
         """Options go to the template. `thinking` is also given as `enable_thinking`."""
         if not self._inner.chat_template:
-            raise InputError(
-                "This model has no chat template. Continue raw text with --ignore-chat-template."
-            )
+            raise InputError("This model has no chat template. Continue raw text with --ignore-chat-template.")
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         if "thinking" in options:
             options.setdefault("enable_thinking", options["thinking"])
@@ -91,7 +79,7 @@ class HostedTokenizer(Tokenizer):
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
         if guard not in prompt:
             return self._inner.encode(prompt, add_special_tokens=False, verbose=False)
-        ids = []
+        ids: list[int] = []
         for i, piece in enumerate(re.split(f"({self._marker.pattern})", prompt)):
             ids += (
                 [self._markers[piece]]

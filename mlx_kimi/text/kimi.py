@@ -81,9 +81,7 @@ class KimiTokenizer(Tokenizer):
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         ends = ("[EOS]", chat.END_OF_MESSAGE, chat.END_OF_TURN)
-        self.eos_token_ids = eos_token_ids | {
-            self.special_tokens[name] for name in ends if name in self.special_tokens
-        }
+        self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
 
     def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
         """Marker strings stay ordinary text, unless `allow_special_tokens`. Nothing is added, not even a BOS."""
@@ -93,11 +91,7 @@ class KimiTokenizer(Tokenizer):
             if i % 2:
                 ids.append(self.special_tokens[piece])
             else:
-                ids += [
-                    token
-                    for stretch in _stretches(piece)
-                    for token in self._encoding.encode_ordinary(stretch)
-                ]
+                ids += [token for stretch in _stretches(piece) for token in self._encoding.encode_ordinary(stretch)]
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -121,13 +115,9 @@ class KimiTokenizer(Tokenizer):
         render = chat.k3 if chat.OPEN in self.special_tokens else chat.kimi_linear
         pieces = render(checked_messages(messages), chat.Options.parse(options))
         with files.parsing(self._names_file):
-            markers = {
-                piece: [self.special_tokens[piece]] for piece in pieces if isinstance(piece, chat.Marker)
-            }
+            markers = {piece: [self.special_tokens[piece]] for piece in pieces if isinstance(piece, chat.Marker)}
         return [
-            i
-            for piece in pieces
-            for i in (markers[piece] if isinstance(piece, chat.Marker) else self.encode(piece))
+            i for piece in pieces for i in (markers[piece] if isinstance(piece, chat.Marker) else self.encode(piece))
         ]
 
     def reader(self, options: Mapping[str, Any] | None) -> Reader:

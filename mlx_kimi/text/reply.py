@@ -14,9 +14,7 @@ class ReplyReader:
     It goes by ids: a marker spelled in ordinary tokens is text.
     """
 
-    def __init__(
-        self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str], thinking: bool
-    ) -> None:
+    def __init__(self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str], thinking: bool) -> None:
         self._token_bytes, self._markers, self._thinking = token_bytes, markers, thinking
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token can end within a character
         self._opened_by: str | None = None

@@ -58,9 +58,7 @@ def as_text(text: object) -> str:
 
 
 def checked_messages(messages: object) -> Sequence[Message]:
-    if not isinstance(messages, list | tuple) or not all(
-        isinstance(m, Mapping) and "role" in m for m in messages
-    ):
+    if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
     return messages
 
@@ -74,9 +72,7 @@ def text_parts(content: object) -> list[str]:
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") != "text":
             kind = part.get("type") if isinstance(part, Mapping) else part
-            raise InputError(
-                f'A content part of type {kind!r} is not supported. Use {{"type": "text", "text": …}}.'
-            )
+            raise InputError(f'A content part of type {kind!r} is not supported. Use {{"type": "text", "text": …}}.')
     return [as_text(part.get("text")) for part in content]
 
 
@@ -87,9 +83,7 @@ class IdsOnly(Tokenizer):
         self._absent, self.eos_token_ids = absent, eos_token_ids
 
     def encode(self, text: str) -> list[int]:
-        raise CheckpointError(
-            f"{self._absent} Copy it from the model's release, or give the prompt as token ids."
-        )
+        raise CheckpointError(f"{self._absent} Copy it from the model's release, or give the prompt as token ids.")
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(f"<{i}>" for i in as_ids(ids))

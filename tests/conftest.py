@@ -1,0 +1,58 @@
+import contextlib
+import functools
+import os
+import shutil
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or M5 chips round MLX's float32 products to 11 bits
+
+import emulator
+import mlx.core as mx
+import pytest
+from support import MODELS
+
+import mlx_kimi
+from mlx_kimi.kernels import native
+
+ON_A_MAC = mx.metal.is_available()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of one of `MODELS`, which is written once and must not be changed."""
+    root = tmp_path_factory.mktemp("models")
+    return functools.cache(lambda name: MODELS[name](root / name))
+
+
+@pytest.fixture
+def scratch_copy(tiny, tmp_path):
+    """A copy of one of `MODELS` that may be damaged."""
+    return lambda name: shutil.copytree(tiny(name), tmp_path / name)
+
+
+@pytest.fixture
+def metal():
+    """The GPU on a Mac, and the emulator elsewhere."""
+    with contextlib.nullcontext() if ON_A_MAC else emulator.emulated():
+        yield
+
+
+@pytest.fixture(params=["cpu", "ops", "metal"])
+def backend(request):
+    if request.param == "metal":
+        request.getfixturevalue("metal")
+    if request.param == "cpu" and ON_A_MAC:
+        pytest.skip("the C kernels are built on Linux only")
+    assert request.param != "cpu" or native.variants(), "the C kernels did not build"
+    return request.param
+
+
+@pytest.fixture
+def load():
+    """`mlx_kimi.load`, with the models closed after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def load_and_close(*arguments, **options):
+            model, tokenizer = mlx_kimi.load(*arguments, **options)
+            return stack.enter_context(model), tokenizer
+
+        yield load_and_close

@@ -1,0 +1,189 @@
+"""A stand-in for `mx.fast.metal_kernel` that runs unchanged Metal source on the CPU.
+
+It catches wrong address spaces, accesses that are out of bounds or misaligned, signed overflow, missing
+and divergent barriers, unwritten outputs and excess threadgroup memory. It says nothing about Apple's
+compiler, about rounding in its library functions, or about speed.
+"""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import mmap
+import os
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.kernels import gpu
+
+HERE = Path(__file__).parent
+BUILT = HERE.parents[1] / "build" / "emulator"
+TYPES = {
+    mx.float32: "float",
+    mx.float16: "float16_t",
+    mx.bfloat16: "bfloat16_t",
+    mx.uint8: "uint8_t",
+    mx.int32: "int32_t",
+    mx.uint32: "uint32_t",
+    mx.uint64: "uint64_t",
+}
+ATTRIBUTES = {
+    "thread_index_in_threadgroup": ("uint", "position[0]"),
+    "thread_position_in_grid": ("uint3", "{position[1] * THREADS_A_GROUP + position[0], position[2], 0}"),
+    "threadgroup_position_in_grid": ("uint3", "{position[1], position[2], 0}"),
+}
+FLAGS = """-x clcpp -cl-std=clc++2021 -cl-no-stdinc -Xclang -cl-ext=-all,+cl_khr_fp16 -flax-vector-conversions=none
+-Werror=implicit-float-conversion -Wno-implicit-int-float-conversion -ffp-contract=off -O1 -fPIC -march=native
+-fsanitize=alignment,array-bounds,signed-integer-overflow,shift -fsanitize-trap=all -fno-stack-protector"""
+OUTCOMES = {
+    1: "the lanes of a SIMD-group diverged at a barrier or a SIMD operation",
+    2: "a barrier was not reached by every thread",
+    3: "an access was out of bounds or misaligned, or an integer overflowed",
+}
+COPIED_UP_TO = 2**20  # bytes; a larger input, such as a pool, is read in place
+
+
+class KernelError(Exception):
+    pass
+
+
+def _zig(*arguments):
+    zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
+    done = subprocess.run([zig, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise KernelError(done.stderr)
+
+
+def _built(text, make):
+    """The library made from `text`, which is kept between runs."""
+    library = BUILT / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
+            make(Path(folder), Path(folder) / "out.so")
+            (Path(folder) / "out.so").replace(library)
+    return str(library)
+
+
+@functools.cache
+def _runtime():
+    source = HERE / "fibers.c"
+    path = _built(source.read_text(), lambda _, out: _zig("cc", "-O2", "-shared", "-fPIC", source, "-o", out))
+    ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
+    runtime = ctypes.CDLL(path, os.RTLD_GLOBAL)
+    runtime.emulator_run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4 + [ctypes.c_void_p, ctypes.c_long]
+    return runtime
+
+
+@functools.cache
+def _compile(source):
+    """The kernel's entry point, and the start and size of its threadgroup memory, which is all of its .bss."""
+    source = (HERE / "msl.h").read_text() + source
+
+    def make(folder, out):
+        (folder / "kernel.clcpp").write_text(source)
+        _zig("clang", *FLAGS.split(), "-c", folder / "kernel.clcpp", "-o", folder / "kernel.o")
+        _zig(
+            "ld.lld",
+            "-shared",
+            "--defsym=shared_start=__bss_start",
+            "--defsym=shared_end=_end",
+            folder / "kernel.o",
+            "-o",
+            out,
+        )
+
+    _runtime()
+    library = ctypes.CDLL(_built(source + FLAGS, make))
+    start, end = (ctypes.addressof(ctypes.c_char.in_dll(library, name)) for name in ("shared_start", "shared_end"))
+    if end - start > 32768:
+        raise KernelError(f"{end - start} bytes of threadgroup memory, and a GPU has 32768")
+    return ctypes.cast(library.run_kernel, ctypes.c_void_p), start, max(0, end - start)
+
+
+def _guarded(size):
+    """Poisoned bytes, aligned as Metal's buffers are, between two pages that may not be touched."""
+    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    whole[mmap.PAGESIZE : -mmap.PAGESIZE] = 255
+    for page in (whole, whole[-mmap.PAGESIZE :]):
+        memory.libc.mprotect(ctypes.c_void_p(memory.address(page)), ctypes.c_size_t(mmap.PAGESIZE), 0)
+    return whole[mmap.PAGESIZE + (inner - size) // 16 * 16 :][:size]
+
+
+def _bound(array):
+    data = memory.raw(array)
+    if len(data) > COPIED_UP_TO and array.dtype != mx.float32:
+        return data
+    copy = _guarded(len(data))
+    copy[:] = data
+    return copy
+
+
+def parameters(input_names, inputs, output_names, output_dtypes, source):
+    """(type, name, value) of the buffers, as MLX declares them. Outputs have no value."""
+    listed = []
+    for name, array in zip(input_names, inputs, strict=True):
+        listed.append((f"const {'constant' if array.size < 8 else 'device'} {TYPES[array.dtype]}*", name, array))
+        if f"{name}_shape" in source:
+            listed.append(("const constant int*", f"{name}_shape", mx.array(array.shape)))
+    return listed + [(f"device {TYPES[t]}*", name, None) for name, t in zip(output_names, output_dtypes, strict=True)]
+
+
+def metal_kernel(name, input_names, output_names, source, header=""):
+    def call(*, inputs, output_shapes, output_dtypes, grid, threadgroup):
+        listed, threads = parameters(input_names, inputs, output_names, output_dtypes, source), threadgroup[0]
+        if (
+            len(listed) > 31
+            or threads > 256
+            or threads % 32
+            or grid[0] % threads
+            or (*threadgroup[1:], grid[2]) != (1, 1, 1)
+        ):
+            raise KernelError(f"{name}: {len(listed)} buffers on the grid {grid} in groups of {threadgroup}")
+        lines = [f"{kind} {key} = ({kind})buffers[{i}];" for i, (kind, key, _) in enumerate(listed)]
+        lines += [f"const {kind} {key} = {value};" for key, (kind, value) in ATTRIBUTES.items() if key in source]
+        entry, shared, shared_size = _compile(
+            f"#define THREADS_A_GROUP {threads}\n{header}\n"
+            "__kernel void run_kernel(device ulong* buffers, device uint* position) {\n"
+            "threadgroup volatile char keeps_bss; keeps_bss = 0;\n"  # even with no other threadgroup memory
+            + "\n".join(lines)
+            + f"\n{source}\n}}\n"
+        )
+        mx.eval(inputs)
+        bound, runs = [_bound(value) for _, _, value in listed if value is not None], []
+        for reverse in (0, 1):
+            outputs = [_guarded(int(np.prod(s)) * t.size) for s, t in zip(output_shapes, output_dtypes, strict=True)]
+            addresses = np.array([memory.address(buffer) for buffer in bound + outputs], np.uint64)
+            sizes = grid[0] // threads, grid[1], threads
+            if outcome := _runtime().emulator_run(
+                entry, memory.address(addresses), *sizes, reverse, shared, shared_size
+            ):
+                raise KernelError(f"{name}: {OUTCOMES[outcome]}")
+            runs.append(outputs)
+        if not all(map(np.array_equal, *runs)):
+            raise KernelError(f"{name}: the result depends on the order of the threads")
+        return [memory.from_bytes(*output) for output in zip(runs[0], output_dtypes, output_shapes, strict=True)]
+
+    return call
+
+
+@contextmanager
+def emulated():
+    """Within this, mlx_kimi sees a Mac's GPU."""
+    gpu.compiled.cache_clear()
+    try:
+        with (
+            mock.patch.object(mx.fast, "metal_kernel", metal_kernel),
+            mock.patch.object(mx.metal, "is_available", lambda: True),
+        ):
+            yield
+    finally:
+        gpu.compiled.cache_clear()

@@ -1,0 +1,181 @@
+"""Each kind of damage gives one message that names the file, and never text."""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+from support import IDS, edit_json, logits, patch_bytes
+
+import mlx_kimi
+
+SHARD, INDEX, BANK = "model-00002-of-000005.safetensors", "model.safetensors.index.json", "experts-L2.bin"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+def remove(path):
+    path.unlink()
+
+
+def shorten(path):
+    os.truncate(path, path.stat().st_size * 2 // 3)
+
+
+def empty(path):
+    os.truncate(path, 0)
+
+
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+def pointer(path):
+    path.write_bytes(POINTER)
+
+
+def in_header(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new, 1))
+
+
+def edited(change):
+    return lambda path: edit_json(path, change)
+
+
+def refusal(folder, **options):
+    with pytest.raises(mlx_kimi.Error) as caught, mlx_kimi.load(folder, **options)[0] as model:
+        logits(model, IDS * 10)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("damage", [remove, shorten, empty, zero, pointer])
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("k3", SHARD),
+        ("k3", "config.json"),
+        *(("k3-vq3r", f) for f in (BANK, "trunk.bin", "codebooks.bin", "manifest.json")),
+    ],
+)
+def test_damaged_file(name, file, damage, scratch_copy):
+    folder = scratch_copy(name)
+    damage(folder / file)
+    message = refusal(folder)
+    assert file in message
+    assert ("Git LFS" in message) == (damage is pointer)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "damage", "cause"),
+    [
+        (
+            "k3",
+            SHARD,
+            in_header(b'"shape":[12,128]', b'"shape":[24,64] '),
+            r"00002.*gate\.weight has the shape \[24, 64\]",
+        ),
+        ("k3", SHARD, in_header(b'"shape":[12,128]', b'"shape":[12,129]'), "00002.*does not match its bytes"),
+        (
+            "k3",
+            SHARD,
+            in_header(b'"shape":[96,32]', b'"shape":[48,64]'),
+            "00002.*w1.weight_packed has the shape",
+        ),
+        ("k3", SHARD, in_header(b'"U8"', b'"F4"'), "00002.*F4"),
+        ("k3", INDEX, edited(lambda i: i["weight_map"].update(ghost=SHARD)), "00002.*lacks ghost"),
+        ("k3", INDEX, edited(lambda i: i["weight_map"].update(x="../other")), "outside the model's folder"),
+        ("k3", SHARD, lambda path: patch_bytes(path, path.stat().st_size - 30000, bytes(30000)), "00002.*unfinished"),
+        ("k3", INDEX, shorten, INDEX),
+        ("k3", "tiktoken.model", shorten, "tiktoken.model"),
+        ("k3", "tiktoken.model", pointer, "tiktoken.model.*Git LFS"),
+        ("k3", "config.json", edited(lambda c: c["text_config"].update(num_experts=16)), "shape"),
+        (
+            "k3-vq3r",
+            "manifest.json",
+            edited(lambda m: m.update(format_version=1)),
+            "manifest.json.*format_version 1",
+        ),
+        (
+            "k3-vq3r",
+            "manifest.json",
+            edited(lambda m: m["trunk"][0].update(fmt=1)),
+            "manifest.json.*unknown encoding",
+        ),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["trunk"][0].update(off=-1)), "manifest.json"),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["trunk"].pop(0)), "lacks the tensor lm_head"),
+        (
+            "k3-vq3r",
+            "manifest.json",
+            edited(lambda m: m["expert_quant"].update(vec_dim=4)),
+            "unknown expert encoding",
+        ),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["layers"].pop("2")), "no experts for layer 2"),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["layers"]["2"].update(file="/other")), "outside"),
+        ("linear-vq2r", "manifest.json", edited(lambda m: m["config"].update(model_type="glm5")), "glm5"),
+        (
+            "k3-vq3r",
+            BANK,
+            lambda path: shutil.copy(path.with_name("experts-L1.bin"), path),
+            "L2.*its layer is 1",
+        ),
+    ],
+)
+def test_named_cause(name, file, damage, cause, scratch_copy):
+    folder = scratch_copy(name)
+    damage(folder / file)
+    assert re.search(cause, refusal(folder))
+
+
+@pytest.mark.parametrize("offset", [0, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32])
+def test_each_field_of_a_record_header(offset, scratch_copy):
+    bank = scratch_copy("k3-vq3r") / BANK
+    patch_bytes(bank, 7 * bank.stat().st_size // 12 + offset, b"\x63")
+    assert re.search(r"experts-L2\.bin: the record of expert 7 has a wrong header", refusal(bank.parent))
+
+
+def test_verify_checks_checksums(scratch_copy, tiny, load):
+    bank = scratch_copy("k3-vq3r") / BANK
+    wanted = logits(load(bank.parent, verify=True)[0], IDS * 10)
+    patch_bytes(bank, 5 * bank.stat().st_size // 12 + 100, b"damage")
+    assert re.search(r"experts-L2\.bin: the record of expert 5 fails its checksum", refusal(bank.parent, verify=True))
+    assert not np.array_equal(logits(load(bank.parent)[0], IDS * 10), wanted)
+    with pytest.warns(UserWarning, match="no checksums"):
+        load(tiny("k3"), verify=True)
+
+
+def test_an_index_beyond_the_codebook(scratch_copy):
+    bank = scratch_copy("linear-vq6r") / BANK
+    patch_bytes(bank, 48, b"\x10")
+    assert "beyond its codebook" in refusal(bank.parent)
+
+
+def test_weights_that_give_nan(scratch_copy, load):
+    folder = scratch_copy("k3-vq3r")
+    entry = next(
+        e for e in json.loads((folder / "manifest.json").read_text())["trunk"] if "1.input_layernorm" in e["name"]
+    )
+    patch_bytes(folder / "trunk.bin", entry["off"], np.float32("nan").tobytes())
+    with pytest.raises(mlx_kimi.CheckpointError, match="not finite"):
+        mlx_kimi.generate(*load(folder), IDS)
+
+
+def test_folders_as_people_have_them(scratch_copy, tiny, load, tmp_path, monkeypatch):
+    wanted = logits(load(tiny("k3"))[0], IDS)
+    blobs, folder = scratch_copy("k3"), tmp_path / "my modèle"
+    folder.mkdir()
+    config = blobs / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+    for file in blobs.iterdir():
+        (folder / file.name).symlink_to(file)
+        (folder / f"._{file.name}").write_bytes(b"\0\5\26\7")
+    (folder / INDEX).unlink()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("~/my modèle/", folder / SHARD):
+        assert np.array_equal(logits(load(name)[0], IDS), wanted)
+
+
+def test_no_model_there(tmp_path):
+    assert "does not exist" in refusal(tmp_path / "absent")
+    assert "neither config.json nor manifest.json" in refusal(tmp_path)

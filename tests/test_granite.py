@@ -1,0 +1,37 @@
+"""Real trained weights. Downloads 2.7 GB, and mlx-lm takes 6 GB of memory."""
+
+import json
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from support import GRANITE, command
+
+import mlx_kimi
+
+pytestmark = pytest.mark.slow
+PROMPTS = ["The capital of France is", "def fibonacci(n):"]
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    model, tokenizer = mlx_lm.load(GRANITE)
+    model.set_dtype(mx.float32)
+    return {
+        prompt: [step.token for step in mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=12)]
+        for prompt in PROMPTS
+    }
+
+
+@pytest.mark.parametrize("prompt", PROMPTS)
+def test_mlx_lms_tokens_in_a_fifth_of_its_memory(prompt, theirs):
+    flags = "--budget 1.2GB --trunk-bits stored --dtype float32 --ignore-chat-template --max-tokens 12 --json"
+    result = json.loads(command("generate", "--model", GRANITE, "--prompt", prompt, *flags.split()).stdout)
+    assert result["tokens"] == theirs[prompt]
+    assert result["peak_memory_bytes"] <= 1.2e9
+
+
+def test_chat_ids_are_those_of_transformers():
+    messages = [{"role": "user", "content": "What is a river? 你好"}]
+    wanted = mlx_lm.utils.load_tokenizer(GRANITE).apply_chat_template(messages, add_generation_prompt=True)
+    assert mlx_kimi.load_tokenizer(GRANITE).apply_chat_template(messages) == wanted

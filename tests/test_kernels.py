@@ -1,0 +1,160 @@
+"""Each fast form against its plain form, and the self-check."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import ON_A_MAC
+from support import IDS, TOLERANCE, error, logits
+
+from mlx_kimi import kernels
+from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.config import Activation
+from mlx_kimi.kernels import check, kda, native
+from mlx_kimi.kernels.samples import SITU, Samples
+from mlx_kimi.quants import VQ, Affine, Dense, Mxfp4
+
+BOUND = 1e-5
+TRUNK = [
+    Dense(mx.bfloat16),
+    Dense(mx.float16),
+    Dense(mx.float32),
+    Affine(4, 128, centered=True),
+    Affine(4, 32),
+]
+TRUNK += [Affine(8, 128, centered=True), Affine(8, 64, mx.bfloat16), Affine(3, 128, centered=True)]
+TRUNK += [Affine(2, 64), Affine(5, 128), Affine(6, 32, mx.float32), Mxfp4()]
+EXPERTS = [
+    VQ(),
+    VQ(2),
+    VQ(4, 64, 6),
+    VQ(6),
+    Mxfp4(),
+    Dense(mx.bfloat16),
+    Dense(mx.float32),
+    Affine(4, 64),
+    Affine(6, 32),
+]
+
+
+def named(encoding):
+    return encoding.name
+
+
+@pytest.fixture(params=[*native.VARIANTS, "metal"])
+def fast(request):
+    if request.param == "metal":
+        request.getfixturevalue("metal")
+        return kernels.metal_kernels()
+    if request.param not in native.variants():
+        pytest.skip(f"no {request.param} here")
+    return kernels.cpu_kernels(request.param)
+
+
+def difference(fast, operation, *arguments):
+    return check.error(fast, operation, lambda: arguments)
+
+
+def test_every_case_of_the_self_check(fast):
+    forms = [ExpertForm(0, 0, encoding, encoding) for encoding in EXPERTS]
+    for operation, description, arguments in Samples().cases(TRUNK, forms):
+        assert check.error(fast, operation, arguments) <= BOUND, (operation, description)
+
+
+@pytest.mark.parametrize("encoding", [*TRUNK, VQ(), VQ(4, 64, 6)], ids=named)
+def test_products_with_tails(fast, encoding):
+    """Rows that end within a tile, and columns that end within a chunk and, where they can, within a span."""
+    samples, cols = Samples(), 1152 + 8 * isinstance(encoding, Dense | VQ)
+    matrix = samples.matrix(encoding, 131, cols)
+    assert difference(fast, "unpack", matrix) <= 1e-6
+    for tokens in (1, 2, 13):
+        x = samples.normal(tokens, cols)
+        assert error(fast.linear(x, matrix), np.array(x, float) @ np.array(matrix.decode(), float).T) <= BOUND
+
+
+@pytest.mark.parametrize("encoding", EXPERTS, ids=named)
+def test_experts_with_tails(fast, encoding):
+    form = ExpertForm(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding, encoding)
+    counts = [1, 2, 3, 4, 5, 16, 17]
+    for routes in (np.array([[2, 0, 1]]), np.arange(len(counts)).repeat(counts)[:, None]):
+        assert check.error(fast, "experts", Samples().experts(form, Activation(), routes)) <= BOUND
+
+
+@pytest.mark.parametrize("encoding", [VQ(), Mxfp4()], ids=named)
+def test_experts_beyond_4_gib(fast, encoding):
+    routes = np.array([[0, min(token, 1) + 1] for token in range(17)])
+    arguments = Samples().experts(ExpertForm(128, 64, encoding, encoding), SITU, routes, skip=2**32 + 4096)
+    assert check.error(fast, "experts", arguments) <= BOUND
+
+
+def test_an_experts_bits_do_not_depend_on_its_company(fast):
+    for routes in (np.array([[0, 1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3], [0, 1], [0, 4]])):
+        make = Samples().experts(ExpertForm(128, 128, VQ(), VQ()), SITU, routes)
+        together, (apart, *arguments, jobs) = fast.experts(*make()), make()
+        for job in reversed(jobs):
+            apart = fast.experts(apart, *arguments, [job])
+        assert mx.array_equal(together, apart)
+
+
+def test_vq_tables_with_extreme_inputs(fast):
+    samples = Samples()
+    matrix, x = samples.matrix(VQ(), 64, 1024), np.array(samples.normal(1, 1024))
+    for scaled in (x**7, x * 1e-12, x * 1e12, np.where(np.arange(1024) < 64, x, 0)):
+        assert difference(fast, "linear", mx.array(scaled), matrix) <= BOUND
+    x[0, 5] = np.nan
+    assert mx.isnan(fast.linear(mx.array(x), matrix)).all()
+
+
+@pytest.mark.parametrize("lower_bound", [-5.0, None])
+@pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 3, 128), (2, 8, 32), (37, 2, 128), (5, 1, 48)])
+def test_kda(fast, tokens, heads, dim, lower_bound):
+    assert difference(fast, "kda", *Samples().kda(tokens, heads, dim, lower_bound)) <= BOUND
+
+
+@pytest.mark.parametrize("strength", [0.01, 5.0, 300.0])
+def test_kda_in_chunks_is_the_recurrence(strength):
+    normal = Samples().normal
+    q, k, v, state = normal(2, 16, 8), normal(2, 16, 8) / 3, normal(2, 16, 8), normal(2, 8, 8)
+    sequences = q, k, v, -strength * mx.abs(normal(2, 16, 8)) ** 3, mx.sigmoid(normal(2, 16, 1))
+    out, after = kda.chunk(state, *sequences)
+    for t in range(16):
+        wanted, state = kda.step(state, *(s[:, t : t + 1] for s in sequences))
+        assert error(out[:, t : t + 1], wanted) <= BOUND
+    assert error(after, state) <= BOUND
+
+
+def test_activation_is_precise_at_every_size(fast):
+    sizes = mx.array(np.float32(10) ** np.arange(-6, 4, dtype=np.float32)[:, None])
+    gate, up = (sizes * Samples(seed).normal(10, 64) for seed in (0, 1))
+    a, b = np.array(gate, float), np.array(up, float)
+    wanted = 4 * np.tanh(a / 4) * (0.5 + 0.5 * np.tanh(a / 2)) * 25 * np.tanh(b / 25)
+    assert max(error(*rows) for rows in zip(np.array(fast.activate(gate, up, SITU)), wanted, strict=True)) <= 1e-6
+
+
+@pytest.mark.parametrize("mask", ["causal", None, "array"])
+def test_attention_in_blocks(fast, mask, monkeypatch):
+    monkeypatch.setattr(kernels.attention, "BLOCK_SCORES", 20000)
+    monkeypatch.setattr(kernels.attention, "_PRODUCTS_A_CALL", 1)
+    normal = Samples().normal
+    q, k, v = normal(1, 4, 70, 32), normal(1, 2, 400, 32)[:, :, :300], normal(1, 2, 400, 16)[:, :, :300]
+    mask = normal(70, 300) > -1 if mask == "array" else mask
+    wanted = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.5, mask=mask)
+    assert error(fast.attention(q, k, v, 0.5, mask), wanted) <= BOUND
+
+
+@pytest.mark.skipif(ON_A_MAC, reason="the C kernels are built on Linux only")
+def test_a_wrong_c_kernel_is_named_and_replaced(tiny, load, monkeypatch):
+    wanted = logits(load(tiny("k3"), backend="ops")[0], IDS)
+    monkeypatch.setattr(kernels.mix, "cpu", lambda library, saved, current, *_: current)
+    with pytest.warns(UserWarning, match="cpu kernel mix disagrees"):
+        model, _ = load(tiny("k3"))
+    assert error(logits(model, IDS), wanted) <= TOLERANCE
+
+
+@pytest.mark.skipif(ON_A_MAC, reason="a Mac has Metal")
+def test_without_c_kernels(tiny, load, monkeypatch):
+    monkeypatch.setattr(native, "_shared_object", lambda: None)
+    with pytest.warns(UserWarning, match="slower"):
+        assert load(tiny("k3"))[0].backend == "ops"
+    for backend, cause in (("cpu", "C compiler"), ("metal", "Mac")):
+        with pytest.raises(kernels.UnsupportedError, match=cause):
+            load(tiny("k3"), backend=backend)

@@ -1,0 +1,97 @@
+"""Whole models against the float64 reference."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import reference
+from support import IDS, MODELS, TOLERANCE, edit_json, error, logits
+
+import mlx_kimi
+from mlx_kimi.model import latent_cache
+from mlx_kimi.model.layers import Linear
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(name, backend, tiny, load):
+    wanted = reference.logits(*reference.read(tiny(name)), IDS)
+    model, _ = load(tiny(name), backend=backend, dtype="float32")
+    assert model.backend == backend
+    for chunks in ([21], [2, 1, 1, 17]):
+        assert error(logits(model, IDS, chunks), wanted) <= TOLERANCE
+
+
+def test_attention_across_pages(backend, tiny, load, monkeypatch):
+    monkeypatch.setattr(latent_cache, "PAGE", 256)
+    ids = np.random.default_rng(2).integers(0, 256, 530).tolist()
+    wanted = reference.logits(*reference.read(tiny("linear")), ids)
+    model, _ = load(tiny("linear"), backend=backend)
+    assert error(logits(model, ids, [3, 252, 1, 1, 250, 23]), wanted) <= TOLERANCE
+
+
+@pytest.mark.parametrize("bits", [8, 6, 5, 4])
+def test_narrowed_trunk(bits, backend, tiny, load):
+    """It computes exactly with the weights that it holds, and they are as near the source as their width allows."""
+    config, weights = reference.read(tiny("k3"))
+    model, _ = load(tiny("k3"), backend=backend, trunk_bits=bits)
+    linears = {f"{path}.weight": m for path, m in model.network.named_modules() if isinstance(m, Linear)}
+    held = {name: np.array(module.matrix.decode(), float) for name, module in linears.items()}
+    for name, module in linears.items():
+        width = 8 if name.endswith(("lm_head.weight", "gate.weight")) else bits
+        assert module.encoding.bits == width
+        assert 0 < error(held[name], weights[name]) <= 2.2 / (2**width - 1)
+    assert error(logits(model, IDS, [20, 1]), reference.logits(config, weights | held, IDS)) <= TOLERANCE
+
+
+def test_a_narrow_trunk_is_not_widened_or_requantized(tiny, load):
+    stored, wide = (
+        load(tiny("linear-vq2r"), trunk_bits=bits)[0].network.model.layers[0].mlp.up_proj for bits in ("stored", 4)
+    )
+    assert stored.encoding == wide.encoding
+    assert mx.array_equal(stored.weight, wide.weight)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 5e-2), ("float16", 1e-2)])
+def test_sixteen_bit_activations(dtype, bound, backend, tiny, load):
+    wanted = reference.logits(*reference.read(tiny("k3-vq3r")), IDS)
+    model, _ = load(tiny("k3-vq3r"), backend=backend, dtype=dtype)
+    assert model(mx.array([IDS[:2]])).dtype == getattr(mx, dtype)
+    by_row = [error(*rows) for rows in zip(logits(model, IDS, [19, 1]), wanted, strict=True)]
+    assert TOLERANCE < np.median(by_row) < bound  # the median, since rounding can change a token's experts
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("mla_use_nope", False),
+        ("hidden_act", "gelu"),
+        ("num_expert_group", 8),
+        ("moe_router_activation_func", "softmax"),
+        ("tie_word_embeddings", True),
+        ("num_nextn_predict_layers", 1),
+        ("rope_scaling", {"factor": 2}),
+        ("dsa_config", {"index_topk": 2048}),
+        ("num_key_value_heads", 1),
+        ("hidden_size", "128"),
+        ("num_hidden_layers", 5),
+        ("num_experts_per_token", 13),
+        ("kv_lora_rank", None),
+    ],
+)
+def test_a_config_that_we_do_not_compute_is_refused_by_name(key, value, scratch_copy):
+    folder = scratch_copy("k3")
+    edit_json(folder / "config.json", lambda config: config["text_config"].update({key: value}))
+    with pytest.raises(mlx_kimi.Error, match=key):
+        mlx_kimi.load(folder)
+
+
+def test_tensors_that_the_config_does_not_use_are_refused(scratch_copy):
+    folder = scratch_copy("k3")
+    edit_json(folder / "config.json", lambda config: config["text_config"].pop("mla_use_output_gate"))
+    with pytest.raises(mlx_kimi.UnsupportedError, match=r"layers\.2\.self_attn\.g_proj"):
+        mlx_kimi.load(folder)
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[1], [2]], [[576]], [[-1]], [[0.5]], [[]]])
+def test_bad_ids(ids, tiny, load):
+    with pytest.raises(mlx_kimi.InputError):
+        load(tiny("k3"))[0](mx.array(ids))

@@ -1,0 +1,107 @@
+"""The real releases' tensor tables, as sparse files of their true size."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+from collections import defaultdict
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import IDS, edit_json, logits, patch_bytes, shared
+from synthetic import safetensors_header
+
+import mlx_kimi
+from mlx_kimi import assembly, checkpoint, kernels, memory
+from mlx_kimi.experts import ExpertStore, slot_bytes
+from mlx_kimi.experts.pool import SlotPool
+
+
+@pytest.fixture(scope="module")
+def k3(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("k3"), shared("reference", "kimi-k3")
+    index = gzip.decompress((source / "model.safetensors.index.json.gz").read_bytes())
+    (folder / "model.safetensors.index.json").write_bytes(index)
+    for name in ("config.json", "tiktoken.model", "tokenizer_config.json"):
+        shutil.copy(source / name, folder)
+    rows = (line.split("\t") for line in (source / "tensors.tsv").read_text().splitlines()[1:])
+    table, shards = {name: (dtype, json.loads(shape)) for name, dtype, shape, _ in rows}, defaultdict(dict)
+    for name, shard in json.loads(index)["weight_map"].items():
+        pattern = re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"(layers|blocks)\.\d+", r"\1.{L}", name))
+        shards[shard][name] = table[pattern]
+    for shard, tensors in shards.items():
+        order = sorted(tensors, key=lambda name: (["F32", "BF16", "U8"].index(tensors[name][0]), name))
+        header, size = safetensors_header({name: tensors[name] for name in order})
+        (folder / shard).write_bytes(header)
+        os.truncate(folder / shard, size)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def opened(k3):
+    return checkpoint.open_folder(k3)
+
+
+def test_every_tensor_is_used_or_left_for_vision(opened):
+    blueprint = assembly.blueprint(opened, kernels.plain_kernels(), mx.float32)  # refuses a missing or unused one
+    experts = sum(bank.count * len(bank.form.parts) for bank in blueprint.banks.values())
+    assert (len(opened.trunk), len(opened.vision), experts) == (2460, 168, 497_220 - 2460 - 168)
+    demands = blueprint.demands()
+    assert (demands.disk_bytes, demands.expert_bytes, demands.most_slots) == (
+        1_560_860_324_864,
+        17_547_264,
+        82_432,
+    )
+    assert (demands.state, demands.per_token) == (464_633_856, 55_296)
+    assert {bank.extent()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
+
+
+@pytest.mark.parametrize("io", ["mmap", "direct"])
+def test_an_expert_beyond_4_gib(io, k3, opened):
+    shard = k3 / "model-00013-of-000096.safetensors"
+    with shard.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    stem, written = "language_model.model.layers.12.block_sparse_moe.experts.895", []
+    for name in (f"{stem}.{matrix}.weight_{part}" for matrix in ("w1", "w3", "w2") for part in ("packed", "scale")):
+        start, end = header[name]["data_offsets"]
+        assert start > 2**33
+        written.append(np.random.default_rng(start).bytes(end - start))
+        patch_bytes(shard, 8 + length + start, written[-1])
+    slot = SlotPool(1, slot_bytes(opened.banks.values())).view(0)
+    offsets, _ = ExpertStore(opened.banks, io).read(12, 895, slot)
+    assert [slot[at : at + len(data)].tobytes() == data for at, data in zip(offsets, written, strict=True)] == [
+        True
+    ] * 6
+
+
+def test_k3_is_refused_before_any_weight_is_loaded(k3):
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    with pytest.raises(mlx_kimi.DoesNotFitError, match=r"needs 3\d\.\d GB .* budget is 16\.0 GB"):
+        mlx_kimi.load(k3, budget="16GB")
+    assert mx.get_peak_memory() - before < 2**20
+
+
+def test_a_trunk_beyond_4_gib(scratch_copy, load):
+    folder = scratch_copy("k3-vq3r")
+    wanted, trunk, shift = logits(load(folder)[0], IDS), folder / "trunk.bin", 2**32 + 1
+    data = trunk.read_bytes()
+    trunk.write_bytes(b"")
+    patch_bytes(trunk, shift, data)
+
+    def move(manifest):
+        for entry in manifest["trunk"]:
+            entry.update({key: entry[key] + shift for key in ("off", "scale_off") if key in entry})
+
+    edit_json(folder / "manifest.json", move)
+    assert np.array_equal(logits(load(folder)[0], IDS), wanted)
+
+
+def test_a_large_pool_costs_nothing_until_it_is_filled():
+    before = memory.held()
+    pool = SlotPool(300, 2**24)
+    assert len(pool) == 300 and memory.held() - before < 2**26
