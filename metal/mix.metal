@@ -16,7 +16,7 @@ for (ulong j = 0; j <= count; j++) {
   for (uint i = 0; i < EACH; i++) {
     const uint c = 256 * i + t;
     values[i] = c < WIDTH ? candidate[c] : 0.0f;
-    product += c < WIDTH ? values[i] * query[c] : 0.0f;
+    product += c < WIDTH ? values[i] * norm[c] * proj[c] : 0.0f;
     squares += values[i] * values[i];
   }
   const float2 both = group_sums(product, squares, shared, t, 256);

@@ -13,6 +13,7 @@ from mlx_kimi.checkpoint import Checkpoint, hub
 from mlx_kimi.errors import CheckpointError, DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, ExpertStore
 from mlx_kimi.kernels.check import self_check
+from mlx_kimi.kernels.tuning import choose_design
 from mlx_kimi.memplan import Machine, Options, Plan, make_plan
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.memplan.plan import BUFFER_CACHE
@@ -63,11 +64,10 @@ def load(
     memory.trim()
     plan = make_plan(blueprint.demands(), Machine.probe(chosen.backend), options)
     _enforce(plan)
-    self_check(
-        chosen,
-        blueprint.matrix_encodings(plan.trunk_bits),
-        list({bank.form for bank in store.banks.values()}),
-    )
+    forms = list({bank.form for bank in store.banks.values()})
+    if forms:
+        choose_design(chosen, forms[0], plan.demands.top_k)
+    self_check(chosen, blueprint.matrix_encodings(plan.trunk_bits), forms)
     cache = ExpertCache(store, plan.slots)
     try:
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))

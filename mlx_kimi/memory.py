@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import psutil
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-_SMALL = 1 << 18  # below this, copying from NumPy beats a trip through MLX's scheduler
+_SMALL = 1 << 19  # below this, copying from NumPy beats a trip through MLX's scheduler
 _MADV_HUGEPAGE = 14
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
 
@@ -33,18 +34,17 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every
     page. Loading from a stream that writes nothing is the one way to have MLX only allocate.
     """
-    kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
-    blank = np.broadcast_to(np.zeros((), kind), shape)
-    if blank.nbytes < _SMALL:
+    kind, size = "<f4" if dtype == mx.float32 else f"<u{dtype.size}", math.prod(shape) * dtype.size
+    if size < _SMALL:
         array = mx.array(np.empty(shape, kind))
     else:
         stream = _Unwritten()
-        np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": blank.shape})
+        np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": tuple(shape)})
         stream.seek(0)
         array = mx.load(stream, format="npy")  # type: ignore[assignment]
         if sys.platform == "linux":  # huge pages fill ten times as fast, and miss the TLB less
             start = address(raw(array))
-            libc.madvise(start - start % mmap.PAGESIZE, blank.nbytes, _MADV_HUGEPAGE)
+            libc.madvise(start - start % mmap.PAGESIZE, size, _MADV_HUGEPAGE)
     if array.dtype != dtype:
         array = array.view(dtype)
         mx.eval(array)
@@ -69,7 +69,10 @@ def from_bytes(data: np.ndarray, dtype: mx.Dtype, shape: Sequence[int]) -> mx.ar
 
 
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # five times as fast, where it works
+    except (TypeError, ValueError):
+        return array.ctypes.data
 
 
 def _mac_usage() -> Sequence[int]:

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import shutil
+from pathlib import Path
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or M5 chips round MLX's float32 products to 11 bits
 
@@ -14,6 +15,13 @@ import mlx_kimi
 from mlx_kimi.kernels import native
 
 ON_A_MAC = mx.metal.is_available()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_user_cache(tmp_path_factory):
+    """Keeps our cache files out of the user's, and the Hub's cache where it is."""
+    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

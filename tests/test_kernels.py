@@ -1,5 +1,7 @@
 """Each fast form against its plain form, and the self-check."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from support import IDS, TOLERANCE, error, logits
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
-from mlx_kimi.kernels import check, kda, native
+from mlx_kimi.kernels import check, kda, native, tuning
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.quants import VQ, Affine, Dense, Mxfp4
 
@@ -40,24 +42,28 @@ def named(encoding):
     return encoding.name
 
 
-@pytest.fixture(params=[*native.VARIANTS, "metal"])
+@pytest.fixture(params=[*native.VARIANTS, "metal-codebook", "metal-table"])
 def fast(request):
-    if request.param == "metal":
+    if request.param.startswith("metal"):
         request.getfixturevalue("metal")
-        return kernels.metal_kernels()
+        return replace(kernels.metal_kernels(), experts=tuning.DESIGNS[request.param.removeprefix("metal-")])
     if request.param not in native.variants():
         pytest.skip(f"no {request.param} here")
     return kernels.cpu_kernels(request.param)
 
 
+def deviation(fast, operation, arguments):
+    return check.error(getattr(fast, operation), kernels.OPERATIONS[operation].plain, arguments)
+
+
 def difference(fast, operation, *arguments):
-    return check.error(fast, operation, lambda: arguments)
+    return deviation(fast, operation, lambda: arguments)
 
 
 def test_every_case_of_the_self_check(fast):
     forms = [ExpertForm(0, 0, encoding, encoding) for encoding in EXPERTS]
     for operation, description, arguments in Samples().cases(TRUNK, forms):
-        assert check.error(fast, operation, arguments) <= BOUND, (operation, description)
+        assert deviation(fast, operation, arguments) <= BOUND, (operation, description)
 
 
 @pytest.mark.parametrize("encoding", [*TRUNK, VQ(), VQ(4, 64, 6)], ids=named)
@@ -74,16 +80,16 @@ def test_products_with_tails(fast, encoding):
 @pytest.mark.parametrize("encoding", EXPERTS, ids=named)
 def test_experts_with_tails(fast, encoding):
     form = ExpertForm(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding, encoding)
-    counts = [1, 2, 3, 4, 5, 16, 17]
+    counts = [1, 2, 3, 4, 8, 9, 16, 17]
     for routes in (np.array([[2, 0, 1]]), np.arange(len(counts)).repeat(counts)[:, None]):
-        assert check.error(fast, "experts", Samples().experts(form, Activation(), routes)) <= BOUND
+        assert deviation(fast, "experts", Samples().experts(form, Activation(), routes)) <= BOUND
 
 
 @pytest.mark.parametrize("encoding", [VQ(), Mxfp4()], ids=named)
 def test_experts_beyond_4_gib(fast, encoding):
     routes = np.array([[0, min(token, 1) + 1] for token in range(17)])
     arguments = Samples().experts(ExpertForm(128, 64, encoding, encoding), SITU, routes, skip=2**32 + 4096)
-    assert check.error(fast, "experts", arguments) <= BOUND
+    assert deviation(fast, "experts", arguments) <= BOUND
 
 
 def test_an_experts_bits_do_not_depend_on_its_company(fast):

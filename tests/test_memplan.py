@@ -28,6 +28,7 @@ DEMANDS = Demands(
     expert_bytes=10 * MiB,
     slot_bytes=10 * MiB,
     expert_matrix=10**6,
+    head_weights=0,
     disk_bytes=90 * GB,
 )
 MACHINE = Machine(ram=64 * GiB, safe_budget=48 * GiB, held=100 * MiB, backend="cpu")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import emulator
 import mlx.core as mx
@@ -12,32 +13,33 @@ from support import IDS, TOLERANCE, error, logits
 
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.kernels import check, gpu
+from mlx_kimi.kernels import check, experts, gpu, tuning
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.quants import VQ, Mxfp4
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="faulty kernels are not run on a real GPU")
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SOURCES = {path.name: path.read_text() for path in gpu.SOURCES.iterdir() if path.suffix in (".metal", ".h")}
-USED_BY = {"kda.metal": "kda", "mix.metal": "mix", "common.h": "mix", "activate.metal": "activate"}
+USED_BY = {"kda.metal": "kda", "mix.metal": "mix", "common.h": "mix", "activate.metal": "activate", "route.metal": "route"}
 
 
 @pytest.fixture
 def plant(metal, tmp_path, monkeypatch):
-    def replace(file, old, new, occurrence=0):
+    def edit(file, old, new, occurrence=0):
         pieces = SOURCES[file].split(old)
         assert len(pieces) > occurrence + 1
         monkeypatch.setattr(gpu, "SOURCES", shutil.copytree(gpu.SOURCES, tmp_path / "metal"))
         (gpu.SOURCES / file).write_text(old.join(pieces[: occurrence + 1]) + new + old.join(pieces[occurrence + 1 :]))
         gpu.compiled.cache_clear()
 
-    return replace
+    return edit
 
 
 def first_fault(file):
     forms = [ExpertForm(0, 0, encoding, encoding) for encoding in (VQ(), Mxfp4())]
     cases = (case for case in Samples().cases([], forms) if case[0] == USED_BY.get(file, "experts"))
-    faults = (check.fault(kernels.metal_kernels(), operation, arguments) for operation, _, arguments in cases)
+    fast = replace(kernels.metal_kernels(), experts=tuning.DESIGNS["table" if file == "vq_lookup.metal" else "codebook"])
+    faults = (check.fault(getattr(fast, op), kernels.OPERATIONS[op].plain, arguments) for op, _, arguments in cases)
     return next(filter(None, faults), None)
 
 
@@ -62,6 +64,8 @@ def test_each_barrier_is_needed(file, which, plant):
         ("decode_mxfp4.h", "octet / 4", "octet / 4 + 1", "disagrees"),
         ("unpack.metal", "r < 4 &&", "r < 3 &&", "disagrees"),
         ("kda.metal", "window[which][j + 1]", "window[which][j + 2]", "bounds"),
+        ("vq_lookup.metal", "end - first, 8u", "end - first, 7u", "disagrees"),
+        ("route.metal", "if (rank < TOP_K)", "if (rank <= TOP_K)", "bounds"),
         ("mix.metal", "j <= count", "j < count", "disagrees"),
         ("activate.metal", "column < width", "column <= width", "bounds|order"),
     ],
@@ -74,8 +78,8 @@ def test_planted_fault(file, old, new, symptom, plant):
 def test_a_32_bit_slot_offset(plant):
     plant("common.h", "(pool) + (offsets)[0]", "(pool) + uint((offsets)[0])")
     near, far = (Samples().experts(ExpertForm(64, 64, VQ(), VQ()), SITU, np.array([[0]]), skip) for skip in (0, 2**32))
-    assert check.fault(kernels.metal_kernels(), "experts", near) is None
-    assert "disagrees" in check.fault(kernels.metal_kernels(), "experts", far)
+    assert check.fault(experts.metal, experts.plain, near) is None
+    assert "disagrees" in check.fault(experts.metal, experts.plain, far)
 
 
 @pytest.mark.parametrize(("new", "symptom"), [("s[i] *= 1.0f", "disagrees"), ("s[i] *= nothing", "failed")])

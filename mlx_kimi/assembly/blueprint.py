@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -68,7 +68,7 @@ class Blueprint(ABC):
     def read_small(self, name: str, tensor: Tensor) -> mx.array:
         return trunk.read_array(tensor)
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
         return next(
             p.shape[0] for p in self._parameters if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
@@ -83,6 +83,7 @@ class Blueprint(ABC):
         stored = [*self.checkpoint.trunk.values(), *self.checkpoint.vision.values()]
         codebooks = sum(book.size for bank in banks for book in bank.codebooks)
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
+        paths = {bank.record(0).reads[0].path for bank in banks}
         return Demands(
             weights=(*weights, Weight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
             **self.usage()._asdict(),
@@ -92,6 +93,8 @@ class Blueprint(ABC):
             expert_bytes=max((bank.extent()[0] for bank in banks), default=0),
             slot_bytes=slot_bytes(banks),
             expert_matrix=max((bank.form.width * bank.form.inner for bank in banks), default=0),
+            head_weights=max((w.rows * w.cols for w in weights if w.rows == self.vocab_size), default=0),
+            expert_files={path: files.size_of(path) for path in paths if path.is_file()},
             disk_bytes=sum(e.size for t in stored for e in t.extents) + sum(b.count * b.extent()[0] for b in banks),
         )
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -78,14 +78,16 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return value
 
 
-def open_file(path: Path) -> int:
-    """A read-only descriptor. On macOS it bypasses the file cache, which would compete with our own."""
-    descriptor = os.open(path, os.O_RDONLY)
+def bypass_mac_cache(descriptor: int) -> None:
+    """macOS's file cache would compete with our own for memory."""
     if sys.platform == "darwin":
-        try:  # noqa: SIM105
+        with suppress(OSError):  # this filesystem has cached reads only
             fcntl.fcntl(descriptor, _F_NOCACHE, 1)
-        except OSError:
-            pass  # this filesystem has cached reads only
+
+
+def open_file(path: Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY)
+    bypass_mac_cache(descriptor)
     return descriptor
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.experts.lookahead import Lookahead
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.readers import Read, Readers
@@ -33,9 +34,11 @@ Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
 class ExpertCache:
     def __init__(self, store: ExpertStore, slots: int) -> None:
         self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
+        self._expert_count = sum(bank.count for bank in store.banks.values())
         self.observers: list[Observer] = []
         self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
         self._policy = Policy(slots, list(store.banks), max((bank.count for bank in store.banks.values()), default=0))
+        self._lookahead = Lookahead(list(store.banks))
         self._readers = Readers(store)
         self._stop_readers = weakref.finalize(self, self._readers.close)
         # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
@@ -58,6 +61,11 @@ class ExpertCache:
         self._window = READ_AHEAD
         self._unsound = False
 
+    @property
+    def wants_guesses(self) -> bool:
+        """Not once every expert is in the cache."""
+        return len(self._contents) < self._expert_count
+
     @contextmanager
     def one_pass(self) -> Iterator[None]:
         """Whatever ends a pass, at whatever line, the cache is sound for the next."""
@@ -72,16 +80,17 @@ class ExpertCache:
             raise
         self._unsound = False
 
-    def request(self, layer: int, routes: np.ndarray, guesses: Sequence[Key] = ()) -> None:
-        """Starts reading what a layer's routes [tokens, top_k] need, then `guesses` at what will be needed next."""
+    def request(self, layer: int, routes: np.ndarray, guess: Sequence[int] = ()) -> None:
+        """Starts reading what a layer's routes [tokens, top_k] need, then some of a `guess` at the next's."""
         self._release()
         self._collect(wait=False)
         for observer in self.observers:
             observer(layer, routes)
         self._policy.observe(layer, routes)
         self._window = max(READ_AHEAD, routes.shape[1]) if len(routes) == 1 else READ_AHEAD
-        for expert in np.unique(routes).tolist():
-            key = layer, expert
+        needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist()))]
+        self._lookahead.score(needed)
+        for key in needed:
             if key not in self._policy.slot_of:
                 self._unread.append(key)
                 self.stats.missed += 1
@@ -98,9 +107,8 @@ class ExpertCache:
         for key, read in self._reading.items():
             read.wanted = key in self._awaited
         self._read_more()
-        self._guessed = set(
-            self._start([] if self._unread else [key for key in guesses if key not in self._policy.slot_of])
-        )
+        guesses = self._lookahead.worth_reading(layer, guess, self._policy.slot_of)
+        self._guessed = set(self._start([] if self._unread else guesses))
 
     def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
         """The requested experts, as (expert, segment, offsets of its parts). See `read_by`."""

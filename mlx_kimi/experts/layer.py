@@ -1,7 +1,5 @@
 """One layer's routed experts, as a module that holds no weights."""
 
-from collections.abc import Sequence
-
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -9,7 +7,6 @@ import numpy as np
 from mlx_kimi import memory
 from mlx_kimi.config import Activation
 from mlx_kimi.experts.cache import ExpertCache
-from mlx_kimi.experts.policy import Key
 from mlx_kimi.kernels import Kernels, experts
 
 
@@ -37,8 +34,13 @@ class StreamedExperts(nn.Module):
         self.request(chosen)
         return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
 
-    def request(self, routes: np.ndarray, guesses: Sequence[Key] = ()) -> None:
-        self._cache.request(self.layer, routes, guesses)
+    @property
+    def wants_guesses(self) -> bool:
+        return self._cache.wants_guesses
+
+    def request(self, routes: np.ndarray, guess: mx.array | None = None) -> None:
+        """`guess` is at the next layer's choice for one token, [1, top_k], best first."""
+        self._cache.request(self.layer, routes, [] if guess is None else np.array(guess)[0].astype(int).tolist())
 
     def outputs(self, x: mx.array, routes: np.ndarray) -> mx.array:
         """Float32 [tokens · top_k, width]. Each output has its own row, so the order of arrival changes nothing."""

@@ -49,8 +49,8 @@ class Policy:
 
     def claim(self, keys: Sequence[Key]) -> list[int]:
         """Pinned slots for as many of `keys` as can have one, in their order."""
-        count = min(len(keys), len(self.pinned) - int(np.count_nonzero(self.pinned)))
-        if count <= 0:
+        count = len(keys) and min(len(keys), len(self.pinned) - int(np.count_nonzero(self.pinned)))
+        if count == 0:
             return []
         wait = ((self._held_turn - self._turn - 1) % len(self._turns) + 1) / len(self._turns)  # in tokens
         worth = self._likelihood[self._held_turn, self._held_expert] / (wait + 0.5)

@@ -7,43 +7,17 @@ does not cover to `plain`.
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 
 import mlx.core as mx
 
 from mlx_kimi.errors import InputError, UnsupportedError
-from mlx_kimi.kernels import (
-    activate,
-    attention,
-    experts,
-    kda,
-    latent_attention,
-    linear,
-    mix,
-    native,
-    per_head,
-    rms_norm,
-    unpack,
-)
+from mlx_kimi.kernels import native
 
 BACKENDS = ("auto", "metal", "cpu", "ops")
-OPERATIONS: dict[str, ModuleType] = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (
-        activate,
-        attention,
-        experts,
-        kda,
-        latent_attention,
-        linear,
-        mix,
-        per_head,
-        rms_norm,
-        unpack,
-    )
-}
 
 
 @dataclass(eq=False, repr=False)
@@ -52,7 +26,9 @@ class Kernels:
 
     backend: str
     activate: Callable[..., mx.array]
+    add: Callable[..., mx.array]
     attention: Callable[..., mx.array]
+    combine: Callable[..., mx.array]
     experts: Callable[..., mx.array]
     kda: Callable[..., tuple[mx.array, mx.array, mx.array]]
     latent_attention: Callable[..., tuple[mx.array, mx.array]]
@@ -60,7 +36,11 @@ class Kernels:
     mix: Callable[..., mx.array]
     per_head: Callable[..., mx.array]
     rms_norm: Callable[..., mx.array]
+    route: Callable[..., tuple[mx.array, mx.array]]
     unpack: Callable[..., mx.array]
+
+
+OPERATIONS: dict[str, ModuleType] = {field.name: import_module(f"{__name__}.{field.name}") for field in fields(Kernels)[1:]}
 
 
 def plain_kernels() -> Kernels:

@@ -17,20 +17,23 @@ from mlx_kimi.quants import Encoding
 TOLERANCE = 5e-3
 
 
-def _run(form: Callable[..., Any], arguments: Arguments) -> list[np.ndarray]:
+Form = Callable[..., Any]
+
+
+def _run(form: Form, arguments: Arguments) -> list[np.ndarray]:
     results = form(*arguments())
     return [np.array(array.astype(mx.float32)) for array in (results if isinstance(results, tuple) else [results])]
 
 
-def error(kernels: Kernels, operation: str, arguments: Arguments) -> float:
+def error(form: Form, plain: Form, arguments: Arguments) -> float:
     """The largest difference from the plain form, relative to its largest value. NaN if there is one."""
-    got, wanted = _run(getattr(kernels, operation), arguments), _run(OPERATIONS[operation].plain, arguments)
-    return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, wanted, strict=True)]))
+    pairs = zip(_run(form, arguments), _run(plain, arguments), strict=True)
+    return float(np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs]))
 
 
-def fault(kernels: Kernels, operation: str, arguments: Arguments) -> str | None:
+def fault(form: Form, plain: Form, arguments: Arguments) -> str | None:
     try:
-        difference = error(kernels, operation, arguments)
+        difference = error(form, plain, arguments)
     except Exception as failure:  # whatever a compiler or a driver raises
         return f"failed ({' '.join(str(failure).split())[:300]})"
     return None if difference <= TOLERANCE else f"disagrees with its plain form (relative error {difference:.1e})"
@@ -39,8 +42,8 @@ def fault(kernels: Kernels, operation: str, arguments: Arguments) -> str | None:
 def self_check(kernels: Kernels, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]) -> None:
     """Replaces each form that fails on such weights by the plain one, with a warning."""
     for operation, description, arguments in Samples().cases(trunk, forms):
-        plain = OPERATIONS[operation].plain
-        if getattr(kernels, operation) is not plain and (problem := fault(kernels, operation, arguments)):
+        form, plain = getattr(kernels, operation), OPERATIONS[operation].plain
+        if form is not plain and (problem := fault(form, plain, arguments)):
             setattr(kernels, operation, plain)
             name = f"{operation} ({description})" if description else operation
             warnings.warn(

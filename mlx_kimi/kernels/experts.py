@@ -20,7 +20,7 @@ from mlx_kimi.kernels import activate, gpu, linear, native
 from mlx_kimi.quants import VQ, Matrix
 
 _FEW_ON_METAL = 16  # rows of an expert; with more, it is unpacked for a matrix product
-_FEW_FOR_TABLES = 3  # rows of a VQ expert that the CPU takes one at a time
+_FEW_FOR_TABLES = 8  # rows of a VQ expert that the CPU takes one at a time
 _VECTORS_A_CALL = 64
 
 
@@ -96,7 +96,7 @@ def cpu(
         linear.multiply(library, forms[2], parts(job, 2), activated(both), y)
         results[job.rows] = y
 
-    few = _FEW_FOR_TABLES if isinstance(form.down, VQ) and library.variant == "avx512" else 1
+    few = _FEW_FOR_TABLES if form.down == VQ() and library.variant == "avx512" else 1
     vectors = [(job, row) for job in jobs if len(job.rows) <= few for row in job.rows]
     for start in range(0, len(vectors), _VECTORS_A_CALL):
         one_by_one(vectors[start : start + _VECTORS_A_CALL])
@@ -106,7 +106,8 @@ def cpu(
     return out
 
 
-def metal(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
+def metal(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool = False) -> mx.array:
+    """`tables` selects the second design for one token's VQ3R experts."""
     shapes, books, top_k = layer.form.matrices, layer.codebooks, len(out) // len(x)
     if layer.form.width % 8 or layer.form.inner % 8:
         return plain(out, x, layer, pools, jobs)
@@ -114,7 +115,13 @@ def metal(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], j
     def product(inputs: mx.array, job: Job, which: int) -> mx.array:
         return inputs @ gpu.unpack(shapes[which], pools[job.pool], job.offsets[which], books[which]).T
 
-    if few := [job for job in jobs if len(job.rows) <= _FEW_ON_METAL]:
+    if tables and len(x) == 1 and layer.form.gate_up == layer.form.down == VQ():
+        gates_and_ups = [(job.pool, job.offsets[which : which + 1], [0]) for which in (0, 1) for job in jobs]
+        gate, up = mx.split(gpu.vq_lookup(x, shapes[0], pools, books[:2], gates_and_ups), 2)
+        downs = [(job.pool, job.offsets[2:], [i]) for i, job in enumerate(jobs)]
+        y = gpu.vq_lookup(activate.metal(gate, up, layer.activation), shapes[2], pools, books[2:], downs)
+        out[mx.array(np.concatenate([job.rows for job in jobs]))] = y
+    elif few := [job for job in jobs if len(job.rows) <= _FEW_ON_METAL]:
         tokens, ends = (
             1 if len(x) == 1 else gpu.JOB_TOKENS,
             np.cumsum([len(job.rows) for job in few]).tolist(),

@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"  # a wheel, or a clone
 
 Defines = Mapping[str, int | float]
+MatrixJob = tuple[int, Sequence[Sequence[int]], Sequence[int]]  # pool, offsets of each matrix's parts, rows of x
 
 
 def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[str, Defines]:
@@ -84,12 +85,16 @@ def codebook_input(codebook: mx.array | None) -> mx.array:
     return mx.array(np.zeros(8, np.float16)) if codebook is None else codebook
 
 
-def pool_inputs(pools: Sequence[mx.array]) -> dict[str, mx.array]:
-    return {f"pool{i}": pools[min(i, len(pools) - 1)] for i in range(POOLS)}
+def _product_inputs(
+    x: mx.array, table: mx.array, pools: Sequence[mx.array], codebooks: Sequence[mx.array | None]
+) -> dict[str, mx.array]:
+    books = {"book0": codebook_input(codebooks[0]), "book1": codebook_input(codebooks[-1])}
+    bound = {f"pool{i}": pools[min(i, len(pools) - 1)] for i in range(POOLS)}
+    return {"x": x.astype(mx.float32), "jobs": table, **books, **bound}
 
 
-def job_table(jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]], tokens: int) -> tuple[mx.array, int]:
-    """matvec.metal's `jobs`, from (pool, offsets of each matrix's parts, rows of x), and the rows of its result."""
+def job_table(jobs: Sequence[MatrixJob], tokens: int) -> tuple[mx.array, int]:
+    """matvec.metal's `jobs`, and the rows of its result."""
     table, written = [], 0
     for pool, matrices, rows in jobs:
         offsets = [offset for parts in (matrices[0], matrices[-1]) for offset in (*parts, 0, 0)[:3]]
@@ -105,7 +110,7 @@ def matvec(
     shape: tuple[Encoding, int, int],
     pools: Sequence[mx.array],
     codebooks: Sequence[mx.array | None],
-    jobs: Sequence[tuple[int, Sequence[Sequence[int]], Sequence[int]]],
+    jobs: Sequence[MatrixJob],
     tokens: int,
     caps: tuple[float, float] = (0.0, 0.0),
 ) -> mx.array:
@@ -119,10 +124,25 @@ def matvec(
         "GATE_CAP": caps[0],
         "UP_CAP": caps[1],
     }
-    books = {"book0": codebook_input(codebooks[0]), "book1": codebook_input(codebooks[-1])}
-    inputs = {"x": x.astype(mx.float32), "jobs": table, **books, **pool_inputs(pools)}
+    inputs = _product_inputs(x, table, pools, codebooks)
     tiles = -(-shape[1] // (64 if isinstance(shape[0], VQ) else 32))
     return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[0]
+
+
+def vq_lookup(
+    x: mx.array,
+    shape: tuple[Encoding, int, int],
+    pools: Sequence[mx.array],
+    codebooks: Sequence[mx.array | None],
+    jobs: Sequence[MatrixJob],
+) -> mx.array:
+    """As `matvec`, for VQ3R jobs of one row and one matrix. With two codebooks, each serves half of the jobs."""
+    header, defines = decoder(*shape)
+    table, count = job_table(jobs, 1)
+    splits, inputs = 4, _product_inputs(x, table, pools, codebooks)  # split, so that a large GPU has enough groups
+    grid = (splits * -(-shape[1] // (4 * THREADS)), count)
+    (y,) = launch("vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=[header])
+    return y.sum(axis=0)
 
 
 def unpack(

@@ -1,6 +1,6 @@
 """The attention-residual average of `saved` [count, tokens, width] and `current` [tokens, width].
 
-A candidate's score is `query` · RMS(candidate). The softmax of the scores weights the raw candidates.
+A candidate's score is proj · RMS(candidate; norm). The softmax of the scores weights the raw candidates.
 """
 
 import mlx.core as mx
@@ -8,21 +8,21 @@ import mlx.core as mx
 from mlx_kimi.kernels import gpu, native
 
 
-def plain(saved: mx.array, current: mx.array, query: mx.array, eps: float) -> mx.array:
+def plain(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
     candidates = mx.concatenate([saved, current[None]]).astype(mx.float32)
-    scores = mx.fast.rms_norm(candidates, query, eps).sum(axis=-1, keepdims=True)
+    scores = (mx.fast.rms_norm(candidates, norm, eps) * proj).sum(axis=-1, keepdims=True)
     return (mx.softmax(scores, axis=0) * candidates).sum(axis=0).astype(current.dtype)
 
 
-def cpu(library: native.Library, saved: mx.array, current: mx.array, query: mx.array, eps: float) -> mx.array:
+def cpu(library: native.Library, saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
     y, into = native.output(*current.shape)
-    arrays = native.floats(saved), len(saved), native.floats(current), native.floats(query)
+    arrays = native.floats(saved), len(saved), native.floats(current), native.floats(norm) * native.floats(proj)
     library.call("mix", *arrays, *current.shape, eps, into)
     return native.as_type(y, current.dtype)
 
 
-def metal(saved: mx.array, current: mx.array, query: mx.array, eps: float) -> mx.array:
+def metal(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
     tokens, width = current.shape
-    inputs = {"saved": saved.astype(mx.float32), "current": current.astype(mx.float32), "query": query}
+    inputs = {"saved": saved.astype(mx.float32), "current": current.astype(mx.float32), "norm": norm, "proj": proj}
     (y,) = gpu.launch("mix", {"WIDTH": width, "EPS": eps}, inputs, {"y": current.shape}, (tokens, 1))
     return y.astype(current.dtype)

@@ -13,6 +13,7 @@ from mlx_kimi.kernels import experts, kda
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Matrix, Part
 from mlx_kimi.units import round_up
 
+_MOST_DRAWN = 262_139  # a prime, so that no two rows are alike
 SITU = Activation(4.0, 25.0)
 Arguments = Callable[[], tuple[Any, ...]]  # made anew for each call, since `experts` writes into its first
 
@@ -25,6 +26,15 @@ class Samples:
         return mx.array(self.random.standard_normal(shape, np.float32))
 
     def _part(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
+        """A large part repeats itself, since it is only there to be timed."""
+        array = memory.allocate(part.shape, part.dtype)
+        count, data = min(array.size, _MOST_DRAWN), memory.raw(array)
+        drawn = memory.raw(self._draw(encoding, index, Part(part.dtype, (count,)), cols))
+        for start in range(0, len(data), len(drawn)):
+            data[start : start + len(drawn)] = drawn[: len(data) - start]
+        return array
+
+    def _draw(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
         """Sized so that a product is about as large as its input."""
         if index == 0 and not isinstance(encoding, Dense):
             return memory.from_bytes(np.frombuffer(self.random.bytes(part.nbytes), np.uint8), *part)
@@ -85,7 +95,7 @@ class Samples:
             yield case("per_head", encoding.name, normal(2, 2, 128), matrix, range(3, 19), False)
             yield case("per_head", encoding.name, normal(2, 2, 16), matrix, range(16), True)
         for form in forms:
-            small = ExpertForm(128, 128, form.gate_up, form.down)
+            small = ExpertForm(384, 128, form.gate_up, form.down)
             for routes in (np.array([[1, 0]]), np.array([[0, min(token, 2) + 1] for token in range(17)])):
                 yield "experts", form.down.name, self.experts(small, SITU, routes)
         for tokens, lower_bound in ((1, -5.0), (3, None)):
@@ -93,6 +103,9 @@ class Samples:
         for activation in (SITU, Activation()):
             yield case("activate", "", 8 * normal(2, 300), 8 * normal(2, 300), activation)
         yield case("rms_norm", "", normal(2, 300), normal(300), 1e-5)
-        yield case("mix", "", normal(2, 3, 300), normal(3, 300), normal(300) / 16, 1e-5)
+        yield case("mix", "", normal(2, 3, 300), normal(3, 300), normal(300), normal(1, 300) / 16, 1e-5)
+        yield case("add", "", normal(2, 300), normal(2, 300))
+        yield case("combine", "", normal(6, 300), normal(2, 3))
+        yield case("route", "", normal(2, 300), normal(300) / 8, 5, True, 2.5)
         yield case("attention", "", normal(1, 4, 3, 32), normal(1, 2, 140, 32), normal(1, 2, 140, 32), 0.2, "causal")
         yield case("latent_attention", "", normal(3, 2, 96), normal(140, 96), 80, 138, 0.1)

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from mlx_kimi.quants import Affine, Encoding
@@ -44,7 +45,19 @@ class Demands:
     expert_bytes: int
     slot_bytes: int
     expert_matrix: int  # weights in one of an expert's matrices
+    head_weights: int  # which a prompt needs for its last token only
     disk_bytes: int
+    expert_files: dict[Path, int] = field(default_factory=dict)  # and their sizes; none if they are not here
+
+    @property
+    def token_expert_bytes(self) -> int:
+        return self.layers * self.top_k * self.expert_bytes
+
+    @cached_property
+    def prompt_flops(self) -> int:
+        """Of one token's matrix products."""
+        trunk = sum(count * w.rows * w.cols for w, count in self._distinct.items() if w.least_bits)
+        return 2 * (trunk - self.head_weights + 3 * self.layers * self.top_k * self.expert_matrix)
 
     @cached_property
     def _distinct(self) -> Mapping[Weight, int]:

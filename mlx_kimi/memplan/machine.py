@@ -6,6 +6,14 @@ import mlx.core as mx
 import psutil
 
 from mlx_kimi import memory
+from mlx_kimi.kernels import native
+
+
+def processor_name() -> str:
+    name = str(mx.device_info().get("device_name", "unknown"))
+    if mx.metal.is_available():
+        return name
+    return f"{name} ({psutil.cpu_count()} cores{''.join(f', {variant}' for variant in native.variants()[:1])})"
 
 
 @dataclass(frozen=True)

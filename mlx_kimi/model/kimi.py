@@ -3,6 +3,8 @@
 Activations are [tokens, width], with no batch axis.
 """
 
+from itertools import pairwise
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -38,13 +40,13 @@ class Layer(nn.Module):
         else:
             self.mlp = FeedForward(width, config.intermediate_size, config.activation, kernels)
 
-    def __call__(self, stream: Residuals, cache: Cache) -> None:
+    def __call__(self, stream: Residuals, cache: Cache, next_moe: MoE | None) -> None:
         x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj)
         if self.starts_block:
             stream.start_block()
         stream.add(self.self_attn(self.input_layernorm(x), cache))
         x = self.post_attention_layernorm(stream.read(self.mlp_res_norm, self.mlp_res_proj))
-        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x))
+        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
 
 
 class Stack(nn.Module):
@@ -58,8 +60,9 @@ class Stack(nn.Module):
 
     def __call__(self, ids: mx.array, cache: list[Cache]) -> mx.array:
         stream = Residuals(self.embed_tokens(ids), self.config.rms_norm_eps, self.kernels)
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
-            layer(stream, layer_cache)
+        next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
+        for index, layer in enumerate(self.layers):
+            layer(stream, cache[index], next_moe.get(index))
         return self.norm(stream.read(self.output_attn_res_norm, self.output_attn_res_proj))
 
 

@@ -23,20 +23,16 @@ class Router(Linear):
         self.e_score_correction_bias = mx.zeros(config.num_experts)
 
     def choose(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        """Experts and their weights, [tokens, K], best first. The bias chooses but does not weigh."""
-        config = self.config
-        scores = mx.sigmoid(self(x.astype(mx.float32)))
-        chosen = mx.argsort(-self.e_score_correction_bias - scores, axis=-1)[:, : config.num_experts_per_token]
-        weights = mx.take_along_axis(scores, chosen, axis=-1)
-        if config.moe_renormalize and config.num_experts_per_token > 1:
-            weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
-        return chosen, weights * config.routed_scaling_factor
+        """Experts and their weights, [tokens, K], best first."""
+        top_k, factor = self.config.num_experts_per_token, self.config.routed_scaling_factor
+        renormalize = self.config.moe_renormalize and top_k > 1
+        return self.kernels.route(self(x.astype(mx.float32)), self.e_score_correction_bias, top_k, renormalize, factor)
 
 
 class MoE(nn.Module):
     def __init__(self, config: KimiConfig, layer: int, kernels: Kernels) -> None:
         super().__init__()
-        self.config = config
+        self.kernels = kernels
         width, latent, inner = config.hidden_size, config.expert_width, config.moe_intermediate_size
         self.gate = Router(config, kernels)
         self.experts = StreamedExperts(layer, config.num_experts, latent, inner, config.activation, kernels)
@@ -48,18 +44,20 @@ class MoE(nn.Module):
         if config.num_shared_experts:
             self.shared_experts = FeedForward(width, config.num_shared_experts * inner, config.activation, kernels)
 
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, following: "MoE | None") -> mx.array:
         chosen, weights = self.gate.choose(x)
-        routes = np.array(chosen)  # the layer's one wait for the GPU
-        self.experts.request(routes)
+        # Neighbouring layers see much the same input, so the next one's router can guess from this one's.
+        guess = following.gate.choose(x)[0] if following and len(x) == 1 and self.experts.wants_guesses else None
+        mx.eval(chosen, guess)  # the layer's one wait for the GPU
+        routes = np.array(chosen).astype(int)
+        self.experts.request(routes, guess)
 
         # What needs no routed expert is computed while they are read.
         z = self.routed_expert_down_proj(x) if "routed_expert_down_proj" in self else x
         shared = self.shared_experts(x) if "shared_experts" in self else mx.zeros_like(x)
         mx.async_eval(z, shared)
 
-        outputs = self.experts.outputs(z, routes).reshape(*routes.shape, -1)
-        y = (weights[:, None] @ outputs)[:, 0].astype(x.dtype)
+        y = self.kernels.combine(self.experts.outputs(z, routes), weights).astype(x.dtype)
         if "routed_expert_norm" in self:
             y = self.routed_expert_norm(y)
-        return shared + (self.routed_expert_up_proj(y) if "routed_expert_up_proj" in self else y)
+        return self.kernels.add(shared, self.routed_expert_up_proj(y) if "routed_expert_up_proj" in self else y)

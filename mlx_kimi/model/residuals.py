@@ -19,7 +19,7 @@ class Residuals:
         self._eps, self._kernels = eps, kernels
 
     def add(self, update: mx.array) -> None:
-        self._sum = self._sum + update
+        self._sum = self._kernels.add(self._sum, update)
 
     def start_block(self) -> None:
         self._saved = self._sum[None] if self._saved is None else mx.concatenate([self._saved, self._sum[None]])
@@ -28,4 +28,4 @@ class Residuals:
     def read(self, norm: Weight | None, proj: Weight | None) -> mx.array:
         if self._saved is None or norm is None or proj is None:
             return self._sum
-        return self._kernels.mix(self._saved, self._sum, norm.weight * proj.weight[0], self._eps)
+        return self._kernels.mix(self._saved, self._sum, norm.weight, proj.weight, self._eps)

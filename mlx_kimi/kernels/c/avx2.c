@@ -22,11 +22,8 @@ INLINE vf load_bf16(const u8 *p) {
 INLINE vf load_u8(const u8 *p) { return _mm256_cvtepi32_ps(widen_u8(p)); }
 INLINE vf load_powers(const u8 *p) { return (vf)_mm256_slli_epi32(widen_u8(p), 23); }
 
-// Eight codes are `bits` bytes: the first four lie in their low word, the last four in the word at their end.
 INLINE vf load_codes(const u8 *row, long col, long bits) {
-  const u8 *p = row + col / 8 * bits;
-  uint64_t eight = 0;
-  for (int i = 0; i < bits; i++) eight |= (uint64_t)p[i] << 8 * i;
+  uint64_t eight = eight_codes(row + col / 8 * bits, bits);
   __m256i halves = _mm256_setr_m128i(_mm_set1_epi32(eight), _mm_set1_epi32(eight >> 4 * bits));
   __m256i shifts = _mm256_mullo_epi32(_mm256_setr_epi32(0, 1, 2, 3, 0, 1, 2, 3), _mm256_set1_epi32(bits));
   return _mm256_cvtepi32_ps(_mm256_srlv_epi32(halves, shifts) & _mm256_set1_epi32((1 << bits) - 1));

@@ -53,6 +53,13 @@ INLINE uint32_t to_bits(float value) {
   return bits;
 }
 
+// Eight codes of 2 to 6 bits, which are as many bytes.
+INLINE uint64_t eight_codes(const u8 *p, long bits) {
+  uint16_t first, middle, last;  // they overlap where there are fewer than six bytes
+  memcpy(&first, p, 2), memcpy(&middle, p + (bits - 1) / 2, 2), memcpy(&last, p + bits - 2, 2);
+  return first | (uint64_t)middle << 8 * ((bits - 1) / 2) | (uint64_t)last << 8 * (bits - 2);
+}
+
 // One F32, F16 or BF16 number, at any alignment.
 INLINE float number_at(long kind, const u8 *numbers, long index) {
   if (kind == F32) {

@@ -6,7 +6,11 @@
 #define LISTED(decoder) decoder,
 enum Decoder { EACH_DECODER(LISTED) };
 
-enum { SPAN = 32, VQ_BLOCK = 64, CHUNK = 1024 };  // columns: the least that share a scale; those decoded at once
+enum {
+  SPAN = 32,     // the fewest columns that share a scale
+  CHUNK = 4096,  // the most whose scales are widened at once
+  VQ_BLOCK = 64,
+};
 
 static enum Decoder decoder_of(const Form *f) {
   switch (f->kind) {

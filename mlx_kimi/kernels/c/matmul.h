@@ -1,6 +1,10 @@
 // Products of a packed matrix with many tokens. Each weight is decoded once, into a panel that stays in cache.
 
-enum { PANEL_ROWS = LANES > 8 ? 128 : 64, PANEL_STRIDE = CHUNK + 16 };  // the stride spreads rows over cache sets
+enum {
+  PANEL_ROWS = LANES > 8 ? 128 : 64,
+  PANEL_COLS = 1024,
+  PANEL_STRIDE = PANEL_COLS + 16,  // spreads the rows over cache sets
+};
 
 typedef struct {
   Form form;
@@ -15,8 +19,8 @@ typedef struct {
 static void multiply_panel(const Matmul *m, long row, long rows, const float *x, long xs, float *y, long ys) {
   float *panel = scratch(), *inputs = panel + PANEL_ROWS * PANEL_STRIDE;
   for (long t = 0; t < m->tokens; t++) memset(y + t * ys, 0, 4 * rows);
-  for (long col = 0; col < m->form.cols; col += CHUNK) {
-    long count = MIN(CHUNK, m->form.cols - col), whole = CEIL_DIV(count, LANES) * LANES;
+  for (long col = 0; col < m->form.cols; col += PANEL_COLS) {
+    long count = MIN(PANEL_COLS, m->form.cols - col), whole = CEIL_DIV(count, LANES) * LANES;
     for (long r = 0; whole > count && r < PANEL_ROWS + TILE_TOKENS; r++)  // of the inputs too, which follow it
       store(panel + r * PANEL_STRIDE + whole - LANES, (vf){0});
     unpack_tile(m->form, m->parts, row, rows, col, count, panel, PANEL_STRIDE);
@@ -50,8 +54,8 @@ static void per_head_task(const void *job, long head) {
   for (long r = 0; r < m->rows; r += PANEL_ROWS) {
     long rows = MIN(PANEL_ROWS, m->rows - r);
     if (!m->transposed) multiply_panel(m, first + r, rows, x, xs, y + r, ys);
-    for (long col = 0; m->transposed && col < cols; col += CHUNK) {
-      long count = MIN(CHUNK, cols - col);
+    for (long col = 0; m->transposed && col < cols; col += PANEL_COLS) {
+      long count = MIN(PANEL_COLS, cols - col);
       unpack_tile(m->form, m->parts, first + r, rows, col, count, scratch(), count + 16);
       add_blends(x + r, xs, m->tokens, scratch(), count + 16, rows, count, y + col, ys);
     }
@@ -68,8 +72,8 @@ void EXPORT(per_head)(const Form *form, const Parts *parts, const float *x, long
 static void unpack_task(const void *job, long index) {
   const Matmul *m = job;
   long row = index * PANEL_ROWS, rows = MIN(PANEL_ROWS, m->form.rows - row), cols = m->form.cols;
-  for (long col = 0; col < cols; col += CHUNK)
-    unpack_tile(m->form, m->parts, row, rows, col, MIN(CHUNK, cols - col), m->y + row * cols + col, cols);
+  for (long col = 0; col < cols; col += PANEL_COLS)
+    unpack_tile(m->form, m->parts, row, rows, col, MIN(PANEL_COLS, cols - col), m->y + row * cols + col, cols);
 }
 
 // y[rows, cols] = the matrix

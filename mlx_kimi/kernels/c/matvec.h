@@ -1,6 +1,6 @@
 // Products of packed matrices with one vector each. Weights go from memory to the registers and no further.
 
-enum { MATVEC_ROWS = 64 };  // of one task
+enum { MATVEC_ROWS = 128 };  // of one task
 
 typedef struct {
   Form form;

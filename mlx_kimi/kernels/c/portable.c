@@ -16,9 +16,7 @@ INLINE vf load_u8(const u8 *p) { EACH_LANE(p[i]); }
 INLINE vf load_powers(const u8 *p) { EACH_LANE(from_bits((uint32_t)p[i] << 23)); }
 
 INLINE vf load_codes(const u8 *row, long col, long bits) {
-  const u8 *p = row + col / 8 * bits;
-  uint64_t eight = 0;
-  for (int i = 0; i < bits; i++) eight |= (uint64_t)p[i] << 8 * i;
+  uint64_t eight = eight_codes(row + col / 8 * bits, bits);
   EACH_LANE(eight >> (col % 8 + i) * bits & ((1 << bits) - 1));
 }
 

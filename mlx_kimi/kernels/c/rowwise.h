@@ -60,3 +60,22 @@ void EXPORT(mix)(const float *saved, long count, const float *current, const flo
   Rows job = {current, saved, query, y, rows, width, count, eps, 0};
   parallel_for(rows, mix_task, &job);
 }
+
+static void row_sum_task(const void *job, long row) {
+  const Rows r = *(const Rows *)job;
+  const float *x = r.x + row * r.width;
+  vf sums[4] = {0};
+  for (long i = 0; i < r.width; i += 4 * LANES)
+    UNROLL for (int k = 0; k < 4; k++) {
+      if (k * LANES % 16 == 0) __builtin_prefetch(x + i + k * LANES + 512, 0, 2);
+      sums[k] += load(x + i + k * LANES);
+    }
+  float4 parts = sum_each(sums[0], sums[1], sums[2], sums[3]);
+  r.y[row] = parts[0] + parts[1] + parts[2] + parts[3];
+}
+
+// The least that can be done with memory, to measure how fast it is. 64 divides `width`.
+void EXPORT(row_sums)(const float *x, long rows, long width, float *y) {
+  Rows job = {.x = x, .y = y, .width = width};
+  parallel_for(rows, row_sum_task, &job);
+}

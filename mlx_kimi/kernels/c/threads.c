@@ -13,7 +13,8 @@ enum { MOST_WORKERS = 63, SPIN_NANOSECONDS = 400000 };  // a token's jobs come f
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static pthread_t workers[MOST_WORKERS];
-static int worker_count, started;
+static int worker_count, started, avoided_cpu;
+static cpu_set_t cpus;
 static atomic_int stopping;
 
 static void (*current_task)(const void *, long);
@@ -64,7 +65,6 @@ static void wake_workers(void) {
 }
 
 static void start_workers(void) {
-  cpu_set_t cpus;
   int wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : MIN(CPU_COUNT(&cpus) - 1, MOST_WORKERS);
   sigset_t all, before;  // signals are the interpreter's
   sigfillset(&all);
@@ -72,7 +72,16 @@ static void start_workers(void) {
   while (worker_count < wanted && !pthread_create(&workers[worker_count], NULL, worker, (void *)(long)worker_count))
     worker_count++;
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  started = 1;
+  started = 1, avoided_cpu = -1;
+}
+
+// Some schedulers wake a worker on its caller's core, and leave both there at half speed.
+static void keep_workers_off(int cpu) {
+  if (cpu == avoided_cpu || cpu < 0) return;
+  cpu_set_t others = cpus;
+  CPU_CLR(cpu, &others);
+  for (int i = 0; i < worker_count; i++) pthread_setaffinity_np(workers[i], sizeof others, &others);
+  avoided_cpu = cpu;
 }
 
 void parallel_for(long count, void (*task)(const void *, long), const void *job) {
@@ -81,6 +90,7 @@ void parallel_for(long count, void (*task)(const void *, long), const void *job)
     task(job, 0);
   } else {
     if (!started) start_workers();
+    keep_workers_off(sched_getcpu());
     current_task = task, current_job = job, current_count = count;
     unfinished = count;
     unclaimed = count;

@@ -8,6 +8,7 @@ enum {
   PLANES = 3,
   TABLE_POSITIONS = 8,  // of one table, which has one scale and stays in the first-level cache
   RANGE_POSITIONS = 64, // of one task
+  BLOCKS_AHEAD = 4,     // how far prefetching runs ahead
   ENTRIES = 3 * 256,
 };
 
@@ -19,6 +20,7 @@ typedef struct {
   const float *x;
   long x_stride;
   float *partial;  // [range][matrix][padded row]
+  float *y;
 } Lookups;
 
 // Transposes the codebook to [8][ENTRIES], and returns the length of its longest vector.
@@ -71,7 +73,7 @@ static float fill_table(const float *transposed, float longest, const float *x, 
   return unit + 0 * total;  // a NaN in x reaches the result
 }
 
-// Adds one table's look-ups to 64 rows. `ahead` is what the next call will read.
+// Adds one table's look-ups to 64 rows. `ahead` is what a later call will read.
 INLINE void look_up(const u8 *codes, const u8 *ahead, const u8 *table, long positions, float unit,
                     const __m512i order[3], float *y) {
   const __mmask64 thirds[3] = {0x9249249249249249, 0x2492492492492492, 0x4924924924924924};
@@ -79,6 +81,7 @@ INLINE void look_up(const u8 *codes, const u8 *ahead, const u8 *table, long posi
   for (long v = 0; v < positions; v++, codes += 192, ahead += 192) {
     UNROLL for (int line = 0; line < 3; line++) __builtin_prefetch(ahead + 64 * line, 0, 2);
     __m512i a = _mm512_loadu_si512(codes), b = _mm512_loadu_si512(codes + 64), c = _mm512_loadu_si512(codes + 128);
+    __asm__("" : "+v"(a), "+v"(b), "+v"(c));  // or each is loaded three times, across cache lines
     UNROLL for (int stage = 0; stage < 3; stage++) {
       // A stage's 64 indices lie at different places in the three vectors, so one blend collects them.
       __m512i mixed = _mm512_mask_blend_epi8(thirds[(stage + 1) % 3], _mm512_mask_blend_epi8(thirds[(stage + 2) % 3], a, b), c);
@@ -93,6 +96,7 @@ INLINE void look_up(const u8 *codes, const u8 *ahead, const u8 *table, long posi
       }
     }
   }
+  __builtin_prefetch(ahead - 1, 0, 2);  // records do not start on a cache line
   UNROLL for (int quarter = 0; quarter < 4; quarter++) {
     __m512i sum = _mm512_set1_epi32(-3 * positions * (1 << 22));
     UNROLL for (int plane = 0; plane < PLANES; plane++) {
@@ -121,12 +125,22 @@ static void lookup_task(const void *job, long index) {
       const u8 *codes = l->parts[m].codes + v * 192;
       const u8 *next = m + 1 < end ? l->parts[m + 1].codes + v * 192 : l->parts[first].codes + (v + count) * 192;
       for (long b = 0; b < blocks; b++) {
-        const u8 *ahead = b + 2 < blocks ? codes + (b + 2) * positions * 192 : next + (b + 2 - blocks) * positions * 192;
+        long later = b + BLOCKS_AHEAD;
+        const u8 *ahead = later < blocks ? codes + later * positions * 192 : next + (later - blocks) * positions * 192;
         look_up(codes + b * positions * 192, ahead, table, count, unit, (const __m512i *)order,
                 partial + m * l->padded_rows + b * VQ_BLOCK);
       }
     }
   }
+}
+
+static void sum_ranges_task(const void *job, long m) {
+  const Lookups l = *(const Lookups *)job;
+  float *sums = l.partial + m * l.padded_rows, *restrict y = l.y + m * l.form.rows;
+  for (long range = 1; range < l.ranges; range++)
+    for (long r = 0; r < l.padded_rows; r += LANES) *(vf *)(sums + r) += load(sums + range * l.count * l.padded_rows + r);
+  widen(F16, l.parts[m].scales, 0, l.form.rows, y);
+  for (long r = 0; r < l.form.rows; r++) y[r] *= sums[r];
 }
 
 // As `matvecs`. Returns 0, with nothing done, if there is no memory for the partial sums.
@@ -138,15 +152,9 @@ static int vq_matvecs(const Form *f, const Parts *parts, long count, const float
   long ranges = CEIL_DIV(f->cols / 8, RANGE_POSITIONS), padded_rows = CEIL_DIV(f->rows, VQ_BLOCK) * VQ_BLOCK;
   float *partial = aligned_alloc(64, 4 * ranges * count * padded_rows);
   if (!partial) return 0;
-  Lookups job = {*f, parts, runs, ranges, count, padded_rows, x, x_stride, partial};
+  Lookups job = {*f, parts, runs, ranges, count, padded_rows, x, x_stride, partial, y};
   parallel_for(run_count * ranges, lookup_task, &job);
-  for (long m = 0; m < count; m++, y += f->rows) {
-    float *sums = partial + m * padded_rows;
-    for (long range = 1; range < ranges; range++)
-      for (long r = 0; r < padded_rows; r++) sums[r] += sums[range * count * padded_rows + r];
-    widen(F16, parts[m].scales, 0, f->rows, y);
-    for (long r = 0; r < f->rows; r++) y[r] *= sums[r];
-  }
+  parallel_for(count, sum_ranges_task, &job);
   free(partial);
   return 1;
 }

@@ -1,0 +1,29 @@
+"""Deciding which guesses at the next layer's experts are worth a read."""
+
+from collections.abc import Container, Sequence
+from itertools import pairwise
+
+from mlx_kimi.experts.policy import Key
+
+SHARE = 0.4  # of a guess, best first, that is considered: past it, a router's guesses are wrong too often
+MOST_READS = 4  # about as many as there is time for before the next layer knows its own mind
+LEAST_PRECISION = 0.5  # a wrong read can delay the right ones by as long as a right one saves
+
+
+class Lookahead:
+    """Scores guesses whether or not they are acted on, and acts only while they are mostly right."""
+
+    def __init__(self, layers: Sequence[int]) -> None:
+        self._following = dict(pairwise(layers))
+        self._pending: list[Key] = []
+        self.precision = 0.7
+
+    def score(self, needed: Container[Key]) -> None:
+        for key in self._pending:
+            self.precision += ((key in needed) - self.precision) / 32
+        self._pending = []
+
+    def worth_reading(self, layer: int, guess: Sequence[int], cached: Container[Key]) -> list[Key]:
+        best = ((self._following[layer], expert) for expert in guess[: round(SHARE * len(guess))])
+        self._pending = [key for key in best if key not in cached][:MOST_READS]
+        return self._pending if self.precision >= LEAST_PRECISION else []

@@ -1,0 +1,39 @@
+"""The router's choice from logits [tokens, experts]: the best `top_k` by σ(logit) + bias, and their weights.
+
+Both results are [tokens, top_k], best first. The bias chooses but does not weigh.
+"""
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.kernels import gpu, native
+
+Choice = tuple[mx.array, mx.array]
+_MOST_ON_METAL = 4096  # experts, whose keys must fit in threadgroup memory
+
+
+def plain(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
+    scores = mx.sigmoid(logits)
+    chosen = mx.argsort(-(scores + bias), axis=-1)[:, :top_k]
+    weights = mx.take_along_axis(scores, chosen, axis=-1)
+    return chosen, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1) * factor
+
+
+def cpu(library: native.Library, logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
+    """In NumPy, to spare a token a trip through MLX's scheduler."""
+    scores = 1 / (1 + np.exp(np.minimum(-native.floats(logits), 80)))
+    chosen = np.argsort(-(scores + native.floats(bias)), axis=-1, kind="stable")[:, :top_k]
+    weights = scores[np.arange(len(scores))[:, None], chosen]
+    total = weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1
+    return mx.array(chosen.astype(np.uint32)), mx.array(weights / total * factor)
+
+
+def metal(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
+    """The choice comes as floats, like every result of our kernels."""
+    tokens, experts = logits.shape
+    if experts > _MOST_ON_METAL:
+        return plain(logits, bias, top_k, renormalize, factor)
+    defines = {"EXPERTS": experts, "TOP_K": top_k, "RENORMALIZE": int(renormalize), "FACTOR": factor}
+    outputs = {"chosen": (tokens, top_k), "weights": (tokens, top_k)}
+    chosen, weights = gpu.launch("route", defines, {"logits": logits, "bias": bias}, outputs, (tokens, 1))
+    return chosen, weights

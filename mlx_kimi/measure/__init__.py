@@ -1,0 +1,1 @@
+"""Measuring a model (`bench`) and a machine (`doctor`)."""

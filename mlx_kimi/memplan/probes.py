@@ -1,0 +1,66 @@
+"""Measuring this machine's limits: its memory, its drives and its arithmetic. Speeds are per second."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.checkpoint import Extent, files
+from mlx_kimi.experts import readers
+from mlx_kimi.experts.methods import BLOCK, DirectFile
+from mlx_kimi.experts.pool import PAGE, SlotPool
+from mlx_kimi.kernels import native
+from mlx_kimi.kernels.tuning import best_seconds
+from mlx_kimi.units import MiB, round_up
+
+
+def memory_speed(backend: str) -> float:
+    """Bytes read by the processor that `backend` uses, from an array much larger than its caches."""
+    array = memory.allocate((512, MiB // 4), mx.float32)
+    data, sums = np.asarray(array), np.empty(len(array), np.float32)
+    data.fill(1)
+    scan: Callable[[], object] = data.max
+    if backend == "metal":
+        scan = array.sum
+    elif variants := native.variants():
+        scan = lambda: native.Library(variants[0]).call("row_sums", data, *data.shape, sums)  # noqa: E731
+    return data.nbytes / best_seconds(scan)
+
+
+def product_speed(backend: str) -> float:
+    """Float32 operations in a large matrix product: MLX's on a GPU, and NumPy's on a CPU."""
+    x, w = np.ones((512, 7168), np.float32), np.ones((3072, 7168), np.float32)
+    a, b = (mx.array(x), mx.array(w)) if backend == "metal" else (x, w)
+    return 2 * len(x) * w.size / best_seconds(lambda: a @ b.T)
+
+
+def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> float:
+    """Bytes of uncached reads, made as the expert store makes them, at random places in files of these sizes."""
+    read_size = min(round_up(read_size, BLOCK), max(sizes.values()))
+    paths = [path for path, size in sizes.items() if size >= read_size][:16]
+    pool = SlotPool(readers.THREADS, round_up(read_size, PAGE))
+    slots = [pool.view(slot)[: round_up(read_size, BLOCK)] for slot in range(len(pool))]
+    for slot in slots:
+        slot.fill(0)  # so that the reads do not pay for first touching it
+
+    def read_until(deadline: float, slot: np.ndarray) -> int:
+        choose, opened = random.Random(), {}
+        for count in itertools.count(1):
+            path = choose.choice(paths)
+            with files.reading(path):
+                opened[path] = opened.get(path) or DirectFile(path)
+                opened[path].read(Extent(path, choose.randrange(0, sizes[path] - read_size + 1, BLOCK), read_size), slot)
+            if time.perf_counter() > deadline:
+                break
+        return count
+
+    with ThreadPoolExecutor(len(slots)) as threads:
+        began = time.perf_counter()
+        reads = sum(threads.map(read_until, itertools.repeat(began + seconds), slots))
+        return reads * read_size / (time.perf_counter() - began)
