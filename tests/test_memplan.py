@@ -77,7 +77,7 @@ def test_the_floor_is_exactly_what_fits():
     options = {"trunk_bits": "stored", "context": 4096}
     floor = plan(**options).floor_bytes
     assert plan(budget=floor, **options).fits and not plan(budget=floor - 1, **options).fits
-    assert (plan(budget=floor, **options).pass_rows, plan(budget=floor, **options).slots) == (512, 16)
+    assert (plan(budget=floor, **options).pass_rows, plan(budget=floor, **options).slots) == (512, 8)
 
 
 def test_auto_keeps_the_stored_trunk_if_it_fits_well():
@@ -87,10 +87,10 @@ def test_auto_keeps_the_stored_trunk_if_it_fits_well():
 def test_the_cache_option_changes_no_arithmetic():
     plans = [plan(budget=30 * GB, expert_cache=size) for size in (None, "min", GB)]
     assert len({(p.trunk_bits, p.context, p.pass_rows) for p in plans}) == 1
-    assert [p.slots for p in plans[1:]] == [16, 95]
+    assert [p.slots for p in plans[1:]] == [8, 95]
     assert 30 * GB - plans[0].peak_bytes < DEMANDS.slot_bytes
     with pytest.raises(mlx_kimi.InputError, match="too small"):
-        plan(expert_cache=100 * MiB)
+        plan(expert_cache=70 * MiB)
 
 
 def test_a_refusal_offers_only_what_would_help():

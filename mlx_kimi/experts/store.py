@@ -25,6 +25,11 @@ def slot_bytes(banks: Iterable[Bank]) -> int:
     return round_up(max(sizes, default=BLOCK), 4 * BLOCK)  # Apple's pages are 16 KiB
 
 
+def _cost() -> float:
+    """A clock that counts processor time twice, since a copy takes a core from the kernels."""
+    return time.perf_counter() + time.thread_time()
+
+
 class ExpertStore:
     def __init__(self, banks: Mapping[int, Bank], io: str = "auto", verify: bool = False) -> None:
         if io not in IO_METHODS:
@@ -38,7 +43,7 @@ class ExpertStore:
 
     def read(self, layer: int, expert: int, slot: np.ndarray) -> tuple[list[int], int]:
         """Fills a block-aligned slot. Gives the offset in it of each part of the expert, and the expert's size."""
-        bank, method, began = self.banks[layer], self._next_method(), time.perf_counter()
+        bank, method, began = self.banks[layer], self._next_method(), _cost()
         record, starts, used = bank.record(expert), [], 0
         for extent in record.reads:
             skew = extent.offset % BLOCK
@@ -49,7 +54,7 @@ class ExpertStore:
                 skew = 0
             starts.append(used + skew)
             used += len(blocks)
-        self._time_trial(method, time.perf_counter() - began)
+        self._time_trial(method, _cost() - began)
         data = [slot[start : start + extent.size] for start, extent in zip(starts, record.reads, strict=True)]
         bank.check(expert, data, self._verify)
         return [starts[read] + offset for read, offset in record.places], sum(map(len, data))

@@ -13,7 +13,7 @@ import numpy as np
 from mlx_kimi import memory
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Matrix, Mxfp4
 
-VARIANTS = ("avx512", "avx2", "portable")  # best first
+VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # best first
 LANES = 16  # of the widest variant: some kernels need widths that it divides
 WIDEST = 2**18  # floats in a thread's scratch memory
 FLOAT_KINDS = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}

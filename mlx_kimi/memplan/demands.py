@@ -72,5 +72,5 @@ class Demands:
 
     @property
     def least_slots(self) -> int:
-        """One layer's experts being multiplied, and as many being read."""
-        return min(2 * self.top_k, self.most_slots)
+        """The experts of one token in one layer."""
+        return min(self.top_k, self.most_slots)

@@ -1,12 +1,12 @@
-// The kernels for AVX-512 with VBMI.
+// The kernels for AVX-512 with VBMI and VNNI.
 #ifdef __x86_64__
 #include <immintrin.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,fma,f16c"))), \
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c"))), \
                              apply_to = function)
 #else
-#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,fma,f16c,prefer-vector-width=512")
+#pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c,prefer-vector-width=512")
 #endif
 #include "common.h"
 
@@ -62,7 +62,7 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-#define HAS_VQ_TABLES
+#define HAS_BYTE_KERNELS
 #include "kernels.h"
 
 #ifdef __clang__

@@ -10,6 +10,7 @@ enum {
   SPAN = 32,     // the fewest columns that share a scale
   CHUNK = 4096,  // the most whose scales are widened at once
   VQ_BLOCK = 64,
+  MATVEC_ROWS = 128,  // of one task
 };
 
 static enum Decoder decoder_of(const Form *f) {

@@ -16,7 +16,8 @@ INLINE void store(float *p, vf value) { *(vf *)p = value; }
 #include "decoders.h"
 #include "functions.h"
 #include "tiles.h"
-#ifdef HAS_VQ_TABLES
+#ifdef HAS_BYTE_KERNELS
+#include "q4_integers.h"
 #include "vq_tables.h"
 #endif
 #include "attention.h"

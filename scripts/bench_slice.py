@@ -1,0 +1,84 @@
+"""The K3-width slice, interleaved with WASTE's own `bench`. Prints a line for each measurement.
+
+    python scripts/bench_slice.py SLICES WASTE_BINARY [--rounds 3] [--variant avx2]
+
+SLICES is the folder that make_slice.py wrote. WASTE's figure includes its prompt, so its decode rate is
+taken from the difference between a long and a short run.
+"""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import mlx_kimi
+from mlx_kimi.checkpoint import Extent, files
+from mlx_kimi.kernels import native
+from mlx_kimi.measure.bench import bench
+from mlx_kimi.memplan.machine import processor_name
+from mlx_kimi.units import MiB
+
+CACHES = {"all cached": 6000 * MiB, "400 MiB": 400 * MiB}
+
+
+def waste(binary: Path, *arguments: object) -> dict[str, Any]:
+    done = subprocess.run([binary, *map(str, arguments), "--json"], capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def waste_decode(binary: Path, model: Path, cache: int) -> float:
+    plan = waste(binary, "plan", model)
+    budget = plan["floor_bytes"] - plan["min_expert_cache"] + cache
+    short, long = (waste(binary, "bench", model, "--budget", budget, "-n", n) for n in (2, 34))
+    return (long["tokens"] - short["tokens"]) / (long["tokens"] / long["tok_per_s"] - short["tokens"] / short["tok_per_s"])
+
+
+def load_against_reading(model: Path) -> str:
+    """Both start with the trunk out of the system's file cache, and put it in fresh memory."""
+    trunk, times = model / "trunk.bin", []
+    for work in (lambda: files.read(Extent(trunk, 0, trunk.stat().st_size)), lambda: mlx_kimi.load(model)):
+        with trunk.open("rb") as file:
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        began = time.perf_counter()
+        kept = work()
+        times.append(time.perf_counter() - began)
+        del kept
+    return f"read {times[0]:.2f} s, load {times[1]:.2f} s, ratio {times[1] / times[0]:.2f}"
+
+
+def describe(r: dict[str, Any]) -> str:
+    return (
+        f"decode {r['generation_tps']:.2f} tok/s, {r['generation_share_of_limit']:.0%} of {r['generation_limit_tps']:.2f}; "
+        f"prefill of {r['prompt_tokens']} {r['prompt_tps']:.1f} tok/s, {r['prompt_share_of_limit']:.0%} of its limit; "
+        f"memory {r['memory_bytes_per_second'] / 1e9:.1f} GB/s, disk {r['disk_bytes_per_second'] / 1e9:.1f} GB/s, "
+        f"NumPy {r['product_flops'] / 1e9:.0f} GFLOP/s"
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("slices", type=Path)
+@click.argument("binary", type=Path)
+@click.option("--rounds", default=3)
+@click.option("--variant", type=click.Choice(native.VARIANTS), help="Use this instruction set, not the best.")
+def main(slices: Path, binary: Path, rounds: int, variant: str | None) -> None:
+    native.VARIANTS = (variant,) if variant else native.VARIANTS
+    print(processor_name(), flush=True)
+    for _ in range(rounds):
+        print(load_against_reading(slices / "slice.waste"), flush=True)
+        for label, cache in CACHES.items():
+            theirs, prompt = waste_decode(binary, slices / "slice.waste", cache), 128 if cache > 400 * MiB else 512
+            print(f"{label}, WASTE: decode {theirs:.2f} tok/s", flush=True)
+            for name in ("slice.waste", "slice"):
+                size = None if cache > 400 * MiB else cache
+                with mlx_kimi.load(slices / name, expert_cache=size, trunk_bits=4, io="direct")[0] as model:
+                    result = bench(model, prompt, 24, 1)
+                    print(f"{label}, {name}: {result['generation_tps'] / theirs:.1f} × WASTE; {describe(result)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
