@@ -11,7 +11,15 @@ kernels = Extension(
     "mlx_kimi.kernels._c",  # a plain shared library, called through ctypes
     sources=sorted(map(str, SOURCES.glob("*.c"))),
     depends=sorted(map(str, SOURCES.glob("*.h"))),
-    extra_compile_args=["-O2", "-ftree-vectorize", "-g0", "-std=gnu11", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"],
+    extra_compile_args=[
+        "-O2",
+        "-ftree-vectorize",
+        "-g0",
+        "-std=gnu11",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fno-wrapv",
+    ],
     libraries=["m", "pthread"],
     py_limited_api=True,
     optional=True,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mlx_kimi.generate import generate, stream_generate
     from mlx_kimi.loading import load, load_tokenizer
     from mlx_kimi.memplan import Plan
+    from mlx_kimi.planning import plan
     from mlx_kimi.runner import Model
     from mlx_kimi.text import Tokenizer
 
@@ -36,6 +37,7 @@ __all__ = [
     "generate",
     "load",
     "load_tokenizer",
+    "plan",
     "stream_generate",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "generate": "generate",
     "load": "loading",
     "load_tokenizer": "loading",
+    "plan": "planning",
     "stream_generate": "generate",
 }
 

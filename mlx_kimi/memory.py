@@ -4,6 +4,7 @@ import ctypes
 import io
 import math
 import mmap
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -68,6 +69,11 @@ def from_bytes(data: np.ndarray, dtype: mx.Dtype, shape: Sequence[int]) -> mx.ar
     return mx.array(data.view(f"<u{dtype.size}").reshape(shape), _UNSIGNED[dtype.size]).view(dtype)
 
 
+def commit(data: np.ndarray) -> None:
+    """Touches each page, and changes nothing. Not while another thread writes there."""
+    data[:: mmap.PAGESIZE] |= 0
+
+
 def address(array: np.ndarray) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # five times as fast, where it works
@@ -75,23 +81,23 @@ def address(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
-def _mac_usage() -> Sequence[int]:
+def _mac_usage(pid: int) -> Sequence[int]:
     usage = (ctypes.c_uint64 * 64)()  # struct rusage_info_v4, with room to spare
-    libc.proc_pid_rusage(psutil.Process().pid, 4, usage)
+    libc.proc_pid_rusage(pid, 4, usage)
     return list(usage)
 
 
-def held() -> int:
-    """Bytes charged to this process now: resident size on Linux, physical footprint on macOS."""
+def held(pid: int | None = None) -> int:
+    """Bytes charged to a process now: resident size on Linux, physical footprint on macOS."""
     if sys.platform == "darwin":
-        return _mac_usage()[9]  # ri_phys_footprint
-    return psutil.Process().memory_info().rss
+        return _mac_usage(pid or os.getpid())[9]  # ri_phys_footprint
+    return psutil.Process(pid).memory_info().rss
 
 
 def peak() -> int:
-    """The most that `held` has been."""
+    """The most that this process has held."""
     if sys.platform == "darwin":
-        return _mac_usage()[30]  # ri_lifetime_max_phys_footprint
+        return _mac_usage(os.getpid())[30]  # ri_lifetime_max_phys_footprint
     with open("/proc/self/status", "rb") as status:  # noqa: PTH123
         # Not getrusage: its figure starts from that of the process that launched this one.
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))

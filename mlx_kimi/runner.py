@@ -1,6 +1,7 @@
 """The model that `load` returns: a network, its expert cache and its plan, used by one caller at a time."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,16 +17,19 @@ from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
 from mlx_kimi.kernels import Kernels, native
 from mlx_kimi.memplan import Plan
+from mlx_kimi.memplan.claims import Holder
+from mlx_kimi.memplan.paging import PagingWatch
+from mlx_kimi.units import format_size
 
 Progress = Callable[[int, int], None]  # done, total
 
 
 class Model(nn.Module):
-    def __init__(self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, vocab_size: int) -> None:
+    def __init__(self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, claim: Holder) -> None:
         super().__init__()
-        self.network, self.experts, self.kernels = network, experts, kernels
-        self.plan, self.vocab_size = plan, vocab_size
-        self._lock = threading.RLock()
+        self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
+        self.vocab_size = plan.demands.vocab_size
+        self._claim, self._watch, self._lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
 
     @property
     def backend(self) -> str:
@@ -51,6 +55,13 @@ class Model(nn.Module):
         """Logits [1, vocabulary] for the token after `ids`."""
         return self._passes(np.array(ids), cache, True, progress)[-1]
 
+    def prepare(self, prompt_tokens: int, max_tokens: int | None) -> None:
+        """Takes the expert cache's memory that such a run may fill, so that a shortage shows before the reply."""
+        with self._lock:
+            self._open_network()
+            self.experts.commit(self.plan.for_run(prompt_tokens, max_tokens).slots_in_use)
+            self._watch.restart()
+
     @contextmanager
     def observing(self, observer: Observer) -> Iterator[None]:
         """Tells `observer` of each layer's routes."""
@@ -67,6 +78,7 @@ class Model(nn.Module):
             if "network" in self:
                 for module in self.pop("network").modules():  # emptied, in case a traceback still refers to them
                     module.clear()
+            self._claim.release()
             native.stop_workers()
             memory.trim()
 
@@ -98,6 +110,7 @@ class Model(nn.Module):
         with self._lock, self.observing(report):
             network = self._open_network()
             for rows in np.array_split(ids.astype(np.int32), -(-len(ids) // self.plan.pass_rows)):
+                self._yield_to_paging()
                 with self.experts.one_pass():
                     logits = [*([] if last_only else logits), network(mx.array(rows), cache, last_only)]
                     mx.eval(logits, [layer.state for layer in cache])
@@ -107,6 +120,16 @@ class Model(nn.Module):
         if progress:
             progress(len(ids), len(ids))
         return logits
+
+    def _yield_to_paging(self) -> None:
+        if self._watch.paging() and self.experts.shrink(self.plan.demands.least_slots):
+            self.plan = replace(self.plan, slots=len(self.experts.pool))
+            memory.trim()
+            warnings.warn(
+                f"The system is paging, so the expert cache was cut to {format_size(self.plan.expert_cache_bytes)}. "
+                "Close other programs, or give a smaller budget.",
+                stacklevel=2,
+            )
 
     def _check(self, ids: np.ndarray, cache: list[Any]) -> None:
         if len(ids) == 0:

@@ -32,6 +32,27 @@ def parse_size(value: str | float, name: str) -> int:
     return int(size)
 
 
+def parse_ram(value: str | float) -> int:
+    """Bytes of a Mac's memory. One sold as "64 GB" has 64 GiB."""
+    size = _scaled(value, {"": 1, **_BYTES, "gb": GiB, "tb": 1024 * GiB})
+    if size is None or not GiB <= size <= 2**44:
+        raise InputError(f"ram {value!r} is not a Mac's memory. Give it with a unit, such as 64GB.")
+    return int(size)
+
+
+def parse_speed(value: str | float) -> float:
+    """Bytes a second. A bare number is GB/s."""
+    units = {unit + tail: scale for unit, scale in _BYTES.items() for tail in ("", "/s")}
+    speed = _scaled(value, {**units, "": GB})
+    if isinstance(value, str) and re.search(r"[GM]b(/s|ps)", value):
+        raise InputError(
+            f"disk_speed {value!r} is in bits. Give what the drive reads in bytes, such as 0.94 or 940MB/s."
+        )
+    if speed is None or not MB <= speed <= 200 * GB:
+        raise InputError(f"disk_speed {value!r} is not a drive's speed. Give GB/s, such as 12.8, or a unit: 940MB/s.")
+    return speed
+
+
 def parse_tokens(value: str | int, name: str) -> int:
     """A count of tokens: 128k is 131,072 and 1M is 1,048,576."""
     count = _scaled(value, {"": 1, "k": KiB, "m": MiB})
@@ -45,6 +66,12 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.{2 if size < 10 * scale else 1}f} {unit}"
     return f"{size / 1000:.1f} kB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def round_up(value: int, step: int) -> int:

@@ -34,7 +34,9 @@ def waste_decode(binary: Path, model: Path, cache: int) -> float:
     plan = waste(binary, "plan", model)
     budget = plan["floor_bytes"] - plan["min_expert_cache"] + cache
     short, long = (waste(binary, "bench", model, "--budget", budget, "-n", n) for n in (2, 34))
-    return (long["tokens"] - short["tokens"]) / (long["tokens"] / long["tok_per_s"] - short["tokens"] / short["tok_per_s"])
+    return (long["tokens"] - short["tokens"]) / (
+        long["tokens"] / long["tok_per_s"] - short["tokens"] / short["tok_per_s"]
+    )
 
 
 def load_against_reading(model: Path) -> str:
@@ -53,7 +55,8 @@ def load_against_reading(model: Path) -> str:
 
 def describe(r: dict[str, Any]) -> str:
     return (
-        f"decode {r['generation_tps']:.2f} tok/s, {r['generation_share_of_limit']:.0%} of {r['generation_limit_tps']:.2f}; "
+        f"decode {r['generation_tps']:.2f} tok/s, "
+        f"{r['generation_share_of_limit']:.0%} of {r['generation_limit_tps']:.2f}; "
         f"prefill of {r['prompt_tokens']} {r['prompt_tps']:.1f} tok/s, {r['prompt_share_of_limit']:.0%} of its limit; "
         f"memory {r['memory_bytes_per_second'] / 1e9:.1f} GB/s, disk {r['disk_bytes_per_second'] / 1e9:.1f} GB/s, "
         f"NumPy {r['product_flops'] / 1e9:.0f} GFLOP/s"
@@ -77,7 +80,10 @@ def main(slices: Path, binary: Path, rounds: int, variant: str | None) -> None:
                 size = None if cache > 400 * MiB else cache
                 with mlx_kimi.load(slices / name, expert_cache=size, trunk_bits=4, io="direct")[0] as model:
                     result = bench(model, prompt, 24, 1)
-                    print(f"{label}, {name}: {result['generation_tps'] / theirs:.1f} × WASTE; {describe(result)}", flush=True)
+                    print(
+                        f"{label}, {name}: {result['generation_tps'] / theirs:.1f} × WASTE; {describe(result)}",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

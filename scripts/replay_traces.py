@@ -23,7 +23,7 @@ def replay(steps: np.ndarray, slots: int, worth: Callable[[int, np.ndarray], np.
     for i, keys in enumerate(steps):
         hits += int(np.count_nonzero(~np.isnan(held[keys])))
         held[keys] = np.inf  # pinned
-        excess = max(0, np.count_nonzero(~np.isnan(held)) - slots)
+        excess = max(0, int(np.count_nonzero(~np.isnan(held))) - slots)
         held[np.argpartition(held, excess)[:excess]] = np.nan
         held[keys] = worth(i, keys)
     return hits / steps.size
@@ -59,7 +59,9 @@ def main(trace: Path, experts: int, shuffle: bool) -> None:
         rates = baselines(routes, experts, slots) | {"ours": traces.hits(routes, experts, slots).mean()}
         better = max(rates["LRU"], rates["LFU"])
         closed = (rates["ours"] - better) / max(rates["optimum"] - better, 1e-9)
-        print(f"{share:4.0%} cached:", *(f"{name} {rate:5.1%} " for name, rate in rates.items()), f"closed {closed:.0%}")
+        print(
+            f"{share:4.0%} cached:", *(f"{name} {rate:5.1%} " for name, rate in rates.items()), f"closed {closed:.0%}"
+        )
 
 
 if __name__ == "__main__":

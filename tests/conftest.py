@@ -20,7 +20,9 @@ ON_A_MAC = mx.metal.is_available()
 @pytest.fixture(scope="session", autouse=True)
 def own_user_cache(tmp_path_factory):
     """Keeps our cache files out of the user's, and the Hub's cache where it is."""
-    os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")))
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface"))
+    )
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -20,7 +20,13 @@ from mlx_kimi.quants import VQ, Mxfp4
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="faulty kernels are not run on a real GPU")
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SOURCES = {path.name: path.read_text() for path in gpu.SOURCES.iterdir() if path.suffix in (".metal", ".h")}
-USED_BY = {"kda.metal": "kda", "mix.metal": "mix", "common.h": "mix", "activate.metal": "activate", "route.metal": "route"}
+USED_BY = {
+    "kda.metal": "kda",
+    "mix.metal": "mix",
+    "common.h": "mix",
+    "activate.metal": "activate",
+    "route.metal": "route",
+}
 
 
 @pytest.fixture
@@ -38,7 +44,9 @@ def plant(metal, tmp_path, monkeypatch):
 def first_fault(file):
     forms = [ExpertForm(0, 0, encoding, encoding) for encoding in (VQ(), Mxfp4())]
     cases = (case for case in Samples().cases([], forms) if case[0] == USED_BY.get(file, "experts"))
-    fast = replace(kernels.metal_kernels(), experts=tuning.DESIGNS["table" if file == "vq_lookup.metal" else "codebook"])
+    fast = replace(
+        kernels.metal_kernels(), experts=tuning.DESIGNS["table" if file == "vq_lookup.metal" else "codebook"]
+    )
     faults = (check.fault(getattr(fast, op), kernels.OPERATIONS[op].plain, arguments) for op, _, arguments in cases)
     return next(filter(None, faults), None)
 

@@ -6,12 +6,17 @@ from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.assembly.kimi import KimiBlueprint
 from mlx_kimi.checkpoint import Checkpoint
 from mlx_kimi.config import is_kimi
+from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
 
 
-def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> Blueprint:
+def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None) -> Blueprint:
     if is_kimi(checkpoint.config):
-        return KimiBlueprint(checkpoint, kernels, dtype)
+        return KimiBlueprint(checkpoint, kernels, dtype, kv_bits)
+    if kv_bits is not None:
+        raise UnsupportedError(
+            "kv_bits is for the latent cache of Kimi models. For this one, dtype bfloat16 halves the cache."
+        )
     from mlx_kimi.assembly.hosted import HostedBlueprint  # importing mlx-lm takes seconds
 
     return HostedBlueprint(checkpoint, kernels, dtype)

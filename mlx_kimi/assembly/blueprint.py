@@ -1,5 +1,6 @@
 """A network without weights, matched with the checkpoint that has them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -10,10 +11,11 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
+from mlx_kimi.config import text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memplan import Demands, Weight
+from mlx_kimi.memplan import Demands, Usage, Weight
 from mlx_kimi.model.layers import PART_NAMES, Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
 
@@ -35,17 +37,6 @@ def parameters(root: nn.Module) -> Iterator[Parameter]:
                 yield Parameter(prefix + key, module, key, value.shape)
 
 
-class Usage(NamedTuple):
-    """The part of `Demands` that depends on the architecture."""
-
-    state: int
-    per_token: int
-    per_row: int
-    per_score: int
-    workspace: int
-    top_k: int
-
-
 class Blueprint(ABC):
     def __init__(
         self,
@@ -65,6 +56,10 @@ class Blueprint(ABC):
     @abstractmethod
     def usage(self) -> Usage: ...
 
+    @property
+    @abstractmethod
+    def top_k(self) -> int: ...
+
     def read_small(self, name: str, tensor: Tensor) -> mx.array:
         return trunk.read_array(tensor)
 
@@ -75,27 +70,28 @@ class Blueprint(ABC):
         )
 
     def demands(self) -> Demands:
-        banks, config = (
-            self.banks.values(),
-            self.checkpoint.config.get("text_config") or self.checkpoint.config,
-        )
+        banks, config = self.banks.values(), text_config(self.checkpoint.config)
         longest = config.get("max_position_embeddings") or config.get("model_max_length")
-        stored = [*self.checkpoint.trunk.values(), *self.checkpoint.vision.values()]
+        largest, vision = max(banks, key=lambda bank: bank.extent()[0]), self.checkpoint.vision.values()
+        stored = sum(extent.size for tensor in (*self.checkpoint.trunk.values(), *vision) for extent in tensor.extents)
         codebooks = sum(book.size for bank in banks for book in bank.codebooks)
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
-        paths = {bank.record(0).reads[0].path for bank in banks}
+        paths = sorted({bank.record(0).reads[0].path for bank in banks})
         return Demands(
             weights=(*weights, Weight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
-            **self.usage()._asdict(),
+            usage=self.usage(),
+            vocab_size=self.vocab_size,
             longest_context=longest if isinstance(longest, int) else 0,
             layers=len(banks),
-            experts=max((bank.count for bank in banks), default=0),
-            expert_bytes=max((bank.extent()[0] for bank in banks), default=0),
+            experts=max(bank.count for bank in banks),
+            top_k=self.top_k,
+            form=largest.form,
+            expert_bytes=largest.extent()[0],
             slot_bytes=slot_bytes(banks),
-            expert_matrix=max((bank.form.width * bank.form.inner for bank in banks), default=0),
-            head_weights=max((w.rows * w.cols for w in weights if w.rows == self.vocab_size), default=0),
+            disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
+            table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
+            vision_weights=sum(math.prod(tensor.shape) for tensor in vision),
             expert_files={path: files.size_of(path) for path in paths if path.is_file()},
-            disk_bytes=sum(e.size for t in stored for e in t.extents) + sum(b.count * b.extent()[0] for b in banks),
         )
 
     def matrix_encodings(self, trunk_bits: int | None) -> list[Encoding]:

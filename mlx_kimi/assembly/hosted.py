@@ -1,17 +1,19 @@
 """One of mlx-lm's models, matched with a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_kimi.assembly.blueprint import Blueprint, Usage
+from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
+from mlx_kimi.config import text_config
 from mlx_kimi.errors import Error, UnsupportedError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
-from mlx_kimi.memplan.plan import CACHE_STEP
+from mlx_kimi.memplan import Usage
+from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.model.hosted import Head, Hosted
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
@@ -73,22 +75,26 @@ class HostedBlueprint(Blueprint):
         )
         self._mask_rank = max((getattr(mask, "ndim", 0) for mask in masks), default=4)
 
+    @property
+    def top_k(self) -> int:
+        config = text_config(self.checkpoint.config)
+        return next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), self._streamed[0].count)
+
     def usage(self) -> Usage:
-        config: Mapping[str, Any] = self.checkpoint.config.get("text_config") or self.checkpoint.config
-        experts = self._streamed[0]
-        top_k = next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), experts.count)
+        config, experts = text_config(self.checkpoint.config), self._streamed[0]
+        heads = config.get("num_attention_heads", 64)
         widest = max(m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head))
-        scores = (
-            0 if self._mask_rank == 0 else 2 if self._mask_rank == 2 else 12 * config.get("num_attention_heads", 64)
-        )
         per_token = self._floats_per_token * self._dtype.size
+        per_token += per_token // len(self.network.inner.layers)  # a layer's cache is copied as it grows
         return Usage(
             state=self._state,
-            per_token=per_token + per_token // len(self.network.inner.layers),  # a layer's cache is copied as it grows
-            per_row=4 * ((2 * top_k + 6) * experts.width + 3 * experts.inner + 4 * widest),
-            per_score=scores,
+            per_token=per_token,
+            per_token_at_8_bits=per_token,
+            per_row=4 * ((2 * self.top_k + 6) * experts.width + 3 * experts.inner + 4 * widest),
+            per_score=0 if self._mask_rank == 0 else 2 if self._mask_rank == 2 else 12 * heads,
+            per_block_row=0,
             workspace=12 * attention.BLOCK_SCORES * (self._mask_rank > 0) + 16 * self.vocab_size,
-            top_k=top_k,
+            attention_flops=2 * self._floats_per_token * heads // (config.get("num_key_value_heads") or heads),
         )
 
     def read_small(self, name: str, tensor: Tensor) -> mx.array:

@@ -6,22 +6,35 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.assembly.blueprint import Blueprint, Usage
+from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memplan import Usage
 from mlx_kimi.model.kda import KDACache
 from mlx_kimi.model.kimi import Kimi
 from mlx_kimi.model.latent_cache import PAGE
-from mlx_kimi.model.mla import QUERY_BLOCK
-from mlx_kimi.quants import Dense
+from mlx_kimi.quants import Affine, Dense
 
 
 class KimiBlueprint(Blueprint):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None) -> None:
         self.config, self._dtype = KimiConfig.from_dict(checkpoint.config), dtype
-        network = Kimi(self.config, kernels, dtype)
+        self._latent_width = self.config.kv_lora_rank + self.config.qk_rope_head_dim
+        self._latents: dict[int | None, Dense | Affine | None] = {
+            None: Dense(dtype),
+            32: Dense(mx.float32),
+            16: Dense(mx.float16),
+            8: Affine.widest(8, self._latent_width),
+        }
+        if self._latents[kv_bits] is None:
+            raise UnsupportedError(
+                f"kv_bits 8 needs latents in groups of 32, and this model's are {self._latent_width} wide."
+            )
+        if not self.config.moe_layers:
+            raise UnsupportedError(f"{checkpoint.folder} has no routed experts: see its first_k_dense_replace.")
+        network = Kimi(self.config, kernels, dtype, self._latents[kv_bits])
         tensors = {name: self._a_log(t) if name.endswith(".A_log") else t for name, t in checkpoint.trunk.items()}
         super().__init__(checkpoint, network, network, tensors, kernels)
         if unused := sorted(checkpoint.banks.keys() - self.banks.keys()):
@@ -46,7 +59,7 @@ class KimiBlueprint(Blueprint):
 
     def usage(self) -> Usage:
         c = self.config
-        width, heads, latent = c.hidden_size, c.num_attention_heads, c.kv_lora_rank + c.qk_rope_head_dim
+        width, heads, latent = c.hidden_size, c.num_attention_heads, self._latent_width
         saved = -(-c.num_hidden_layers // c.attn_res_block_size) if c.attn_res_block_size else 0
         inner, top_k, layer_state = c.moe_intermediate_size, c.num_experts_per_token, KDACache(c).nbytes
         # Floats that each row holds at the peak of each kind of sublayer, beside the residual stream.
@@ -58,12 +71,18 @@ class KimiBlueprint(Blueprint):
             3 * inner * c.num_shared_experts,
             saved * width,  # a block starts
         )
-        attending = 4 * (QUERY_BLOCK * heads * 4 * latent + PAGE * latent)
+        mla_layers = c.num_hidden_layers - len(c.kda_layers)
         return Usage(
             state=len(c.kda_layers) * layer_state,
-            per_token=(c.num_hidden_layers - len(c.kda_layers)) * latent * self._dtype.size,
+            per_token=mla_layers * self.network.latents.nbytes(1, latent),
+            per_token_at_8_bits=mla_layers * (self._latents[8] or self.network.latents).nbytes(1, latent),
             per_row=(4 if self._dtype == mx.float32 else 6) * ((saved + 4) * width + max(peaks)),
             per_score=0,
-            workspace=attending + layer_state + 16 * c.vocab_size,
-            top_k=top_k,
+            per_block_row=4 * heads * 4 * latent,
+            workspace=8 * PAGE * latent + layer_state + 16 * c.vocab_size,
+            attention_flops=2 * mla_layers * heads * (latent + c.kv_lora_rank),
         )
+
+    @property
+    def top_k(self) -> int:
+        return self.config.num_experts_per_token

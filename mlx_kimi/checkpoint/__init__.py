@@ -1,6 +1,7 @@
 """Readers. Each parses headers only, and gives a `Checkpoint`: a config and byte ranges."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,3 +52,13 @@ def open_folder(folder: Path) -> Checkpoint:
         f"{folder} has neither {release.CONFIG} nor {waste.MANIFEST}. "
         "Give the folder of a safetensors checkpoint or of a WASTE container."
     )
+
+
+def open_local(model: str | os.PathLike[str]) -> Checkpoint | None:
+    """A folder, or a Hub model that is whole in the cache, for which the Hub is not asked. Otherwise None."""
+    if folder := local_folder(model):
+        return open_folder(folder)
+    if folder := hub.cached(str(model), hub.MODEL_FILES):
+        with suppress(CheckpointError):  # an unfinished download
+            return open_folder(folder)
+    return None

@@ -16,7 +16,7 @@ from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 
 INDEX = "model.safetensors.index.json"
-_LARGEST_HEADER = 100_000_000  # the format's own limit
+LARGEST_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U8": mx.uint8, "U32": mx.uint32}
 
 
@@ -53,7 +53,7 @@ def _shards(folder: Path) -> dict[Path, list[str]]:
 def read_header(path: Path) -> dict[str, Entry]:
     size = files.size_of(path)
     length = int.from_bytes(files.read(Extent(path, 0, 8)).tobytes(), "little")
-    if not 2 <= length <= _LARGEST_HEADER:
+    if not 2 <= length <= LARGEST_HEADER:
         raise CheckpointError(f"{path} has no safetensors header: it is unfinished or damaged. {files.AGAIN}")
     if 8 + length > size:
         raise files.too_short(path, size, 8 + length)

@@ -2,10 +2,13 @@
 
 import click
 
-from mlx_kimi.cli import bench, doctor, generate
+from mlx_kimi.cli import bench, doctor, generate, plan
 
 
-@click.group(commands=[generate.generate, bench.bench, doctor.doctor], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[generate.generate, plan.plan, bench.bench, doctor.doctor],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="mlx-kimi")
 def main() -> None:
     """Run Kimi K3 on one Mac, with its experts streamed from the SSD."""

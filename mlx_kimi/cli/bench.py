@@ -37,12 +37,28 @@ def _show(r: dict[str, Any]) -> None:
     print_table(
         ["", "tokens", "tok/s", "limit", "share of limit"],
         [
-            [label, r[f"{key}_tokens"], f"{r[f'{key}_tps']:.2f}", f"{r[f'{key}_limit_tps']:.2f}", f"{r[f'{key}_share_of_limit']:.0%}"]
+            [
+                label,
+                r[f"{key}_tokens"],
+                f"{r[f'{key}_tps']:.2f}",
+                f"{r[f'{key}_limit_tps']:.2f}",
+                f"{r[f'{key}_share_of_limit']:.0%}",
+            ]
             for label, key in (("Prefill", "prompt"), ("Decode", "generation"))
         ],
     )
-    parts = [("trunk", "trunk", "memory"), ("experts", "experts", "memory"), ("waiting for the disk", "disk", "all its reads")]
-    rows = [[label, f"{1e3 * r[f'{key}_seconds']:.1f}", f"{1e3 * r[f'{key}_limit_seconds']:.1f}", by] for label, key, by in parts]
+    parts = [
+        ("trunk", "trunk", "memory"),
+        ("experts", "experts", "memory"),
+        ("waiting for the disk", "disk", "all its reads"),
+    ]
+    rows = [
+        [label, f"{1e3 * r[f'{key}_seconds']:.1f}", f"{1e3 * r[f'{key}_limit_seconds']:.1f}", by]
+        for label, key, by in parts
+    ]
     print()
-    print_table(["A decoded token", "ms", "limit, ms", "set by"], [*rows, ["Python", f"{1e3 * r['python_seconds']:.1f}", "", ""]])
+    print_table(
+        ["A decoded token", "ms", "limit, ms", "set by"],
+        [*rows, ["Python", f"{1e3 * r['python_seconds']:.1f}", "", ""]],
+    )
     print(f"\nIt reuses {r['hit_rate']:.0%} of its experts and reads {format_size(r['bytes_read_per_token'])}.")

@@ -57,6 +57,7 @@ memory_options = together(
     click.option("--context", metavar="TOKENS", help="Room for prompt and reply.  [default: 4096 or more]"),
     click.option("--expert-cache", metavar="SIZE|min", help="Memory for experts.  [default: what the budget leaves]"),
     click.option("--trunk-bits", metavar="auto|stored|8|6|5|4", default="auto", help="Narrow the trunk as it loads."),
+    click.option("--kv-bits", metavar="8|16|32", help="Of the latent cache.  [default: those of --dtype]"),
     click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
 )
 load_options = together(

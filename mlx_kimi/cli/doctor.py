@@ -42,7 +42,13 @@ def _show(r: dict[str, Any]) -> None:
     print_table(
         ["One token of K3", "kernels", "ms", "GB/s", "of memory's"],
         [
-            [f"{s['operation']} {s['case']}", s["kernels"], f"{1e3 * s['seconds']:.3f}", f"{speed / GB:.1f}", f"{speed / memory:.0%}"]
+            [
+                f"{s['operation']} {s['case']}",
+                s["kernels"],
+                f"{1e3 * s['seconds']:.3f}",
+                f"{speed / GB:.1f}",
+                f"{speed / memory:.0%}",
+            ]
             for s in r["speeds"]
             for speed in [s["bytes_per_second"]]
         ],

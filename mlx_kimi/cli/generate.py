@@ -2,13 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
+from mlx_kimi.errors import InputError
 from mlx_kimi.units import format_size
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 @click.option("--min-p", type=float, default=0.0, help="Drop tokens less likely than this times the likeliest.")
 @click.option("--seed", type=int, help="Makes a sampled reply repeatable.")
 @click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated.")
+@click.option("--trace", type=Path, metavar="FILE", help="Record the routes there, for plan --trace.")
 @load_options
 @json_option
 def generate(
@@ -37,10 +41,12 @@ def generate(
     thinking: bool | None,
     max_tokens: int | None,
     stop: tuple[str, ...],
+    trace: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Generate a reply. The answer goes to stdout; reasoning and progress go to stderr."""
+    from mlx_kimi import memory
     from mlx_kimi.decoding.sampling import Sampler
     from mlx_kimi.decoding.stops import Stops
     from mlx_kimi.generate import Prompt, stream_generate
@@ -56,16 +62,32 @@ def generate(
         settings |= {} if thinking is None else {"thinking": thinking}
 
     model, tokenizer = load_model(**options)
-    with model, progress_bar("Reading the prompt") as progress:
+    with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
         stream = stream_generate(
             model, tokenizer, request, max_tokens, stop=stop, prompt_progress_callback=progress, **settings
         )
         steps = list(stream) if as_json else _show(stream)
-        result = _result(model, steps)
-    if as_json:
-        print(json.dumps(result))
+    result = _result(model, steps)
+    if as_json:  # the model is closed, so the forecast's measurements have its memory
+        plan = model.plan.for_run(result["prompt_tokens"], max_tokens).as_dict()
+        print(json.dumps({"format_version": 1, **result, "plan": plan, "peak_memory_bytes": memory.peak()}))
     else:
         note(_summary(model, result, max_tokens))
+
+
+@contextmanager
+def _recording(model: "Model", path: Path | None) -> Iterator[None]:
+    from mlx_kimi.memplan.traces import Recorder
+
+    if path is None:
+        yield
+        return
+    try:
+        file = path.expanduser().open("w", encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write the trace {path}: {error.strerror}.") from error
+    with file, model.observing(Recorder(file, list(model.experts.store.banks))):
+        yield
 
 
 def _show(stream: Iterable["Step"]) -> list["Step"]:
@@ -96,7 +118,6 @@ def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),
-        "plan": model.plan.as_dict(),
     }
 
 

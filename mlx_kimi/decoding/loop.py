@@ -37,6 +37,8 @@ def decode(
 ) -> Iterator[Step]:
     room = model.plan.context - len(prompt) + 1  # the last token is never fed back
     limit = room if max_tokens is None else min(max_tokens, room)
+    if room > 0:
+        model.prepare(len(prompt), max_tokens)
     cache, began = model.make_cache(), time.perf_counter()
     token = sample(model.next_logits(prompt, cache, progress))
     prompt_tps, seconds = len(prompt) / (time.perf_counter() - began), 0.0

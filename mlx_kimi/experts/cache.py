@@ -37,7 +37,7 @@ class ExpertCache:
         self._expert_count = sum(bank.count for bank in store.banks.values())
         self.observers: list[Observer] = []
         self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
-        self._policy = Policy(slots, list(store.banks), max((bank.count for bank in store.banks.values()), default=0))
+        self._policy = Policy(slots, list(store.banks), max(bank.count for bank in store.banks.values()))
         self._lookahead = Lookahead(list(store.banks))
         self._readers = Readers(store)
         self._stop_readers = weakref.finalize(self, self._readers.close)
@@ -127,6 +127,23 @@ class ExpertCache:
     def read_by(self, array: mx.array) -> None:
         """Names the array whose evaluation reads every batch given so far. They stay pinned till then."""
         self._reader = array
+
+    def commit(self, slots: int) -> None:
+        """Between passes: takes the memory of the first slots from the system."""
+        self._recover()
+        self.pool.commit(slots)
+
+    def shrink(self, least: int) -> bool:
+        """Between passes: gives a segment back for good, unless that would leave fewer than `least` slots."""
+        kept = sum(self.pool.place(slot)[0] < len(self.pool.segments) - 1 for slot in range(len(self.pool)))
+        if kept < least:
+            return False
+        self._unsound = True
+        self._readers.abandon()
+        self._contents = {slot: entry for slot, entry in self._contents.items() if slot < kept}
+        self.pool.drop_segment()
+        self._recover()
+        return True
 
     def close(self) -> None:
         self._stop_readers()

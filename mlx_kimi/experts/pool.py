@@ -14,6 +14,7 @@ class SlotPool:
 
     def __init__(self, slots: int, slot_bytes: int) -> None:
         self.slot_bytes = slot_bytes
+        self._committed = 0
         self.segments: list[mx.array] = []
         self._places: list[tuple[int, int]] = []
         self._bytes: list[np.ndarray] = []
@@ -34,6 +35,12 @@ class SlotPool:
     def view(self, slot: int) -> np.ndarray:
         segment, offset = self._places[slot]
         return self._bytes[segment][offset : offset + self.slot_bytes]
+
+    def commit(self, slots: int) -> None:
+        """Has the system supply the first slots' memory now, and not a page at a time during reads."""
+        for slot in range(self._committed, min(slots, len(self))):
+            memory.commit(self.view(slot))
+            self._committed = slot + 1
 
     def drop_segment(self) -> None:
         """Gives up the last segment, and so the highest slots."""

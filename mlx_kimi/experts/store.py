@@ -19,10 +19,13 @@ IO_METHODS = ("auto", "mmap", "direct")
 _TRIALS = 12  # reads by each method before "auto" settles on the faster
 
 
+def slot_size(size: int, reads: int) -> int:
+    """Room for an expert with each of its reads widened to whole blocks, in Apple's pages of 16 KiB."""
+    return round_up(size + 2 * BLOCK * reads, 4 * BLOCK)
+
+
 def slot_bytes(banks: Iterable[Bank]) -> int:
-    """Room for the largest expert, with each of its reads widened to whole blocks."""
-    sizes = [size + 2 * BLOCK * reads for size, reads in (bank.extent() for bank in banks)]
-    return round_up(max(sizes, default=BLOCK), 4 * BLOCK)  # Apple's pages are 16 KiB
+    return max(slot_size(*bank.extent()) for bank in banks)
 
 
 def _cost() -> float:

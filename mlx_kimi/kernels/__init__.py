@@ -40,7 +40,9 @@ class Kernels:
     unpack: Callable[..., mx.array]
 
 
-OPERATIONS: dict[str, ModuleType] = {field.name: import_module(f"{__name__}.{field.name}") for field in fields(Kernels)[1:]}
+OPERATIONS: dict[str, ModuleType] = {
+    field.name: import_module(f"{__name__}.{field.name}") for field in fields(Kernels)[1:]
+}
 
 
 def plain_kernels() -> Kernels:

@@ -106,7 +106,9 @@ def cpu(
     return out
 
 
-def metal(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool = False) -> mx.array:
+def metal(
+    out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool = False
+) -> mx.array:
     """`tables` selects the second design for one token's VQ3R experts."""
     shapes, books, top_k = layer.form.matrices, layer.codebooks, len(out) // len(x)
     if layer.form.width % 8 or layer.form.inner % 8:

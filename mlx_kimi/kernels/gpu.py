@@ -141,7 +141,9 @@ def vq_lookup(
     table, count = job_table(jobs, 1)
     splits, inputs = 4, _product_inputs(x, table, pools, codebooks)  # split, so that a large GPU has enough groups
     grid = (splits * -(-shape[1] // (4 * THREADS)), count)
-    (y,) = launch("vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=[header])
+    (y,) = launch(
+        "vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=[header]
+    )
     return y.sum(axis=0)
 
 

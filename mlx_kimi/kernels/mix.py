@@ -14,7 +14,9 @@ def plain(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, ep
     return (mx.softmax(scores, axis=0) * candidates).sum(axis=0).astype(current.dtype)
 
 
-def cpu(library: native.Library, saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
+def cpu(
+    library: native.Library, saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float
+) -> mx.array:
     y, into = native.output(*current.shape)
     arrays = native.floats(saved), len(saved), native.floats(current), native.floats(norm) * native.floats(proj)
     library.call("mix", *arrays, *current.shape, eps, into)

@@ -19,7 +19,9 @@ def plain(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, facto
     return chosen, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1) * factor
 
 
-def cpu(library: native.Library, logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
+def cpu(
+    library: native.Library, logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float
+) -> Choice:
     """In NumPy, to spare a token a trip through MLX's scheduler."""
     scores = 1 / (1 + np.exp(np.minimum(-native.floats(logits), 80)))
     chosen = np.argsort(-(scores + native.floats(bias)), axis=-1, kind="stable")[:, :top_k]

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.metadata import version
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +17,7 @@ from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.quants import VQ
 
 FORMAT_VERSION = 1
-DESIGNS = {"codebook": experts.metal, "table": partial(experts.metal, tables=True)}
+DESIGNS: dict[str, check.Form] = {"codebook": experts.metal, "table": partial(experts.metal, tables=True)}
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
@@ -38,7 +39,7 @@ def choose_design(kernels: Kernels, form: ExpertForm, top_k: int) -> None:
     if kernels.experts is not experts.metal or not form.gate_up == form.down == VQ():
         return
     path = user_cache.folder() / "tuning.json"
-    key = f"{mx.device_info().get('device_name')}, MLX {mx.__version__}, {top_k} × {form.inner} × {form.width}"
+    key = f"{mx.device_info().get('device_name')}, MLX {version('mlx')}, {top_k} × {form.inner} × {form.width}"
     choices = {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # whatever is wrong with it, time again
         stored = json.loads(path.read_text("utf-8"))

@@ -64,9 +64,9 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
 
     # The limits are measured in every trial, since a shared machine's speed drifts.
     memory, products = probes.memory_speed(backend), probes.product_speed(backend)
-    disk = probes.disk_speed(demands.expert_files, demands.expert_bytes) if demands.layers else float("inf")
-    needed = len(reply) * demands.layers * demands.top_k
-    reused = (decoded.reused - prompted.reused) / max(needed, 1)
+    disk = probes.disk_speed(demands.expert_files, demands.expert_bytes)
+    needed = len(reply) * demands.token_experts
+    reused = (decoded.reused - prompted.reused) / needed
     limits = {
         "trunk": model.plan.trunk_bytes / memory,
         "experts": demands.token_expert_bytes / memory,
@@ -74,7 +74,7 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
     }
     token_limit = max(limits["trunk"] + limits["experts"], limits["disk"])
     prompt_bytes = prompted.bytes_read - before.bytes_read
-    prompt_limit = max(len(prompt) * demands.prompt_flops / products, prompt_bytes / disk)
+    prompt_limit = max(len(prompt) * (demands.trunk_flops + demands.expert_flops) / products, prompt_bytes / disk)
     return {
         "prompt_tps": len(prompt) / prompt_seconds,
         "prompt_limit_tps": len(prompt) / prompt_limit,
@@ -88,7 +88,7 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
         **{f"{name}_seconds": seconds for name, seconds in parts.items()},
         **{f"{name}_limit_seconds": seconds for name, seconds in limits.items()},
         "memory_bytes_per_second": memory,
-        "disk_bytes_per_second": disk if demands.layers else 0,
+        "disk_bytes_per_second": disk,
         "product_flops": products,
     }
 

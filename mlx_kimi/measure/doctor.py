@@ -2,10 +2,8 @@
 
 import contextlib
 import getpass
-import os
 import platform
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import version
@@ -17,7 +15,7 @@ import numpy as np
 import psutil
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm, files
+from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import OPERATIONS, Kernels, check, native, tuning
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
@@ -38,7 +36,9 @@ Workload = tuple[str, str, Arguments, int]  # operation, description, arguments,
 def _kernel_sets() -> dict[str, Kernels]:
     """The first is the one that a model would use."""
     if mx.metal.is_available():
-        return {f"metal {name}": replace(kernels.metal_kernels(), experts=form) for name, form in tuning.DESIGNS.items()}
+        return {
+            f"metal {name}": replace(kernels.metal_kernels(), experts=form) for name, form in tuning.DESIGNS.items()
+        }
     return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.plain_kernels()}
 
 
@@ -54,14 +54,15 @@ def workloads(shrink: int = 1) -> Iterator[Workload]:
         rows = 128 * MiB // shrink**2 // encoding.nbytes(1, width)  # more than any cache
         matrix = samples.matrix(encoding, rows, width)
         yield fixed("linear", encoding.name, encoding.nbytes(rows, width), normal(1, width), matrix)
-    for encoding in (VQ(), Mxfp4()):
-        form = ExpertForm(width // 2, 3072 // shrink, encoding, encoding)
-        yield "experts", encoding.name, samples.experts(form, SITU, np.arange(16)[None]), 16 * form.nbytes
+    for form in (ExpertForm(width // 2, 3072 // shrink, encoding, encoding) for encoding in (VQ(), Mxfp4())):
+        yield "experts", form.down.name, samples.experts(form, SITU, np.arange(16)[None]), 16 * form.nbytes
         matrix = samples.matrix(*form.matrices[0])
-        yield fixed("unpack", encoding.name, form.nbytes // 3 + 4 * form.width * form.inner, matrix)
+        yield fixed("unpack", form.down.name, form.nbytes // 3 + 4 * form.width * form.inner, matrix)
     yield fixed("kda", "", 8 * heads * 128 * 128, *samples.kda(1, heads, 128, -5.0))
     kv_b = samples.matrix(TRUNK[0], 256 * heads, 512)
-    yield fixed("per_head", TRUNK[0].name, TRUNK[0].nbytes(128 * heads, 512), normal(1, heads, 128), kv_b, range(128), True)
+    yield fixed(
+        "per_head", TRUNK[0].name, TRUNK[0].nbytes(128 * heads, 512), normal(1, heads, 128), kv_b, range(128), True
+    )
     keys = 4096 // shrink
     yield fixed("latent_attention", "", 4 * keys * 576, normal(1, heads, 576), normal(keys, 576), 512, keys, 0.07)
     k = normal(1, 8, keys, 64)
@@ -101,16 +102,12 @@ def drive_speed(path: Path, shrink: int = 1) -> float:
     """Reads a large file that is there already, or else writes one, reads it and deletes it."""
     size = _TEST_FILE // shrink
     try:
-        present = {file: file.stat().st_size for file in ([path] if path.is_file() else path.iterdir()) if file.is_file()}
+        present = {
+            file: file.stat().st_size for file in ([path] if path.is_file() else path.iterdir()) if file.is_file()
+        }
         if max(present.values(), default=0) >= (RECORD if path.is_file() else size):
             return probes.disk_speed(present, RECORD, 2 / shrink)
-        with tempfile.NamedTemporaryFile(dir=path, prefix="mlx_kimi-doctor-") as file:
-            files.bypass_mac_cache(file.fileno())
-            for _ in range(size // MiB):
-                file.write(os.urandom(MiB))
-            file.flush()
-            os.fsync(file.fileno())
-            return probes.disk_speed({Path(file.name): size}, RECORD, 2 / shrink)
+        return probes.empty_drive_speed(path, size, RECORD, 2 / shrink)
     except OSError as error:
         raise InputError(
             f"Cannot measure the drive at {path}: {error.strerror}. Give --drive a writable folder, or a large file."
@@ -127,13 +124,14 @@ def anonymous(text: str) -> str:
 def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
     sets = _kernel_sets()
     backend, disk = next(iter(sets.values())).backend, drive_speed(drive, shrink)
+    release = platform.mac_ver()[0] or platform.release().split("-")[0]
     checks = [_checks(name, chosen) for name, chosen in sets.items()]
     return {
         "format_version": FORMAT_VERSION,
         "ok": not any(result["faults"] for result in checks),
         "versions": {name: version(name) for name in ("mlx-kimi", "mlx", "mlx-lm", "numpy")},
         "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.mac_ver()[0] or platform.release().split('-')[0]} {platform.machine()}",
+        "system": f"{platform.system()} {release} {platform.machine()}",
         "processor": processor_name(),
         "ram_bytes": psutil.virtual_memory().total,
         "device": mx.device_info(),

@@ -1,9 +1,8 @@
 """From a model's shapes and a machine to a `Plan`, with no weights loaded. The loader allocates what it says."""
 
-from mlx_kimi.memplan.budget import make_plan
-from mlx_kimi.memplan.demands import Demands, Weight
+from mlx_kimi.memplan.demands import Demands, Usage, Weight
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.plan import Plan
 
-__all__ = ["Demands", "Machine", "Options", "Plan", "Weight", "make_plan"]
+__all__ = ["Demands", "Machine", "Options", "Plan", "Usage", "Weight"]

@@ -1,83 +1,93 @@
-"""Dividing a budget: the trunk first, then the context, then the rows of a pass. The expert cache gets the rest.
+"""Dividing a budget: the trunk first, then the context and the rows of a pass. The expert cache gets the rest.
 
-Only the last step looks at `expert_cache`, so that option cannot change a model's arithmetic.
+Only the last step looks at `expert_cache`, so that option does not change a model's arithmetic.
 """
 
+from bisect import bisect_right
 from dataclasses import replace
+from typing import Any
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
-from mlx_kimi.memplan.plan import LEAST_ROWS, Plan
+from mlx_kimi.memplan.sizes import LEAST_ROWS, Sizes
 from mlx_kimi.units import format_size
 
-LEAST_CONTEXT = 4096
-MOST_ROWS = 32768
+LEAST_CONTEXT, MOST_CONTEXT = 4096, 262144  # by default
+MOST_ROWS = 16384
 TRUNK_SHARE = 2 / 3  # of the budget: a wider trunk does not "fit well"
-CONTEXT_SHARE = 1 / 20  # of the expert cache, that a longer default context may take
-ROWS_SHARE = 1 / 5  # and that longer passes may take: each further pass of a prompt reads the experts again
+CONTEXT_SHARE = 1 / 20  # of the memory above the floor, for a longer default context
+ROWS_SHARE = 1 / 6  # and for longer passes: each further pass of a prompt reads the experts again
 
 
-def make_plan(demands: Demands, machine: Machine, options: Options) -> Plan:
-    context = options.context or LEAST_CONTEXT
-    budget = options.budget or machine.safe_budget
-    floor = Plan(demands, machine, budget, context, None, min(LEAST_ROWS, context), demands.least_slots)
-    plan = floor = _choose_trunk(floor, options)
+def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
+    context, budget = options.context or LEAST_CONTEXT, options.budget or machine.safe_budget
+    floor = Sizes(demands, machine, options, budget, context, None, min(LEAST_ROWS, context), demands.least_slots)
+    sizes = floor = _choose_trunk(floor)
+    spare, for_context = max(0, budget - floor.peak_bytes), 0
     if options.context is None:
-        plan = _grow(plan, "context", demands.longest_context, CONTEXT_SHARE)
-    plan = _grow(plan, "pass_rows", min(plan.context, MOST_ROWS), ROWS_SHARE)
+        sizes, for_context = _grow(sizes, "context", min(demands.longest_context, MOST_CONTEXT), CONTEXT_SHARE * spare)
+    sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MOST_ROWS), ROWS_SHARE * spare)
     if options.expert_cache is None:
-        spare = max(0, budget - plan.peak_bytes)
-        return replace(plan, slots=min(plan.slots + spare // demands.slot_bytes, demands.most_slots))
+        more = (spare - for_context - for_rows) // demands.slot_bytes
+        return replace(sizes, slots=min(floor.slots + more, demands.most_slots))
     if options.expert_cache == "min":
-        return plan
+        return sizes
     slots = min(options.expert_cache // demands.slot_bytes, demands.most_slots)
     if slots < demands.least_slots:
         raise InputError(
             f"An expert_cache of {format_size(options.expert_cache)} is too small: this model needs "
             f'{format_size(floor.expert_cache_bytes)} for {demands.least_slots} experts. Give more, or "min".'
         )
-    plan = replace(plan, slots=slots)
-    return plan if plan.fits else replace(floor, slots=slots)
+    sizes = replace(sizes, slots=slots)
+    return sizes if sizes.fits else replace(floor, slots=slots)
 
 
-def _choose_trunk(floor: Plan, options: Options) -> Plan:
-    widths = {"auto": (None, *TRUNK_BITS), "stored": (None,)}.get(str(options.trunk_bits)) or (int(options.trunk_bits),)
-    plans = [replace(floor, trunk_bits=bits) for bits in widths]
-    plans = [floor if plan.trunk_bytes == floor.trunk_bytes else plan for plan in plans]  # nothing was narrowed
-    return next(
-        (plan for plan in plans if plan.fits and plan.trunk_bytes <= TRUNK_SHARE * plan.budget_bytes),
-        plans[-1],
-    )
+def _choose_trunk(floor: Sizes) -> Sizes:
+    asked = floor.options.trunk_bits
+    widths = (None, *TRUNK_BITS) if asked == "auto" else (None,) if asked == "stored" else (asked,)
+    choices = [replace(floor, trunk_bits=bits) for bits in widths]
+    choices = [floor if choice.trunk_bytes == floor.trunk_bytes else choice for choice in choices]  # nothing narrowed
+    return next((c for c in choices if c.fits and c.trunk_bytes <= TRUNK_SHARE * c.budget_bytes), choices[-1])
 
 
-def _grow(plan: Plan, name: str, most: int, share: float) -> Plan:
-    """Doubles a size while that takes no more than `share` of the spare memory, or only what no expert needs."""
-    spare = plan.budget_bytes - plan.peak_bytes
-    unneeded = spare - (plan.demands.most_slots - plan.slots) * plan.demands.slot_bytes
-    limit = plan.peak_bytes + max(share * spare, unneeded / 2)
-    while getattr(plan, name) < most:
-        larger = replace(plan, **{name: min(2 * getattr(plan, name), most)})
-        if larger.peak_bytes > limit:
-            break
-        plan = larger
-    return plan
+def _grow(sizes: Sizes, name: str, most: int, allowance: float) -> tuple[Sizes, int]:
+    """Raises a size as far as the allowance pays for, in steps of its least. Gives what the cache loses by that.
+
+    Until `most` is reached it loses the whole allowance, so that no step makes more memory give less cache.
+    """
+    step, before = getattr(sizes, name), sizes.peak_bytes
+    values = [*range(step, most, step), max(most, step)]
+
+    def raised(value: Any) -> Sizes:
+        return replace(sizes, **{name: value})
+
+    affordable = bisect_right(values, before + allowance, key=lambda value: raised(value).peak_bytes)
+    return raised(values[affordable - 1]), min(int(allowance), raised(values[-1]).peak_bytes - before)
 
 
-def refusal(plan: Plan) -> str:
+def refusal(sizes: Sizes) -> str:
     """Why a plan does not fit, and what would help."""
-    lines = ", ".join(f"{name} {format_size(size)}" for name, size in plan.lines.items() if size)
-    changes = {
-        "expert_cache min": replace(plan, slots=plan.demands.least_slots),
-        **{f"trunk_bits {bits}": replace(plan, trunk_bits=bits) for bits in TRUNK_BITS},
-        **{f"context {n}": replace(plan, context=n, pass_rows=min(plan.pass_rows, n)) for n in (4096, 1024, 256)},
-    }
-    helpful = {name.split()[0]: name for name, changed in reversed(changes.items()) if changed.fits}
-    ways = [*helpful.values(), f"a budget of {format_size(plan.peak_bytes * 1.01)}"]
-    if plan.peak_bytes > plan.machine.safe_budget:
-        ways[-1] += f" on a machine with more free memory (here {format_size(plan.machine.safe_budget)} is safe)"
+    lines = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.lines.items() if size)
     return (
-        f"The model does not fit: it needs {format_size(plan.peak_bytes)} ({lines}), and the budget is "
-        f"{format_size(plan.budget_bytes)}. It would fit with {', or '.join(ways)}."
+        f"The model does not fit: it needs {format_size(sizes.peak_bytes)} ({lines}), and the budget is "
+        f"{format_size(sizes.budget_bytes)}.{sizes.machine.holders()} {remedies(sizes)}"
     )
+
+
+def remedies(sizes: Sizes) -> str:
+    usage, machine = sizes.demands.usage, sizes.machine
+    narrow = replace(sizes.demands, usage=usage._replace(per_token=usage.per_token_at_8_bits))
+    shorter = (n for n in (2**19, 2**17, 2**15, 4096, 1024, 256) if n < sizes.context)
+    kinds = [
+        {"expert_cache min": replace(sizes, slots=sizes.demands.least_slots)},
+        {"kv_bits 8": replace(sizes, demands=narrow)},
+        {f"trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},
+        {f"context {n}": replace(sizes, context=n, pass_rows=min(sizes.pass_rows, n)) for n in shorter},
+    ]
+    mildest = (next((name for name, changed in kind.items() if changed.fits), None) for kind in kinds)
+    ways = [*filter(None, mildest), f"a budget of {format_size(sizes.peak_bytes * 1.01)}"]
+    if sizes.peak_bytes > machine.safe_budget:
+        ways[-1] += f", which takes more free memory than this machine has ({format_size(machine.safe_budget)} is safe)"
+    return f"It would fit with {', or '.join(ways)}."

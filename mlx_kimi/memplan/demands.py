@@ -1,4 +1,4 @@
-"""What a model asks of memory, in terms that are the same for every architecture."""
+"""What a model asks of a machine, in terms that are the same for every architecture."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.quants import Affine, Encoding
 
 
 class Weight(NamedTuple):
-    """A trunk matrix that stays in memory."""
+    """A trunk tensor, as a matrix."""
 
     rows: int
     cols: int
@@ -19,52 +20,76 @@ class Weight(NamedTuple):
     least_bits: int | None  # routers and the output head are not narrowed below 8; None for what never is
 
     def narrowed(self, bits: int | None) -> Encoding:
-        """Its encoding in a trunk of `bits`. Nothing is ever widened."""
-        if bits is None or self.least_bits is None:
+        """Its encoding in a trunk of `bits`. Nothing is ever widened, or quantized again at the same width."""
+        narrow = bits and self.least_bits and Affine.widest(max(bits, self.least_bits), self.cols)
+        if not narrow or (isinstance(self.encoding, Affine) and self.encoding.bits <= narrow.bits):
             return self.encoding
-        narrow = Affine.widest(max(bits, self.least_bits), self.cols)
-        smaller = narrow and narrow.nbytes(self.rows, self.cols) < self.encoding.nbytes(self.rows, self.cols)
-        same_width = isinstance(self.encoding, Affine) and narrow and self.encoding.bits <= narrow.bits
-        return narrow if narrow and smaller and not same_width else self.encoding
+        return min(self.encoding, narrow, key=lambda encoding: encoding.nbytes(self.rows, self.cols))
+
+    def nbytes(self, bits: int | None = None) -> int:
+        return self.narrowed(bits).nbytes(self.rows, self.cols)
+
+
+class Usage(NamedTuple):
+    """What running takes beside the weights. Sizes are bytes."""
+
+    state: int  # recurrent state, of any context
+    per_token: int  # of context
+    per_token_at_8_bits: int  # the same, if kv_bits cannot narrow it
+    per_row: int  # of a pass
+    per_score: int  # for each row of a pass times each token of context
+    per_block_row: int  # for each of the rows that attend at a time
+    workspace: int  # of a pass, however many rows it has
+    attention_flops: int  # for each token and each token before it
 
 
 @dataclass(frozen=True)
 class Demands:
-    """Sizes are bytes."""
-
-    weights: tuple[Weight, ...]
-    state: int  # recurrent state, of any context
-    per_token: int  # of context
-    per_row: int  # of a pass
-    per_score: int  # for each row of a pass times each token of context
-    workspace: int  # of a pass, however many rows it has
+    weights: tuple[Weight, ...]  # that stay in memory
+    usage: Usage
+    vocab_size: int
     longest_context: int
     layers: int  # with routed experts
     experts: int  # in each of them
     top_k: int
-    expert_bytes: int
+    form: ExpertForm
+    expert_bytes: int  # read for one
     slot_bytes: int
-    expert_matrix: int  # weights in one of an expert's matrices
-    head_weights: int  # which a prompt needs for its last token only
     disk_bytes: int
+    table_weights: int = 0  # of the embedding table, which stays on disk
+    vision_weights: int = 0
+    source_bytes: int = 0  # of the model that this one would have to be converted from
     expert_files: dict[Path, int] = field(default_factory=dict)  # and their sizes; none if they are not here
 
-    @property
-    def token_expert_bytes(self) -> int:
-        return self.layers * self.top_k * self.expert_bytes
-
     @cached_property
-    def prompt_flops(self) -> int:
-        """Of one token's matrix products."""
-        trunk = sum(count * w.rows * w.cols for w, count in self._distinct.items() if w.least_bits)
-        return 2 * (trunk - self.head_weights + 3 * self.layers * self.top_k * self.expert_matrix)
-
-    @cached_property
-    def _distinct(self) -> Mapping[Weight, int]:
+    def distinct_weights(self) -> Mapping[Weight, int]:
         return Counter(self.weights)
 
     def trunk_bytes(self, bits: int | None) -> int:
-        return sum(count * w.narrowed(bits).nbytes(w.rows, w.cols) for w, count in self._distinct.items())
+        return sum(count * weight.nbytes(bits) for weight, count in self.distinct_weights.items())
+
+    @cached_property
+    def trunk_weights(self) -> int:
+        return sum(count * w.rows * w.cols for w, count in self.distinct_weights.items() if w.least_bits)
+
+    @property
+    def token_experts(self) -> int:
+        return self.layers * self.top_k
+
+    @property
+    def token_expert_bytes(self) -> int:
+        return self.token_experts * self.expert_bytes
+
+    @property
+    def expert_flops(self) -> int:
+        """Of one token."""
+        return 6 * self.token_experts * self.form.width * self.form.inner
+
+    @property
+    def trunk_flops(self) -> int:
+        """Of one token of a prompt, which does not need the output head."""
+        head = max((w.rows * w.cols for w in self.distinct_weights if w.rows == self.vocab_size), default=0)
+        return 2 * (self.trunk_weights - head)
 
     @property
     def most_slots(self) -> int:

@@ -1,12 +1,16 @@
 """The user's choices that bear on memory, parsed and checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.units import parse_size, parse_tokens
 
 TRUNK_BITS = (8, 6, 5, 4)
+DTYPES = {"auto": mx.float32, "float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 Size = str | int
 
 
@@ -16,9 +20,21 @@ class Options:
     context: int | None = None
     expert_cache: int | Literal["min"] | None = None
     trunk_bits: int | Literal["auto", "stored"] = "auto"
+    kv_bits: int | None = None
+    vision: bool = False
+    routes: np.ndarray | None = field(default=None, compare=False)  # recorded ones, to forecast hits from
 
     @classmethod
-    def parse(cls, budget: Size | None, context: Size | None, expert_cache: Size | None, trunk_bits: Size) -> "Options":
+    def parse(
+        cls,
+        budget: Size | None,
+        context: Size | None,
+        expert_cache: Size | None,
+        trunk_bits: Size,
+        kv_bits: Size | None,
+    ) -> "Options":
+        if kv_bits is not None and str(kv_bits) not in ("8", "16", "32"):
+            raise InputError(f"kv_bits {kv_bits!r} is unknown. Choose 8, 16 or 32.")
         cache: int | Literal["min"] | None = None
         if expert_cache is not None:
             cache = "min" if expert_cache == "min" else parse_size(expert_cache, "expert_cache")
@@ -27,6 +43,7 @@ class Options:
             None if context is None else parse_tokens(context, "context"),
             cache,
             _trunk_bits(trunk_bits),
+            None if kv_bits is None else int(kv_bits),
         )
 
 
@@ -39,3 +56,10 @@ def _trunk_bits(value: Size) -> int | Literal["auto", "stored"]:
         return int(value)
     why = "ruins K3's output" if str(value) in ("1", "2", "3") else "is unknown"
     raise InputError(f"trunk_bits {value!r} {why}. Choose from auto, stored, 8, 6, 5 and 4.")
+
+
+def parse_dtype(dtype: object) -> mx.Dtype:
+    name = str(dtype).removeprefix("mlx.core.")
+    if name not in DTYPES:
+        raise InputError(f"dtype {dtype!r} is unknown. Choose from {', '.join(DTYPES)}.")
+    return DTYPES[name]

@@ -1,7 +1,9 @@
 """Measuring this machine's limits: its memory, its drives and its arithmetic. Speeds are per second."""
 
 import itertools
+import os
 import random
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -50,17 +52,27 @@ def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> 
         slot.fill(0)  # so that the reads do not pay for first touching it
 
     def read_until(deadline: float, slot: np.ndarray) -> int:
-        choose, opened = random.Random(), {}
-        for count in itertools.count(1):
-            path = choose.choice(paths)
+        choose, count = random.Random(), 0
+        while count == 0 or time.perf_counter() < deadline:
+            path, count = choose.choice(paths), count + 1
             with files.reading(path):
-                opened[path] = opened.get(path) or DirectFile(path)
-                opened[path].read(Extent(path, choose.randrange(0, sizes[path] - read_size + 1, BLOCK), read_size), slot)
-            if time.perf_counter() > deadline:
-                break
+                offset = choose.randrange(0, sizes[path] - read_size + 1, BLOCK)
+                DirectFile(path).read(Extent(path, offset, read_size), slot)
         return count
 
     with ThreadPoolExecutor(len(slots)) as threads:
         began = time.perf_counter()
         reads = sum(threads.map(read_until, itertools.repeat(began + seconds), slots))
         return reads * read_size / (time.perf_counter() - began)
+
+
+def empty_drive_speed(folder: Path, size: int, read_size: int, seconds: float) -> float:
+    """As `disk_speed`, of a file that is written for the purpose and then deleted."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="mlx_kimi-probe-") as file:
+        files.bypass_mac_cache(file.fileno())
+        noise = os.urandom(MiB)  # which no drive can compress
+        for _ in range(size // MiB):
+            file.write(noise)
+        file.flush()
+        os.fsync(file.fileno())
+        return disk_speed({Path(file.name): size}, read_size, seconds)

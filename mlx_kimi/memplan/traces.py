@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.policy import Policy
+from mlx_kimi.memplan.demands import Demands
 
 FORMAT_VERSION = 1
 
@@ -27,7 +28,9 @@ class Recorder:
         self._pass[self._layers.index(layer) :] = [routes]
         if layer == self._layers[-1]:
             for token in np.stack(self._pass, axis=1).tolist():
-                print(json.dumps({"format_version": FORMAT_VERSION, "tok": self._count, "layers": token}), file=self._file)
+                print(
+                    json.dumps({"format_version": FORMAT_VERSION, "tok": self._count, "layers": token}), file=self._file
+                )
                 self._count += 1
             self._file.flush()
 
@@ -51,10 +54,20 @@ def read(path: Path) -> np.ndarray:
             if tokens[-1].ndim != 2 or tokens[-1].shape != tokens[0].shape or tokens[-1].dtype.kind != "i":
                 raise ValueError("layers must be lists of expert numbers, the same in shape on every line")
         except (ValueError, KeyError, AttributeError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}, is not a token's routes ({error}). Record it with generate --trace.") from error
+            raise InputError(
+                f"{path}, line {number}, is not a token's routes ({error}). Record it with generate --trace."
+            ) from error
     if not tokens:
         raise InputError(f"The trace {path} is empty. Record one with generate --trace.")
     return np.stack(tokens)
+
+
+def check_model(routes: np.ndarray, demands: Demands, path: Path) -> None:
+    if routes.shape[1:] != (demands.layers, demands.top_k) or not 0 <= routes.min() <= routes.max() < demands.experts:
+        raise InputError(
+            f"The trace {path} is of another model: this one has {demands.layers} layers that each choose "
+            f"{demands.top_k} of {demands.experts} experts. Record one with generate --trace."
+        )
 
 
 def hits(routes: np.ndarray, experts: int, slots: int) -> np.ndarray:
@@ -69,3 +82,8 @@ def hits(routes: np.ndarray, experts: int, slots: int) -> np.ndarray:
             policy.pinned[held + policy.claim([key for key in keys if key not in policy.slot_of])] = False
             counts[token] += len(held)
     return counts / routes[0].size
+
+
+def warm_hit_rate(routes: np.ndarray, experts: int, slots: int) -> float:
+    """Leaves out the first third of the tokens, which warm the cache."""
+    return float(hits(routes, experts, slots)[len(routes) // 3 :].mean())

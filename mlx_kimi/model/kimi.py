@@ -16,6 +16,7 @@ from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weigh
 from mlx_kimi.model.mla import MLA
 from mlx_kimi.model.moe import MoE
 from mlx_kimi.model.residuals import Residuals
+from mlx_kimi.quants import Affine, Dense
 
 Cache = KDACache | LatentCache
 
@@ -67,9 +68,11 @@ class Stack(nn.Module):
 
 
 class Kimi(nn.Module):
-    def __init__(self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype) -> None:
+    def __init__(
+        self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype, latents: Dense | Affine | None = None
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.latents = config, latents or Dense(dtype)
         self.model = Stack(config, kernels, dtype)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
 
@@ -80,4 +83,7 @@ class Kimi(nn.Module):
 
     def make_cache(self) -> list[Cache]:
         config = self.config
-        return [KDACache(config) if i in config.kda_layers else LatentCache() for i in range(config.num_hidden_layers)]
+        return [
+            KDACache(config) if i in config.kda_layers else LatentCache(self.latents)
+            for i in range(config.num_hidden_layers)
+        ]

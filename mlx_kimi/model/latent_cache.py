@@ -1,44 +1,43 @@
 """MLA's cache: one latent for each token, in pages, so that neither growing nor attending handles it whole."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import mlx.core as mx
 
-from mlx_kimi.memplan.plan import CACHE_STEP
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.memplan.sizes import CACHE_STEP, QUERY_BLOCK
+from mlx_kimi.quants import Affine, Dense, Matrix
 from mlx_kimi.units import round_up
 
 PAGE = 4096  # tokens
 
 
 class LatentCache:
-    def __init__(self) -> None:
-        self.state: list[mx.array] = []
+    def __init__(self, encoding: Dense | Affine) -> None:
+        self.encoding = encoding
+        self.state: list[list[mx.array]] = []  # for each page, the parts of its encoding
         self.offset = 0
 
-    def blocks(self, tokens: int, most: int) -> list[slice]:
-        """Cuts the next tokens into runs that each lie within one page."""
-        starts = (
-            [0, *range(-self.offset % most or most, tokens, most)]
-            if tokens > self._room()
-            else [*range(0, tokens, most)]
-        )
-        return [slice(start, end) for start, end in zip(starts, [*starts[1:], tokens], strict=True)]
+    def blocks(self, tokens: int) -> list[slice]:
+        """Cuts the next tokens into the runs that attend at a time. Each lies within one page."""
+        crosses = self.offset % PAGE + tokens > PAGE
+        first = -self.offset % QUERY_BLOCK if crosses else 0
+        return [slice(*ends) for ends in pairwise([0, *range(first or QUERY_BLOCK, tokens, QUERY_BLOCK), tokens])]
 
     def append(self, latents: mx.array) -> None:
-        start = self.offset % PAGE
+        parts, start = self.encoding.encode(latents).parts, self.offset % PAGE
         if start == 0:
-            self.state.append(latents[:0])
-        page, end = self.state.pop(), start + len(latents)
-        if end > len(page):
-            page = mx.pad(page, [(0, round_up(end, CACHE_STEP) - len(page)), (0, 0)])
-        page[start:end] = latents
-        self.state.append(page)
+            self.state.append([part[:0] for part in parts])
+        page, end = self.state[-1], start + len(latents)
+        for i, part in enumerate(parts):
+            if end > len(page[i]):
+                page[i] = mx.pad(page[i], [(0, round_up(end, CACHE_STEP) - len(page[i])), (0, 0)])
+            page[i][start:end] = part
         self.offset += len(latents)
 
-    def pages(self) -> Iterator[tuple[int, mx.array]]:
-        """Each page's first position, and its latents."""
-        for first, page in zip(range(0, self.offset, PAGE), self.state, strict=True):
-            yield first, page[: self.offset - first]
-
-    def _room(self) -> int:
-        return PAGE - self.offset % PAGE
+    def pages(self, width: int, kernels: Kernels) -> Iterator[tuple[int, mx.array]]:
+        """Each page's first position, and its latents as float32."""
+        for first, parts in zip(range(0, self.offset, PAGE), self.state, strict=True):
+            page = Matrix(self.encoding, len(parts[0]), width, tuple(parts)).take(slice(self.offset - first))
+            yield first, page.parts[0] if self.encoding == Dense(mx.float32) else kernels.unpack(page)

@@ -17,7 +17,6 @@ from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm
 
 INNER_EPS = 1e-6  # of the two low-rank norms, whatever rms_norm_eps is
-QUERY_BLOCK = 64  # tokens that attend at a time: an absorbed query is three times as wide as a plain one
 
 
 class MLA(nn.Module):
@@ -46,7 +45,7 @@ class MLA(nn.Module):
         c, ks = mx.split(self.kv_a_proj_with_mqa(x), [config.kv_lora_rank], axis=-1)
         latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
         blocks: list[mx.array] = []
-        for block in cache.blocks(len(x), QUERY_BLOCK):
+        for block in cache.blocks(len(x)):
             mx.eval(blocks[-1:])  # so that only one block's temporaries are alive
             cache.append(latents[block])
             blocks.append(self._attend(q[block], cache))
@@ -61,7 +60,7 @@ class MLA(nn.Module):
         absorbed = mx.concatenate([absorbed, q[..., nope:]], axis=-1)
         pages = (
             self.kernels.latent_attention(absorbed, page, config.kv_lora_rank, cache.offset - len(q) + 1 - first, scale)
-            for first, page in cache.pages()
+            for first, page in cache.pages(absorbed.shape[-1], self.kernels)
         )
         out, log_sum = next(pages)
         for page_out, page_log_sum in pages:  # each page counts by its share of the softmax's denominator

@@ -18,5 +18,8 @@ class Dense(Encoding):
     def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
         return (Part(self.dtype, (rows, cols)),)
 
+    def encode(self, weights: mx.array) -> Matrix:
+        return Matrix(self, weights.shape[0], weights.shape[1], (weights.astype(self.dtype),))
+
     def decode(self, matrix: Matrix) -> mx.array:
         return matrix.parts[0].astype(mx.float32)

@@ -1,0 +1,28 @@
+"""Expert encodings and trunk widths, side by side."""
+
+from dataclasses import replace
+from typing import Any
+
+from mlx_kimi.memplan.encodings import EXPERT_QUALITY, TRUNK_QUALITY, converted
+from mlx_kimi.memplan.options import TRUNK_BITS
+from mlx_kimi.memplan.plan import Plan
+
+_KEYS = ("fits", "disk_bytes", "trunk_bytes", "expert_cache_bytes", "hit_rate", "decode_tps", "prefill_tps")
+
+
+def compare(plan: Plan) -> list[dict[str, Any]]:
+    """`plan` is of the model as it is stored. Encodings larger than its own are left out."""
+    rows, own = [], plan.demands
+    for name in dict.fromkeys([own.form.down.name, "mxfp4", "vq3r", "vq4p", "vq2r"]):
+        seen = set()
+        for bits in ("stored", *TRUNK_BITS) if name == own.form.down.name else TRUNK_BITS:
+            needs = own if name == own.form.down.name else converted(own, name, bits)
+            other = Plan.make(needs, plan.machine, replace(plan.options, trunk_bits=bits))
+            if needs.form.nbytes <= own.form.nbytes * 1.01 and other.trunk_bytes not in seen:
+                seen.add(other.trunk_bytes)
+                row = {"experts": name, "trunk_bits": bits} | {key: getattr(other, key) for key in _KEYS}
+                rows.append(
+                    row
+                    | {"expert_quality": EXPERT_QUALITY.get(name, "as stored"), "trunk_quality": TRUNK_QUALITY[bits]}
+                )
+    return rows

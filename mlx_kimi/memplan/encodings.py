@@ -1,0 +1,69 @@
+"""What a model would ask if its experts were converted to another encoding, and what that is known to cost."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlx_kimi.checkpoint.waste_bank import HEADER
+from mlx_kimi.errors import InputError
+from mlx_kimi.experts.store import slot_size
+from mlx_kimi.memplan.demands import Demands, Weight
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Mxfp4, Symmetric, symmetric
+from mlx_kimi.units import round_up
+
+_RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))
+EXPERT_ENCODINGS = {encoding.name: encoding for encoding in _RUN}
+
+# Relative errors of the weights. The VQ figures and Q4G's are WASTE's; the affine ones are of Gaussian weights.
+EXPERT_QUALITY = {
+    "bfloat16": "no loss",
+    "affine8": "0.5% weight error",
+    "affine4": "9% weight error",
+    "mxfp4": "K3's own; 12% weight error from bfloat16",
+    "vq3r": "20% weight error",
+    "vq4p": "2.7% more perplexity than vq3r",
+    "vq2r": "33% weight error",
+}
+TRUNK_QUALITY: dict[object, str] = {
+    "stored": "as stored",
+    8: "0.6% weight error",
+    6: "2.4% weight error",
+    5: "5% weight error",
+}
+TRUNK_QUALITY |= {4: "10-12% weight error"}
+
+
+def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
+    """VQ experts come in a WASTE container, whose trunk has 4 bits unless it is converted with 8."""
+    encoding = EXPERT_ENCODINGS.get({"bf16": "bfloat16"}.get(str(name).lower(), str(name).lower()))
+    if encoding is None:
+        raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
+    if encoding == demands.form.down:
+        return demands
+    form = replace(demands.form, gate_up=encoding, down=encoding)
+    size, weights = form.nbytes, demands.weights
+    rest = demands.disk_bytes - demands.most_slots * demands.expert_bytes
+    if isinstance(encoding, VQ):
+        size = round_up(HEADER.size + size, 4096)
+        if not isinstance(demands.form.down, VQ):
+            bits = 8 if trunk_bits in (5, 6, 8) else 4
+            weights = tuple(w._replace(encoding=_in_container(w, bits, demands.vocab_size)) for w in weights)
+            at_8_bits = Symmetric(8).nbytes(1, demands.table_weights + demands.vision_weights)
+            rest = sum(weight.nbytes() for weight in weights) + at_8_bits
+    return replace(
+        demands,
+        form=form,
+        weights=weights,
+        expert_bytes=size,
+        slot_bytes=slot_size(size, 1),
+        disk_bytes=rest + demands.most_slots * size,
+        source_bytes=demands.source_bytes or demands.disk_bytes,
+    )
+
+
+def _in_container(weight: Weight, bits: int, vocab_size: int) -> Encoding:
+    if weight.least_bits is None:
+        return weight.encoding
+    if weight.rows * weight.cols < 65536 or weight.cols % symmetric.GROUP:
+        return Dense(mx.float32)
+    return Symmetric(8 if weight.rows == vocab_size else bits).affine

@@ -1,0 +1,84 @@
+"""A plan as JSON and as text."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from mlx_kimi.memplan.advice import advice
+from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
+from mlx_kimi.memplan.sizes import Sizes
+from mlx_kimi.units import GB, GiB, format_seconds, format_size
+
+FORMAT_VERSION = 1
+_SIZES = "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_bytes disk_bytes context pass_rows lines"
+
+
+def _free_disk(sizes: Sizes) -> int | None:
+    """On the model's drive, or on the home folder's if the model is not here."""
+    folder = next(iter(sizes.demands.expert_files), Path("~").expanduser() / "model").parent
+    return shutil.disk_usage(folder).free if sizes.machine.chip is None and folder.is_dir() else None
+
+
+def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
+    needs = sizes.demands
+    return {
+        "format_version": FORMAT_VERSION,
+        **{name: getattr(sizes, name) for name in _SIZES.split()},
+        "machine": sizes.machine.name,
+        "ram_bytes": sizes.machine.ram,
+        "experts": needs.form.down.name,
+        "cached_experts": sizes.slots,
+        "trunk_bits": sizes.trunk_bits or "stored",
+        "converting_disk_bytes": needs.source_bytes + needs.disk_bytes,
+        "free_disk_bytes": _free_disk(sizes),
+        **asdict(forecast),
+        "advice": advice(sizes, forecast),
+    }
+
+
+def as_text(sizes: Sizes, forecast: Forecast) -> str:
+    needs, f, free = sizes.demands, forecast, _free_disk(sizes)
+    kv_bits = sizes.options.kv_bits
+    notes = {
+        "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
+        "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
+        "activations": f"{sizes.pass_rows:,} rows a pass",
+        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.down.name} experts",
+    }
+    notes["trunk"] += f", {8 * sizes.trunk_bytes / needs.trunk_weights:.1f} bits a weight"
+    memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]
+    memory += [("peak", sizes.peak_bytes, f"the floor is {format_size(sizes.floor_bytes)}")]
+    memory += [("budget", sizes.budget_bytes, f"{sizes.budget_bytes / GiB:.1f} of {sizes.machine.ram / GiB:.1f} GiB")]
+    disk = format_size(sizes.disk_bytes)
+    disk += f", and {format_size(needs.source_bytes + needs.disk_bytes)} while converting" if needs.source_bytes else ""
+    disk += "" if free is None else f"; {format_size(free)} is free"
+    lines = [
+        f"{'Fits' if sizes.fits else 'Does not fit'} on {sizes.machine.name}.{sizes.machine.holders()}",
+        "",
+        *(f"  {name:14}{format_size(size) if size else '-':>10}  {note}".rstrip() for name, size, note in memory),
+        "",
+        f"Disk: {disk}. It reads {f.disk_bytes_per_second / GB:.3g} GB/s.",
+    ]
+    if sizes.budget_bytes > sizes.machine.safe_budget:
+        lines.append(
+            f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
+        )
+    if sizes.fits:
+        rows = {
+            "hit rate": f"{f.hit_rate:.0%} ({f.hit_rate_source})",
+            "decode": "{:.3g} tok/s ({:.2g} to {:.2g})".format(f.decode_tps, *f.decode_tps_range)
+            + f", {f.decode_tps_at_full_context:.2g} with the context full",
+            "prefill": "{:.3g} tok/s ({:.3g} to {:.3g})".format(f.prefill_tps, *f.prefill_tps_range),
+            "load": format_seconds(f.load_seconds),
+            "first token": f"{format_seconds(f.first_token_seconds)} for {min(PROMPT, sizes.context)} prompt tokens",
+            "answer": f"{format_seconds(f.answer_seconds)} for {ANSWER:,} tokens",
+            "limited by": f.limited_by,
+        }
+        basis = (
+            "from the chip's nominal speeds; no Mac has run this yet"
+            if sizes.machine.chip
+            else "from speeds measured now"
+        )
+        lines += ["", f"Forecast, {basis}:", *(f"  {name:14}{text}" for name, text in rows.items())]
+    return "\n".join([*lines, "", advice(sizes, forecast)])

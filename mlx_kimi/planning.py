@@ -1,0 +1,78 @@
+"""`plan`: what a machine will do with a model, without loading or downloading it."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from mlx_kimi import assembly, checkpoint, kernels
+from mlx_kimi.assembly.presets import PRESETS, preset
+from mlx_kimi.checkpoint import Checkpoint, hub, outline
+from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
+from mlx_kimi.memplan.encodings import converted
+from mlx_kimi.memplan.options import parse_dtype
+from mlx_kimi.units import parse_speed
+
+_TOKENIZER = 700  # bytes for each token of the vocabulary, which a plan does not load
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    ram: str | int | None = None,
+    mac: str | None = None,
+    disk_speed: str | float | None = None,
+    experts: str | None = None,
+    trunk_bits: str | int = "auto",
+    context: str | int | None = None,
+    kv_bits: str | int | None = None,
+    budget: str | int | None = None,
+    expert_cache: str | int | None = None,
+    vision: bool = False,
+    dtype: str = "auto",
+    trace: str | os.PathLike[str] | None = None,
+) -> Plan:
+    """Sizes and forecast speeds, for this machine or for a Mac. The options that `load` has mean the same here.
+
+    Args:
+        model: "kimi-k3", "kimi-linear", a folder, or a Hub id, of which only the headers are fetched.
+        ram: Plans for an idle Mac with this much memory. "64GB" is read as Apple means it: 64 GiB.
+        mac: Plans for an idle Mac with this chip, such as "M4 Max". With `ram` alone it is an M5 Pro.
+        disk_speed: In GB/s, or with a unit. None: measured here, or what is usual for that Mac.
+        experts: As if they were converted to "mxfp4", "vq3r", "vq4p", "vq2r", "affine4", "affine8" or "bfloat16".
+        vision: Leaves room for the vision tower.
+        trace: Routes recorded by `generate --trace`, to forecast the hit rate from.
+    """
+    routes = None if trace is None else traces.read(Path(trace))
+    options = replace(Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), vision=vision, routes=routes)
+    speed = None if disk_speed is None else parse_speed(disk_speed)
+    machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
+    demands = _demands(model, dtype, options)
+    if vision and not demands.vision_weights:
+        raise InputError(f"{model} has no vision tower. Plan it without vision.")
+    if routes is not None:
+        traces.check_model(routes, demands, Path(trace or ""))
+    if experts is not None:
+        demands = converted(demands, experts, options.trunk_bits)
+    machine = machine or Machine.probe(kernels.select("auto").backend, speed)
+    return Plan.make(demands, replace(machine, held=machine.held + _TOKENIZER * demands.vocab_size), options)
+
+
+def _demands(model: str | os.PathLike[str], dtype: str, options: Options) -> Demands:
+    def of(source: Checkpoint) -> Demands:
+        return assembly.blueprint(source, kernels.plain_kernels(), parse_dtype(dtype), options.kv_bits).demands()
+
+    if isinstance(model, str) and model.lower() in PRESETS:
+        return of(preset(model.lower()))
+    try:
+        source = checkpoint.open_local(model)
+    except CheckpointError as error:
+        if str(model).replace("-", "").isalnum() and not Path(model).exists():
+            raise CheckpointError(f"{error} The presets are {' and '.join(PRESETS)}.") from error
+        raise
+    if source:
+        return of(source)
+    with tempfile.TemporaryDirectory() as scratch, hub.reaching(str(model)):
+        folder = outline.fetch(str(model), Path(scratch))
+        return replace(of(checkpoint.open_folder(folder)), expert_files={})
