@@ -62,4 +62,5 @@ struct Packed {
 #define PACKED_AT(pool, offsets) {(pool) + (offsets)[0], (pool) + (offsets)[1], (pool) + (offsets)[2]}
 
 // The cache is at most four arrays. All are bound, so that one dispatch serves experts anywhere in it.
-#define POOL(i) ((const device uchar*)((i) == 0 ? pool0 : (i) == 1 ? pool1 : (i) == 2 ? pool2 : pool3))
+#define BYTES(array) ((const device uchar*)(array))
+#define POOL(i) ((i) == 0 ? BYTES(pool0) : (i) == 1 ? BYTES(pool1) : (i) == 2 ? BYTES(pool2) : BYTES(pool3))

@@ -18,7 +18,11 @@ const bool writes = t < 4 * TILE_THREADS && first_row + t < ROWS;
 float results[MATRICES][TOKENS];
 
 for (uint which = 0; which < MATRICES; which++) {
+#if IN_TRUNK  // its parts are arrays of their own, bound in place of the pools
+  const Packed matrix = {BYTES(pool0), BYTES(pool1), BYTES(pool2)};
+#else
   const Packed matrix = PACKED_AT(POOL(job[0]), job + 1 + 3 * which);
+#endif
 
   // Stage the codebook: look-ups would thrash the 8 KB first-level cache.
   const device half4* source = (const device half4*)(which == 0 ? book0 : book1);

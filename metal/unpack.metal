@@ -4,7 +4,7 @@ threadgroup half4 book[BOOK_SIZE + 1];
 
 const uint t = thread_index_in_threadgroup;
 const uint row = threadgroup_position_in_grid.x * 64 + 4 * (t / 16);
-const Packed matrix = PACKED_AT((const device uchar*)pool, offsets);
+const Packed matrix = PACKED_AT(BYTES(pool), offsets);
 
 for (int i = t; i < BOOK_SIZE; i += 256) book[i] = ((const device half4*)codebook)[i];
 threadgroup_barrier(mem_flags::mem_threadgroup);

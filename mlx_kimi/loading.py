@@ -12,7 +12,7 @@ from mlx_kimi.checkpoint import hub
 from mlx_kimi.errors import DoesNotFitError
 from mlx_kimi.experts import ExpertCache, ExpertStore
 from mlx_kimi.kernels.check import self_check
-from mlx_kimi.kernels.tuning import choose_design
+from mlx_kimi.kernels.tuning import tune
 from mlx_kimi.memplan import Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.memplan.options import parse_dtype
@@ -68,7 +68,7 @@ def load(
             _enforce(plan)
             claim = claims.Holder(str(model), plan.peak_bytes - plan.machine.held)
             undo.callback(claim.release)
-        choose_design(chosen, demands.form, demands.top_k)
+        tune(chosen, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
         self_check(
             chosen, blueprint.matrix_encodings(plan.trunk_bits), list({bank.form for bank in store.banks.values()})
         )
@@ -94,7 +94,7 @@ def _enforce(plan: Plan) -> None:
     if plan.budget_bytes > plan.machine.safe_budget:
         warnings.warn(
             f"The budget of {format_size(plan.budget_bytes)} is above the {format_size(plan.machine.safe_budget)} "
-            f"that is safe here.{plan.machine.holders()} If the system pages, the model will be many times slower.",
+            f"that is safe here.{plan.machine.holders()} Paging would make the model many times slower.",
             stacklevel=3,
         )
     mx.set_cache_limit(BUFFER_CACHE[plan.machine.backend])

@@ -2,18 +2,21 @@
 
     python scripts/bench_slice.py SLICES WASTE_BINARY [--rounds 3] [--variant avx2]
 
-SLICES is the folder that make_slice.py wrote. WASTE's figure includes its prompt, so its decode rate is
-taken from the difference between a long and a short run.
+SLICES is the folder that make_slice.py wrote. The figure that WASTE's `bench` gives includes its
+prompt, so the ratios use a stricter one: the median time between the tokens that `waste run` prints.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 import mlx_kimi
 from mlx_kimi.checkpoint import Extent, files
@@ -22,6 +25,8 @@ from mlx_kimi.measure.bench import bench
 from mlx_kimi.memplan.machine import processor_name
 from mlx_kimi.units import MiB
 
+TOKENS = 24
+PROMPT = "Rivers carry water from the hills down to the sea, quickly or slowly."  # long enough to fill a cache
 CACHES = {"all cached": 6000 * MiB, "400 MiB": 400 * MiB}
 
 
@@ -30,13 +35,16 @@ def waste(binary: Path, *arguments: object) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def waste_decode(binary: Path, model: Path, cache: int) -> float:
+def waste_rates(binary: Path, model: Path, cache: int) -> tuple[float, float]:
+    """Its `bench` figure, and its decoding alone."""
     plan = waste(binary, "plan", model)
-    budget = plan["floor_bytes"] - plan["min_expert_cache"] + cache
-    short, long = (waste(binary, "bench", model, "--budget", budget, "-n", n) for n in (2, 34))
-    return (long["tokens"] - short["tokens"]) / (
-        long["tokens"] / long["tok_per_s"] - short["tokens"] / short["tok_per_s"]
-    )
+    options = [
+        str(value) for value in ("--budget", plan["floor_bytes"] - plan["min_expert_cache"] + cache, "-n", TOKENS)
+    ]
+    with subprocess.Popen([binary, "run", model, PROMPT, "-q", *options], stdout=subprocess.PIPE, bufsize=0) as run:
+        assert run.stdout
+        arrivals = [time.perf_counter() for _ in iter(partial(run.stdout.read, 4096), b"")]
+    return waste(binary, "bench", model, *options)["tok_per_s"], 1 / statistics.median(np.diff(arrivals))
 
 
 def load_against_reading(model: Path) -> str:
@@ -74,12 +82,13 @@ def main(slices: Path, binary: Path, rounds: int, variant: str | None) -> None:
     for _ in range(rounds):
         print(load_against_reading(slices / "slice.waste"), flush=True)
         for label, cache in CACHES.items():
-            theirs, prompt = waste_decode(binary, slices / "slice.waste", cache), 128 if cache > 400 * MiB else 512
-            print(f"{label}, WASTE: decode {theirs:.2f} tok/s", flush=True)
+            benched, theirs = waste_rates(binary, slices / "slice.waste", cache)
+            prompt = 256 if cache > 400 * MiB else 512
+            print(f"{label}, WASTE: bench {benched:.2f} tok/s, decode {theirs:.2f} tok/s", flush=True)
             for name in ("slice.waste", "slice"):
                 size = None if cache > 400 * MiB else cache
                 with mlx_kimi.load(slices / name, expert_cache=size, trunk_bits=4, io="direct")[0] as model:
-                    result = bench(model, prompt, 24, 1)
+                    result = bench(model, prompt, TOKENS, 1)
                     print(
                         f"{label}, {name}: {result['generation_tps'] / theirs:.1f} × WASTE; {describe(result)}",
                         flush=True,

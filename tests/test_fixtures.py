@@ -9,6 +9,7 @@ from support import TOLERANCE, error, logits, shared
 import mlx_kimi
 from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import trunk
+from mlx_kimi.kernels import tuning
 
 RELEASES = ["k3-tiny", "k3-wide", "kimi-linear-tiny"]
 CONTAINERS = [f"{name}.waste" for name in (*RELEASES, "k3-tiny-vq4p", "kimi-linear-tiny-vq2r")]
@@ -29,6 +30,8 @@ def expected(name):
 def test_logits_and_experts(name, chunks, backend, load):
     wanted, routes = expected(name), {}
     model, _ = load(shared("fixtures", name), backend=backend, dtype="float32")
+    if backend == "metal":  # each of the designs, not the one that happens to be faster here
+        vars(model.kernels).update(vars(list(tuning.metal_sets().values())[name in RELEASES[:1] + CONTAINERS[:2]]))
     with model.observing(lambda layer, chosen: routes.setdefault(layer, []).append(chosen)):
         assert error(logits(model, wanted["input_ids"], chunks), wanted["logits"]) <= TOLERANCE
     assert len(routes) == model.plan.demands.layers > 0

@@ -1,7 +1,5 @@
 """Each fast form against its plain form, and the self-check."""
 
-from dataclasses import replace
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -42,11 +40,11 @@ def named(encoding):
     return encoding.name
 
 
-@pytest.fixture(params=[*native.VARIANTS, "metal-codebook", "metal-table"])
+@pytest.fixture(params=[*native.VARIANTS, *tuning.metal_sets()])
 def fast(request):
-    if request.param.startswith("metal"):
+    if request.param not in native.VARIANTS:
         request.getfixturevalue("metal")
-        return replace(kernels.metal_kernels(), experts=tuning.DESIGNS[request.param.removeprefix("metal-")])
+        return tuning.metal_sets()[request.param]
     if request.param not in native.variants():
         pytest.skip(f"no {request.param} here")
     return kernels.cpu_kernels(request.param)

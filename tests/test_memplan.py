@@ -9,33 +9,30 @@ from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits
 
 import mlx_kimi
-from mlx_kimi.memplan import Demands, Machine, Options, Weight, make_plan
+from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.memplan import Demands, Machine, Options, Plan, Usage, Weight
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.quants import Dense
 from mlx_kimi.units import GB, GiB, MiB, parse_size, parse_tokens
 
 DEMANDS = Demands(
     weights=(Weight(50_000, 102_400, Dense(mx.bfloat16), 4),),
-    state=50 * MiB,
-    per_token=20_000,
-    per_row=200_000,
-    per_score=0,
-    workspace=10 * MiB,
+    usage=Usage(50 * MiB, 20_000, 6_000, 200_000, 0, 0, 10 * MiB, 0),
+    vocab_size=1000,
     longest_context=2**20,
     layers=30,
     experts=256,
     top_k=8,
+    form=ExpertForm(1024, 1024, Dense(mx.bfloat16), Dense(mx.bfloat16)),
     expert_bytes=10 * MiB,
     slot_bytes=10 * MiB,
-    expert_matrix=10**6,
-    head_weights=0,
     disk_bytes=90 * GB,
 )
-MACHINE = Machine(ram=64 * GiB, safe_budget=48 * GiB, held=100 * MiB, backend="cpu")
+MACHINE = Machine("a machine", ram=64 * GiB, safe_budget=48 * GiB, held=100 * MiB, backend="cpu")
 
 
 def plan(**options):
-    return make_plan(DEMANDS, MACHINE, Options(**options))
+    return Plan.make(DEMANDS, MACHINE, Options(**options))
 
 
 @pytest.mark.parametrize(
@@ -88,15 +85,15 @@ def test_the_cache_option_changes_no_arithmetic():
     plans = [plan(budget=30 * GB, expert_cache=size) for size in (None, "min", GB)]
     assert len({(p.trunk_bits, p.context, p.pass_rows) for p in plans}) == 1
     assert [p.slots for p in plans[1:]] == [8, 95]
-    assert 30 * GB - plans[0].peak_bytes < DEMANDS.slot_bytes
+    assert 0 <= 30 * GB - plans[0].peak_bytes < 0.01 * 30 * GB
     with pytest.raises(mlx_kimi.InputError, match="too small"):
         plan(expert_cache=70 * MiB)
 
 
 def test_a_refusal_offers_only_what_would_help():
     message = refusal(plan(budget=4 * GB, trunk_bits="stored"))
-    assert "needs 10.8 GB" in message and "trunk_bits 5" in message and "context" not in message
-    assert "context 4096" in refusal(plan(budget=12 * GB, trunk_bits="stored", context=2**20))
+    assert "needs 10.7 GB" in message and "trunk_bits 5" in message and "context" not in message
+    assert "context 32768" in refusal(plan(budget=12 * GB, trunk_bits="stored", context=2**20))
     assert "expert_cache min" in refusal(plan(budget=20 * GB, expert_cache=19 * GB))
 
 
@@ -118,5 +115,5 @@ def test_a_prompt_takes_as_few_passes_as_the_plan_allows(tiny, load):
 
 
 def test_a_budget_above_the_safe_one_is_obeyed_with_a_warning(tiny, load):
-    with pytest.warns(UserWarning, match="paging"):
+    with pytest.warns(UserWarning, match="Paging"):
         assert load(tiny("k3"), budget="100TB")[0].plan.budget_bytes == 10**14

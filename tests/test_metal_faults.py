@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 
 import emulator
 import mlx.core as mx
@@ -44,9 +43,7 @@ def plant(metal, tmp_path, monkeypatch):
 def first_fault(file):
     forms = [ExpertForm(0, 0, encoding, encoding) for encoding in (VQ(), Mxfp4())]
     cases = (case for case in Samples().cases([], forms) if case[0] == USED_BY.get(file, "experts"))
-    fast = replace(
-        kernels.metal_kernels(), experts=tuning.DESIGNS["table" if file == "vq_lookup.metal" else "codebook"]
-    )
+    fast = list(tuning.metal_sets().values())[file == "vq_lookup.metal"]
     faults = (check.fault(getattr(fast, op), kernels.OPERATIONS[op].plain, arguments) for op, _, arguments in cases)
     return next(filter(None, faults), None)
 

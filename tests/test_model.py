@@ -42,6 +42,20 @@ def test_narrowed_trunk(bits, backend, tiny, load):
     assert error(logits(model, IDS, [20, 1]), reference.logits(config, weights | held, IDS)) <= TOLERANCE
 
 
+@pytest.mark.parametrize(("bits", "share", "bound"), [(8, 0.3, 1e-2), (16, 0.5, 1e-3)])
+def test_a_narrow_latent_cache(bits, share, bound, backend, tiny, load, monkeypatch):
+    monkeypatch.setattr(latent_cache, "PAGE", 256)
+    ids = np.random.default_rng(3).integers(0, 256, 270).tolist()
+    (wide, _), (narrow, _) = (load(tiny("linear"), backend=backend, kv_bits=b, context=512) for b in (None, bits))
+    got, cache = logits(narrow, ids, [250, 1, 19]), narrow.make_cache()
+    assert TOLERANCE < np.median([error(*rows) for rows in zip(got, logits(wide, ids), strict=True)]) < bound
+    sizes = []
+    for _ in range(2):  # it grows as it is used, to the size in the plan
+        narrow(mx.array([ids[:200]]), cache=cache)
+        sizes.append(sum(part.nbytes for page in cache[1].state for part in page))
+    assert 2 * sizes[0] == sizes[1] == narrow.plan.lines["latent cache"] <= share * wide.plan.lines["latent cache"]
+
+
 def test_a_narrow_trunk_is_not_widened_or_requantized(tiny, load):
     stored, wide = (
         load(tiny("linear-vq2r"), trunk_bits=bits)[0].network.model.layers[0].mlp.up_proj for bits in ("stored", 4)

@@ -55,7 +55,7 @@ def test_every_tensor_is_used_or_left_for_vision(opened):
         17_547_264,
         82_432,
     )
-    assert (demands.state, demands.per_token) == (464_633_856, 55_296)
+    assert (demands.usage.state, demands.usage.per_token) == (464_633_856, 55_296)
     assert {bank.extent()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
 
 

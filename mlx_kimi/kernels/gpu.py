@@ -19,7 +19,7 @@ JOB_TOKENS = 4  # vectors that share the decoding of a matrix
 _PACKAGE = Path(__file__).parents[1]
 SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"  # a wheel, or a clone
 
-Defines = Mapping[str, int | float]
+Defines = dict[str, int | float]
 MatrixJob = tuple[int, Sequence[Sequence[int]], Sequence[int]]  # pool, offsets of each matrix's parts, rows of x
 
 
@@ -28,8 +28,11 @@ def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[str, Defines]:
     match encoding:
         case Dense(dtype):
             name, defines = "dense", {"KIND": FLOAT_KINDS[dtype]}
-        case Affine(bits, group, scale_dtype, centered=False):
-            name, defines = "affine", {"BITS": bits, "GROUP": group, "KIND": FLOAT_KINDS[scale_dtype]}
+        case Affine(bits, group, scale_dtype, centered):
+            name, defines = (
+                "affine",
+                {"BITS": bits, "GROUP": group, "KIND": FLOAT_KINDS[scale_dtype], "CENTERED": int(centered)},
+            )
         case Mxfp4():
             name, defines = "mxfp4", {}
         case VQ(stages, _, index_bits):
@@ -113,6 +116,7 @@ def matvec(
     jobs: Sequence[MatrixJob],
     tokens: int,
     caps: tuple[float, float] = (0.0, 0.0),
+    in_trunk: bool = False,
 ) -> mx.array:
     """Each job's rows of x times its matrix, one after another; or the activation of its two matrices."""
     header, defines = decoder(*shape)
@@ -124,6 +128,7 @@ def matvec(
         "GATE_CAP": caps[0],
         "UP_CAP": caps[1],
     }
+    defines["IN_TRUNK"] = int(in_trunk)
     inputs = _product_inputs(x, table, pools, codebooks)
     tiles = -(-shape[1] // (64 if isinstance(shape[0], VQ) else 32))
     return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[0]

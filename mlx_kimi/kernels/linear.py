@@ -52,8 +52,16 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
     return native.as_type(y, x.dtype)
 
 
-def metal(x: mx.array, matrix: Matrix) -> mx.array:
+def metal(x: mx.array, matrix: Matrix, fused: bool = False) -> mx.array:
+    """MLX's products, where the types agree. Where they do not, MLX first copies the weights or their scales to the
+    type of x; so for a few tokens our own kernel takes dense weights, and if `fused`, affine ones too.
+    """
     encoding, tokens = matrix.encoding, x.size // matrix.cols
+    ours = isinstance(encoding, Dense | Affine if fused else Dense) and matrix.parts[-1].dtype != x.dtype
+    if ours and tokens <= 2 * gpu.JOB_TOKENS and matrix.cols % 8 == 0 and matrix.rows >= 8:
+        shape, jobs = (encoding, matrix.rows, matrix.cols), [(0, [[0]], range(tokens))]
+        y = gpu.matvec(x, shape, matrix.parts, [None], jobs, 1 if tokens == 1 else gpu.JOB_TOKENS, in_trunk=True)
+        return y.reshape(*x.shape[:-1], matrix.rows).astype(x.dtype)
     match encoding:
         case Affine(bits, group):
             return mx.quantized_matmul(x, *encoding.operands(matrix.parts, x.dtype), True, group, bits).astype(x.dtype)
@@ -61,9 +69,4 @@ def metal(x: mx.array, matrix: Matrix) -> mx.array:
             return mx.quantized_matmul(x, matrix.parts[0], matrix.parts[1], mode="mxfp4")
         case Dense(dtype) if dtype == x.dtype:
             return x @ matrix.parts[0].T
-        case Dense() if tokens <= 2 * gpu.JOB_TOKENS and matrix.cols % 8 == 0:
-            # MLX would first copy the whole matrix to the type of x.
-            shape, jobs = (encoding, matrix.rows, matrix.cols), [(0, [[0]], range(tokens))]
-            y = gpu.matvec(x, shape, matrix.parts, [None], jobs, 1 if tokens == 1 else gpu.JOB_TOKENS)
-            return y.reshape(*x.shape[:-1], matrix.rows).astype(x.dtype)
     return plain(x, matrix)

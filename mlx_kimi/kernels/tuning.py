@@ -1,9 +1,10 @@
-"""Choosing between the two Metal designs for decoding VQ3R, by timing them on the device. The choice is remembered."""
+"""Choosing between Metal designs for decoding, by timing them on the device. The choices are remembered."""
 
 import contextlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 
@@ -12,12 +13,22 @@ import numpy as np
 
 from mlx_kimi import user_cache
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.kernels import Kernels, check, experts
+from mlx_kimi.kernels import OPERATIONS, Kernels, check, experts, linear, metal_kernels
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
-from mlx_kimi.quants import VQ
+from mlx_kimi.quants import VQ, Affine, Encoding
 
 FORMAT_VERSION = 1
-DESIGNS: dict[str, check.Form] = {"codebook": experts.metal, "table": partial(experts.metal, tables=True)}
+DESIGNS: dict[str, dict[str, check.Form]] = {  # the first of each is the default
+    "experts": {"codebook": experts.metal, "table": partial(experts.metal, tables=True)},
+    "linear": {"mlx": linear.metal, "fused": partial(linear.metal, fused=True)},
+}
+_chosen_here: dict[str, str] = {}  # so that two loads in one process agree, even if nothing can be written
+
+
+def metal_sets() -> dict[str, Kernels]:
+    """Sets of Metal kernels that between them have every design."""
+    pairs = zip(DESIGNS["experts"].items(), DESIGNS["linear"].items(), strict=True)
+    return {f"{a}, {b}": replace(metal_kernels(), experts=first, linear=second) for (a, first), (b, second) in pairs}
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
@@ -34,21 +45,34 @@ def seconds(form: check.Form, arguments: Arguments, repeats: int = 5) -> float:
     return best_seconds(partial(form, *arguments()), repeats)
 
 
-def choose_design(kernels: Kernels, form: ExpertForm, top_k: int) -> None:
-    """Makes `kernels.experts` the faster design for such experts. The self-check should follow."""
-    if kernels.experts is not experts.metal or not form.gate_up == form.down == VQ():
+def tune(kernels: Kernels, matrix: tuple[Encoding, int, int], form: ExpertForm, top_k: int) -> None:
+    """For a trunk that is mostly such matrices, and for such experts. The self-check should follow."""
+    if kernels.backend != "metal":
         return
-    path = user_cache.folder() / "tuning.json"
-    key = f"{mx.device_info().get('device_name')}, MLX {version('mlx')}, {top_k} × {form.inner} × {form.width}"
-    choices = {}
+    samples, (encoding, rows, cols) = Samples(), matrix
+    if form.gate_up == form.down == VQ():
+        case = top_k, form.inner, form.width
+        kernels.experts = _fastest("experts", case, lambda: samples.experts(form, SITU, np.arange(top_k)[None]))
+    if isinstance(encoding, Affine):
+
+        def sample() -> Arguments:
+            arguments = samples.normal(1, cols), samples.matrix(*matrix)
+            return lambda: arguments
+
+        kernels.linear = _fastest("linear", (encoding.name, rows, cols), sample)
+
+
+def _fastest(operation: str, case: Sequence[object], sample: Callable[[], Arguments]) -> check.Form:
+    designs, path, choices = DESIGNS[operation], user_cache.folder() / "tuning.json", {}
+    key = " ".join(map(str, [mx.device_info().get("device_name"), "MLX", version("mlx"), operation, *case]))
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # whatever is wrong with it, time again
         stored = json.loads(path.read_text("utf-8"))
         choices = dict(stored["choices"]) if stored["format_version"] == FORMAT_VERSION else {}
-    if str(choices.get(key)) not in DESIGNS:
-        arguments, times = Samples().experts(form, SITU, np.arange(top_k)[None]), {}
-        for name, design in DESIGNS.items():
-            if check.fault(design, experts.plain, arguments) is None:
-                times[name] = seconds(design, arguments, repeats=3)
-        choices[key] = min(times, key=times.__getitem__, default="codebook")
+    if str(choices.get(key)) not in designs and key not in _chosen_here:
+        arguments = sample()
+        sound = [
+            name for name, form in designs.items() if not check.fault(form, OPERATIONS[operation].plain, arguments)
+        ]
+        choices[key] = min(sound or designs, key=lambda name: seconds(designs[name], arguments) if sound else 0)
         user_cache.write(path, json.dumps({"format_version": FORMAT_VERSION, "choices": choices}, indent=1))
-    kernels.experts = DESIGNS[choices[key]]
+    return designs[_chosen_here.setdefault(key, choices.get(key, ""))]

@@ -5,7 +5,6 @@ import getpass
 import platform
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -36,9 +35,7 @@ Workload = tuple[str, str, Arguments, int]  # operation, description, arguments,
 def _kernel_sets() -> dict[str, Kernels]:
     """The first is the one that a model would use."""
     if mx.metal.is_available():
-        return {
-            f"metal {name}": replace(kernels.metal_kernels(), experts=form) for name, form in tuning.DESIGNS.items()
-        }
+        return {f"metal ({name})": chosen for name, chosen in tuning.metal_sets().items()}
     return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.plain_kernels()}
 
 

@@ -68,6 +68,11 @@ class Demands:
     def trunk_bytes(self, bits: int | None) -> int:
         return sum(count * weight.nbytes(bits) for weight, count in self.distinct_weights.items())
 
+    def main_matrix(self, bits: int | None) -> tuple[Encoding, int, int]:
+        """The encoding and shape that most of the trunk's bytes have."""
+        weight = max(self.distinct_weights, key=lambda weight: self.distinct_weights[weight] * weight.nbytes(bits))
+        return weight.narrowed(bits), weight.rows, weight.cols
+
     @cached_property
     def trunk_weights(self) -> int:
         return sum(count * w.rows * w.cols for w, count in self.distinct_weights.items() if w.least_bits)

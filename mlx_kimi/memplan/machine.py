@@ -21,7 +21,7 @@ SAFE_SHARE = 0.72
 DEFAULT_CHIP = "M5 Pro"
 _MAC_PROCESS = 150 * MiB  # Python, NumPy and MLX, by estimate
 _SAMPLERS = 48 * MiB  # mlx-lm, which is imported at the first use of a sampling filter
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Chip(NamedTuple):
@@ -111,7 +111,7 @@ def _container_limits() -> list[tuple[int, int]]:
     """(limit, free) for each control group that this process is in or under, in version 2 or 1."""
     limits, lines = [], []
     with suppress(OSError):
-        lines = Path("/proc/self/cgroup").read_text().splitlines()
+        lines = _OWN_CGROUPS.read_text().splitlines()
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if controllers and "memory" not in controllers.split(","):
             continue

@@ -1,0 +1,66 @@
+"""`bench` and `doctor`. What they measure is checked for consistency, never against a clock."""
+
+import getpass
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support import command
+
+import mlx_kimi
+from mlx_kimi import kernels
+from mlx_kimi.cli import main
+from mlx_kimi.measure import doctor
+
+
+def test_bench(tiny):
+    flags = ["--model", tiny("k3-vq3r"), "--expert-cache", "min", "-p", 200, "-g", 4, "-n", 1]
+    r = json.loads(command("bench", *flags, "--json").stdout)
+    record = (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
+    assert all(r[f"{part}_seconds"] > 0 for part in ("trunk", "experts", "disk", "python"))
+    assert r["experts_limit_seconds"] == pytest.approx(9 * record / r["memory_bytes_per_second"])
+    assert r["generation_share_of_limit"] == pytest.approx(r["generation_tps"] / r["generation_limit_tps"])
+    assert 30 * record <= r["prompt_bytes_read"] <= 36 * record
+    assert "waiting for the disk" in command("bench", *flags).stdout
+    assert "context of 208" in command("bench", *flags, "--context", 100).stderr
+
+
+@pytest.fixture
+def small_doctor(monkeypatch):
+    examine = doctor.examine
+    monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
+    return lambda *flags: CliRunner().invoke(main, ["doctor", *map(str, flags)])
+
+
+def test_doctor_covers_every_kernel(backend, small_doctor, tmp_path):
+    if backend == "ops":
+        pytest.skip("doctor examines the fast forms")
+    report = json.loads(small_doctor("--drive", tmp_path, "--json").stdout)
+    assert report["ok"] and report["backend"] == backend and report["disk_bytes_per_second"] > 0
+    assert {row["operation"] for row in report["speeds"]} == set(kernels.OPERATIONS)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_doctor_names_a_fault_and_no_user(small_doctor, tmp_path, monkeypatch):
+    def broken(*_):
+        raise RuntimeError(f"{Path.home()}/x.metal: no, {getpass.getuser()}; see /Users/Jo Doe/lib/y.h:3")
+
+    for form in ("cpu", "metal"):
+        monkeypatch.setattr(kernels.mix, form, broken)
+    done = small_doctor("--drive", tmp_path)
+    assert done.exit_code == 1 and "FAULT: mix" in done.stdout and "y.h:3" in done.stdout
+    assert not any(private in done.stdout for private in (str(Path.home()), getpass.getuser(), "Jo Doe", str(tmp_path)))
+
+
+def test_a_drive_that_is_not_there(tmp_path):
+    with pytest.raises(mlx_kimi.InputError, match="absent"):
+        doctor.drive_speed(tmp_path / "absent")
+
+
+def test_help_does_not_import_mlx():
+    script = "import sys; from mlx_kimi.cli import main; main(['generate', '--help'], standalone_mode=False)"
+    check = "; assert not {'mlx.core', 'numpy', 'rich'} & set(sys.modules)"
+    assert b"--budget" in subprocess.run([sys.executable, "-c", script + check], capture_output=True, check=True).stdout
