@@ -99,10 +99,11 @@ def test_an_experts_bits_do_not_depend_on_its_company(fast):
         assert mx.array_equal(together, apart)
 
 
-def test_vq_tables_with_extreme_inputs(fast):
+@pytest.mark.parametrize("encoding", [VQ(), Affine(4, 128, centered=True), Affine(4, 128)], ids=named)
+def test_integer_products_with_extreme_inputs(fast, encoding):
     samples = Samples()
-    matrix, x = samples.matrix(VQ(), 64, 1024), np.array(samples.normal(1, 1024))
-    for scaled in (x**7, x * 1e-12, x * 1e12, np.where(np.arange(1024) < 64, x, 0)):
+    matrix, x = samples.matrix(encoding, 64, 1024), np.array(samples.normal(1, 1024))
+    for scaled in (x**7, np.ones_like(x), x * 1e-12, x * 1e12, np.where(np.arange(1024) < 64, x, 0)):
         assert difference(fast, "linear", mx.array(scaled), matrix) <= BOUND
     x[0, 5] = np.nan
     assert mx.isnan(fast.linear(mx.array(x), matrix)).all()
@@ -124,6 +125,14 @@ def test_kda_in_chunks_is_the_recurrence(strength):
         wanted, state = kda.step(state, *(s[:, t : t + 1] for s in sequences))
         assert error(out[:, t : t + 1], wanted) <= BOUND
     assert error(after, state) <= BOUND
+
+
+@pytest.mark.parametrize("encoding", [Dense(mx.bfloat16), Affine(4, 64), Mxfp4(), VQ()], ids=named)
+def test_the_plain_product_in_blocks(encoding, monkeypatch):
+    monkeypatch.setattr(kernels.linear, "BLOCK_WEIGHTS", 1000)
+    monkeypatch.setattr(kernels.linear, "_PLAIN_PRODUCTS", 3000)
+    matrix, x = Samples().matrix(encoding, 50, 128), Samples().normal(3, 128)
+    assert error(kernels.linear.plain(x, matrix), np.array(x, float) @ np.array(matrix.decode(), float).T) <= BOUND
 
 
 def test_activation_is_precise_at_every_size(fast):

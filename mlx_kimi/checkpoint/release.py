@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +28,26 @@ _FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.we
 
 @dataclass
 class ShardBank(Bank):
-    records: list[Record]
+    """Half a million extents, as Python objects, would take the memory of twenty experts. So they are a table."""
+
+    paths: list[Path]
+    table: np.ndarray  # [expert, part]: index into `paths`, offset, size
 
     def record(self, expert: int) -> Record:
-        return self.records[expert]
+        return _record([Extent(self.paths[file], offset, size) for file, offset, size in self.table[expert].tolist()])
+
+    @cached_property
+    def _most_reads(self) -> int:
+        # Experts whose parts lie alike, relative to their first, are read alike.
+        layouts = self.table - self.table[:, :1] * (1, 1, 0)
+        return max(len(self.record(e).reads) for e in np.unique(layouts, axis=0, return_index=True)[1])
 
     def extent(self) -> tuple[int, int]:
-        return self.form.nbytes, max(len(record.reads) for record in self.records)
+        return self.form.nbytes, self._most_reads
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
-            path = self.records[expert].reads[0].path
+            path = self.record(expert).reads[0].path
             raise CheckpointError(
                 f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
             )
@@ -151,8 +161,10 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
                 f"{tensor.extents[0].path}: {name} has the shape {list(tensor.shape)} in {tensor.encoding.name}, "
                 f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.AGAIN}"
             )
-    parts = ([x for role in range(3) for x in matrices[expert, role][1].extents] for expert in range(count))
-    return ShardBank(layer, count, form, [_record(extents) for extents in parts])
+    paths: dict[Path, int] = {}
+    extents = (x for expert in range(count) for role in range(3) for x in matrices[expert, role][1].extents)
+    table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in extents])
+    return ShardBank(layer, count, form, list(paths), table.reshape(count, -1, 3))
 
 
 def _record(parts: list[Extent]) -> Record:

@@ -48,7 +48,7 @@ def plain(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], j
         (encoding, rows, cols), data = layer.form.matrices[which], memory.raw(pools[job.pool])
         places = zip(job.offsets[which], encoding.parts(rows, cols), strict=True)
         parts = tuple(memory.from_bytes(data[at : at + part.nbytes], *part) for at, part in places)
-        y = inputs @ Matrix(encoding, rows, cols, parts, layer.codebooks[which]).decode().T
+        y = linear.plain(inputs, Matrix(encoding, rows, cols, parts, layer.codebooks[which]))
         mx.eval(y)  # one decoded matrix at a time
         return y
 

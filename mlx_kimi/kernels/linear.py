@@ -7,21 +7,31 @@ from mlx_kimi.kernels import gpu, native
 from mlx_kimi.quants import VQ, Affine, Dense, Matrix, Mxfp4
 
 BLOCK_WEIGHTS = 2**22  # of a trunk matrix that are widened to float32 at a time
+_PLAIN_PRODUCTS = 10**8  # what MLX does in a moment on a CPU
 _PRODUCTS_A_CALL = 3 * 10**10  # C cannot be interrupted, so no call to it takes more than a moment
 _MOST_TOKENS = 512  # beyond these, the inputs of one call no longer stay in cache
 
 
 def plain(x: mx.array, matrix: Matrix) -> mx.array:
+    """In blocks of rows, which bound the memory for widened weights and the time until an interrupt is seen."""
+    if isinstance(matrix.encoding, VQ):
+        matrix = Dense(mx.float32).encode(matrix.decode())
     wide, encoding = x.astype(mx.float32), matrix.encoding
-    if isinstance(encoding, Affine):
-        operands = encoding.operands(matrix.parts, mx.float32)
-        return mx.quantized_matmul(wide, *operands, True, encoding.group, encoding.bits).astype(x.dtype)
-    step = max(1, BLOCK_WEIGHTS // matrix.cols)
-    if isinstance(encoding, VQ) or matrix.rows <= step:
-        return (wide @ matrix.decode().T).astype(x.dtype)
+
+    def product(block: Matrix) -> mx.array:
+        if isinstance(encoding, Affine):
+            operands = encoding.operands(block.parts, mx.float32)
+            return mx.quantized_matmul(wide, *operands, True, encoding.group, encoding.bits).astype(x.dtype)
+        return (wide @ block.decode().T).astype(x.dtype)
+
+    step = matrix.rows if isinstance(encoding, Affine) else max(1, BLOCK_WEIGHTS // matrix.cols)
+    if mx.default_device() == mx.cpu:
+        step = min(step, max(1, _PLAIN_PRODUCTS // x.size))
+    if matrix.rows <= step:
+        return product(matrix)
     blocks = []
     for start in range(0, matrix.rows, step):
-        blocks.append((wide @ matrix.take(slice(start, start + step)).decode().T).astype(x.dtype))
+        blocks.append(product(matrix.take(slice(start, start + step))))
         mx.eval(blocks[-1])
     return mx.concatenate(blocks, axis=-1)
 

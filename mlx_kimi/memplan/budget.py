@@ -3,16 +3,17 @@
 Only the last step looks at `expert_cache`, so that option does not change a model's arithmetic.
 """
 
+import math
 from bisect import bisect_right
 from dataclasses import replace
 from typing import Any
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.demands import Demands
-from mlx_kimi.memplan.machine import Machine
+from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
 from mlx_kimi.memplan.sizes import LEAST_ROWS, Sizes
-from mlx_kimi.units import format_size
+from mlx_kimi.units import GiB, format_size
 
 LEAST_CONTEXT, MOST_CONTEXT = 4096, 262144  # by default
 MOST_ROWS = 16384
@@ -27,7 +28,10 @@ def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
     sizes = floor = _choose_trunk(floor)
     spare, for_context = max(0, budget - floor.peak_bytes), 0
     if options.context is None:
-        sizes, for_context = _grow(sizes, "context", min(demands.longest_context, MOST_CONTEXT), CONTEXT_SHARE * spare)
+        # Where every expert fits with room to spare, some of that room is free for the context too.
+        unneeded = max(0, (1 - CONTEXT_SHARE - ROWS_SHARE) * spare - demands.most_slots * demands.slot_bytes)
+        longest = min(demands.longest_context, MOST_CONTEXT)
+        sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
     sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MOST_ROWS), ROWS_SHARE * spare)
     if options.expert_cache is None:
         more = (spare - for_context - for_rows) // demands.slot_bytes
@@ -89,5 +93,5 @@ def remedies(sizes: Sizes) -> str:
     mildest = (next((name for name, changed in kind.items() if changed.fits), None) for kind in kinds)
     ways = [*filter(None, mildest), f"a budget of {format_size(sizes.peak_bytes * 1.01)}"]
     if sizes.peak_bytes > machine.safe_budget:
-        ways[-1] += f", which takes more free memory than this machine has ({format_size(machine.safe_budget)} is safe)"
+        ways[-1] += f", which is safe on an idle machine with {math.ceil(sizes.peak_bytes / SAFE_SHARE / GiB)} GiB"
     return f"It would fit with {', or '.join(ways)}."

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.memplan.options import TRUNK_BITS
 from mlx_kimi.quants import Affine, Encoding
 
 
@@ -66,11 +67,17 @@ class Demands:
         return Counter(self.weights)
 
     def trunk_bytes(self, bits: int | None) -> int:
-        return sum(count * weight.nbytes(bits) for weight, count in self.distinct_weights.items())
+        return self._trunk_sizes[bits]
+
+    @cached_property
+    def _trunk_sizes(self) -> dict[int | None, int]:
+        counted = self.distinct_weights.items()
+        return {bits: sum(count * weight.nbytes(bits) for weight, count in counted) for bits in (None, *TRUNK_BITS)}
 
     def main_matrix(self, bits: int | None) -> tuple[Encoding, int, int]:
         """The encoding and shape that most of the trunk's bytes have."""
-        weight = max(self.distinct_weights, key=lambda weight: self.distinct_weights[weight] * weight.nbytes(bits))
+        matrices = (weight for weight in self.distinct_weights if weight.least_bits)
+        weight = max(matrices, key=lambda weight: self.distinct_weights[weight] * weight.nbytes(bits))
         return weight.narrowed(bits), weight.rows, weight.cols
 
     @cached_property

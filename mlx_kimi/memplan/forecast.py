@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import Speeds, speeds
@@ -51,10 +52,25 @@ def _decode_tps(parts: dict[str, float]) -> float:
     return 1 / (sum(parts.values()) - hidden)
 
 
+def _touched(needs: Demands, tokens: float) -> float:
+    """How many different experts a run of tokens needs."""
+    independent = np.exp(np.interp(np.log(tokens), np.log(_PROMPT_TOKENS), np.log(_INDEPENDENT)))
+    return needs.most_slots * (1 - (1 - needs.top_k / max(needs.experts, needs.top_k)) ** independent)
+
+
+def _hit_rate(sizes: Sizes) -> tuple[float, str]:
+    """A single run starts cold, so each expert misses the first time that it is needed."""
+    needs, (prompt, reply) = sizes.demands, sizes.run or (0, 0)
+    hits, source = hit_rate(needs, sizes.slots, sizes.options.routes)
+    if prompt and reply:
+        first_uses = _touched(needs, prompt + reply) - _touched(needs, prompt)
+        hits = min(hits, float(1 - first_uses / (reply * needs.token_experts)))
+    return hits, source
+
+
 def prompt_seconds(sizes: Sizes, speed: Speeds, tokens: int) -> float:
     needs, passes = sizes.demands, -(-tokens // sizes.pass_rows)
-    independent = np.exp(np.interp(np.log(tokens / passes), np.log(_PROMPT_TOKENS), np.log(_INDEPENDENT)))
-    touched = needs.most_slots * (1 - (1 - needs.top_k / max(needs.experts, needs.top_k)) ** independent)
+    touched = _touched(needs, tokens / passes)
     reading = (touched + (passes - 1) * max(0, touched - sizes.slots)) * needs.expert_bytes / speed.disk
     experts = tokens * needs.expert_flops / speed.flops + passes * touched * needs.expert_bytes / speed.experts
     trunk = tokens * (needs.trunk_flops + tokens / 2 * needs.usage.attention_flops) / speed.flops
@@ -69,7 +85,7 @@ def _scaled(speed: Speeds, compute: float, disk: float) -> Speeds:
 
 def forecast(sizes: Sizes) -> Forecast:
     needs, speed = sizes.demands, speeds(sizes)
-    hits, source = hit_rate(needs, sizes.slots, sizes.options.routes)
+    hits, source = _hit_rate(sizes)
     prompt = min(PROMPT, sizes.context)
     position = min(sizes.run[0] if sizes.run else prompt, sizes.context)
     parts = token_parts(sizes, speed, hits, position)

@@ -44,9 +44,10 @@ def speeds(sizes: Sizes) -> Speeds:
         experts = chip.memory * GB * (0.25 if isinstance(needs.form.down, VQ) else 0.4)
         return Speeds(chip.memory * GB * 0.6, experts, chip.arithmetic * 0.5e12, machine.disk_speed or 0, *rest)
     # No sample is larger than what the model itself holds, so measuring stays within a closed model's budget.
+    sample = _SAMPLE[machine.backend] // (1 if needs.expert_files else 2)  # a model that is not here gets a quick look
     encoding, _, cols = needs.main_matrix(sizes.trunk_bits)
-    trunk, flops = _trunk_speeds(machine.backend, encoding, cols, min(_SAMPLE[machine.backend], sizes.trunk_bytes))
-    count = max(1, min(needs.top_k, _SAMPLE[machine.backend] // needs.form.nbytes))
+    trunk, flops = _trunk_speeds(machine.backend, encoding, cols, min(sample, sizes.trunk_bytes))
+    count = max(1, min(needs.top_k, sample // needs.form.nbytes))
     return Speeds(trunk, _expert_speed(machine.backend, needs.form, count), flops, _disk_speed(sizes), *rest)
 
 

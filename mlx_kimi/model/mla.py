@@ -46,7 +46,8 @@ class MLA(nn.Module):
         latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
         blocks: list[mx.array] = []
         for block in cache.blocks(len(x)):
-            mx.eval(blocks[-1:])  # so that only one block's temporaries are alive
+            if blocks:
+                mx.eval(blocks[-1])  # so that only one block's temporaries are alive
             cache.append(latents[block])
             blocks.append(self._attend(q[block], cache))
         out = mx.concatenate(blocks).reshape(len(x), -1)

@@ -58,6 +58,20 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
   return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
 }
 
+INLINE vf nibble_products(const u8 *codes, const Planes *x) {
+  __m256i nibbles[4], sums = {0};
+  UNROLL for (int i = 0; i < 4; i++)
+    nibbles[i] = _mm256_srli_epi32(_mm256_loadu_si256((const __m256i *)codes + i % 2), i / 2 * 4) & _mm256_set1_epi8(15);
+  UNROLL for (int plane = 0; plane < 3; plane++) {
+    __m256i narrow = {0};
+    UNROLL for (int i = 0; i < 4; i++)
+      narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(nibbles[i], ((const __m256i *)x)[4 * plane + i]));
+    sums = _mm256_add_epi32(_mm256_slli_epi32(sums, 8), _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+  }
+  return _mm256_cvtepi32_ps(sums);
+}
+
+#define HAS_NIBBLE_PRODUCTS
 #include "kernels.h"
 
 #ifdef __clang__

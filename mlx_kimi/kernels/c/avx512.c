@@ -62,7 +62,19 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
   return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
 }
 
-#define HAS_BYTE_KERNELS
+INLINE vf nibble_products(const u8 *codes, const Planes *x) {
+  __m512i pairs = _mm512_loadu_si512(codes), nibble = _mm512_set1_epi8(15), sums = {0};
+  __asm__("" : "+v"(pairs));  // or it is loaded twice, across cache lines
+  UNROLL for (int plane = 0; plane < 3; plane++) {
+    if (plane) sums = _mm512_slli_epi32(sums, 8);
+    sums = _mm512_dpbusd_epi32(sums, pairs & nibble, _mm512_load_si512(x->even_and_odd[plane][0]));
+    sums = _mm512_dpbusd_epi32(sums, _mm512_srli_epi32(pairs, 4) & nibble, _mm512_load_si512(x->even_and_odd[plane][1]));
+  }
+  return _mm512_cvtepi32_ps(sums);
+}
+
+#define HAS_NIBBLE_PRODUCTS
+#define HAS_VQ_TABLES
 #include "kernels.h"
 
 #ifdef __clang__

@@ -34,6 +34,11 @@ typedef struct {
   long stages;
 } Form;
 
+// 128 inputs as 24-bit integers: three planes of signed bytes, the highest first.
+typedef struct {
+  int8_t even_and_odd[3][2][64];
+} ALIGNED Planes;
+
 // Calls task(job, i) for every i below count, on all cores, and returns when all have finished.
 void parallel_for(long count, void (*task)(const void *job, long index), const void *job);
 

@@ -9,6 +9,7 @@
 //   load_affine4, load_mxfp4   LANES nibbles, as weights
 //   load_vectors               LANES numbers from the codebook vectors of two positions in a row
 //   sum_each                   the sums of four vectors
+//   nibble_products            optional: partial sums of 128 nibbles times their Planes
 
 INLINE vf load(const void *p) { return *(const vf *)p; }
 INLINE void store(float *p, vf value) { *(vf *)p = value; }
@@ -16,8 +17,10 @@ INLINE void store(float *p, vf value) { *(vf *)p = value; }
 #include "decoders.h"
 #include "functions.h"
 #include "tiles.h"
-#ifdef HAS_BYTE_KERNELS
+#ifdef HAS_NIBBLE_PRODUCTS
 #include "q4_integers.h"
+#endif
+#ifdef HAS_VQ_TABLES
 #include "vq_tables.h"
 #endif
 #include "attention.h"

@@ -52,11 +52,13 @@ static void matvec_task(const void *job, long index) {
 
 // y[i] = matrix i times the vector at x + i · x_stride, for `count` matrices of one form.
 void EXPORT(matvecs)(const Form *form, const Parts *parts, long count, const float *x, long x_stride, float *y) {
-#ifdef HAS_BYTE_KERNELS
+#ifdef HAS_NIBBLE_PRODUCTS
   if (decoder_of(form) == D_AFFINE4_WIDE) {
     for (long i = 0; i < count; i++) integer_matvec(form, parts + i, x + i * x_stride, y + i * form->rows);
     return;
   }
+#endif
+#ifdef HAS_VQ_TABLES
   if (decoder_of(form) == D_VQ3R && vq_matvecs(form, parts, count, x, x_stride, y)) return;
 #endif
   Matvecs job = {*form, parts, x, x_stride, y};
