@@ -184,7 +184,7 @@ class _Keys:
         value = self.get(key, (int, float), default)
         if value is not None and not math.isfinite(value):
             raise self._bad(key)
-        return value and float(value)
+        return None if value is None else float(value)
 
     def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> Any:
         value = self.get(key, int, default)

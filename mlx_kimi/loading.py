@@ -16,7 +16,6 @@ from mlx_kimi.kernels.tuning import tune
 from mlx_kimi.memplan import Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.memplan.options import parse_dtype
-from mlx_kimi.memplan.sizes import BUFFER_CACHE
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.units import format_size
 
@@ -97,6 +96,6 @@ def _enforce(plan: Plan) -> None:
             f"that is safe here.{plan.machine.holders()} Paging would make the model many times slower.",
             stacklevel=3,
         )
-    mx.set_cache_limit(BUFFER_CACHE[plan.machine.backend])
+    mx.set_cache_limit(plan.buffer_cache_bytes)
     if sys.platform == "darwin":  # memory that is not wired is paged out between tokens
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))

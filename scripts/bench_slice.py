@@ -41,7 +41,9 @@ def waste_rates(binary: Path, model: Path, cache: int) -> tuple[float, float]:
     options = [
         str(value) for value in ("--budget", plan["floor_bytes"] - plan["min_expert_cache"] + cache, "-n", TOKENS)
     ]
-    with subprocess.Popen([binary, "run", model, PROMPT, "-q", *options], stdout=subprocess.PIPE, bufsize=0) as run:
+    with subprocess.Popen(
+        [binary, "run", model, PROMPT, *options], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0
+    ) as run:
         assert run.stdout
         arrivals = [time.perf_counter() for _ in iter(partial(run.stdout.read, 4096), b"")]
     return waste(binary, "bench", model, *options)["tok_per_s"], 1 / statistics.median(np.diff(arrivals))

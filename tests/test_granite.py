@@ -35,3 +35,7 @@ def test_chat_ids_are_those_of_transformers():
     messages = [{"role": "user", "content": "What is a river? 你好"}]
     wanted = mlx_lm.utils.load_tokenizer(GRANITE).apply_chat_template(messages, add_generation_prompt=True)
     assert mlx_kimi.load_tokenizer(GRANITE).apply_chat_template(messages) == wanted
+
+
+def test_the_readmes_budget_fits_a_mac_too():
+    assert mlx_kimi.plan(GRANITE, mac="M1", budget="1.2GB", trunk_bits="stored").fits

@@ -51,7 +51,7 @@ def test_macos_calls(tiny, load, metal, monkeypatch):
     assert set(calls) == {
         (48, 1),
         ("wired", 2 * GB),
-        ("cache", 256 * MiB),
+        ("cache", 16 * MiB),
         b"vm.compressor_bytes_used",
     }  # 48 is F_NOCACHE
     assert (memory.held(), memory.peak()) == (100 * MiB, 200 * MiB)

@@ -189,6 +189,8 @@ def test_other_threads_and_two_at_once(tiny, load):
     model, _ = load(tiny("k3"), expert_cache="min")
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: logits(model, IDS, CHUNKS), range(3)))
+        moved = pool.submit(model.next_logits, IDS[:9], model.make_cache()).result()
+    assert np.array(moved).argmax() == results[0][8].argmax()
     assert all(np.array_equal(result, logits(model, IDS, CHUNKS)) for result in results)
 
 

@@ -28,7 +28,7 @@ _FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.we
 
 @dataclass
 class ShardBank(Bank):
-    """Half a million extents, as Python objects, would take the memory of twenty experts. So they are a table."""
+    """Half a million extents, as Python objects, would take the memory of several experts. So they are a table."""
 
     paths: list[Path]
     table: np.ndarray  # [expert, part]: index into `paths`, offset, size

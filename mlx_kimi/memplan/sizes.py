@@ -13,7 +13,6 @@ LEAST_ROWS = 512  # the floor counts a pass of this many
 CACHE_STEP = 256  # tokens by which attention caches grow
 QUERY_BLOCK = 64  # rows that attend at a time: an absorbed query is three times as wide as a plain one
 
-BUFFER_CACHE = {"cpu": 16 * MiB, "ops": 16 * MiB, "metal": 256 * MiB}  # freed buffers that MLX may keep for reuse
 _LATER_GROWTH = 24 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
 _IMAGE = 256 * MiB  # the vision tower's activations, by estimate
 
@@ -67,6 +66,11 @@ class Sizes:
         return 2 * exact + 4 * form.width * form.inner * (3 if self.machine.backend == "metal" else 6) + 64 * MiB
 
     @property
+    def buffer_cache_bytes(self) -> int:
+        """Freed buffers that MLX may keep for reuse. A GPU has a whole layer's in flight."""
+        return min(max(16 * MiB, self.trunk_bytes // 100 if self.machine.backend == "metal" else 0), 256 * MiB)
+
+    @property
     def lines(self) -> dict[str, int]:
         """Memory by part. They add up to `peak_bytes`."""
         needs = self.demands
@@ -77,7 +81,7 @@ class Sizes:
             "activations": self.activation_bytes,
             "vision": Symmetric(8).nbytes(1, needs.vision_weights) + _IMAGE if self.options.vision else 0,
             "expert cache": self.slots_in_use * needs.slot_bytes,
-            "runtime": self.machine.held + _LATER_GROWTH + BUFFER_CACHE[self.machine.backend],
+            "runtime": self.machine.held + _LATER_GROWTH + self.buffer_cache_bytes,
         }
 
     @property

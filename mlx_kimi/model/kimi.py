@@ -83,7 +83,9 @@ class Kimi(nn.Module):
 
     def make_cache(self) -> list[Cache]:
         config = self.config
-        return [
+        cache: list[Cache] = [
             KDACache(config) if i in config.kda_layers else LatentCache(self.latents)
             for i in range(config.num_hidden_layers)
         ]
+        mx.eval([layer.state for layer in cache])  # another thread could not evaluate them
+        return cache
