@@ -12,7 +12,8 @@ inline void decode(thread const Packed& m, const threadgroup half4* book, uint r
     // Eight codes are BITS bytes, which are whole words at 4 and 8 bits.
     ulong codes = 0;
 #if BITS % 4 == 0
-    for (uint i = 0; i < BITS / 4; i++) codes |= ulong(((const device uint*)m.codes)[octet * (BITS / 4) + i]) << (32 * i);
+    for (uint i = 0; i < BITS / 4; i++)
+      codes |= ulong(((const device uint*)m.codes)[octet * (BITS / 4) + i]) << (32 * i);
 #else
     for (uint i = 0; i < BITS; i++) codes |= ulong(m.codes[octet * BITS + i]) << (8 * i);
 #endif

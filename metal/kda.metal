@@ -31,7 +31,8 @@ for (int token = 0; token < q_shape[0]; token++) {
 
   // The decay gate. Near 0, log(1 + e) needs its series.
   const float z = decay[at] + dt_bias[channel], e = metal::precise::exp(min(z, 20.0f));
-  const float softplus = z > 20.0f ? z : e < 0.02f ? e * (1.0f - e * (0.5f - e * (1.0f / 3.0f - e / 4.0f))) : metal::precise::log(1.0f + e);
+  const float series = e * (1.0f - e * (0.5f - e * (1.0f / 3.0f - e / 4.0f)));
+  const float softplus = z > 20.0f ? z : e < 0.02f ? series : metal::precise::log(1.0f + e);
   const float gate_log = LOWER_BOUND != 0.0f ? LOWER_BOUND * logistic(rate * z) : -rate * softplus;
 
   // Share the head's vectors. The barriers in the sums publish them.
@@ -41,7 +42,8 @@ for (int token = 0; token < q_shape[0]; token++) {
     decays[column] = metal::precise::exp(gate_log);
   }
   const float2 squares = group_sums(qkv[0] * qkv[0], qkv[1] * qkv[1], shared, t, 2 * DIM) / 2.0f;
-  const float q_scale = metal::precise::rsqrt((squares.x + 1e-6f) * DIM), k_scale = metal::precise::rsqrt(squares.y + 1e-6f);
+  const float q_scale = metal::precise::rsqrt((squares.x + 1e-6f) * DIM);
+  const float k_scale = metal::precise::rsqrt(squares.y + 1e-6f);
 
   // Decay the state, and recall what it holds for this key.
   float sum = 0.0f;
@@ -53,7 +55,8 @@ for (int token = 0; token < q_shape[0]; token++) {
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   // Correct it towards the value, and read it with the query.
-  const float update = logistic(beta[token * HEADS + head]) * (qkv[2] - recalled[column] - recalled[DIM + column]) * k_scale;
+  const float surprise = qkv[2] - recalled[column] - recalled[DIM + column];
+  const float update = logistic(beta[token * HEADS + head]) * surprise * k_scale;
   sum = 0.0f;
   for (uint i = 0; i < KEYS; i++) {
     s[i] += keys[first_key + i] * update;

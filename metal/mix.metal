@@ -23,7 +23,8 @@ for (ulong j = 0; j <= count; j++) {
   const float score = both.x * metal::precise::rsqrt(both.y / WIDTH + EPS);
 
   // Fold it into the average.
-  const float peak = max(top, score), shrink = metal::precise::exp(top - peak), share = metal::precise::exp(score - peak);
+  const float peak = max(top, score);
+  const float shrink = metal::precise::exp(top - peak), share = metal::precise::exp(score - peak);
   for (uint i = 0; i < EACH; i++) sums[i] = sums[i] * shrink + values[i] * share;
   total = total * shrink + share;
   top = peak;

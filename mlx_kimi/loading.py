@@ -53,7 +53,7 @@ def load(
     """
     options, activations = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), parse_dtype(dtype)
     chosen = kernels.select(backend)
-    source = checkpoint.open_local(model) or checkpoint.open_folder(hub.download(str(model), hub.MODEL_FILES, confirm))
+    source = checkpoint.open_or_download(model, confirm)
     blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
     store, demands = ExpertStore(blueprint.banks, io, verify), blueprint.demands()
     if verify and not source.has_checksums:

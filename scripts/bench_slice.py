@@ -52,7 +52,8 @@ def waste_rates(binary: Path, model: Path, cache: int) -> tuple[float, float]:
 def load_against_reading(model: Path) -> str:
     """Both start with the trunk out of the system's file cache, and put it in fresh memory."""
     trunk, times = model / "trunk.bin", []
-    for work in (lambda: files.read(Extent(trunk, 0, trunk.stat().st_size)), lambda: mlx_kimi.load(model)):
+    read = partial(files.read, Extent(trunk, 0, trunk.stat().st_size))
+    for work in (read, read, partial(mlx_kimi.load, model)):  # the first pays for a virtual machine's cold pages
         with trunk.open("rb") as file:
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -60,7 +61,7 @@ def load_against_reading(model: Path) -> str:
         kept = work()
         times.append(time.perf_counter() - began)
         del kept
-    return f"read {times[0]:.2f} s, load {times[1]:.2f} s, ratio {times[1] / times[0]:.2f}"
+    return f"read {times[1]:.2f} s, load {times[2]:.2f} s, ratio {times[2] / times[1]:.2f}"
 
 
 def describe(r: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Hub ids, against a local server."""
 
+import socket
 import subprocess
 
 import pytest
@@ -30,6 +31,15 @@ def test_download_then_run_from_the_cache_without_the_hub(hub, tmp_path):
     assert (generate(hub).stdout, hub.requests) == (wanted, [])
     next(tmp_path.glob(f"cache/**/snapshots/*/{SHARD}")).unlink()  # as after an interrupted download
     assert generate(hub).stdout == wanted
+
+
+def test_a_silent_hub_and_a_cache_that_lacks_only_a_spare_file(hub, tmp_path):
+    (hub.folder / "notes.txt").write_text("not needed")
+    wanted = generate(hub).stdout
+    next(tmp_path.glob("cache/**/snapshots/*/notes.txt")).unlink()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hub.environment["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert generate(hub).stdout == wanted != ""
 
 
 def test_a_large_download_needs_consent(hub):

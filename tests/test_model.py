@@ -7,6 +7,7 @@ import reference
 from support import IDS, MODELS, TOLERANCE, edit_json, error, logits
 
 import mlx_kimi
+from mlx_kimi.checkpoint import trunk
 from mlx_kimi.model import latent_cache
 from mlx_kimi.model.layers import Linear
 
@@ -54,6 +55,13 @@ def test_a_narrow_latent_cache(bits, share, bound, backend, tiny, load, monkeypa
         narrow(mx.array([ids[:200]]), cache=cache)
         sizes.append(sum(part.nbytes for page in cache[1].state for part in page))
     assert 2 * sizes[0] == sizes[1] == narrow.plan.lines["latent cache"] <= share * wide.plan.lines["latent cache"]
+
+
+def test_a_trunk_read_in_pieces_and_narrowed_in_blocks(tiny, load, monkeypatch):
+    wanted = [logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)]
+    monkeypatch.setattr(trunk, "_PIECE", 5000)
+    monkeypatch.setattr(trunk, "BLOCK_WEIGHTS", 3000)
+    assert np.array_equal([logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)], wanted)
 
 
 def test_a_narrow_trunk_is_not_widened_or_requantized(tiny, load):

@@ -101,6 +101,19 @@ def test_a_trunk_beyond_4_gib(scratch_copy, load):
     assert np.array_equal(logits(load(folder)[0], IDS), wanted)
 
 
+@pytest.mark.parametrize("io", ["mmap", "direct"])
+def test_a_bank_beyond_4_gib(io, scratch_copy, load):
+    folder, stride = scratch_copy("k3-vq3r"), 2**30
+    wanted, bank = logits(load(folder)[0], IDS), folder / "experts-L2.bin"
+    records = np.fromfile(bank, np.uint8).reshape(12, -1)
+    records[:, 16:20] = np.array([stride // 4096], "<u4").view(np.uint8)
+    os.truncate(bank, 12 * stride)
+    for expert, record in enumerate(records):
+        patch_bytes(bank, expert * stride, record.tobytes())
+    edit_json(folder / "manifest.json", lambda manifest: manifest["layers"]["2"].update(bytes=12 * stride))
+    assert np.array_equal(logits(load(folder, io=io, verify=True)[0], IDS), wanted)
+
+
 def test_a_large_pool_costs_nothing_until_it_is_filled():
     before = memory.held()
     pool = SlotPool(300, 2**24)

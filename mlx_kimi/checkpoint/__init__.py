@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_kimi.checkpoint import files, hub, release, waste
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 
 __all__ = ["Bank", "Checkpoint", "ExpertForm", "Extent", "Record", "Tensor"]
 
@@ -62,3 +62,15 @@ def open_local(model: str | os.PathLike[str]) -> Checkpoint | None:
         with suppress(CheckpointError):  # an unfinished download
             return open_folder(folder)
     return None
+
+
+def open_or_download(model: str | os.PathLike[str], confirm: hub.Confirm) -> Checkpoint:
+    if source := open_local(model):
+        return source
+    try:
+        return open_folder(hub.download(str(model), hub.MODEL_FILES, confirm))
+    except DownloadError:
+        if folder := hub.cached(str(model), [release.CONFIG]):  # it may lack only files that are not needed
+            with suppress(CheckpointError):
+                return open_folder(folder)
+        raise

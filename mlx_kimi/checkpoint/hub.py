@@ -12,7 +12,7 @@ from mlx_kimi.errors import DownloadError, Error
 from mlx_kimi.units import GB, format_size
 
 ASK_ABOVE = 20 * GB
-TIMEOUT = 10  # seconds for the Hub's first answer
+TIMEOUT = 5  # seconds for the Hub's first answer
 TEXT_FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 MODEL_FILES = [*TEXT_FILES, "model*.safetensors", "trunk.bin", "codebooks.bin", "experts-L*.bin"]
 

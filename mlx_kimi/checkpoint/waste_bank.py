@@ -13,6 +13,7 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Bank, Extent, Record
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import VQ
+from mlx_kimi.units import round_up
 
 HEADER = struct.Struct("<4sHHBxHH2xI4II8x")
 _FIELDS = (
@@ -49,10 +50,10 @@ class WasteBank(Bank):
 
     def record(self, expert: int) -> Record:
         places = tuple((0, self.offsets[i]) for i in (0, 3, 1, 4, 2, 5))
-        return Record((Extent(self.path, expert * self.stride, self.stride),), places)
+        return Record((Extent(self.path, expert * self.stride, self.extent()[0]),), places)
 
     def extent(self) -> tuple[int, int]:
-        return self.stride, 1
+        return round_up(self.offsets[-1], 4096), 1  # the stride, unless a writer padded it further
 
     def header_fields(self, expert: int) -> tuple[bytes | int, ...]:
         """All of a correct header but its checksum."""

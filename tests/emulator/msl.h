@@ -17,7 +17,9 @@ typedef vec<float, 4> float4;
 typedef vec<half, 4> half4;
 typedef vec<uint, 3> uint3;
 
-template <int N, class S> vec<float, N> make_vector(vec<S, N> other) { return __builtin_convertvector(other, vec<float, N>); }
+template <int N, class S> vec<float, N> make_vector(vec<S, N> other) {
+  return __builtin_convertvector(other, vec<float, N>);
+}
 template <int N> vec<float, N> make_vector(float all) { return all; }
 template <int N, class... Rest> vec<float, N> make_vector(float a, float b, Rest... rest) {
   static_assert(2 + sizeof...(Rest) == N);

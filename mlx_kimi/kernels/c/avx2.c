@@ -59,9 +59,9 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
 }
 
 INLINE vf nibble_products(const u8 *codes, const Planes *x) {
-  __m256i nibbles[4], sums = {0};
+  __m256i nibble = _mm256_set1_epi8(15), nibbles[4], sums = {0};
   UNROLL for (int i = 0; i < 4; i++)
-    nibbles[i] = _mm256_srli_epi32(_mm256_loadu_si256((const __m256i *)codes + i % 2), i / 2 * 4) & _mm256_set1_epi8(15);
+    nibbles[i] = _mm256_srli_epi32(_mm256_loadu_si256((const __m256i *)codes + i % 2), i / 2 * 4) & nibble;
   UNROLL for (int plane = 0; plane < 3; plane++) {
     __m256i narrow = {0};
     UNROLL for (int i = 0; i < 4; i++)

@@ -3,8 +3,8 @@
 #include <immintrin.h>
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c"))), \
-                             apply_to = function)
+#pragma clang attribute push( \
+    __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c"))), apply_to = function)
 #else
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c,prefer-vector-width=512")
 #endif
@@ -30,7 +30,8 @@ INLINE vf load_codes(const u8 *row, long col, long bits) {
   __m512i pairs = _mm512_add_epi32(_mm512_mullo_epi32(byte, _mm512_set1_epi32(0x101)), _mm512_set1_epi32(0x100));
   __m128i bytes = _mm_maskz_loadu_epi8((1 << 2 * bits) - 1, row + col / 8 * bits);
   __m512i words = _mm512_permutexvar_epi8(pairs, _mm512_zextsi128_si512(bytes));
-  return _mm512_cvtepi32_ps(_mm512_srlv_epi32(words, start & _mm512_set1_epi32(7)) & _mm512_set1_epi32((1 << bits) - 1));
+  __m512i shifted = _mm512_srlv_epi32(words, start & _mm512_set1_epi32(7));
+  return _mm512_cvtepi32_ps(shifted & _mm512_set1_epi32((1 << bits) - 1));
 }
 
 // Sixteen nibbles, each looked up in a table of sixteen.
@@ -65,10 +66,11 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
 INLINE vf nibble_products(const u8 *codes, const Planes *x) {
   __m512i pairs = _mm512_loadu_si512(codes), nibble = _mm512_set1_epi8(15), sums = {0};
   __asm__("" : "+v"(pairs));  // or it is loaded twice, across cache lines
+  __m512i even = pairs & nibble, odd = _mm512_srli_epi32(pairs, 4) & nibble;
   UNROLL for (int plane = 0; plane < 3; plane++) {
     if (plane) sums = _mm512_slli_epi32(sums, 8);
-    sums = _mm512_dpbusd_epi32(sums, pairs & nibble, _mm512_load_si512(x->even_and_odd[plane][0]));
-    sums = _mm512_dpbusd_epi32(sums, _mm512_srli_epi32(pairs, 4) & nibble, _mm512_load_si512(x->even_and_odd[plane][1]));
+    sums = _mm512_dpbusd_epi32(sums, even, _mm512_load_si512(x->even_and_odd[plane][0]));
+    sums = _mm512_dpbusd_epi32(sums, odd, _mm512_load_si512(x->even_and_odd[plane][1]));
   }
   return _mm512_cvtepi32_ps(sums);
 }

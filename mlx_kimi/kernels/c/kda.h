@@ -14,7 +14,8 @@ typedef struct {
 // The projection of token t, which may lie before this run.
 INLINE const float *kda_input(const Kda *k, int which, long t, long head) {
   long channels = k->heads * k->dim, before = k->taps - 1;
-  return (t < 0 ? k->tail + (which * before + before + t) * channels : k->projected[which] + t * channels) + head * k->dim;
+  const float *row = t < 0 ? k->tail + (which * before + before + t) * channels : k->projected[which] + t * channels;
+  return row + head * k->dim;
 }
 
 // The delta rule for `vectors` · LANES value columns, which no other column affects.

@@ -24,7 +24,8 @@ INLINE void matvec_with(enum Decoder d, const Form *f, const Parts *p, long firs
         for (long line = 0; line < 4 * span / 8 * bits; line += 64) __builtin_prefetch(ahead + line, 0, 2);
         UNROLL for (long i = 0; i < span; i += LANES) {
           vf inputs = load(x + col + start + i);
-          UNROLL for (int r = 0; r < 4; r++) sums[r][LANES > 8 && i / LANES % 2] += decode(d, f, p, &c[r], start, i) * inputs;
+          UNROLL for (int r = 0; r < 4; r++)
+            sums[r][LANES > 8 && i / LANES % 2] += decode(d, f, p, &c[r], start, i) * inputs;
         }
       }
       for (; start < count; start++)

@@ -18,7 +18,8 @@ static void activate_task(const void *job, long row) {
 }
 
 // SiTU, or SwiGLU when both caps are 0.
-void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap, float *y) {
+void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap,
+                      float *y) {
   Rows job = {.x = gate, .other = up, .y = y, .width = width, .first = gate_cap, .second = up_cap};
   parallel_for(rows, activate_task, &job);
 }

@@ -54,7 +54,8 @@ static float fill_table(const float *transposed, float longest, const float *x, 
   for (int i = 0; i < 64; i++) pick[0][i] = i % 32 * 4 + i / 32, pick[1][i] = i % 32 * 4 + 2;
   for (int e = 0; e < ENTRIES; e += 32) {
     vf book[8][2];
-    UNROLL for (int d = 0; d < 8; d++) UNROLL for (int h = 0; h < 2; h++) book[d][h] = load(transposed + d * ENTRIES + e + 16 * h);
+    UNROLL for (int d = 0; d < 8; d++)
+      UNROLL for (int h = 0; h < 2; h++) book[d][h] = load(transposed + d * ENTRIES + e + 16 * h);
     for (long v = 0; v < positions; v++) {
       vf sums[2];
       UNROLL for (int h = 0; h < 2; h++) {
@@ -84,7 +85,8 @@ INLINE void look_up(const u8 *codes, const u8 *ahead, const u8 *table, long posi
     __asm__("" : "+v"(a), "+v"(b), "+v"(c));  // or each is loaded three times, across cache lines
     UNROLL for (int stage = 0; stage < 3; stage++) {
       // A stage's 64 indices lie at different places in the three vectors, so one blend collects them.
-      __m512i mixed = _mm512_mask_blend_epi8(thirds[(stage + 1) % 3], _mm512_mask_blend_epi8(thirds[(stage + 2) % 3], a, b), c);
+      __m512i mixed = _mm512_mask_blend_epi8(thirds[(stage + 2) % 3], a, b);
+      mixed = _mm512_mask_blend_epi8(thirds[(stage + 1) % 3], mixed, c);
       __m512i index = _mm512_permutexvar_epi8(order[stage], mixed);
       __mmask64 upper = _mm512_movepi8_mask(index), lower = _knot_mask64(upper);
       UNROLL for (int plane = 0; plane < PLANES; plane++) {
@@ -111,7 +113,8 @@ INLINE void look_up(const u8 *codes, const u8 *ahead, const u8 *table, long posi
 static void lookup_task(const void *job, long index) {
   const Lookups *l = job;
   long range = index % l->ranges, first = l->runs[index / l->ranges], end = l->runs[index / l->ranges + 1];
-  long positions = l->form.cols / 8, blocks = l->padded_rows / VQ_BLOCK, stop = MIN((range + 1) * RANGE_POSITIONS, positions);
+  long positions = l->form.cols / 8, blocks = l->padded_rows / VQ_BLOCK;
+  long stop = MIN((range + 1) * RANGE_POSITIONS, positions);
   float *transposed = scratch(), *partial = l->partial + range * l->count * l->padded_rows;
   u8 *table = (u8 *)(transposed + 8 * ENTRIES), order[3][64] ALIGNED;
   for (int stage = 0; stage < 3; stage++)  // byte k of 32-bit lane i is row 16 k + i
@@ -138,7 +141,8 @@ static void sum_ranges_task(const void *job, long m) {
   const Lookups l = *(const Lookups *)job;
   float *sums = l.partial + m * l.padded_rows, *restrict y = l.y + m * l.form.rows;
   for (long range = 1; range < l.ranges; range++)
-    for (long r = 0; r < l.padded_rows; r += LANES) *(vf *)(sums + r) += load(sums + range * l.count * l.padded_rows + r);
+    for (long r = 0; r < l.padded_rows; r += LANES)
+      *(vf *)(sums + r) += load(sums + range * l.count * l.padded_rows + r);
   widen(F16, l.parts[m].scales, 0, l.form.rows, y);
   for (long r = 0; r < l.form.rows; r++) y[r] *= sums[r];
 }
