@@ -17,6 +17,7 @@ from mlx_kimi.errors import CheckpointError
 AGAIN = "Download or copy it again."
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_TEXT = 2**28  # K3's index is 60 MB
+_LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
 
 
@@ -94,7 +95,7 @@ def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
     """Reads at least the extent. `into` may be longer, to round an uncached read up to whole blocks."""
     done = 0
     while done < extent.size:
-        count = os.preadv(descriptor, [into[done:].data], extent.offset + done)
+        count = os.preadv(descriptor, [into[done : done + _LARGEST_READ].data], extent.offset + done)
         if count == 0:
             raise too_short(extent.path, os.fstat(descriptor).st_size, extent.offset + extent.size)
         done += count

@@ -1,10 +1,8 @@
 """Reading trunk tensors into memory, narrowed on the way if the plan says so."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_kimi import memory
 from mlx_kimi.checkpoint import files
@@ -12,7 +10,6 @@ from mlx_kimi.checkpoint.ranges import Extent, Tensor
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric, symmetric
 
 BLOCK_WEIGHTS = 2**21  # converted at a time, so that a tensor's wide form never has to fit
-_PIECE = 2**23  # bytes
 Unpack = Callable[[Matrix], mx.array]  # a fast `Matrix.decode`
 
 
@@ -30,20 +27,9 @@ def read_rows(tensor: Tensor, runs: Sequence[range]) -> Matrix:
     for array, (path, offset, size) in zip(parts, tensor.extents, strict=True):
         into, row = memory.raw(array), size // tensor.rows
         for run in runs:
-            _read(Extent(path, offset + run.start * row, len(run) * row), into[: len(run) * row])
+            files.read(Extent(path, offset + run.start * row, len(run) * row), into[: len(run) * row])
             into = into[len(run) * row :]
     return Matrix(tensor.encoding, rows, tensor.cols, parts)
-
-
-def _read(extent: Extent, into: np.ndarray) -> None:
-    """Several large reads at once keep a drive busy."""
-    path, offset, size = extent
-    if size <= _PIECE:
-        files.read(extent, into)
-        return
-    pieces = {at: into[at : at + _PIECE] for at in range(0, size, _PIECE)}
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(lambda at: files.read(Extent(path, offset + at, len(pieces[at])), pieces[at]), pieces))
 
 
 def read_array(tensor: Tensor) -> mx.array:
