@@ -58,7 +58,11 @@ def open_local(model: str | os.PathLike[str]) -> Checkpoint | None:
     """A folder, or a Hub model that is whole in the cache, for which the Hub is not asked. Otherwise None."""
     if folder := local_folder(model):
         return open_folder(folder)
-    if folder := hub.cached(str(model), hub.MODEL_FILES):
+    return _open_cached(str(model), hub.MODEL_FILES)
+
+
+def _open_cached(repo: str, needed: list[str]) -> Checkpoint | None:
+    if folder := hub.cached(repo, needed):
         with suppress(CheckpointError):  # an unfinished download
             return open_folder(folder)
     return None
@@ -70,7 +74,6 @@ def open_or_download(model: str | os.PathLike[str], confirm: hub.Confirm) -> Che
     try:
         return open_folder(hub.download(str(model), hub.MODEL_FILES, confirm))
     except DownloadError:
-        if folder := hub.cached(str(model), [release.CONFIG]):  # it may lack only files that are not needed
-            with suppress(CheckpointError):
-                return open_folder(folder)
+        if source := _open_cached(str(model), [release.CONFIG]):  # it may lack only files that are not needed
+            return source
         raise

@@ -31,7 +31,6 @@ template <int N, class... Rest> vec<float, N> make_vector(float a, float b, Rest
 extern "C" {
 void emulator_barrier(int line);
 __global uint* emulator_exchange(uint value, int line);  // every lane's value, once all have given theirs
-uint emulator_lane();
 float expf(float), logf(float), tanhf(float), sqrtf(float);
 }
 
@@ -48,14 +47,6 @@ inline float dot(float4 a, float4 b) {
 }
 
 inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) { emulator_barrier(line); }
-
-template <class T> T simd_shuffle(T value, ushort lane, int line = __builtin_LINE()) {
-  return as_type<T>(emulator_exchange(as_type<uint>(value), line)[lane]);
-}
-
-template <class T> T simd_shuffle_xor(T value, ushort mask, int line = __builtin_LINE()) {
-  return simd_shuffle(value, emulator_lane() ^ mask, line);
-}
 
 inline float simd_sum(float value, int line = __builtin_LINE()) {
   __global uint* lanes = emulator_exchange(as_type<uint>(value), line);
