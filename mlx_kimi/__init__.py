@@ -12,6 +12,7 @@ from mlx_kimi.errors import (
     Error,
     InputError,
     UnsupportedError,
+    WriteError,
 )
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "Step",
     "Tokenizer",
     "UnsupportedError",
+    "WriteError",
     "generate",
     "load",
     "load_tokenizer",

@@ -23,3 +23,7 @@ class DoesNotFitError(Error):
 
 class DownloadError(Error):
     """A model could not be fetched from the Hub."""
+
+
+class WriteError(Error):
+    """A file could not be written: its drive is full, read-only or failing, or another process is writing there."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import mlx.core as mx
 
 from mlx_kimi import assembly, checkpoint, kernels, memory, text
-from mlx_kimi.checkpoint import hub
+from mlx_kimi.checkpoint import hub, narrowed
 from mlx_kimi.errors import DoesNotFitError
 from mlx_kimi.experts import ExpertCache, ExpertStore
 from mlx_kimi.kernels.check import self_check
@@ -38,7 +38,7 @@ def load(
     """Loads a model's trunk, and leaves its experts on disk.
 
     Args:
-        model: A safetensors checkpoint's folder, a WASTE container, or a Hub id.
+        model: A safetensors checkpoint's folder, a container, a Hub id, or "demo".
         budget: The ceiling for the whole process, such as "46GiB". None: what is safe on this machine.
         context: Tokens of prompt and reply. None: at least 4096, and more while the expert cache loses little.
         expert_cache: A size, "min", or None for what the budget leaves.
@@ -55,6 +55,8 @@ def load(
     chosen = kernels.select(backend)
     source = checkpoint.open_or_download(model, confirm)
     blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
+    for bank in blueprint.banks.values():
+        bank.probe()
     store, demands = ExpertStore(blueprint.banks, io, verify), blueprint.demands()
     if verify and not source.has_checksums:
         warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=2)
@@ -73,6 +75,11 @@ def load(
         )
         cache = ExpertCache(store, plan.slots)
         undo.callback(cache.close)
+        if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
+            saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
+            blueprint = (
+                blueprint if saved is source else assembly.blueprint(saved, chosen, activations, options.kv_bits)
+            )
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
         undo.pop_all()
     memory.trim()
@@ -84,6 +91,7 @@ def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
     folder = checkpoint.local_folder(model)
     if folder is None:
         folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(str(model), hub.TEXT_FILES, hub.ask_at_terminal)
+    folder = checkpoint.text_folder(folder)
     return text.open_tokenizer(folder, checkpoint.read_config(folder))
 
 

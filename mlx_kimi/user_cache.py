@@ -1,6 +1,7 @@
 """The user's cache folder. What is in it may be deleted at any time, and it need not be writable."""
 
 import contextlib
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -10,10 +11,10 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mlx_kimi"  # noqa: PTH111
 
 
-def write(path: Path, text: str) -> None:
+def write_json(path: Path, value: object) -> None:
     """Whole or not at all."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (Path(scratch) / path.name).write_text(text, "utf-8")
+            (Path(scratch) / path.name).write_text(json.dumps(value), "utf-8")
             (Path(scratch) / path.name).replace(path)

@@ -61,7 +61,7 @@ def test_macos_calls(tiny, load, metal, monkeypatch):
 def test_the_faster_designs_are_used_and_remembered(winners, tiny, load, metal, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     path, timed, forms = user_cache.folder() / "tuning.json", [], (winners.experts, winners.linear)
-    user_cache.write(path, "damaged")
+    user_cache.write_json(path, "damaged")
     monkeypatch.setattr(tuning, "seconds", lambda form, _: timed.append(form) or float(form not in forms))
     for _ in range(2):
         monkeypatch.setattr(tuning, "_chosen_here", {})  # as in a new process

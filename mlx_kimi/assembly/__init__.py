@@ -9,6 +9,8 @@ from mlx_kimi.config import is_kimi
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
 
+__all__ = ["Blueprint", "blueprint"]
+
 
 def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None) -> Blueprint:
     if is_kimi(checkpoint.config):

@@ -98,6 +98,19 @@ class Blueprint(ABC):
         linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
         return list(dict.fromkeys(self._weight(p).narrowed(trunk_bits) for p in linear))
 
+    def least_bits(self) -> dict[str, int]:
+        """For each matrix that may be stored narrower, by its name in the checkpoint."""
+        return {name: getattr(p.module, "least_bits", 8) for name, p in self._stored_matrices()}
+
+    def narrowing(self, trunk_bits: int | None) -> dict[str, Encoding]:
+        """The matrices that loading at this width would encode anew, and how."""
+        weights = {name: self._weight(p) for name, p in self._stored_matrices() if isinstance(p.module, Linear)}
+        return {name: new for name, w in weights.items() if (new := w.narrowed(trunk_bits)) != w.encoding}
+
+    def _stored_matrices(self) -> list[tuple[str, Parameter]]:
+        names = {id(tensor): name for name, tensor in self.checkpoint.trunk.items()}
+        return [(names[id(self._tensors[p.name])], p) for p in self._parameters if p.attribute is None]
+
     def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
         """Reads the trunk, a tensor at a time, in the order of its files."""
         ordered = sorted(self._parameters, key=lambda p: self._tensors[p.name].extents[:1])

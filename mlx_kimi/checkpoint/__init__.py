@@ -5,17 +5,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import files, hub, release, waste
+from mlx_kimi.checkpoint import files, hub, narrowed, release, waste
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 
 __all__ = ["Bank", "Checkpoint", "ExpertForm", "Extent", "Record", "Tensor"]
+
+DEMO = Path(__file__).parents[1] / "demo"
+WORK = ".conversion"  # in a converter's output, its own records
 
 
 def local_folder(model: str | os.PathLike[str]) -> Path | None:
     """The folder that `model` names, or that holds the file it names. None means that it is a Hub id."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"The model must be a folder or a Hub id, not {model!r}.")
+    if model == "demo":  # a folder of that name is ./demo
+        return DEMO
     try:
         path = Path(model).expanduser().absolute()
         if path.exists():
@@ -33,17 +38,32 @@ def _is_container(folder: Path) -> bool:
     )
 
 
+def is_release(folder: Path) -> bool:
+    return (folder / release.CONFIG).exists() and not _is_container(folder) and not (folder / WORK).exists()
+
+
+def text_folder(folder: Path) -> Path:
+    """Where a model's config and tokenizer are."""
+    return narrowed.source_of(folder) if (folder / narrowed.MANIFEST).exists() else folder
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     """The release's config, or nothing if the folder has none."""
     if _is_container(folder):
         with files.parsing(folder / waste.MANIFEST):
-            return waste.release_config(files.read_json(folder / waste.MANIFEST)["config"])
+            return waste.release_config(files.read_json(folder / waste.MANIFEST))
     return files.read_json(folder / release.CONFIG) if (folder / release.CONFIG).exists() else {}
 
 
 def open_folder(folder: Path) -> Checkpoint:
     if _is_container(folder):
         return waste.read(folder)
+    if (folder / narrowed.MANIFEST).exists():
+        if (source := narrowed.source_of(folder)) != text_folder(source):
+            raise CheckpointError(f"The source of {folder} is itself only a trunk. Convert from the model again.")
+        return narrowed.apply(open_folder(source), folder)
+    if (folder / WORK).exists():
+        raise CheckpointError(f"The conversion in {folder} is unfinished. Run its command again to continue it.")
     if (folder / release.CONFIG).exists():
         return release.read(folder)
     if (folder / waste.TRUNK).exists() or any(folder.glob("experts-L*.bin")):

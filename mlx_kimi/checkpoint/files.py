@@ -15,6 +15,7 @@ from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import CheckpointError
 
 AGAIN = "Download or copy it again."
+LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_TEXT = 2**28  # K3's index is 60 MB
 _LARGEST_READ = 2**26  # a read cannot be interrupted
@@ -27,6 +28,11 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
+        if path.name != LEDGER and path.name in reclaimed(path.parent):
+            raise CheckpointError(
+                f"{path} was consumed by an earlier conversion with --reclaim on. Use or continue that conversion, "
+                "or download the shard again."
+            ) from error
         raise CheckpointError(f"{path} is missing. Finish the download, or reconnect its drive.") from error
     except OSError as error:
         reason = error.strerror or error
@@ -76,6 +82,11 @@ def read_json(path: Path, kind: type = dict) -> Any:
         if not isinstance(value, kind):
             raise TypeError(f"it holds a JSON {type(value).__name__}")
     return value
+
+
+def reclaimed(folder: Path) -> set[str]:
+    lines = read_small(folder / LEDGER).decode(errors="replace").splitlines() if (folder / LEDGER).exists() else []
+    return {line for line in lines if line and not line.startswith("#")}
 
 
 def bypass_mac_cache(descriptor: int) -> None:

@@ -6,35 +6,23 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from mlx_kimi.checkpoint import files, hub, release, shards, waste
-from mlx_kimi.checkpoint.waste_bank import HEADER
+from mlx_kimi.checkpoint.transfer import Transfer
 
 _WHOLE = (release.CONFIG, waste.MANIFEST, waste.CODEBOOKS)
 _WEIGHTS = ("model*.safetensors", waste.TRUNK, "experts-L*.bin")
 
 
 def fetch(repo: str, scratch: Path) -> Path:
-    import huggingface_hub
-
-    commit, sizes = hub.listing(repo)
+    commit, listed = hub.listing(repo)
+    sizes, transfer = {name: file.size for name, file in listed.items() if "/" not in name}, Transfer(repo, commit)
     folder = scratch / repo
     folder.mkdir(parents=True)
 
     def start_of(name: str, count: int) -> bytes:
-        """Stops there, even if the server ignores the range."""
-        headers = {**huggingface_hub.utils.build_hf_headers(), "Range": f"bytes=0-{count - 1}"}
-        url, data = huggingface_hub.hf_hub_url(repo, name, revision=commit), bytearray()
-        with huggingface_hub.get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=60
-        ) as response:
-            response.raise_for_status()
-            for chunk in response.iter_bytes():
-                data += chunk
-                if len(data) >= count:
-                    break
-        return bytes(data[:count])
+        return transfer.start_of(name, min(count, sizes[name]))
 
     def outline(name: str) -> None:
-        count = sizes[name] if name in _WHOLE else HEADER.size
+        count = sizes[name] if name in _WHOLE else 0
         if name.endswith(".safetensors"):
             count = 8 + int.from_bytes(start_of(name, 8), "little")
         path = files.inside(folder, name, Path(repo))

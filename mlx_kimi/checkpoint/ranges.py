@@ -81,6 +81,12 @@ class Bank(ABC):
     def extent(self) -> tuple[int, int]:
         """The most bytes, and the most reads, that one of the records takes."""
 
+    def files(self) -> list[Path]:
+        return [self.record(0).reads[0].path]
+
+    def probe(self) -> None:  # noqa: B027
+        """Raises if a glance shows that the file is not this bank."""
+
     @abstractmethod
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         """Raises if the bytes just read are not this expert's, where the format can tell."""

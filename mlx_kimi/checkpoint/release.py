@@ -45,6 +45,9 @@ class ShardBank(Bank):
     def extent(self) -> tuple[int, int]:
         return self.form.nbytes, self._most_reads
 
+    def files(self) -> list[Path]:
+        return self.paths
+
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
             path = self.record(expert).reads[0].path

@@ -5,7 +5,8 @@ The safetensors package maps a whole file and gives no offsets, so the header is
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mlx_kimi.errors import CheckpointError, UnsupportedError
 
 INDEX = "model.safetensors.index.json"
 LARGEST_HEADER = 100_000_000  # the format's own limit
+_SHARDS = "model*.safetensors"
 _DTYPES = {"F32": mx.float32, "F16": mx.float16, "BF16": mx.bfloat16, "U8": mx.uint8, "U32": mx.uint32}
 
 
@@ -26,23 +28,23 @@ class Entry(NamedTuple):
     extent: Extent
 
 
-def entries(folder: Path) -> Iterator[tuple[str, Entry]]:
-    """Every tensor of the checkpoint, a shard at a time."""
-    for path, promised in _shards(folder).items():
-        header = read_header(path)
+def entries(folder: Path, known: Mapping[Path, tuple[bytes, int]] | None = None) -> Iterator[tuple[str, Entry]]:
+    """Every tensor of the checkpoint, a shard at a time. Shards whose `header_text` is `known` need not be there."""
+    for path, promised in listed(folder, [path.name for path in known or ()]).items():
+        header = parse_header(path, *(known[path] if known else header_text(path)))
         if absent := [name for name in promised if name not in header]:
             raise CheckpointError(f"{path} lacks {absent[0]}, which {INDEX} places there. {files.AGAIN}")
         yield from header.items()
 
 
-def _shards(folder: Path) -> dict[Path, list[str]]:
-    """Each shard, with the names that the index promises in it."""
+def listed(folder: Path, elsewhere: Iterable[str]) -> dict[Path, list[str]]:
+    """Each shard, with the names that the index promises in it. Without an index, files `elsewhere` count too."""
     index = folder / INDEX
     if not index.exists():
-        found = sorted(folder.glob("model*.safetensors"))
+        found = {*folder.glob(_SHARDS), *(folder / name for name in elsewhere if fnmatch(name, _SHARDS))}
         if not found:
             raise CheckpointError(f"{folder} has no model.safetensors and no {INDEX}. Finish the download.")
-        return {path: [] for path in found}
+        return {path: [] for path in sorted(found)}
     shards: dict[str, list[str]] = {}
     with files.parsing(index):
         for name, shard in files.read_json(index)["weight_map"].items():
@@ -50,14 +52,20 @@ def _shards(folder: Path) -> dict[Path, list[str]]:
         return {files.inside(folder, shard, index): shards[shard] for shard in sorted(shards)}
 
 
-def read_header(path: Path) -> dict[str, Entry]:
-    size = files.size_of(path)
-    length = int.from_bytes(files.read(Extent(path, 0, 8)).tobytes(), "little")
+def header_length(path: Path, start: bytes, size: int) -> int:
+    length = int.from_bytes(start, "little")
     if not 2 <= length <= LARGEST_HEADER:
         raise CheckpointError(f"{path} has no safetensors header: it is unfinished or damaged. {files.AGAIN}")
     if 8 + length > size:
         raise files.too_short(path, size, 8 + length)
-    return parse_header(path, files.read(Extent(path, 8, length)).tobytes(), size)
+    return length
+
+
+def header_text(path: Path) -> tuple[bytes, int]:
+    """And the file's size."""
+    size = files.size_of(path)
+    length = header_length(path, files.read(Extent(path, 0, 8)).tobytes(), size)
+    return files.read(Extent(path, 8, length)).tobytes(), size
 
 
 def parse_header(path: Path, text: bytes, size: int) -> dict[str, Entry]:

@@ -1,4 +1,4 @@
-"""WASTE containers, format version 0: a manifest, a trunk, codebooks and a bank a layer."""
+"""WASTE containers, and our own extension of them: a manifest, a trunk, codebooks and a bank a layer."""
 
 import struct
 from pathlib import Path
@@ -12,10 +12,18 @@ from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Ten
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.config import KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import VQ, Dense, Encoding, Symmetric, symmetric, vq
+from mlx_kimi.quants import VQ, Dense, Encoding, Mxfp4, Symmetric, mxfp4, symmetric, vq
 
 MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
 TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}
+# A container with any other architecture or encoding has a version that WASTE's engine refuses.
+OWN_VERSION = "mlx_kimi.1"
+OWN_TRUNK_FORMATS = TRUNK_FORMATS | {
+    129: Dense(mx.bfloat16),
+    130: Dense(mx.float16),
+    133: Symmetric(5),
+    134: Symmetric(6),
+}
 CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
 
 
@@ -23,30 +31,38 @@ def read(folder: Path) -> Checkpoint:
     path = folder / MANIFEST
     manifest = files.read_json(path)
     version = manifest.get("format_version")
-    if type(version) is not int or version != 0:
-        raise UnsupportedError(f"{path} has format_version {version!r}. mlx_kimi reads version 0 only.")
+    own = version == OWN_VERSION
+    if not own and (type(version) is not int or version != 0):
+        raise UnsupportedError(f"{path} has format_version {version!r}. mlx_kimi reads 0 and {OWN_VERSION!r} only.")
     with files.parsing(path):
-        config = release_config(manifest["config"])
-        if not is_kimi(config):
+        config = release_config(manifest)
+        if not own and not is_kimi(config):
             raise UnsupportedError(
                 f"{path} describes a {config.get('model_type')!r} model. "
-                "mlx_kimi runs containers of Kimi K3 and Kimi-Linear only."
+                "Of WASTE's containers, mlx_kimi runs those of Kimi K3 and Kimi-Linear only."
             )
-        model = KimiConfig.from_dict(config)
-        encoding = _expert_encoding(manifest["expert_quant"], path)
-        form = ExpertForm(model.expert_width, model.moe_intermediate_size, encoding, encoding)
-        if form.width % vq.VECTOR or form.inner % vq.VECTOR:
-            raise ValueError("its experts' sizes are not multiples of 8")
+        model, quant = None if own else KimiConfig.from_dict(config), manifest["expert_quant"]
+        encoding = Mxfp4() if own and quant["fmt"] == "MXFP4" else _expert_encoding(quant, path)
+
+        def form(entry: dict[str, Any]) -> ExpertForm:
+            inner, width = (model.moe_intermediate_size, model.expert_width) if model else map(_whole, entry["shape"])
+            if width % (unit := vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP) or inner % unit:
+                raise ValueError(f"its experts' sizes are not multiples of {unit}")
+            return ExpertForm(width, inner, encoding, encoding)
+
+        formats = OWN_TRUNK_FORMATS if own else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)
-        tensors = {entry["name"]: _tensor(entry, folder, size) for entry in manifest["trunk"]}
-        banks = {int(layer): _bank(int(layer), entry, form, path) for layer, entry in manifest["layers"].items()}
+        tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
+        banks = {int(layer): _bank(int(layer), entry, form(entry), path) for layer, entry in manifest["layers"].items()}
         return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True)
 
 
-def release_config(stored: dict[str, Any]) -> dict[str, Any]:
+def release_config(manifest: dict[str, Any]) -> dict[str, Any]:
     """K3's config is stored inside out: the text model's keys, with the rest under `_outer`."""
+    stored = manifest["config"]
     text = {key: value for key, value in stored.items() if key != "_outer"}
-    return {**stored["_outer"], "text_config": text} if stored.get("_outer") else text
+    config = {**stored["_outer"], "text_config": text} if stored.get("_outer") else text
+    return config | {key: value for key, value in manifest.items() if key == "chat_defaults"}
 
 
 def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
@@ -69,9 +85,9 @@ def _whole(value: object) -> int:
     return value
 
 
-def _tensor(entry: dict[str, Any], folder: Path, size: int) -> Tensor:
-    encoding = TRUNK_FORMATS.get(entry["fmt"])
-    if encoding is None or (entry["fmt"] and entry.get("group") != symmetric.GROUP):
+def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, size: int) -> Tensor:
+    encoding = formats.get(entry["fmt"])
+    if encoding is None or (isinstance(encoding, Symmetric) and entry.get("group") != symmetric.GROUP):
         raise UnsupportedError(
             f"{folder / MANIFEST} stores {entry['name']} in an unknown encoding (fmt {entry['fmt']}, "
             f"group {entry.get('group')}). mlx_kimi reads F32, Q8G, Q4G and Q3G in groups of 128."
@@ -91,12 +107,10 @@ def _bank(layer: int, entry: dict[str, Any], form: ExpertForm, manifest: Path) -
     count, total, base = _whole(entry["experts"]), _whole(entry["bytes"]), _whole(entry["codebook_base"])
     if (size := files.size_of(path)) < total:
         raise files.too_short(path, size, total)
-    assert isinstance(form.down, VQ)
-    books = _codebooks(manifest.parent / CODEBOOKS, base, form.down)
+    books = _codebooks(manifest.parent / CODEBOOKS, base, form.down) if isinstance(form.down, VQ) else ()
     bank = WasteBank(layer, count, form, path, total // count, base, codebooks=tuple(books))
     if total % count or bank.stride % 4096 or bank.stride < bank.offsets[-1]:
         raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
-    bank.check_header(0, files.read(Extent(path, 0, bank.offsets[0])))
     return bank
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Bank, Extent, Record
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.quants import VQ
+from mlx_kimi.quants import VQ, Encoding
 from mlx_kimi.units import round_up
 
 HEADER = struct.Struct("<4sHHBxHH2xI4II8x")
+_OWN_MXFP4 = 128  # a format that WASTE does not have, with codes in the place of indices
 _FIELDS = (
     "magic",
     "layer",
@@ -38,8 +39,7 @@ class WasteBank(Bank):
     codebook_base: int
 
     @property
-    def encoding(self) -> VQ:
-        assert isinstance(self.form.down, VQ)
+    def encoding(self) -> Encoding:
         return self.form.down
 
     @cached_property
@@ -57,7 +57,7 @@ class WasteBank(Bank):
 
     def header_fields(self, expert: int) -> tuple[bytes | int, ...]:
         """All of a correct header but its checksum."""
-        code = 8 if self.encoding.index_bits == 6 else 4
+        code = _OWN_MXFP4 if not isinstance(self.encoding, VQ) else 8 if self.encoding.index_bits == 6 else 4
         return (
             b"WEXP",
             self.layer,
@@ -68,6 +68,14 @@ class WasteBank(Bank):
             self.stride // 4096,
             *self.offsets[:4],
         )
+
+    def pack(self, expert: int, parts: list[np.ndarray]) -> bytes:
+        """The record, from the parts of its form."""
+        body = b"".join(part.tobytes() for part in parts[0::2] + parts[1::2])
+        return (HEADER.pack(*self.header_fields(expert), zlib.crc32(body)) + body).ljust(self.stride, b"\0")
+
+    def probe(self) -> None:
+        self.check_header(0, files.read(Extent(self.path, 0, HEADER.size)))
 
     def check_header(self, expert: int, record: np.ndarray) -> int:
         """Returns the checksum that the header states."""
@@ -82,9 +90,11 @@ class WasteBank(Bank):
         stated = self.check_header(expert, record)
         if checksum and zlib.crc32(record[HEADER.size : self.offsets[-1]].data) != stated:
             raise self._damaged(expert, "fails its checksum")
+        if not isinstance(self.encoding, VQ):
+            return
         entries = self.encoding.entries
         if entries < 1 << self.encoding.index_bits and record[HEADER.size : self.offsets[3]].max() >= entries:
             raise self._damaged(expert, f"has an index beyond its codebook's {entries} entries")
 
     def _damaged(self, expert: int, how: str) -> CheckpointError:
-        return CheckpointError(f"{self.path}: the record of expert {expert} {how}. {files.AGAIN}")
+        return CheckpointError(f"{self.path}: the record of expert {expert} of layer {self.layer} {how}. {files.AGAIN}")

@@ -2,11 +2,20 @@
 
 import click
 
-from mlx_kimi.cli import bench, doctor, generate, plan
+from mlx_kimi.cli import bench, convert, doctor, download, evaluate, generate, plan, verify
 
 
 @click.group(
-    commands=[generate.generate, plan.plan, bench.bench, doctor.doctor],
+    commands=[
+        generate.generate,
+        plan.plan,
+        bench.bench,
+        doctor.doctor,
+        download.download,
+        convert.convert,
+        verify.verify,
+        evaluate.evaluate,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="mlx-kimi")

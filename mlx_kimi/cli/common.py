@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mlx_kimi.runner import Model, Progress
     from mlx_kimi.text import Tokenizer
 
+DEMO = "demo"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -21,7 +22,8 @@ class Command(click.Command):
     """A failure is one message and a non-zero exit, and a warning is one line."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        options["context_settings"] = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+        settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+        options["context_settings"] = settings | options.get("context_settings", {})
         super().__init__(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -48,6 +50,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Download more than 20 GB without asking.")
 memory_options = together(
     click.option(
         "--budget",
@@ -61,12 +64,14 @@ memory_options = together(
     click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
 )
 load_options = together(
-    click.option("--model", required=True, metavar="FOLDER|ID", help="A checkpoint, a WASTE container or a Hub id."),
+    click.option(
+        "--model", default=DEMO, metavar="FOLDER|ID", help="A checkpoint, a container or a Hub id.  [default: demo]"
+    ),
     memory_options,
     click.option("--backend", metavar="auto|metal|cpu|ops", default="auto", help="Which kernels to use."),
     click.option("--io", metavar="auto|direct|mmap", default="auto", help="How to read experts."),
     click.option("--verify", is_flag=True, help="Check each expert's checksum as it is read."),
-    click.option("--yes", "-y", is_flag=True, help="Download more than 20 GB without asking."),
+    yes_option,
 )
 
 
@@ -88,15 +93,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator["Progress"]:
+def progress_bar(label: str, sizes: bool = False) -> Iterator["Progress"]:
     """A bar with the time left, on a terminal. It appears with the first report and goes with the last."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
     from rich.console import Console
-    from rich.progress import Progress
+    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=3600)
+    columns = [*Progress.get_default_columns(), *([DownloadColumn(), TransferSpeedColumn()] if sizes else [])]
+    bar = Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=3600
+    )
     task = bar.add_task(label, start=False)
 
     def report(done: int, total: int) -> None:
@@ -118,5 +126,10 @@ def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
 
     if yes:
         options["confirm"] = lambda question: True
+    if options["model"] == DEMO:
+        note(
+            "This is the demo, a toy that knows a thousand words. For the real Kimi K3, see `mlx_kimi plan`, "
+            "then `mlx_kimi download`, and give its folder as --model."
+        )
     with progress_bar("Loading the trunk") as progress:
         return load(**options, progress=progress)

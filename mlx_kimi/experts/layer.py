@@ -42,13 +42,10 @@ class StreamedExperts(nn.Module):
         """`guess` is at the next layer's choice for one token, [1, top_k], best first."""
         self._cache.request(self.layer, routes, [] if guess is None else np.array(guess)[0].astype(int).tolist())
 
-    def outputs(self, x: mx.array, routes: np.ndarray) -> mx.array:
+    def outputs(self, x: mx.array, routes: np.ndarray, meanwhile: mx.array | None = None) -> mx.array:
         """Float32 [tokens · top_k, width]. Each output has its own row, so the order of arrival changes nothing."""
-        out, flat, n = (
-            memory.allocate((routes.size, self.width), mx.float32),
-            routes.ravel(),
-            self._gate_parts,
-        )
+        mx.async_eval(x, meanwhile)
+        out, flat, n = memory.allocate((routes.size, self.width), mx.float32), routes.ravel(), self._gate_parts
         for batch in self._cache.batches():
             jobs = [
                 experts.Job(segment, (at[:n], at[n : 2 * n], at[2 * n :]), np.flatnonzero(flat == expert))

@@ -37,6 +37,7 @@ class Kernels:
     per_head: Callable[..., mx.array]
     rms_norm: Callable[..., mx.array]
     route: Callable[..., tuple[mx.array, mx.array]]
+    search: Callable[..., mx.array]
     unpack: Callable[..., mx.array]
 
 

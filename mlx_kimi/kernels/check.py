@@ -39,11 +39,17 @@ def fault(form: Form, plain: Form, arguments: Arguments) -> str | None:
     return None if difference <= TOLERANCE else f"disagrees with its plain form (relative error {difference:.1e})"
 
 
-def self_check(kernels: Kernels, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]) -> None:
-    """Replaces each form that fails on such weights by the plain one, with a warning."""
+def self_check(
+    kernels: Kernels, trunk: Sequence[Encoding], forms: Sequence[ExpertForm], encoding: bool = False
+) -> None:
+    """Replaces each form that fails on such weights by the plain one, with a warning.
+
+    Only what `encoding` weights uses is checked, or only what running a model does.
+    """
     for operation, description, arguments in Samples().cases(trunk, forms):
         form, plain = getattr(kernels, operation), OPERATIONS[operation].plain
-        if form is not plain and (problem := fault(form, plain, arguments)):
+        used = operation == "unpack" or (operation == "search") == encoding
+        if used and form is not plain and (problem := fault(form, plain, arguments)):
             setattr(kernels, operation, plain)
             name = f"{operation} ({description})" if description else operation
             warnings.warn(

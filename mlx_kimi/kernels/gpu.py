@@ -65,7 +65,7 @@ def compiled(
 
 def launch(
     name: str,
-    defines: Defines,
+    defines: Mapping[str, int | float],
     inputs: Mapping[str, mx.array],
     outputs: Mapping[str, Sequence[int]],
     groups: tuple[int, int],

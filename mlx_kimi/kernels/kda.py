@@ -3,6 +3,7 @@
 Gives the gated output [tokens, channels], and the convolutions' tail and the state after the last token.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -61,7 +62,30 @@ def chunk(
     return out, state * since_start[:, -1, :, None] + keys[:, -1].swapaxes(1, 2) @ updates
 
 
+def recurrence(state: mx.array, *sequences: mx.array) -> tuple[mx.array, mx.array]:
+    """Of any length, a chunk at a time."""
+    tokens, outs = sequences[0].shape[1], []
+    for start in range(0, tokens, CHUNK):
+        out, state = (chunk if tokens > 1 else step)(state, *(s[:, start : start + CHUNK] for s in sequences))
+        outs.append(out)
+        if tokens > CHUNK:
+            mx.eval(out, state)
+    return mx.concatenate(outs, axis=1), state
+
+
 def plain(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
+    return layer(recurrence, x, w, tail, state, lower_bound, eps)
+
+
+def layer(
+    recur: Callable[..., tuple[mx.array, mx.array]],
+    x: Inputs,
+    w: Weights,
+    tail: mx.array,
+    state: mx.array,
+    lower_bound: float | None,
+    eps: float,
+) -> Result:
     (tokens, _), (heads, dim, _) = x.q.shape, state.shape
 
     def by_head(array: mx.array) -> mx.array:
@@ -76,14 +100,8 @@ def plain(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: f
     q, k, v = map(by_head, mixed * mx.sigmoid(mixed))
     z, rate = by_head(x.decay + w.dt_bias), mx.exp(w.a_log)[:, None, None]
     g = lower_bound * mx.sigmoid(rate * z) if lower_bound else -rate * mx.logaddexp(z, 0.0)
-    sequences = unit(q) * dim**-0.5, unit(k), v, g, mx.sigmoid(by_head(x.beta))
-    outs = []
-    for start in range(0, tokens, CHUNK):
-        out, state = (chunk if tokens > 1 else step)(state, *(s[:, start : start + CHUNK] for s in sequences))
-        outs.append(out)
-        if tokens > CHUNK:
-            mx.eval(out, state)
-    gated = mx.fast.rms_norm(mx.concatenate(outs, axis=1), w.norm, eps) * mx.sigmoid(by_head(x.gate))
+    out, state = recur(state, unit(q) * dim**-0.5, unit(k), v, g, mx.sigmoid(by_head(x.beta)))
+    gated = mx.fast.rms_norm(out, w.norm, eps) * mx.sigmoid(by_head(x.gate))
     new_tail = history[:, mx.arange(tokens, history.shape[1])]  # a copy: a slice would keep all the history
     return gated.swapaxes(0, 1).reshape(tokens, -1).astype(x.q.dtype), new_tail, state
 

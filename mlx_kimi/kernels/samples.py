@@ -80,6 +80,11 @@ class Samples:
         )
         return x, w, normal(3, 3, channels), normal(heads, dim, dim), lower_bound, 1e-5
 
+    def search(self, count: int, beam: int) -> tuple[Any, ...]:
+        """Whole numbers, whose sums are exact everywhere, so that rounding cannot decide between near ties."""
+        x, books = ((self.normal(*shape) * 16).round() for shape in ((count, 8), (3, 256, 8)))
+        return x, (books / mx.array([1, 2, 3])[:, None, None]).round(), beam
+
     def cases(self, trunk: Sequence[Encoding], forms: Sequence[ExpertForm]) -> Iterator[tuple[str, str, Arguments]]:
         """(operation, description, arguments): small inputs that reach each path that such weights would."""
 
@@ -102,6 +107,7 @@ class Samples:
             yield case("kda", f"{tokens} tokens", *self.kda(tokens, 1, 128, lower_bound))
         for activation in (SITU, Activation()):
             yield case("activate", "", 8 * normal(2, 300), 8 * normal(2, 300), activation)
+        yield case("search", "", *self.search(5, 4))
         yield case("rms_norm", "", normal(2, 300), normal(300), 1e-5)
         yield case("mix", "", normal(2, 3, 300), normal(3, 300), normal(300), normal(1, 300) / 16, 1e-5)
         yield case("add", "", normal(2, 300), normal(2, 300))

@@ -74,5 +74,5 @@ def _fastest(operation: str, case: Sequence[object], sample: Callable[[], Argume
             name for name, form in designs.items() if not check.fault(form, OPERATIONS[operation].plain, arguments)
         ]
         choices[key] = min(sound or designs, key=lambda name: seconds(designs[name], arguments) if sound else 0)
-        user_cache.write(path, json.dumps({"format_version": FORMAT_VERSION, "choices": choices}, indent=1))
+        user_cache.write_json(path, {"format_version": FORMAT_VERSION, "choices": choices})
     return designs[_chosen_here.setdefault(key, choices.get(key, ""))]

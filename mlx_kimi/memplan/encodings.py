@@ -14,13 +14,13 @@ from mlx_kimi.units import round_up
 _RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))
 EXPERT_ENCODINGS = {encoding.name: encoding for encoding in _RUN}
 
-# Relative errors of the weights. The VQ figures and Q4G's are WASTE's; the affine ones are of Gaussian weights.
+# Relative errors of the weights. Those of VQ4P and VQ2R are WASTE's; the affine ones are of Gaussian weights.
 EXPERT_QUALITY = {
     "bfloat16": "no loss",
     "affine8": "0.5% weight error",
     "affine4": "9% weight error",
     "mxfp4": "K3's own; 12% weight error from bfloat16",
-    "vq3r": "20% weight error",
+    "vq3r": "16% weight error; WASTE's has 20%",
     "vq4p": "2.7% more perplexity than vq3r",
     "vq2r": "33% weight error",
 }
@@ -47,7 +47,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
         size = round_up(HEADER.size + size, 4096)
         if not isinstance(demands.form.down, VQ):
             bits = 8 if trunk_bits in (5, 6, 8) else 4
-            weights = tuple(w._replace(encoding=_in_container(w, bits, demands.vocab_size)) for w in weights)
+            weights = tuple(w._replace(encoding=_in_container(w, bits)) for w in weights)
             at_8_bits = Symmetric(8).nbytes(1, demands.table_weights + demands.vision_weights)
             rest = sum(weight.nbytes() for weight in weights) + at_8_bits
     return replace(
@@ -61,9 +61,9 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
     )
 
 
-def _in_container(weight: Weight, bits: int, vocab_size: int) -> Encoding:
+def _in_container(weight: Weight, bits: int) -> Encoding:
     if weight.least_bits is None:
         return weight.encoding
     if weight.rows * weight.cols < 65536 or weight.cols % symmetric.GROUP:
         return Dense(mx.float32)
-    return Symmetric(8 if weight.rows == vocab_size else bits).affine
+    return Symmetric(max(bits, weight.least_bits)).affine

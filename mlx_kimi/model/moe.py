@@ -55,9 +55,7 @@ class MoE(nn.Module):
         # What needs no routed expert is computed while they are read.
         z = self.routed_expert_down_proj(x) if "routed_expert_down_proj" in self else x
         shared = self.shared_experts(x) if "shared_experts" in self else mx.zeros_like(x)
-        mx.async_eval(z, shared)
-
-        y = self.kernels.combine(self.experts.outputs(z, routes), weights).astype(x.dtype)
+        y = self.kernels.combine(self.experts.outputs(z, routes, meanwhile=shared), weights).astype(x.dtype)
         if "routed_expert_norm" in self:
             y = self.routed_expert_norm(y)
         return self.kernels.add(shared, self.routed_expert_up_proj(y) if "routed_expert_up_proj" in self else y)

@@ -15,6 +15,14 @@ __all__ = ["Tokenizer", "open_tokenizer"]
 
 def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | None = None) -> Tokenizer:
     """With a `vocab_size` it is for a loaded model: it must suit it, and if there is none, ids can still be used."""
+    tokenizer, defaults = _of_its_kind(folder, config, vocab_size), config.get("chat_defaults") or {}
+    if not isinstance(defaults, dict):
+        raise CheckpointError(f'The chat_defaults of {folder} must be an object, such as {{"thinking": false}}.')
+    tokenizer.chat_defaults = defaults
+    return tokenizer
+
+
+def _of_its_kind(folder: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
     ranks = next((folder / name for name in kimi.RANK_FILES if (folder / name).exists()), None)
     stop_ids = _stop_ids(folder, config)
     if ranks and (is_kimi(config) or ranks.name == kimi.RANK_FILES[0]):

@@ -59,7 +59,7 @@ class HostedTokenizer(Tokenizer):
         """Options go to the template. `thinking` is also given as `enable_thinking`."""
         if not self._inner.chat_template:
             raise InputError("This model has no chat template. Continue raw text with --ignore-chat-template.")
-        options = {"add_generation_prompt": True, **options, "tokenize": False}
+        options = {"add_generation_prompt": True, **self.chat_defaults, **options, "tokenize": False}
         if "thinking" in options:
             options.setdefault("enable_thinking", options["thinking"])
         # Markers in the messages are broken by a random word while the template's own are found.

@@ -55,7 +55,7 @@ def _read_ranks(path: Path) -> dict[bytes, int]:
     return ranks
 
 
-def _read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
+def read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
     path = folder / "specials.json"
     with files.parsing(path):
         if path.exists():
@@ -69,7 +69,7 @@ def _read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
 class KimiTokenizer(Tokenizer):
     def __init__(self, path: Path, eos_token_ids: set[int], vocab_size: int | None = None) -> None:
         ranks = _read_ranks(path)
-        self._names_file, names = _read_special_names(path.parent)
+        self._names_file, names = read_special_names(path.parent)
         self.first_special, self.vocab_size = len(ranks), len(ranks) + SPECIAL_TOKENS
         special = range(self.first_special, self.vocab_size)
         if (vocab_size or self.vocab_size) < self.first_special or any(i not in special for i in names):
@@ -79,6 +79,7 @@ class KimiTokenizer(Tokenizer):
             )
         self._special_bytes = {i: names.get(i, f"<|reserved_token_{i}|>").encode() for i in special}
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
+        self._marker = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         ends = ("[EOS]", chat.END_OF_MESSAGE, chat.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
@@ -86,8 +87,7 @@ class KimiTokenizer(Tokenizer):
     def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
         """Marker strings stay ordinary text, unless `allow_special_tokens`. Nothing is added, not even a BOS."""
         text, ids = as_text(text), []
-        markers = "|".join(map(re.escape, self.special_tokens))
-        for i, piece in enumerate(re.split(f"({markers})", text) if allow_special_tokens else [text]):
+        for i, piece in enumerate(self._marker.split(text) if allow_special_tokens else [text]):
             if i % 2:
                 ids.append(self.special_tokens[piece])
             else:
@@ -113,7 +113,7 @@ class KimiTokenizer(Tokenizer):
                 "or continue raw text with --ignore-chat-template."
             )
         render = chat.k3 if chat.OPEN in self.special_tokens else chat.kimi_linear
-        pieces = render(checked_messages(messages), chat.Options.parse(options))
+        pieces = render(checked_messages(messages), chat.Options.parse({**self.chat_defaults, **options}))
         with files.parsing(self._names_file):
             markers = {piece: [self.special_tokens[piece]] for piece in pieces if isinstance(piece, chat.Marker)}
         return [
@@ -127,5 +127,5 @@ class KimiTokenizer(Tokenizer):
         return ReplyReader(
             self.token_bytes,
             markers,
-            chat.OPEN in self.special_tokens and chat.Options.parse(options).thinking,
+            chat.OPEN in self.special_tokens and chat.Options.parse({**self.chat_defaults, **options}).thinking,
         )

@@ -23,6 +23,7 @@ class Reader(Protocol):
 
 class Tokenizer(ABC):
     eos_token_ids: set[int]
+    chat_defaults: Mapping[str, Any]  # the model's own choice of chat options, where the caller makes none
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:

@@ -12,6 +12,10 @@
 #define EXPORT(name) name##_avx2
 enum { LANES = 8, TILE_TOKENS = 3 };
 typedef float vf __attribute__((vector_size(32), aligned(1)));
+typedef int32_t vi __attribute__((vector_size(32), aligned(1)));
+
+INLINE vi lesser(vi a, vi b) { return (vi)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+INLINE vi greater(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
 INLINE __m256i widen_u8(const u8 *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)); }
 

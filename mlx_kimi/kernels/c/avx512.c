@@ -13,6 +13,10 @@
 #define EXPORT(name) name##_avx512
 enum { LANES = 16, TILE_TOKENS = 6 };
 typedef float vf __attribute__((vector_size(64), aligned(1)));
+typedef int32_t vi __attribute__((vector_size(64), aligned(1)));
+
+INLINE vi lesser(vi a, vi b) { return (vi)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+INLINE vi greater(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 
 INLINE __m512i lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
 INLINE __m512i widen_u8(const u8 *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)p)); }

@@ -1,4 +1,4 @@
-// What every instruction set shares. kernels/cpu.py mirrors these types.
+// What every instruction set shares. kernels/native.py mirrors these types.
 //
 // Each kernel is written once, in a header, over the few vector primitives that avx512.c, avx2.c and
 // portable.c define before they include kernels.h. Nothing here depends on the number of threads:

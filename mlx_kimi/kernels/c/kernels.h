@@ -1,6 +1,7 @@
 // Every kernel, for the instruction set of the file that includes this one. That file defines:
 //
 //   vf, LANES                  a vector of floats, at any alignment, and its length
+//   vi, lesser, greater        as many integers, and the smaller and the larger of two in each lane
 //   TILE_TOKENS                how many times four vectors fit in the registers, with some to spare
 //   EXPORT(name)               the name of this set's copy of a function
 //   load_f16, load_bf16        LANES numbers
@@ -28,3 +29,4 @@ INLINE void store(float *p, vf value) { *(vf *)p = value; }
 #include "matmul.h"
 #include "matvec.h"
 #include "rowwise.h"
+#include "search.h"

@@ -4,6 +4,10 @@
 #define EXPORT(name) name##_portable
 enum { LANES = 4, TILE_TOKENS = 3 };
 typedef float4 vf;
+typedef int32_t vi __attribute__((vector_size(16), aligned(1)));
+
+INLINE vi lesser(vi a, vi b) { return b ^ ((a ^ b) & (a < b)); }
+INLINE vi greater(vi a, vi b) { return a ^ ((a ^ b) & (a < b)); }
 
 #define EACH_LANE(value)                            \
   vf lanes;                                         \

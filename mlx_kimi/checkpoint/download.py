@@ -1,0 +1,136 @@
+"""A Hub repository at one commit, copied into a folder. Nothing is written anywhere else."""
+
+import re
+import shutil
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mlx_kimi import durable
+from mlx_kimi.checkpoint import files, hashes, hub
+from mlx_kimi.checkpoint.transfer import Transfer
+from mlx_kimi.errors import DownloadError, InputError
+from mlx_kimi.units import format_size
+
+FORMAT_VERSION = 1
+_AT_ONCE = 4
+_GGUF = re.compile(r"(.*?)(?:-\d{5}-of-\d{5})?\.gguf(?:[.-](?:part|split)?[-_]?(?:\d+|[a-z]{1,2})(?:-?of-?\d+)?)?")
+
+Progress = Callable[[int, int], None]
+
+
+def choose_build(names: Iterable[str], build: str | None, repo: str) -> list[str]:
+    """The files of one GGUF build, and all that belong to none. A projector serves every build."""
+    builds: dict[str, list[str]] = {}
+    others: list[str] = []
+    for name in names:
+        match = None if "mmproj" in name.lower() or "imatrix" in PurePosixPath(name).name else _GGUF.fullmatch(name)
+        (builds.setdefault(match[1], []) if match else others).append(name)
+    if build is None and len(builds) <= 1:
+        return [*others, *(name for own in builds.values() for name in own)]
+    wanted = re.escape(build or "")
+    for pattern in (rf"(^|/){wanted}(/|$)", rf"[-_.]{wanted}$", wanted) if build else ():
+        if len(found := [key for key in builds if re.search(pattern, key, re.IGNORECASE)]) == 1:
+            return others + builds[found[0]]
+    if not builds:
+        raise InputError(f"{repo} has no GGUF builds. Leave out --build.")
+    problem = f"no single build called {build!r}" if build else "several builds"
+    raise InputError(f"{repo} has {problem}. Give --build with one of: {', '.join(sorted(builds))}.")
+
+
+class Download:
+    """The folder's record fixes the commit, and notes each file that has been checked. Hold the folder's lock."""
+
+    def __init__(self, repo: str, folder: Path, revision: str | None = None, build: str | None = None) -> None:
+        self.repo, self.folder, self._lock = repo, folder, threading.Lock()
+        path = folder / hashes.RECORD
+        self._record: dict[str, Any] = files.read_json(path) if path.exists() else {}
+        with files.parsing(path):
+            if self._record:
+                self._refuse_another(revision)
+            if not self._record or build not in (None, self._record["build"]):
+                self._list(revision, build)
+            self.commit: str = self._record["commit"]
+            self.files = {name: hub.File(f["size"], f["hash"]) for name, f in self._record["files"].items()}
+        self._paths = {name: files.inside(folder, name, Path(repo)) for name in self.files}
+
+    def remaining(self, name: str) -> int:
+        """Bytes still to arrive."""
+        path, size = self._paths[name], self.files[name].size
+        held = path if path.exists() else durable.draft_of(path)
+        return max(0, size - (held.stat().st_size if held.exists() else 0))
+
+    def fetch(self, names: Iterable[str], progress: Progress = lambda done, total: None) -> None:
+        names = sorted((name for name in names if not self._checked(name)), key=lambda name: self.files[name].size)
+        total, done, transfer = sum(map(self.remaining, names)), 0, Transfer(self.repo, self.commit)
+        if total > (free := shutil.disk_usage(self.folder).free):
+            raise DownloadError(
+                f"{self.repo} needs {format_size(total)} more, and {self.folder} has {format_size(free)} free. "
+                "Free some space, or choose a larger drive."
+            )
+        self._save()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            with self._lock:
+                done += count
+                progress(min(done, total - 1), total)
+
+        with ThreadPoolExecutor(_AT_ONCE) as threads:
+            try:
+                for job in as_completed([threads.submit(self._fetch, transfer, name, advance) for name in names]):
+                    job.result()
+            finally:
+                transfer.stop.set()
+                threads.shutdown(cancel_futures=True)
+        progress(total, total)
+
+    def _refuse_another(self, revision: str | None) -> None:
+        record = self._record
+        if record["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {record['format_version']!r}")
+        same = revision in (None, record["revision"]) or record["commit"].startswith(revision)
+        if record["repo"] != self.repo or not (same or hub.commit_of(self.repo, revision) == record["commit"]):
+            raise InputError(
+                f"{self.folder} holds {record['repo']} at the commit {record['commit']}, and must not mix in another "
+                "source. Choose another folder, or continue with that model and revision."
+            )
+
+    def _list(self, revision: str | None, build: str | None) -> None:
+        commit, listed = hub.listing(self.repo, self._record.get("commit", revision))
+        chosen = {name: listed[name]._asdict() for name in choose_build(listed, build, self.repo)}
+        start = {"format_version": FORMAT_VERSION, "repo": self.repo, "revision": revision, "checked": {}}
+        self._record = start | self._record | {"commit": commit, "build": build, "files": chosen}
+
+    def _stamp(self, name: str) -> list[int]:
+        status = self._paths[name].stat()
+        return [status.st_size, status.st_mtime_ns]
+
+    def _checked(self, name: str) -> bool:
+        return self._paths[name].exists() and self._record["checked"].get(name) == self._stamp(name)
+
+    def _fetch(self, transfer: Transfer, name: str, advance: Callable[[int], None]) -> None:
+        path, file = self._paths[name], self.files[name]
+        durable.make_folder(path.parent)
+        whole = path.exists() and self._stamp(name)[0] == file.size
+        if not (whole and (file.hash is None or hashes.matches(path, file.hash, lambda _: transfer.pause(0)))):
+            if path.exists() and name not in self._record["checked"]:
+                raise DownloadError(f"{path} is not the file that {self.repo} has. Move it away, or delete it.")
+            transfer.fetch(name, file, path, advance)
+        with self._lock:
+            self._record["checked"][name] = self._stamp(name)
+            self._save()
+
+    def _save(self) -> None:
+        durable.write(self.folder / hashes.RECORD, durable.as_json(self._record))
+
+
+def download(repo: str, folder: Path, revision: str | None, build: str | None, progress: Progress) -> Download:
+    if not hub.is_id(repo):
+        raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name.")
+    with durable.working_in(folder, "download there"):
+        copy = Download(repo, folder, revision, build)
+        copy.fetch(copy.files, progress)
+    return copy

@@ -1,0 +1,68 @@
+"""Telling whether a file is the one it should be: by the Hub's hash of it, or quickly by a sample of its bytes."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint.ranges import Extent
+
+RECORD = ".download.json"
+_HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
+_BLOCK = 2**24
+_WHOLE_UP_TO, _SAMPLES, _SAMPLE = 2**25, 256, 4096
+
+
+def is_hash(text: object) -> bool:
+    return isinstance(text, str) and _HASH.fullmatch(text) is not None
+
+
+def hasher(expected: str, size: int) -> Any:
+    """The Hub gives SHA-256 for large files, and git's own hash for the others."""
+    return hashlib.sha256() if len(expected) == 64 else hashlib.sha1(b"blob %d\0" % size)
+
+
+def blocks(extent: Extent) -> Iterator[np.ndarray]:
+    for start in range(0, extent.size, _BLOCK):
+        yield files.read(Extent(extent.path, extent.offset + start, min(_BLOCK, extent.size - start)))
+
+
+def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:
+    with files.reading(path):
+        size = path.stat().st_size
+    digest = hasher(expected, size)
+    for block in blocks(Extent(path, 0, size)):
+        digest.update(block)
+        advance(len(block))
+    return digest.hexdigest() == expected
+
+
+def published(folder: Path) -> dict[str, str]:
+    """The Hub's hashes of a folder's files, as our downloader, the Hub's cache or `hf download` left them."""
+    found: dict[str, Any] = {}
+    for note in folder.glob(".cache/huggingface/download/*.metadata"):
+        with suppress(OSError, ValueError, IndexError):
+            found[note.stem] = note.read_text("utf-8").splitlines()[1]
+    links = {path.name: path.readlink() for path in folder.iterdir() if path.is_symlink()}
+    found |= {name: target.name for name, target in links.items() if target.parent.name == "blobs"}
+    if (folder / RECORD).exists():
+        with files.parsing(folder / RECORD):
+            found |= {name: file["hash"] for name, file in files.read_json(folder / RECORD)["files"].items()}
+    return {name: value for name, value in found.items() if is_hash(value)}
+
+
+def fingerprint(path: Path) -> str:
+    """Tells one model's file from another's. It reads a large file only in places, so it is no checksum."""
+    size = files.size_of(path)
+    places = [Extent(path, 0, size)]
+    if size > _WHOLE_UP_TO:
+        places = [Extent(path, (size - _SAMPLE) * i // (_SAMPLES - 1), _SAMPLE) for i in range(_SAMPLES)]
+    digest = hashlib.sha256(b"%d" % size)
+    for place in places:
+        digest.update(files.read(place).data)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""Making containers and checking them. Start with `conversion.py`."""

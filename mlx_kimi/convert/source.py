@@ -1,0 +1,97 @@
+"""What is converted. Its shards need not all be here: some may be gone already, and some still on the Hub."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from functools import cache
+from pathlib import Path
+
+from mlx_kimi import checkpoint, durable
+from mlx_kimi.checkpoint import files, hashes, hub, release, shards
+from mlx_kimi.checkpoint.download import Download, Progress
+from mlx_kimi.checkpoint.transfer import Transfer
+from mlx_kimi.errors import CheckpointError, DownloadError, InputError
+
+_HEADERS, _STAGING = "headers.json.gz", "source"
+
+
+class Source:
+    def __init__(self, model: str, work: Path, resuming: bool, stream: bool, confirm: hub.Confirm) -> None:
+        """With `stream`, a Hub model that is not in the cache is fetched into `work`, a shard at a time."""
+        self._work, self.download = work, None
+        self.headers: dict[str, tuple[bytes, int]] = {}  # each shard's, and its size
+        folder = checkpoint.local_folder(model)
+        if folder is None and not (work / _STAGING / hashes.RECORD).exists():
+            # A snapshot that lacks shards counts only if this conversion began from it.
+            if resuming or checkpoint.open_local(model):
+                folder = hub.cached(model, [release.CONFIG])
+            if folder is None and not stream:
+                folder = checkpoint.open_or_download(model, confirm).folder
+        self.folder = folder or work / _STAGING
+        if folder is None:
+            durable.make_folder(self.folder)
+            self.download = Download(model, self.folder)
+            small = [*hub.TEXT_FILES, "LICENSE*"]
+            self.download.fetch(n for n in self.download.files if "/" not in n and any(fnmatch(n, p) for p in small))
+        if checkpoint.is_release(self.folder):
+            self._read_headers(self._saved_headers() if resuming else {})
+            entries = shards.entries(self.folder, {self.folder / name: own for name, own in self.headers.items()})
+            self.checkpoint = release.assemble(self.folder, files.read_json(self.folder / release.CONFIG), entries)
+        else:
+            self.checkpoint = checkpoint.open_folder(self.folder)
+            if self.checkpoint.folder != self.folder:
+                raise InputError(f"{self.folder} holds only a trunk. Convert from {self.checkpoint.folder}.")
+        self.name_of = cache(lambda path: path.relative_to(self.folder).as_posix())
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def to_fetch(self, name: str) -> int:
+        return self.download.remaining(name) if self.download else 0
+
+    def fetch(self, names: Iterable[str], progress: Progress) -> None:
+        if self.download:
+            self.download.fetch(names, progress)
+
+    def fingerprints(self, names: Iterable[str]) -> dict[str, str]:
+        """Of the config, and of those of these files that are here."""
+        config = hashlib.sha256(durable.as_json(self.checkpoint.config)).hexdigest()[:32]
+        return {"config": config, **{name: hashes.fingerprint(self.folder / name) for name in names if self.has(name)}}
+
+    def save_headers(self) -> None:
+        """They outlive the shards, so that a later run plans the very same steps."""
+        saved = {name: [text.decode("latin-1"), size] for name, (text, size) in self.headers.items()}
+        durable.make_folder(self._work)
+        durable.write(
+            self._work / _HEADERS, gzip.compress(durable.as_json({"format_version": 1, "shards": saved}), 1, mtime=0)
+        )
+
+    def _saved_headers(self) -> dict[str, tuple[bytes, int]]:
+        path = self._work / _HEADERS
+        data = files.read_small(path)
+        try:
+            saved = json.loads(gzip.decompress(data))["shards"]
+            return {name: (text.encode("latin-1"), size) for name, (text, size) in saved.items()}
+        except (OSError, EOFError, zlib.error, ValueError, KeyError) as error:
+            raise CheckpointError(f"{path} is damaged ({error}). Convert into another folder.") from error
+
+    def _read_headers(self, saved: dict[str, tuple[bytes, int]]) -> None:
+        def header(name: str) -> tuple[bytes, int]:
+            if name in saved and not self.has(name):
+                return saved[name]
+            if self.has(name) or not self.download:
+                return shards.header_text(self.folder / name)
+            if name not in self.download.files:
+                raise DownloadError(f"{self.download.repo} lacks {name}, which its index names.")
+            transfer, size = Transfer(self.download.repo, self.download.commit), self.download.files[name].size
+            length = shards.header_length(self.folder / name, transfer.start_of(name, min(8, size)), size)
+            return transfer.start_of(name, 8 + length)[8:], size
+
+        absent = [*saved, *(self.download.files if self.download else ())]
+        names = [path.relative_to(self.folder).as_posix() for path in shards.listed(self.folder, absent)]
+        with ThreadPoolExecutor(8) as threads:
+            self.headers = dict(zip(names, threads.map(header, names), strict=True))

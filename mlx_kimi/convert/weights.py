@@ -1,0 +1,57 @@
+"""A checkpoint's weights as NumPy arrays, an expert's matrix or a block of trunk rows at a time."""
+
+import threading
+from collections.abc import Iterator
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi import memory
+from mlx_kimi.checkpoint import Bank, Tensor, files, trunk
+from mlx_kimi.errors import CheckpointError
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.quants import Matrix, Symmetric
+
+MLX_LOCK = threading.Lock()  # jobs overlap their reads and their NumPy, but use MLX one at a time
+
+
+def squared(weights: np.ndarray) -> float:
+    return float(np.einsum("rc,rc->r", weights, weights).sum(dtype=np.float64))
+
+
+class Expert:
+    """Read and checked as far as its format allows. Its matrices are 0 (gate), 1 (up) and 2 (down)."""
+
+    def __init__(self, bank: Bank, number: int, kernels: Kernels) -> None:
+        self._bank, self._number, self._kernels, self._record = bank, number, kernels, bank.record(number)
+        data = [files.read(extent) for extent in self._record.reads]
+        bank.check(number, data, checksum=True)
+        places = zip(self._record.places, bank.form.parts, strict=True)
+        self.parts = [data[read][at : at + part.nbytes] for (read, at), part in places]
+
+    def matrix(self, which: int) -> np.ndarray:
+        bank = self._bank
+        encoding, rows, cols = bank.form.matrices[which]
+        own = self.parts[which * len(bank.form.gate_up.parts(1, cols)) :]
+        with MLX_LOCK:
+            parts = (
+                memory.from_bytes(data, *part) for data, part in zip(own, encoding.parts(rows, cols), strict=False)
+            )
+            book = mx.array(bank.codebooks[which]) if bank.codebooks else None
+            weights = np.asarray(self._kernels.unpack(Matrix(encoding, rows, cols, tuple(parts), book)))
+        return _finite(weights, f"{self._record.reads[0].path}: expert {self._number} of layer {bank.layer}")
+
+
+def row_blocks(name: str, tensor: Tensor, kernels: Kernels) -> Iterator[tuple[range, np.ndarray]]:
+    step = max(1, trunk.BLOCK_WEIGHTS // tensor.cols)
+    for start in range(0, tensor.rows, step):
+        rows = range(start, min(start + step, tensor.rows))
+        matrix = trunk.read_rows(tensor, [rows])
+        weights = matrix.decode() if isinstance(matrix.encoding, Symmetric) else kernels.unpack(matrix)
+        yield rows, _finite(np.asarray(weights), f"{tensor.extents[0].path}: {name}")
+
+
+def _finite(weights: np.ndarray, what: str) -> np.ndarray:
+    if not np.isfinite(weights).all():
+        raise CheckpointError(f"{what} has weights that are not finite. {files.AGAIN}")
+    return weights
