@@ -5,40 +5,54 @@ import json
 import os
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 REPO, COMMIT = "tiny/model", "a" * 40
 
 
+def _listed(name, data, size):
+    entry = {"type": "file", "path": name, "size": size, "oid": hashlib.sha1(b"blob %d\0" % size + data).hexdigest()}
+    large = {"oid": hashlib.sha256(data).hexdigest(), "size": size, "pointerSize": 130}
+    return entry | ({"lfs": large} if name.endswith((".safetensors", ".gguf")) else {})
+
+
 class Handler(BaseHTTPRequestHandler):
+    """The server's `trouble` maps a part of a path to what its next requests meet: a status, or a word below."""
+
     def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0]
+        hub, path = self.server, unquote(self.path.split("?")[0])
         hub.requests.append((self.command, path))
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
-        digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        files = {f.relative_to(hub.folder).as_posix(): f.read_bytes() for f in hub.folder.rglob("*") if f.is_file()}
+        listed = {name: _listed(name, data, hub.claimed_sizes.get(name, len(data))) for name, data in files.items()}
+        trouble = next((queue.pop(0) for part, queue in hub.trouble.items() if part in path and queue), None)
         status, headers = 200, {}
-        if REPO not in path:
+        if isinstance(trouble, int):
+            status, body, headers = trouble, b"", {"Retry-After": 0}
+        elif REPO not in path:
             status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
         elif "/resolve/" in path:
-            name = path.rsplit("/", 1)[1]
-            body, headers = files[name], {"ETag": f'"{digests[name]}"', "X-Repo-Commit": COMMIT}
-            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            name = path.split("/", 5)[5]
+            etag = listed[name].get("lfs", listed[name])["oid"]
+            body, headers = files[name], {"ETag": f'"{etag}"', "X-Repo-Commit": hub.commit}
+            if trouble != "no ranges" and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
                 status, body = 206, body[int(span[1]) : int(span[2]) + 1]
         elif "/tree/" in path:
-            sizes = {name: len(data) for name, data in files.items()} | hub.claimed_sizes
-            body = json.dumps(
-                [{"type": "file", "path": n, "size": sizes[n], "oid": digests[n]} for n in files]
-            ).encode()
+            body = json.dumps(list(listed.values())).encode()
         else:
-            body = json.dumps({"id": REPO, "sha": COMMIT}).encode()
+            body = json.dumps({"id": REPO, "sha": path.partition("/revision/")[2] or hub.commit}).encode()
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))
         self.end_headers()
+        body = {"drop": body[: len(body) // 2], "stall": body[: len(body) // 2], "wrong": body[::-1]}.get(trouble, body)
         if self.command == "GET":
             hub.bytes_sent += len(body)
-            self.wfile.write(body)
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+                if trouble == "stall":
+                    self.rfile.read(1)  # until the client is gone
 
     do_HEAD = do_GET
 
@@ -51,6 +65,7 @@ def serving(folder, cache):
     """The server. Its `environment` points a process at it, with `cache` as the Hub's cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder, hub.requests, hub.claimed_sizes, hub.bytes_sent = folder, [], {}, 0
+        hub.commit, hub.trouble = COMMIT, {}
         kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         hub.environment = kept | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache)}
         hub.environment |= {

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from synthetic import text_config, write_container, write_release
+
+from mlx_kimi.cli import main
 
 ROOT = Path(__file__).parents[1]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -49,7 +53,11 @@ ODD = text_config(
     | {"routed_expert_hidden_size": 88, "latent_moe_use_norm": False, "moe_renormalize": False}
     | {"num_shared_experts": 0, "first_k_dense_replace": 0, "moe_layer_freq": 2, "num_experts": 260},
 )
+# Few tensors, and one that is large enough for a container to narrow.
+BRIEF = text_config("KMM", {"num_heads": 1, "head_dim": 32}, **SMALL | {"num_experts": 4, "intermediate_size": 512})
 MODELS = {
+    "brief": lambda folder: write_release(folder, BRIEF),
+    "brief-other": lambda folder: write_release(folder, BRIEF, seed=1),
     "k3": lambda folder: write_release(folder, K3),
     "k3-misaligned": lambda folder: write_release(folder, K3, pad_to=3),
     "linear": lambda folder: write_release(folder, LINEAR, mxfp4=False),
@@ -102,3 +110,27 @@ def command(*arguments, **options):
     """Runs `python -m mlx_kimi …` in a process of its own."""
     line = [sys.executable, "-m", "mlx_kimi", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=580, **options)
+
+
+def contents(folder):
+    """Every file below a folder, by its name there."""
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def invoke(*arguments, **options):
+    """A command in this process, which is quicker than `command`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False, **options)
+
+
+def reported(*arguments):
+    done = invoke(*arguments, "--json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def refusal(*arguments):
+    done = invoke(*arguments)
+    assert done.exit_code in (1, 2), done.output
+    return done.stderr

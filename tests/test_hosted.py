@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.utils import load_model
-from support import IDS, TOLERANCE, edit_json, error, logits
+from support import IDS, TOLERANCE, edit_json, error, logits, reported
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import mlx_kimi
@@ -163,3 +163,16 @@ def test_refusals(change, cause, tmp_path):
     edit_json(write(tmp_path, "qwen3_moe") / "config.json", lambda config: config.update(change))
     with pytest.raises(mlx_kimi.Error, match=cause):
         mlx_kimi.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"), [("granitemoe", "published"), ("deepseek_v3", "published"), ("qwen3_moe", "affine")]
+)
+def test_converting(name, layout, tmp_path_factory, load):
+    source, out = write(tmp_path_factory.mktemp("source"), name, layout), tmp_path_factory.mktemp("out")
+    assert not reported("convert", "--model", source, "--out", out, "--effort", "0")["waste_compatible"]
+    assert max(reported("verify", "--model", out, "--source", source)["errors"].values()) < 0.2
+    (ours, tokenizer), (theirs, original) = load(out), load(source)
+    assert np.corrcoef(logits(ours, IDS).ravel(), logits(theirs, IDS).ravel())[0, 1] > 0.95
+    chat = [{"role": "user", "content": "hi"}]
+    assert tokenizer.apply_chat_template(chat) == original.apply_chat_template(chat)

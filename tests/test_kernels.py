@@ -171,3 +171,8 @@ def test_without_c_kernels(tiny, load, monkeypatch):
     for backend, cause in (("cpu", "C compiler"), ("metal", "Mac")):
         with pytest.raises(kernels.UnsupportedError, match=cause):
             load(tiny("k3"), backend=backend)
+
+
+@pytest.mark.parametrize(("count", "beam"), [(1, 1), (259, 1), (259, 3), (37, 16), (19, 32)])
+def test_search(fast, count, beam):
+    assert difference(fast, "search", *Samples().search(count, beam)) == 0

@@ -25,6 +25,7 @@ USED_BY = {
     "common.h": "mix",
     "activate.metal": "activate",
     "route.metal": "route",
+    "search.metal": "search",
 }
 
 
@@ -71,6 +72,8 @@ def test_each_barrier_is_needed(file, which, plant):
         ("kda.metal", "window[which][j + 1]", "window[which][j + 2]", "bounds"),
         ("vq_lookup.metal", "end - first, 8u", "end - first, 7u", "disagrees"),
         ("route.metal", "if (rank < TOP_K)", "if (rank <= TOP_K)", "bounds"),
+        ("search.metal", "p < paths; p++) {", "p < 1; p++) {", "disagrees"),
+        ("search.metal", "index < ulong", "index <= ulong", "bounds"),
         ("mix.metal", "j <= count", "j < count", "disagrees"),
         ("activate.metal", "column < width", "column <= width", "bounds|order"),
     ],

@@ -1,0 +1,182 @@
+"""A conversion that is killed, runs out of disk or deletes its source."""
+
+import errno
+import hashlib
+import itertools
+import os
+import shutil
+from unittest import mock
+
+import pytest
+from support import contents, invoke, patch_bytes, refusal, reported
+
+import mlx_kimi
+from mlx_kimi import durable
+from mlx_kimi.convert import journal
+
+SHARDS = [f"model-0000{i}-of-000004.safetensors" for i in (1, 2, 3, 4)]
+
+
+class Killed(BaseException):
+    pass
+
+
+def line(source, out, *flags):
+    return "convert", "--model", source, "--out", out, "--effort", "0", *flags
+
+
+def shards(folder):
+    return sorted(path.name for path in folder.glob("*.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def wanted(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("clean")
+    reported(*line(tiny("brief"), out))
+    return contents(out)
+
+
+@pytest.fixture
+def source(scratch_copy):
+    return scratch_copy("brief")
+
+
+def as_hub_cache(source, cache):
+    """The first shard is in the store that repositories share, and another revision uses the second."""
+    snapshot, blobs = cache / "models--a--b/snapshots/1", cache / "models--a--b/blobs"
+    for folder in (snapshot, snapshot.with_name("2"), blobs, cache / "blobs/ab"):
+        folder.mkdir(parents=True)
+    for path in source.iterdir():
+        blob = blobs / hashlib.sha256(path.read_bytes()).hexdigest()
+        shutil.copy(path, blob)
+        for revision in "12" if path.name == SHARDS[1] else "1":
+            (snapshot.with_name(revision) / path.name).symlink_to(f"../../blobs/{blob.name}")
+        if path.name == SHARDS[0]:
+            blob.rename(cache / "blobs/ab/abc")
+            blob.symlink_to("../../blobs/ab/abc")
+    return snapshot
+
+
+def run_until_fault(arguments, names, number):
+    """Whether the `number`th call among `names` was reached. It and all after it fail, as if the process were dead."""
+    calls = itertools.count()
+
+    def faulty(name):
+        real, counted = getattr(os, name), name in names
+
+        def call(*values, **options):
+            nonlocal dead
+            if not dead and counted and next(calls) == number:
+                dead = True
+                if name == "pwrite":
+                    real(values[0], values[1][: len(values[1]) // 2], values[2])
+            if dead:
+                raise Killed
+            return real(*values, **options)
+
+        return call
+
+    dead = False
+    with mock.patch.multiple(os, **{name: faulty(name) for name in ("pwrite", "fsync", "replace", "unlink", "rmdir")}):
+        try:
+            assert invoke(*arguments).exit_code == 0
+        except Killed:
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    ("names", "stride"),
+    [
+        (("replace", "unlink"), 1),
+        (("pwrite", "fsync"), 23),
+        pytest.param(("pwrite", "fsync"), 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_at_each_write_rename_and_deletion(names, stride, tiny, wanted, tmp_path):
+    for number in itertools.count(0, stride):
+        snapshot, out = as_hub_cache(tiny("brief"), tmp_path / f"cache{number}"), tmp_path / f"out{number}"
+        arguments = line(snapshot, out, "--reclaim", "on")
+        if not run_until_fault(arguments, names, number):
+            break
+        gone = {name for name in SHARDS if not (snapshot / name).exists()}
+        assert not gone or gone <= set((snapshot / ".reclaimed").read_text().split())
+        if not (out / "manifest.json").exists():
+            with pytest.raises(mlx_kimi.CheckpointError):
+                mlx_kimi.load(out)
+        finished = {path: path.stat().st_mtime_ns for path in out.glob("experts-*.bin")}
+        reported(*arguments)
+        assert contents(out) == wanted and not shards(snapshot), number
+        assert finished == {path: path.stat().st_mtime_ns for path in finished}
+        blobs = [path.read_bytes() for path in snapshot.parents[2].rglob("blobs/**/*") if path.is_file()]
+        assert [name for name in SHARDS if (tiny("brief") / name).read_bytes() in blobs] == [SHARDS[1]]
+    assert number > 25
+
+
+def test_a_full_disk(source, wanted, tmp_path):
+    out, full = tmp_path / "out", OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**5)):
+        assert "has 100.0 kB free" in refusal(*line(source, out, "--reclaim", "on"))
+    with mock.patch("os.pwrite", side_effect=full):
+        assert "Free some space" in refusal(*line(source, out, "--reclaim", "on"))
+    assert shards(source) == SHARDS
+    assert reported(*line(source, out, "--reclaim", "dry"))["reclaimable"] == shards(source) == SHARDS
+    assert contents(out) == wanted
+    assert reported(*line(source, out, "--reclaim", "on"))["reclaimed"] == SHARDS and not shards(source)
+    assert "consumed by an earlier conversion" in refusal(*line(source, tmp_path / "second"))
+
+
+def test_reclaiming_needs_less_space(source, tmp_path):
+    off, on = (reported(*line(source, tmp_path / "out", "--dry-run", "--reclaim", how)) for how in ("off", "on"))
+    assert on["space_needed_bytes"] < off["space_needed_bytes"] == off["bytes"]
+    assert shards(source) == SHARDS and not (tmp_path / "out").exists()
+
+
+def test_only_the_same_conversion_continues(source, tiny, wanted, tmp_path):
+    out = tmp_path / "out"
+    assert not reported(*line(source, out, "--layers", "2"))["finished"]
+    with pytest.raises(mlx_kimi.CheckpointError, match="unfinished"):
+        mlx_kimi.load(out)
+    before = contents(out)
+    assert "--trunk-bits was 4, not 8" in refusal(*line(source, out, "--trunk-bits", "8"))
+    assert "another source" in refusal(*line(tiny("brief-other"), out))
+    with durable.locked(out, ""):
+        assert "already using" in refusal(*line(source, out))
+    assert contents(out) == before
+    reported(*line(tiny("brief"), out))
+    assert contents(out) == wanted
+
+
+def test_what_does_not_read_back_keeps_its_shard(source, wanted, tmp_path):
+    out = tmp_path / "out"
+    reported(*line(source, out, "--layers", "1"))
+    patch_bytes(out / "experts-L1.bin", 5000, b"rot")
+    assert "does not read back" in refusal(*line(source, out, "--reclaim", "on"))
+    assert shards(source) == SHARDS[1:]
+    reported(*line(source, out, "--reclaim", "on"))
+    assert contents(out) == wanted
+
+
+@pytest.mark.parametrize("damage", ["short", "absent", "zeros", "partial", "unlisted", "hash", "inside"])
+def test_every_refusal_comes_before_the_first_deletion(damage, source, tmp_path):
+    last, out = source / SHARDS[-1], tmp_path / "out"
+    if damage == "hash":
+        source = as_hub_cache(source, tmp_path / "cache")
+    act, cause = {
+        "short": (lambda: os.truncate(last, 9000), "too short"),
+        "absent": (last.unlink, "missing"),
+        "zeros": (lambda: patch_bytes(last, 2000, bytes(last.stat().st_size - 2000)), "all zeros"),
+        "partial": ((source / "x.aria2").touch, "x.aria2"),
+        "unlisted": (lambda: (source / ".download-state").write_text("\n".join(SHARDS[:-1])), "does not name"),
+        "hash": (lambda: patch_bytes(source / last.name, 9000, b"rot"), "Hub's hash"),
+        "inside": (lambda: None, "inside the output"),
+    }[damage]
+    act()
+    assert cause in refusal(*line(source, tmp_path if damage == "inside" else out, "--reclaim", "on"))
+    assert shards(source)[:3] == SHARDS[:3] and not out.exists()
+
+
+def test_a_mac_flushes_to_the_device(tmp_path):
+    with mock.patch("sys.platform", "darwin"), mock.patch("fcntl.fcntl") as control, mock.patch("os.fsync") as fsync:
+        journal.write_piece(tmp_path / "bank", 0, [b"abc"])
+    assert [call.args[1] for call in control.call_args_list] == [48, 51] and not fsync.called  # F_NOCACHE, F_FULLFSYNC
