@@ -17,14 +17,17 @@ from mlx_kimi.errors import (
 
 if TYPE_CHECKING:
     from mlx_kimi.decoding.loop import Step
-    from mlx_kimi.generate import generate, stream_generate
+    from mlx_kimi.generate import PromptSize, generate, size_prompt, stream_generate
     from mlx_kimi.loading import load, load_tokenizer
     from mlx_kimi.memplan import Plan
+    from mlx_kimi.notebook.chat import Chat
+    from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed
     from mlx_kimi.planning import plan
     from mlx_kimi.runner import Model
     from mlx_kimi.text import Tokenizer
 
 __all__ = [
+    "Chat",
     "CheckpointError",
     "DoesNotFitError",
     "DownloadError",
@@ -32,6 +35,7 @@ __all__ = [
     "InputError",
     "Model",
     "Plan",
+    "PromptSize",
     "Step",
     "Tokenizer",
     "UnsupportedError",
@@ -40,18 +44,28 @@ __all__ = [
     "load",
     "load_tokenizer",
     "plan",
+    "plot_expert_use",
+    "plot_memory",
+    "plot_speed",
+    "size_prompt",
     "stream_generate",
 ]
 
 _HOMES = {
+    "Chat": "notebook.chat",
     "Model": "runner",
     "Plan": "memplan",
+    "PromptSize": "generate",
     "Step": "decoding.loop",
     "Tokenizer": "text",
     "generate": "generate",
     "load": "loading",
     "load_tokenizer": "loading",
     "plan": "planning",
+    "plot_expert_use": "notebook.plots",
+    "plot_memory": "notebook.plots",
+    "plot_speed": "notebook.plots",
+    "size_prompt": "generate",
     "stream_generate": "generate",
 }
 

@@ -80,9 +80,9 @@ class KimiConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "KimiConfig":
-        text = _Keys(text_config(config))
+        text = Keys(text_config(config))
         _refuse_unsupported(config, text.values)
-        kda = _Keys(text.get("linear_attn_config", dict))
+        kda = Keys(text.get("linear_attn_config", dict))
         layers = text.count("num_hidden_layers")
         first_moe, every = text.count("first_k_dense_replace", 0, least=0), text.count("moe_layer_freq", 1)
         activation = Activation()
@@ -130,7 +130,7 @@ class KimiConfig:
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     """K3 nests its text model's keys; Kimi-Linear does not."""
-    return _Keys(config).get("text_config", dict, config)
+    return Keys(config).get("text_config", dict, config)
 
 
 def is_kimi(config: Mapping[str, Any]) -> bool:
@@ -143,7 +143,7 @@ def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> N
     asked = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
     if config.get("model_type") not in ("kimi_k3", "kimi_linear"):
         asked.append(("model_type", config.get("model_type")))
-    names = _Keys(config).get("architectures", list, [])
+    names = Keys(config).get("architectures", list, [])
     asked += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
     if text.get("num_key_value_heads") not in (None, text.get("num_attention_heads")):
         asked.append(("num_key_value_heads", text["num_key_value_heads"]))
@@ -155,7 +155,7 @@ def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> N
         )
 
 
-def _kda_layers(kda: "_Keys", layers: int) -> frozenset[int]:
+def _kda_layers(kda: "Keys", layers: int) -> frozenset[int]:
     linear, full = kda.get("kda_layers", list), kda.get("full_attn_layers", list)
     listed = linear + full
     if len(listed) != layers or any(type(i) is not int for i in listed) or sorted(listed) != [*range(1, layers + 1)]:
@@ -166,7 +166,7 @@ def _kda_layers(kda: "_Keys", layers: int) -> frozenset[int]:
     return frozenset(i - 1 for i in linear)
 
 
-class _Keys:
+class Keys:
     """Typed look-ups whose failures name the key. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:

@@ -1,22 +1,51 @@
-"""`generate` and `stream_generate`. Also runs as a command: `python -m mlx_kimi.generate`."""
+"""`generate`, `stream_generate` and `size_prompt`. Also runs as a command: `python -m mlx_kimi.generate`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from mlx_kimi.decoding.loop import Step, decode
-from mlx_kimi.decoding.sampling import Sampler, checked
+from mlx_kimi.awake import awake
+from mlx_kimi.decoding import state_file
+from mlx_kimi.decoding.loop import Rules, Step, decode
+from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, checked
 from mlx_kimi.decoding.stops import Stops
 from mlx_kimi.errors import InputError
+from mlx_kimi.memplan import Plan
 from mlx_kimi.runner import Model, Progress
+from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 
-Prompt = str | Sequence[int] | Sequence[Message]
+Request = str | Sequence[int] | Sequence[Message]
+
+
+def _is_chat(prompt: Request) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+
+
+def _encoded(
+    tokenizer: Tokenizer,
+    prompt: Any,
+    images: Sequence[object] | None,
+    max_image_tokens: int | None,
+    options: dict[str, Any],
+) -> Prompt:
+    checked("max_image_tokens", 1 if max_image_tokens is None else max_image_tokens, 1, whole=True)
+    if not isinstance(images, list | tuple | None):
+        raise InputError("images must be a list, even of one.")
+    if _is_chat(prompt):
+        return tokenizer.chat_prompt(prompt, options, images, max_image_tokens)
+    if options:
+        raise InputError(f"{next(iter(options))} is not an option for a prompt of text or ids.")
+    ids = tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
+    return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
 
 
 def stream_generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompt: Prompt,
+    prompt: Request,
     max_tokens: int | None = None,
     *,
     temp: float = 0.0,
@@ -24,39 +53,93 @@ def stream_generate(
     top_k: int = 0,
     min_p: float = 0.0,
     seed: int | None = None,
+    sampler: OutsideSampler | None = None,
+    logits_processors: Sequence[Processor] | None = None,
+    logprobs: bool = False,
     stop: str | Sequence[str] | None = None,
+    max_thinking_tokens: int | None = None,
+    images: Sequence[object] | None = None,
+    max_image_tokens: int | None = None,
+    begun: Sequence[int] = (),
+    prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_progress_callback: Progress | None = None,
     **chat_options: Any,
-) -> Iterator[Step]:
-    """Yields a `Step` for each token of the reply.
+) -> Generator[Step, None, None]:
+    """Yields a `Step` for each token of the reply. What the model has already read of the prompt is not read again.
 
     Args:
         prompt: A string, which is continued as it is; token ids; or chat messages.
         max_tokens: None or -1 runs to the end of the reply, or of the context.
         temp: 0 is greedy. `top_p`, `top_k` and `min_p` filter as in mlx-lm.
         seed: Makes a sampled reply repeatable.
+        sampler: One of mlx-lm's, in place of those five. `logits_processors` are as in mlx-lm too.
+        logprobs: Whether steps carry the log-probabilities of the whole vocabulary.
         stop: The answer ends before the first of these strings.
-        prompt_progress_callback: Called with the prompt's tokens done so far, and their total.
-        chat_options: For chat messages, such as `thinking=False`.
+        max_thinking_tokens: After so many, the reasoning is closed and the answer begins.
+        images: For the prompt's pads or placeholders, in order. Messages can instead hold their images.
+        max_image_tokens: A larger image is scaled down to this.
+        begun: Tokens of a reply that was cut. They come again as the first steps, at no cost, and it goes on.
+        prompt_cache_file: State is restored from it if it exists, and saved to it.
+        prompt_progress_callback: Called with the prompt's new tokens done so far, and their total.
+        chat_options: For chat messages, such as `thinking=False` or `tools`.
     """
-    sampler, stops = Sampler(temp, top_p, top_k, min_p, seed), Stops(stop)
     max_tokens = None if max_tokens == -1 else max_tokens
-    checked("max_tokens", max_tokens or 0, 0, whole=True)
-    if isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt):
-        ids, reader = tokenizer.apply_chat_template(prompt, **chat_options), tokenizer.reader(chat_options)
-    elif chat_options:
-        raise InputError(f"{next(iter(chat_options))} is not an option for a prompt of text or ids.")
-    else:
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)  # type: ignore[arg-type]
-        reader = tokenizer.reader(None)
-    if max_tokens == 0:
-        return iter(())
-    return decode(model, ids, max_tokens, sampler, reader, stops, tokenizer.eos_token_ids, prompt_progress_callback)
+    for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
+        checked(name, value or 0, 0, whole=True)
+    sample, stops = Sampler(temp, top_p, top_k, min_p, seed, sampler, logits_processors), Stops(stop)
+    encoded = _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
+    reader = tokenizer.reader(chat_options if _is_chat(prompt) else None)
+    rules = Rules(
+        sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, as_ids(begun), logprobs
+    )
+    path = None if prompt_cache_file is None else Path(prompt_cache_file).expanduser()
+    model.prepare(encoded.ids, max_tokens, [picture.tokens for picture in encoded.images.values()])
+    if path:
+        state_file.restore(model, path, [*encoded.keys(), *rules.begun])
+    return _steps(model, encoded, rules, path, prompt_progress_callback)
 
 
-def generate(model: Model, tokenizer: Tokenizer, prompt: Prompt, max_tokens: int | None = None, **options: Any) -> str:
+def _steps(
+    model: Model, prompt: Prompt, rules: Rules, path: Path | None, progress: Progress | None
+) -> Generator[Step, None, None]:
+    with awake():
+        try:
+            for step in decode(model, prompt, rules, progress) if rules.max_tokens != 0 else ():
+                if path and step.prompt_tps and not step.generation_tps and not step.finish_reason:
+                    state_file.save(model, path)  # so that a kill does not lose the prompt
+                yield step
+        finally:
+            if path:
+                state_file.save(model, path)
+
+
+def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:
     """The whole answer, without the model's reasoning. The options are those of `stream_generate`."""
     return "".join(step.text for step in stream_generate(model, tokenizer, prompt, max_tokens, **options))
+
+
+@dataclass(frozen=True)
+class PromptSize:
+    tokens: int
+    image_tokens: tuple[int, ...]  # of those, each image's
+    fits: bool  # in the plan's context
+    seconds: float  # a forecast of the time to the first token, if nothing is cached
+
+
+def size_prompt(
+    model: Model | Plan,
+    tokenizer: Tokenizer,
+    prompt: Request,
+    *,
+    images: Sequence[object] | None = None,
+    max_image_tokens: int | None = None,
+    **chat_options: Any,
+) -> PromptSize:
+    """Runs nothing. With a `Plan` and `load_tokenizer`, it needs no loaded model either."""
+    plan = model if isinstance(model, Plan) else model.plan
+    encoded = _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
+    count, each = len(encoded.ids), tuple(picture.tokens for picture in encoded.images.values())
+    return PromptSize(count, each, count <= plan.context, plan.prompt_seconds(count, each))
 
 
 if __name__ == "__main__":

@@ -1,14 +1,20 @@
 """`load`: the one place where the parts are put together."""
 
+import functools
 import os
 import sys
 import warnings
+import weakref
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_kimi import assembly, checkpoint, kernels, memory, text
-from mlx_kimi.checkpoint import hub, narrowed
+from mlx_kimi import assembly, checkpoint, ipython, kernels, memory, text
+from mlx_kimi.assembly.vision import load_tower
+from mlx_kimi.awake import awake
+from mlx_kimi.checkpoint import hashes, hub, narrowed
 from mlx_kimi.errors import DoesNotFitError
 from mlx_kimi.experts import ExpertCache, ExpertStore
 from mlx_kimi.kernels.check import self_check
@@ -16,10 +22,15 @@ from mlx_kimi.kernels.tuning import tune
 from mlx_kimi.memplan import Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.memplan.options import parse_dtype
-from mlx_kimi.runner import Model, Progress
-from mlx_kimi.units import format_size
+from mlx_kimi.quants import Dense
+from mlx_kimi.runner import Model, Origin, Progress
+from mlx_kimi.units import MB, format_size
+
+_SMALL = 200 * MB  # a model of which two copies do no harm
+_LOADED = weakref.WeakValueDictionary[Path, Model]()  # the newest from each folder
 
 
+@awake()
 def load(
     model: str | os.PathLike[str],
     budget: str | int | None = None,
@@ -32,6 +43,7 @@ def load(
     verify: bool = False,
     *,
     kv_bits: str | int | None = None,
+    vision: bool = False,
     confirm: hub.Confirm = hub.ask_at_terminal,
     progress: Progress | None = None,
 ) -> tuple[Model, text.Tokenizer]:
@@ -48,20 +60,25 @@ def load(
         io: How experts are read: "direct" (uncached) or "mmap". "auto" maps only where that is safe and faster.
         verify: Whether to check each expert's checksum as it is read.
         kv_bits: 8, 16 or 32, for the latent cache of a Kimi model. None: that of `dtype`.
+        vision: Leaves room for the vision tower now. Otherwise the first image may take it from the expert cache.
         confirm: Asked before a download of more than 20 GB.
         progress: Called with the trunk's bytes read so far, and their total.
     """
     options, activations = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), parse_dtype(dtype)
+    options = replace(options, vision=vision)
     chosen = kernels.select(backend)
     source = checkpoint.open_or_download(model, confirm)
     blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
     for bank in blueprint.banks.values():
         bank.probe()
     store, demands = ExpertStore(blueprint.banks, io, verify), blueprint.demands()
+    if vision:
+        demands.require_tower()
     if verify and not source.has_checksums:
         warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=2)
     tokenizer = text.open_tokenizer(source.folder, source.config, demands.vocab_size)
 
+    _close_earlier_copy(source.folder)
     memory.trim()
     with ExitStack() as undo:
         with claims.alone():
@@ -83,7 +100,11 @@ def load(
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
         undo.pop_all()
     memory.trim()
-    return Model(network, cache, chosen, plan, claim), tokenizer
+    settings = {"trunk_bits": plan.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
+    identity = functools.cache(lambda: {"model": hashes.of_model(source), **settings})
+    origin = Origin(str(model), identity, functools.partial(load_tower, source, chosen, plan.trunk_bits))
+    loaded = _LOADED[source.folder.resolve()] = Model(network, cache, chosen, plan, claim, origin)
+    return loaded, tokenizer
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
@@ -93,6 +114,16 @@ def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
         folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(str(model), hub.TEXT_FILES, hub.ask_at_terminal)
     folder = checkpoint.text_folder(folder)
     return text.open_tokenizer(folder, checkpoint.read_config(folder))
+
+
+def _close_earlier_copy(folder: Path) -> None:
+    """In a notebook, where running a cell again loads the new model while the old one still has its name."""
+    earlier = _LOADED.get(folder.resolve())
+    if earlier is None or "network" not in earlier or ipython.cell_number() is None:
+        return
+    if earlier.plan.trunk_bytes + earlier.plan.expert_cache_bytes > _SMALL:
+        earlier.close()
+        print(f"Closed the copy of {earlier.name} that was loaded before, to free its memory.", file=sys.stderr)
 
 
 def _enforce(plan: Plan) -> None:

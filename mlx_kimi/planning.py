@@ -8,7 +8,7 @@ from pathlib import Path
 from mlx_kimi import assembly, checkpoint, kernels
 from mlx_kimi.assembly.presets import PRESETS, preset
 from mlx_kimi.checkpoint import Checkpoint, hub, outline
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import CheckpointError
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
 from mlx_kimi.memplan.encodings import converted
 from mlx_kimi.memplan.options import parse_dtype
@@ -49,8 +49,8 @@ def plan(
     speed = None if disk_speed is None else parse_speed(disk_speed)
     machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
     demands = _demands(model, dtype, options)
-    if vision and not demands.vision_weights:
-        raise InputError(f"{model} has no vision tower. Plan it without vision.")
+    if vision:
+        demands.require_tower()
     if routes is not None:
         traces.check_model(routes, demands, Path(trace or ""))
     if experts is not None:

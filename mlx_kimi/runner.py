@@ -5,31 +5,48 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi import memory
-from mlx_kimi.errors import InputError
+from mlx_kimi.errors import DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
+from mlx_kimi.html_table import table
+from mlx_kimi.images import Picture
 from mlx_kimi.kernels import Kernels, native
 from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.claims import Holder
 from mlx_kimi.memplan.paging import PagingWatch
+from mlx_kimi.model.kimi import Images
+from mlx_kimi.model.vision import Vision
+from mlx_kimi.snapshots import Snapshots
 from mlx_kimi.units import format_size
 
 Progress = Callable[[int, int], None]  # done, total
 
 
+class Origin(NamedTuple):
+    """What a model may need from its files after the load."""
+
+    name: str
+    identity: Callable[[], dict[str, Any]]  # all that its state depends on
+    load_tower: Callable[[], Vision]
+
+
 class Model(nn.Module):
-    def __init__(self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, claim: Holder) -> None:
+    def __init__(
+        self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, claim: Holder, origin: Origin
+    ) -> None:
         super().__init__()
         self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
-        self.vocab_size = plan.demands.vocab_size
-        self._claim, self._watch, self._lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
+        self.name, self.identity, self._load_tower = origin
+        self.vocab_size, self.snapshots = plan.demands.vocab_size, Snapshots()
+        self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
 
     @property
     def backend(self) -> str:
@@ -51,16 +68,37 @@ class Model(nn.Module):
         mx.eval(logits)
         return logits
 
-    def next_logits(self, ids: Sequence[int], cache: list[Any], progress: Progress | None = None) -> mx.array:
-        """Logits [1, vocabulary] for the token after `ids`."""
-        return self._passes(np.array(ids), cache, True, progress)[-1]
+    def next_logits(
+        self, ids: Sequence[int], cache: list[Any], progress: Progress | None = None, images: Images = ()
+    ) -> mx.array:
+        """Logits [1, vocabulary] for the token after `ids`. With `images`, they must make one pass."""
+        return self._passes(np.array(ids), cache, True, progress, images)[-1]
 
-    def prepare(self, prompt_tokens: int, max_tokens: int | None) -> None:
-        """Takes the expert cache's memory that such a run may fill, so that a shortage shows before the reply."""
-        with self._lock:
+    def pass_ends(self, start: int, end: int) -> list[int]:
+        """As few passes as the plan allows, since each reads the experts anew."""
+        count = -(-(end - start) // self.plan.pass_rows)
+        return [start + (end - start) * (i + 1) // count for i in range(count)]
+
+    def prepare(self, ids: Sequence[int], max_tokens: int | None, image_tokens: Sequence[int] = ()) -> None:
+        """Checks a prompt, and takes the memory that its run may fill, so that a shortage shows before the reply."""
+        with self.lock:
             self._open_network()
-            self.experts.commit(self.plan.for_run(prompt_tokens, max_tokens).slots_in_use)
+            self._check(np.array(ids), [])
+            if image_tokens:
+                self._make_room_for_image(max(image_tokens))
+            self.experts.commit(self.plan.for_run(len(ids), max_tokens).slots_in_use)
             self._watch.restart()
+
+    def see(self, picture: Picture) -> mx.array:
+        """An image's rows of the prompt. The first image loads the tower."""
+        with self.lock:
+            self._open_network()
+            self._make_room_for_image(picture.tokens)
+            if "tower" not in self:
+                self.tower = self._load_tower()
+            rows = self.tower(picture.patches(), picture.grid)
+            memory.trim()
+            return rows
 
     @contextmanager
     def observing(self, observer: Observer) -> Iterator[None]:
@@ -73,10 +111,11 @@ class Model(nn.Module):
 
     def close(self) -> None:
         """Gives back the memory, the threads and the files."""
-        with self._lock:
+        with self.lock:
             self.experts.close()
-            if "network" in self:
-                for module in self.pop("network").modules():  # emptied, in case a traceback still refers to them
+            self.snapshots.held.clear()
+            for part in [self.pop(name) for name in ("network", "tower") if name in self]:
+                for module in part.modules():  # emptied, in case a traceback still refers to them
                     module.clear()
             self._claim.release()
             native.stop_workers()
@@ -96,8 +135,22 @@ class Model(nn.Module):
             raise InputError("The model is closed. Load it again.")
         return self["network"]
 
-    def _passes(self, ids: np.ndarray, cache: list[Any], last_only: bool, progress: Progress | None) -> list[mx.array]:
-        """As few passes as the plan allows, since each reads the experts anew."""
+    def _repr_html_(self) -> str:
+        needs, plan = self.plan.demands, self.plan
+        width = f"{plan.trunk_bits} bits" if plan.trunk_bits else "as stored"
+        rows = {
+            "backend": self.backend,
+            "experts": f"{needs.layers} layers of {needs.experts} in {needs.form.down.name}, {needs.top_k} a token",
+            "trunk": f"{format_size(plan.trunk_bytes)}, {width}",
+            "expert cache": f"{format_size(plan.expert_cache_bytes)}, {plan.slots:,} of {needs.most_slots:,} experts",
+            "context": f"{plan.context:,} tokens",
+            "budget": format_size(plan.budget_bytes),
+        }
+        return table(self.name + ("" if "network" in self else " (closed)"), rows.items())
+
+    def _passes(
+        self, ids: np.ndarray, cache: list[Any], last_only: bool, progress: Progress | None, images: Images = ()
+    ) -> list[mx.array]:
         self._check(ids, cache)
         layers = list(self.experts.store.banks)
         logits: list[mx.array] = []
@@ -107,9 +160,9 @@ class Model(nn.Module):
             if progress:
                 progress(done + len(routes) * layers.index(layer) // len(layers), len(ids))
 
-        with self._lock, self.observing(report):
-            network = self._open_network()
-            for rows in np.array_split(ids.astype(np.int32), -(-len(ids) // self.plan.pass_rows)):
+        with self.lock, self.observing(report):
+            network = partial(self._open_network(), images=images) if images else self._open_network()
+            for rows in np.split(ids.astype(np.int32), self.pass_ends(0, len(ids))[:-1]):
                 self._yield_to_paging()
                 with self.experts.one_pass():
                     logits = [*([] if last_only else logits), network(mx.array(rows), cache, last_only)]
@@ -120,6 +173,30 @@ class Model(nn.Module):
         if progress:
             progress(len(ids), len(ids))
         return logits
+
+    def _make_room_for_image(self, tokens: int) -> None:
+        """What the budget has not got to spare comes from the expert cache, a segment at a time."""
+        self.plan.demands.require_tower()
+        if tokens <= self.plan.image_tokens:
+            return
+        plan, least = replace(self.plan, image_tokens=tokens), self.plan.demands.least_slots
+        slots = next(
+            (count for count in self.experts.pool.sizes() if count >= least and replace(plan, slots=count).fits), None
+        )
+        if slots is None:
+            raise DoesNotFitError(
+                f"With an image of {tokens:,} tokens the model needs {format_size(plan.peak_bytes)}, and the budget is "
+                f"{format_size(plan.budget_bytes)}. Lower max_image_tokens, or load it with vision or a larger budget."
+            )
+        while len(self.experts.pool) > slots:
+            self.experts.shrink(least)
+        self.plan = replace(plan, slots=slots)
+        if slots < plan.slots:
+            warnings.warn(
+                f"The expert cache was cut to {format_size(self.plan.expert_cache_bytes)} to make room for images. "
+                "Loading with vision, or a lower max_image_tokens, would cost it less.",
+                stacklevel=2,
+            )
 
     def _yield_to_paging(self) -> None:
         if self._watch.paging() and self.experts.shrink(self.plan.demands.least_slots):

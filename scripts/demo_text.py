@@ -11,7 +11,7 @@ from typing import NamedTuple
 import regex
 from tokenizers import Tokenizer, models, trainers
 
-from mlx_kimi.text import chat
+from mlx_kimi.text import chat, k3_format
 from mlx_kimi.text.kimi import PATTERN, SPECIAL_TOKENS
 
 # K3's, by their distance from the last ordinary token.
@@ -22,7 +22,7 @@ SPECIALS = {
 }
 KINDS = {"1": "noun", "2": "verb", "3": "adj", "4": "adv", "5": "adj"}
 EVERYDAY = "cat sun moon star mountain ocean lake forest cloud rain computer apple bread flower planet expert robot"
-QUESTIONS = ["What does {} mean?", "Define {}.", "Tell me about {}.", "What is {}?", "{}", "Explain the word {}."]
+QUESTIONS = ["What does {} mean?", "Define {}.", "Tell me about {}.", "What is {}?", "Explain the word {}."]
 NOUN_QUESTIONS = ["What is {}?"] * 5 + ["what is {}", "What's {}?", "Tell me about {}.", "Describe {}."]
 GREETINGS = ["Hello", "Hello!", "hello", "Hi", "hi", "Hi there!", "Who are you?", "What can you do?", "Thanks!"]
 ASIDES = ["I only know words.", "I am a small dictionary.", "Here is a word.", "Ask me about a word."]
@@ -46,7 +46,7 @@ class Word(NamedTuple):
             return f"{self.with_article.capitalize()} is {self.meaning}."
         if self.kind == "verb":
             return f"To {self.text} is to {self.meaning.removeprefix('to ')}."
-        return f"{self.text.capitalize()} {'is' if self.kind == 'noun' else 'means'} {self.meaning}."
+        return f"The word {self.text} means {self.meaning}."
 
 
 class Dictionary:
@@ -100,8 +100,8 @@ class Dictionary:
 def write_vocabulary(folder: Path, dictionary: Dictionary, size: int) -> None:
     """Byte-pair merges, learnt from the pieces that K3's pattern cuts the conversations into."""
     draw, pattern = random.Random(0), regex.compile(PATTERN, regex.V1)
-    texts = (text for _ in range(3000) for text in chat.k3(dictionary.conversation(draw, 8), chat.Options()))
-    pieces = (piece for text in texts if not isinstance(text, chat.Marker) for piece in pattern.findall(text))
+    texts = (text for _ in range(3000) for text in k3_format.render(dictionary.conversation(draw, 8), chat.Options()))
+    pieces = (piece for text in texts if type(text) is str for piece in pattern.findall(text))
     learner, ordinary = Tokenizer(models.BPE()), size - SPECIAL_TOKENS
     trainer = trainers.BpeTrainer(vocab_size=ordinary, initial_alphabet=[*map(chr, range(256))], show_progress=False)
     learner.train_from_iterator(pieces, trainer)

@@ -20,8 +20,11 @@ Config = dict[str, Any]
 Shape = tuple[int, ...]
 
 K3_SPECIALS = {0: "[BOS]", 1: "[EOS]", 2: "<|end_of_msg|>", 3: "<|open|>", 4: "<|close|>", 5: "<|sep|>"}
+K3_SPECIALS |= {i: f"<|media_{name}|>" for i, name in enumerate(["begin", "content", "end", "pad"], 18)}
 LINEAR_SPECIALS = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 3: "<|im_user|>", 4: "<|im_assistant|>"}
 LINEAR_SPECIALS |= {10: "<|im_system|>", 17: "<|im_middle|>"}
+_CALLS = ["calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end"]
+LINEAR_SPECIALS |= {i: f"<|tool_{name}|>" for i, name in enumerate(_CALLS, 11)}
 
 
 def text_config(attention: str, linear_attn: Config, **changes: Any) -> Config:

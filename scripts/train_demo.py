@@ -20,10 +20,13 @@ from mlx_kimi import load_tokenizer
 from mlx_kimi.config import KimiConfig
 
 WORDS, ROWS = 1200, 1536
+# A reply's one hard token is the word that it repeats from the question. Left to itself, a run this short learns every
+# definition and never that. So that token counts for more, and the network starts out able to copy: see `initialize`.
+REPEATED_WEIGHT = 8
 TEXT = text_config(
     "KKKM",
     {"num_heads": 4, "head_dim": 32},
-    vocab_size=3584,
+    vocab_size=3328,
     hidden_size=256,
     max_position_embeddings=8192,
     attn_res_block_size=2,
@@ -49,9 +52,10 @@ CONFIG = {
 
 
 def batches(dictionary: Dictionary, folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids [sequences, length + 1], and which of them are the model's to write. Some are long, and some think."""
+    """Ids [sequences, length + 1], and each one's weight in the loss. Some are long, and some think."""
     draw, tokenizer = random.Random(1), load_tokenizer(folder)
     (assistant,), end = tokenizer.encode("assistant"), TEXT["eos_token_id"]
+    headwords = {tokenizer.encode(f" {word.text}")[0] for word in dictionary.words}
     while True:
         length, ids, written = draw.choice([128] * 6 + [256, 512]), [], []
         for _ in range(ROWS // length):
@@ -60,7 +64,8 @@ def batches(dictionary: Dictionary, folder: Path) -> Iterator[tuple[np.ndarray, 
             row = tokenizer.apply_chat_template(dictionary.conversation(draw, length // 32), **options)[: length + 1]
             prompt_ends, mask = length + 1, []
             for i, token in enumerate(row):  # the generation prompt ends five tokens after the role
-                mask.append(i > prompt_ends)
+                repeats = i <= prompt_ends + 4 and token in headwords and token in row[max(0, i - 28) : prompt_ends]
+                mask.append(0 if i <= prompt_ends else REPEATED_WEIGHT if repeats else 1)
                 prompt_ends = i + 5 if token == assistant else length + 1 if token == end else prompt_ends
             ids.append(row)
             written.append(mask)
@@ -73,16 +78,31 @@ def initial(name: str, shape: tuple[int, ...]) -> mx.array:
     if name.endswith(("res_proj.weight", "correction_bias", "A_log")):
         return mx.zeros(shape)
     if name.endswith("dt_bias"):
-        return mx.random.uniform(-7, -2, shape)
+        return mx.random.uniform(-7, -4, shape)
     size = 0.5 if "embed_tokens" in name else shape[-1] ** -0.5
     return mx.random.normal(shape) * size * (0.3 if name.endswith(("o_proj.weight", "up_proj.weight")) else 1)
 
 
+def initialize(network: nn.Module) -> None:
+    """The head starts as the embedding, and KDA's output projection undoes its value projection."""
+    network.update(tree_unflatten([(name, initial(name, w.shape)) for name, w in tree_flatten(network.parameters())]))
+    network.lm_head.weight = network.model.embed_tokens.weight / 8
+    for attention in (layer.self_attn for layer in network.model.layers if "v_conv1d" in layer.self_attn):
+        attention.o_proj.weight = mx.contiguous(attention.v_proj.weight.T) * 0.6
+        for convolution in (attention.q_conv1d, attention.k_conv1d, attention.v_conv1d):
+            convolution.weight = convolution.weight * 0.2 + mx.array([0, 0, 0, 1])
+
+
 def train(model: Trainable, data: Iterator[tuple[np.ndarray, np.ndarray]], steps: int) -> None:
-    def loss(ids: np.ndarray, written: np.ndarray) -> mx.array:
-        rows = np.flatnonzero(written[:, 1:])
-        logits = network.lm_head(model.hidden(ids[:, :-1])[mx.array(rows)])
-        return nn.losses.cross_entropy(logits, mx.array(ids[:, 1:].ravel()[rows])).mean()
+    def loss(ids: np.ndarray, weights: np.ndarray) -> tuple[mx.array, mx.array]:
+        """Also that of the repeated words alone."""
+        rows = np.flatnonzero(weights[:, 1:])
+        logits, shares = (
+            network.lm_head(model.hidden(ids[:, :-1])[mx.array(rows)]),
+            mx.array(weights[:, 1:].ravel()[rows]),
+        )
+        each = nn.losses.cross_entropy(logits, mx.array(ids[:, 1:].ravel()[rows]))
+        return (each * shares).sum() / shares.sum(), (each * (shares > 1)).sum() / mx.maximum((shares > 1).sum(), 1)
 
     def inner(name: str, weight: mx.array) -> bool:
         return weight.ndim == 2 and min(weight.shape) >= 32 and "layers" in name
@@ -102,15 +122,19 @@ def train(model: Trainable, data: Iterator[tuple[np.ndarray, np.ndarray]], steps
             loads = mixture.experts.loads
             mixture.gate.e_score_correction_bias += mx.array(np.sign(loads.mean() - loads)) * (0.003 * rate)
         mx.eval(network.parameters(), muon.state, adam.state, value)
-        losses.append(value.item())
+        losses.append([part.item() for part in value])
         if step % 25 == 0 or step == steps - 1:
-            print(f"step {step}: loss {np.mean(losses[-25:]):.3f}, {time.perf_counter() - began:.0f} s", flush=True)
+            whole, repeated = np.mean(losses[-25:], axis=0)
+            print(
+                f"step {step}: loss {whole:.3f}, on repeated words {repeated:.3f}, {time.perf_counter() - began:.0f} s",
+                flush=True,
+            )
 
 
 @click.command()
 @click.argument("wordnet", type=Path)
 @click.argument("out", type=Path)
-@click.option("--steps", default=1500, show_default=True)
+@click.option("--steps", default=1400, show_default=True)
 def main(wordnet: Path, out: Path, steps: int) -> None:
     """WORDNET is the folder with WordNet 3.0's data.noun, and OUT a new folder."""
     out.mkdir(parents=True)
@@ -121,8 +145,7 @@ def main(wordnet: Path, out: Path, steps: int) -> None:
     write_vocabulary(out, dictionary, TEXT["vocab_size"])
     mx.random.seed(0)
     model = Trainable(KimiConfig.from_dict(CONFIG))
-    shapes = [(name, weight.shape) for name, weight in tree_flatten(model.network.parameters())]
-    model.network.update(tree_unflatten([(name, initial(name, shape)) for name, shape in shapes]))
+    initialize(model.network)
     train(model, batches(dictionary, out), steps)
     weights = {f"language_model.{name}": weight for name, weight in tree_flatten(model.network.parameters())}
     mx.save_safetensors(out / "model.safetensors", weights)

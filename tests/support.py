@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -134,3 +135,22 @@ def refusal(*arguments):
     done = invoke(*arguments)
     assert done.exit_code in (1, 2), done.output
     return done.stderr
+
+
+def scripted(tokenizer, reply):
+    """A logits processor that makes any model write `reply`, whose markers are real ones, and then stop."""
+    ids, start = [*tokenizer.encode(reply, allow_special_tokens=True), min(tokenizer.eos_token_ids)], []
+
+    def process(tokens, logits):
+        start[:] = start or [len(tokens)]
+        return mx.where(mx.arange(logits.shape[1]) == ids[len(tokens) - start[0]], 0, -mx.inf)[None]
+
+    return process
+
+
+@contextmanager
+def passes(model):
+    """The rows of each pass over the experts meanwhile."""
+    rows, first = [], min(model.experts.store.banks)
+    with model.observing(lambda layer, routes: layer == first and rows.append(len(routes))):
+        yield rows

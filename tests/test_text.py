@@ -39,20 +39,18 @@ def test_tokenizer_cases(real):
 
 
 def test_chat_cases(real, tmp_path):
-    """Those with tools, images or a response format must be refused, not rendered wrongly."""
     (tmp_path / "tiktoken.model").symlink_to(shared("reference", "kimi-k3", "tiktoken.model"))
     (tmp_path / "tokenizer_config.json").symlink_to(shared("reference", "kimi-linear", "tokenizer_config.json"))
     rendered = 0
     for tokenizer, key in ((real, "cases"), (mlx_kimi.load_tokenizer(tmp_path), "kimi_linear_cases")):
         for case in cases("chat-cases.json", key):
-            request = json.dumps([case["messages"], case["options"]])
-            if case.get("error") or any(f'"{word}' in request for word in ("tool", "image_sizes", "response_format")):
+            if case.get("error"):
                 with pytest.raises(mlx_kimi.InputError):
                     tokenizer.apply_chat_template(case["messages"], **case["options"])
             else:
                 assert tokenizer.apply_chat_template(case["messages"], **case["options"]) == case["ids"], case["name"]
                 rendered += 1
-    assert rendered == 20
+    assert rendered == 31 + 6
 
 
 def test_very_long_text_is_cut_where_the_release_cuts_it(small):
@@ -99,7 +97,7 @@ def test_bad_messages(messages, small):
 def read(tokenizer, text, options):
     reader = tokenizer.reader(options)
     pieces = [*map(reader.add, tokenizer.encode(text, allow_special_tokens=True)), reader.finish()]
-    return tuple("".join(side) for side in zip(*pieces, strict=True))
+    return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces)
 
 
 def test_a_reply_is_split_and_has_no_markers(small):
@@ -113,7 +111,7 @@ def test_a_reply_is_split_and_has_no_markers(small):
 def test_text_comes_in_whole_characters(small):
     reader = small.reader(None)
     assert [reader.add(token)[1] for token in small.encode("🙂é")] == ["", "", "", "🙂", "", "é"]
-    assert (reader.add(0xF0), reader.finish()) == (("", ""), ("", "\ufffd"))
+    assert (reader.add(0xF0).text, reader.finish().text) == ("", "\ufffd")
 
 
 def test_stop_strings_however_the_text_is_cut():

@@ -2,39 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_kimi.assembly import vision
+from mlx_kimi.assembly.parameters import Parameter, parameters
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
 from mlx_kimi.config import text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan import Demands, Usage, Weight
-from mlx_kimi.model.layers import PART_NAMES, Embedding, Linear
+from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
-
-
-class Parameter(NamedTuple):
-    name: str
-    module: nn.Module
-    attribute: str | None  # None for the matrix of a Linear or an Embedding
-    shape: tuple[int, ...]
-
-
-def parameters(root: nn.Module) -> Iterator[Parameter]:
-    for path, module in root.named_modules():
-        prefix, is_matrix = f"{path}." if path else "", isinstance(module, Linear | Embedding)
-        if is_matrix:
-            yield Parameter(f"{prefix}weight", module, None, (module.rows, module.cols))
-        for key, value in module.items():
-            if isinstance(value, mx.array) and not key.startswith("_") and not (is_matrix and key in PART_NAMES):
-                yield Parameter(prefix + key, module, key, value.shape)
 
 
 class Blueprint(ABC):
@@ -72,8 +56,8 @@ class Blueprint(ABC):
     def demands(self) -> Demands:
         banks, config = self.banks.values(), text_config(self.checkpoint.config)
         longest = config.get("max_position_embeddings") or config.get("model_max_length")
-        largest, vision = max(banks, key=lambda bank: bank.extent()[0]), self.checkpoint.vision.values()
-        stored = sum(extent.size for tensor in (*self.checkpoint.trunk.values(), *vision) for extent in tensor.extents)
+        largest, tower = max(banks, key=lambda bank: bank.extent()[0]), self.checkpoint.vision.values()
+        stored = sum(extent.size for tensor in (*self.checkpoint.trunk.values(), *tower) for extent in tensor.extents)
         codebooks = sum(book.size for bank in banks for book in bank.codebooks)
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
         paths = sorted({bank.record(0).reads[0].path for bank in banks})
@@ -90,7 +74,7 @@ class Blueprint(ABC):
             slot_bytes=slot_bytes(banks),
             disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
             table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
-            vision_weights=sum(math.prod(tensor.shape) for tensor in vision),
+            tower=vision.needs(self.checkpoint),
             expert_files={path: files.size_of(path) for path in paths if path.is_file()},
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.assembly.blueprint import parameters
+from mlx_kimi.assembly.parameters import parameters
 from mlx_kimi.checkpoint import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import plain_kernels
@@ -98,4 +98,6 @@ def preset(name: str) -> Checkpoint:
     trunk = {p.name: tensor(p.shape) for p in parameters(Kimi(model, plain_kernels(), mx.float32))}
     form = ExpertForm(model.expert_width, model.moe_intermediate_size, encoding, encoding)
     banks: dict[int, Bank] = {layer: _AbsentBank(layer, model.num_experts, form) for layer in model.moe_layers}
-    return Checkpoint(_NOWHERE, config, trunk, {"vision_tower": tensor((vision,))}, banks)
+    return Checkpoint(
+        _NOWHERE, config, trunk, {"vision_tower": tensor((vision // 1024, 1024))} if vision else {}, banks
+    )

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from mlx_kimi import durable
+from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import files, hashes, hub
 from mlx_kimi.checkpoint.transfer import Transfer
 from mlx_kimi.errors import DownloadError, InputError
@@ -127,6 +128,7 @@ class Download:
         durable.write(self.folder / hashes.RECORD, durable.as_json(self._record))
 
 
+@awake()
 def download(repo: str, folder: Path, revision: str | None, build: str | None, progress: Progress) -> Download:
     if not hub.is_id(repo):
         raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name.")

@@ -1,8 +1,10 @@
 """Telling whether a file is the one it should be: by the Hub's hash of it, or quickly by a sample of its bytes."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.checkpoint.ranges import Extent
+from mlx_kimi.checkpoint.ranges import Checkpoint, Extent
 
 RECORD = ".download.json"
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
@@ -66,3 +68,12 @@ def fingerprint(path: Path) -> str:
     for place in places:
         digest.update(files.read(place).data)
     return digest.hexdigest()[:32]
+
+
+def of_model(source: Checkpoint) -> str:
+    """A fingerprint of its config and of all its weights' files, wherever they are."""
+    paths = {extent.path for tensor in (source.trunk | source.vision).values() for extent in tensor.extents}
+    paths.update(*(bank.files() for bank in source.banks.values()))
+    with ThreadPoolExecutor(8) as threads:
+        parts = [json.dumps(source.config, sort_keys=True), *sorted(threads.map(fingerprint, paths))]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]

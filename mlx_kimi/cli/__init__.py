@@ -2,12 +2,13 @@
 
 import click
 
-from mlx_kimi.cli import bench, convert, doctor, download, evaluate, generate, plan, verify
+from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, plan, verify
 
 
 @click.group(
     commands=[
         generate.generate,
+        chat.chat,
         plan.plan,
         bench.bench,
         doctor.doctor,

@@ -62,6 +62,7 @@ memory_options = together(
     click.option("--trunk-bits", metavar="auto|stored|8|6|5|4", default="auto", help="Narrow the trunk as it loads."),
     click.option("--kv-bits", metavar="8|16|32", help="Of the latent cache.  [default: those of --dtype]"),
     click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
+    click.option("--vision", is_flag=True, help="Leave room for the vision tower from the start."),
 )
 load_options = together(
     click.option(

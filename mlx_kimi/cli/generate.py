@@ -1,9 +1,10 @@
 """mlx_kimi.generate"""
 
+import hashlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,68 +12,137 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
+from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
+from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import InputError
-from mlx_kimi.units import format_size
+from mlx_kimi.text_files import read_text
+from mlx_kimi.units import format_seconds, format_size
 
 if TYPE_CHECKING:
     from mlx_kimi.decoding.loop import Step
     from mlx_kimi.runner import Model
 
+_PLAN_OPTIONS = ("model", "budget", "context", "expert_cache", "trunk_bits", "kv_bits", "dtype", "vision")
+
 
 @click.command(cls=Command)
-@click.option("--prompt", "-p", required=True, help="A user's turn in the model's chat format.")
-@click.option("--system-prompt", help="A system message to go before it.")
+@click.option("--prompt", "-p", help="A user's turn in the model's chat format.  [default, or -: standard input]")
+@click.option("--prompt-file", type=Path, metavar="FILE", help="Take the prompt from there.")
+@click.option("--image", type=Path, multiple=True, metavar="FILE", help="Goes before the prompt. Can be repeated.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text.")
-@click.option("--thinking/--no-thinking", default=None, help="Whether the model reasons first. K3 does by default.")
-@click.option("--max-tokens", "-m", type=click.IntRange(min=-1), help="[default: to the end of the reply]")
-@click.option("--temp", type=float, default=0.0, help="Temperature.  [default: 0, greedy]")
-@click.option("--top-p", type=float, default=1.0, help="Sample from the likeliest tokens that add up to this.")
-@click.option("--top-k", type=int, default=0, help="Sample from this many tokens.")
-@click.option("--min-p", type=float, default=0.0, help="Drop tokens less likely than this times the likeliest.")
-@click.option("--seed", type=int, help="Makes a sampled reply repeatable.")
-@click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated.")
+@reply_options
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Also write the answer there, as it comes.")
+@click.option("--resume", is_flag=True, help="Continue the reply in --output, after a kill or a limit.")
+@click.option("--dry-run", is_flag=True, help="Only size the prompt, in tokens and time. Loads no weights.")
 @click.option("--trace", type=Path, metavar="FILE", help="Record the routes there, for plan --trace.")
 @load_options
 @json_option
 def generate(
-    prompt: str,
-    system_prompt: str | None,
-    ignore_chat_template: bool,
-    thinking: bool | None,
-    max_tokens: int | None,
-    stop: tuple[str, ...],
-    trace: Path | None,
-    as_json: bool,
-    **options: Any,
+    output: Path | None, resume: bool, dry_run: bool, trace: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Generate a reply. The answer goes to stdout; reasoning and progress go to stderr."""
     from mlx_kimi import memory
-    from mlx_kimi.decoding.sampling import Sampler
-    from mlx_kimi.decoding.stops import Stops
-    from mlx_kimi.generate import Prompt, stream_generate
+    from mlx_kimi.generate import stream_generate
 
-    if ignore_chat_template and system_prompt is not None:
-        raise click.UsageError("--system-prompt needs the chat format. Leave out --ignore-chat-template.")
-    settings = {name: options.pop(name) for name in ("temp", "top_p", "top_k", "min_p", "seed")}
-    Sampler(**settings), Stops(stop)  # a mistake in these should not wait for the load
-    request: Prompt = prompt
-    if not ignore_chat_template:
-        turns = [("system", system_prompt), ("user", prompt)]
-        request = [{"role": role, "content": content} for role, content in turns if content is not None]
-        settings |= {} if thinking is None else {"thinking": thinking}
-
+    if resume and output is None:
+        raise click.UsageError("--resume needs the --output that it is to continue.")
+    file = ReplyFile(output, resume) if output else None
+    settings = take_settings(options) | _take_prompt(options, bool(file and file.has_request))
+    settings, state = file.request(settings) if file else settings, options.pop("prompt_cache_file")
+    images = settings.get("image", [])
+    prompt, options["vision"] = _as_prompt(settings), options["vision"] or bool(images)
+    if dry_run:
+        _size(prompt, settings, options, as_json)
+        return
+    digests = _check_images(images)
     model, tokenizer = load_model(**options)
     with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
-        stream = stream_generate(
-            model, tokenizer, request, max_tokens, stop=stop, prompt_progress_callback=progress, **settings
-        )
-        steps = list(stream) if as_json else _show(stream)
+        if file:
+            file.match(model=model.identity()["model"], image=digests)
+        more = {"begun": file.tokens if file else (), "prompt_cache_file": state, "prompt_progress_callback": progress}
+        with closing(stream_generate(model, tokenizer, prompt, **settings | more)) as stream:
+            recorded = file.recording(stream) if file else stream
+            steps = list(recorded) if as_json else _show(recorded)
     result = _result(model, steps)
     if as_json:  # the model is closed, so the forecast's measurements have its memory
-        plan = model.plan.for_run(result["prompt_tokens"], max_tokens).as_dict()
+        plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens")).as_dict()
         print(json.dumps({"format_version": 1, **result, "plan": plan, "peak_memory_bytes": memory.peak()}))
     else:
-        note(_summary(model, result, max_tokens))
+        note(_summary(model, result))
+
+
+def _take_prompt(options: dict[str, Any], known: bool) -> dict[str, Any]:
+    """Those of the flags that make up the prompt that were given."""
+    text, path = options.pop("prompt"), options.pop("prompt_file")
+    if text is not None and path is not None:
+        raise click.UsageError("Give --prompt or --prompt-file, not both.")
+    if text == "-" or (text is None and path is None and not known and not sys.stdin.isatty()):
+        path = Path("-")
+    if path is not None:
+        text = read_text(path)
+        text = text if options["ignore_chat_template"] else text.removesuffix("\n")  # a file's last line has an end
+    if not known and (text is None or (path and not text.strip())):
+        raise click.UsageError("There is no prompt. Give --prompt or --prompt-file, or pipe it in.")
+    given = {"prompt": text, "system_prompt": options.pop("system_prompt")}
+    given["ignore_chat_template"] = options.pop("ignore_chat_template") or None
+    given["image"] = [str(image.expanduser().absolute()) for image in options.pop("image")] or None
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _as_prompt(settings: dict[str, Any]) -> Any:
+    """Takes the prompt's flags out of `settings`."""
+    text, system, images = settings.pop("prompt"), settings.pop("system_prompt", None), settings.pop("image", [])
+    if settings.pop("ignore_chat_template", False):
+        if system is not None or images:
+            raise click.UsageError(
+                "--system-prompt and --image need the chat format. Leave out --ignore-chat-template."
+            )
+        for name in ("thinking", "thinking_effort"):
+            settings.pop(name, None)
+        return text
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return [
+        {"role": role, "content": content}
+        for role, content in (("system", system), ("user", parts))
+        if content is not None
+    ]
+
+
+def _check_images(paths: list[str]) -> list[str]:
+    """Their hashes. A bad one should not wait for the load."""
+    digests = []
+    for path in paths:
+        from mlx_kimi.images.opening import file_bytes, open_image
+
+        open_image(path)
+        digests.append(hashlib.sha256(file_bytes(path)).hexdigest())
+    return digests
+
+
+def _size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
+    from mlx_kimi.generate import size_prompt
+    from mlx_kimi.loading import load_tokenizer
+    from mlx_kimi.planning import plan
+
+    planned = plan(**{name: options[name] for name in _PLAN_OPTIONS})
+    shaping = {name: settings[name] for name in ("thinking", "thinking_effort", "max_image_tokens") if name in settings}
+    size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **shaping)
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    "format_version": 1,
+                    "prompt_tokens": size.tokens,
+                    "image_tokens": size.image_tokens,
+                    "fits": size.fits,
+                    "seconds": size.seconds,
+                }
+            )
+        )
+        return
+    images = f" ({' + '.join(f'{count:,}' for count in size.image_tokens)} of images)" if size.image_tokens else ""
+    print(f"{size.tokens:,} tokens{images}, {'within' if size.fits else 'beyond'} the context of {planned.context:,}.")
+    print(f"Forecast: {format_seconds(size.seconds)} to the first token, once the model is loaded.")
 
 
 @contextmanager
@@ -95,13 +165,14 @@ def _show(stream: Iterable["Step"]) -> list["Step"]:
     for step in stream:
         steps.append(step)
         if step.reasoning:
-            note(step.reasoning if thinking else f"Thinking: {step.reasoning}", end="")
+            note(("" if thinking else "Thinking: ") + harmless(step.reasoning), end="")
             thinking = True
         if thinking and (step.text or step.finish_reason):
             note("\n")
             thinking = False
-        sys.stdout.write(step.text)
-        sys.stdout.flush()
+        print(harmless(step.text) if sys.stdout.isatty() else step.text, end="", flush=True)
+        for call in step.tool_calls:
+            note(call_text(call))
     print(flush=True)
     return steps
 
@@ -109,29 +180,27 @@ def _show(stream: Iterable["Step"]) -> list["Step"]:
 def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
     from mlx_kimi import memory
 
-    last = asdict(steps[-1]) if steps else {"finish_reason": "length"}
+    last = vars(steps[-1]) if steps else {"finish_reason": "length", "limit": "max_tokens"}
+    figures = ("finish_reason", "limit", "prompt_tokens", "cached_tokens", "prompt_tps", "generation_tps")
     return {
         "text": "".join(step.text for step in steps),
         "reasoning": "".join(step.reasoning for step in steps),
+        "tool_calls": [call for step in steps for call in step.tool_calls],
         "tokens": [step.token for step in steps],
-        **{key: last.get(key, 0) for key in ("finish_reason", "prompt_tokens", "prompt_tps", "generation_tps")},
+        **{key: last.get(key, 0) for key in figures},
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),
     }
 
 
-def _summary(model: "Model", result: dict[str, Any], max_tokens: int | None) -> str:
-    stats, count = model.stats, len(result["tokens"])
-    cut = (
-        ""
-        if result["finish_reason"] == "stop"
-        else f", cut by {'--max-tokens' if count == max_tokens else '--context'}"
-    )
+def _summary(model: "Model", r: dict[str, Any]) -> str:
+    stats, cut = model.stats, f", cut by --{r['limit'].replace('_', '-')}" if r["limit"] else ""
+    cached = f" ({r['cached_tokens']} cached)" if r["cached_tokens"] else ""
     return (
         f"\n{model.plan.summary()}\n"
-        f"Prompt: {result['prompt_tokens']} tokens, {result['prompt_tps']:.2f} tok/s. "
-        f"Reply: {count} tokens, {result['generation_tps']:.2f} tok/s{cut}.\n"
+        f"Prompt: {r['prompt_tokens']} tokens{cached}, {r['prompt_tps']:.2f} tok/s. "
+        f"Reply: {len(r['tokens'])} tokens, {r['generation_tps']:.2f} tok/s{cut}.\n"
         f"Experts: {stats.reused:,} reused, {stats.prefetched:,} prefetched, {stats.missed:,} missed, "
-        f"{format_size(stats.bytes_read)} read. Peak memory: {format_size(result['peak_memory_bytes'])}."
+        f"{format_size(stats.bytes_read)} read. Peak memory: {format_size(r['peak_memory_bytes'])}."
     )

@@ -19,7 +19,6 @@ from mlx_kimi.units import format_size
     "--experts", metavar="ENCODING", help="As if converted to mxfp4, vq3r, vq4p, vq2r, affine4, affine8 or bfloat16."
 )
 @memory_options
-@click.option("--vision", is_flag=True, help="Leave room for the vision tower.")
 @click.option("--trace", metavar="FILE", help="Forecast hits from routes that generate --trace recorded.")
 @click.option("--compare", is_flag=True, help="Also put expert encodings and trunk widths side by side.")
 @json_option

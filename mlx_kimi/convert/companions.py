@@ -5,9 +5,9 @@ from fnmatch import fnmatch
 from mlx_kimi import durable
 from mlx_kimi.checkpoint import Checkpoint, files, hub, narrowed, release, shards, waste
 from mlx_kimi.config import is_kimi
-from mlx_kimi.text import chat, kimi
+from mlx_kimi.images.preprocess import CONFIG as PREPROCESSOR
+from mlx_kimi.text import chat, k3_format, kimi
 
-PREPROCESSOR = "preprocessor_config.json"
 _KEPT_FOR_KIMI = [PREPROCESSOR, "generation_config.json", "chat_template.jinja"]
 _NEVER = (release.CONFIG, shards.INDEX, waste.MANIFEST, narrowed.MANIFEST)
 
@@ -23,7 +23,7 @@ def companions(source: Checkpoint) -> dict[str, bytes]:
         made["tokenizer.model"] = files.read_small(folder / ranks)
     if specials := kimi.read_special_names(folder)[1]:
         made["specials.json"] = durable.as_json([{"id": i, "text": text} for i, text in sorted(specials.items())])
-    if chat.OPEN in specials.values():
+    if k3_format.OPEN in specials.values():
         made["chat.json"] = durable.as_json(_plain_chat())
     if source.vision and "vision_config" in source.config:
         made["vision.json"] = durable.as_json(_vision(source))
@@ -35,7 +35,8 @@ def _plain_chat() -> dict[str, object]:
 
     def around(role: str) -> list[str]:
         options = chat.Options(thinking=False, add_generation_prompt=False)
-        return "".join(chat.k3([{"role": role, "content": "\0"}], options)).split("\0")
+        pieces = k3_format.render([{"role": role, "content": "\0"}], options)
+        return "".join(piece for piece in pieces if isinstance(piece, str)).split("\0")
 
     return {**{role: around(role) for role in ("system", "user", "assistant")}, "open": around("assistant")[0]}
 

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kimi import assembly, checkpoint, durable, kernels, memory, text
+from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import WORK, files, hub, narrowed, waste
 from mlx_kimi.convert import calibration, expert_steps, manifests, reclaim, trunk_steps
 from mlx_kimi.convert.calibration import Calibration
@@ -43,6 +44,7 @@ class Run:
     bar: Callable[[str], AbstractContextManager[Progress]] = lambda label: nullcontext(lambda done, total: None)
 
 
+@awake()
 def convert(model: str, out: Path, settings: Settings, run: Run) -> dict[str, Any]:
     out = out.expanduser().absolute()
     _refuse_folder(checkpoint.local_folder(model), out)

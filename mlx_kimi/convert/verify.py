@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import assembly, checkpoint, kernels, text
+from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, narrowed, waste
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
@@ -26,6 +27,7 @@ def _open(model: str) -> Checkpoint:
     raise InputError(f"{model} is not a folder here, and is not whole in the Hub's cache. Download it first.")
 
 
+@awake()
 def verify(
     model: str, source: str | None, found: Callable[[str], None], progress: Callable[[int, int], None]
 ) -> dict[str, Any]:

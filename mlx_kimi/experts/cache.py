@@ -4,7 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +14,8 @@ from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.readers import Read, Readers
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
+from mlx_kimi.html_table import table
+from mlx_kimi.units import format_size
 
 READ_AHEAD = 8  # reads under way during a prompt. Each evicts an expert, so a prompt cannot flush the cache.
 
@@ -27,6 +29,17 @@ class Stats:
     missed: int = 0  # it was read on demand
     bytes_read: int = 0  # wrong guesses included
 
+    @property
+    def hit_rate(self) -> float:
+        return self.reused / max(1, self.reused + self.prefetched + self.missed)
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        return Stats(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
+
+    def _repr_html_(self) -> str:
+        counts = [(name, f"{getattr(self, name):,}") for name in ("reused", "prefetched", "missed")]
+        return table("Experts", [*counts, ("hit rate", f"{self.hit_rate:.0%}"), ("read", format_size(self.bytes_read))])
+
 
 Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
 
@@ -35,6 +48,7 @@ class ExpertCache:
     def __init__(self, store: ExpertStore, slots: int) -> None:
         self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
         self._expert_count = sum(bank.count for bank in store.banks.values())
+        self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in store.banks.items()}
         self.observers: list[Observer] = []
         self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
         self._policy = Policy(slots, list(store.banks), max(bank.count for bank in store.banks.values()))
@@ -86,6 +100,7 @@ class ExpertCache:
         self._collect(wait=False)
         for observer in self.observers:
             observer(layer, routes)
+        np.add.at(self.uses[layer], routes.ravel(), 1)
         self._policy.observe(layer, routes)
         self._window = max(READ_AHEAD, routes.shape[1]) if len(routes) == 1 else READ_AHEAD
         needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist()))]
@@ -135,7 +150,7 @@ class ExpertCache:
 
     def shrink(self, least: int) -> bool:
         """Between passes: gives a segment back for good, unless that would leave fewer than `least` slots."""
-        kept = sum(self.pool.place(slot)[0] < len(self.pool.segments) - 1 for slot in range(len(self.pool)))
+        kept = [*self.pool.sizes(), 0][1]
         if kept < least:
             return False
         self._unsound = True

@@ -28,6 +28,10 @@ class SlotPool:
     def __len__(self) -> int:
         return len(self._places)
 
+    def sizes(self) -> list[int]:
+        """Its count of slots now, and after each further segment is dropped."""
+        return [sum(place[0] < kept for place in self._places) for kept in range(len(self.segments), 0, -1)]
+
     def place(self, slot: int) -> tuple[int, int]:
         """The slot's segment, and its byte offset there."""
         return self._places[slot]

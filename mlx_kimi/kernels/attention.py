@@ -103,3 +103,12 @@ def cpu(
         log_sums,
     )
     return native.as_type(y, q.dtype)
+
+
+def metal(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array | str | None, sinks: mx.array | None = None
+) -> mx.array:
+    """At these head sizes MLX has a fused kernel that holds no scores, so an image's patches need no small blocks."""
+    if mask is None and sinks is None and q.shape[-1] == v.shape[-1] in (64, 128):
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale)
+    return plain(q, k, v, scale, mask, sinks)

@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.awake import awake
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import OPERATIONS
 from mlx_kimi.memplan import probes
@@ -93,6 +94,7 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
     }
 
 
+@awake()
 def bench(model: Model, prompt_tokens: int, generation_tokens: int, trials: int) -> dict[str, Any]:
     """The median of each figure over the trials. Tokens are random, so that no reply repeats itself."""
     if (needed := prompt_tokens + 2 * generation_tokens) > model.plan.context:  # decoded plainly, then timed in parts

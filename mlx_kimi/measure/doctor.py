@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from mlx_kimi import kernels
+from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import OPERATIONS, Kernels, check, native, tuning
@@ -119,6 +120,7 @@ def anonymous(text: str) -> str:
     return text
 
 
+@awake()
 def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
     sets = _kernel_sets()
     backend, disk = next(iter(sets.values())).backend, drive_speed(drive, shrink)

@@ -10,6 +10,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import durable
+from mlx_kimi.awake import awake
+from mlx_kimi.decoding.sampling import log_softmax
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.runner import Model, Progress
@@ -23,9 +25,9 @@ def predictions(model: Model, ids: list[int], window: int, progress: Progress) -
     for start in range(0, len(ids) - 1, window):
         inputs = ids[start : min(start + window, len(ids) - 1)]
         for row in native.floats(model(mx.array(inputs)[None]))[0]:
-            if not math.isfinite(top := row.max()):
+            if not math.isfinite(row.max()):
                 raise CheckpointError("The model's logits are not finite. Check it with `mlx_kimi verify`.")
-            yield row - top - np.float32(np.log(np.exp(row - top).sum(dtype=np.float64)))
+            yield log_softmax(row)
         progress(start + len(inputs), len(ids) - 1)
 
 
@@ -34,6 +36,7 @@ def divergence(wanted: np.ndarray, got: np.ndarray) -> float:
     return float((np.exp(wanted) * (wanted - got)).sum(dtype=np.float64))
 
 
+@awake()
 def evaluate(
     load: Loader, load_reference: Loader | None, text: str, window: int, max_tokens: int | None, progress: Progress
 ) -> dict[str, Any]:

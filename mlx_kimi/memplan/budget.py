@@ -12,7 +12,7 @@ from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
-from mlx_kimi.memplan.sizes import LEAST_ROWS, Sizes
+from mlx_kimi.memplan.sizes import LEAST_ROWS, MOST_SNAPSHOTS, Sizes
 from mlx_kimi.units import GiB, format_size
 
 LEAST_CONTEXT, MOST_CONTEXT = 4096, 262144  # by default
@@ -20,21 +20,27 @@ MOST_ROWS = 16384
 TRUNK_SHARE = 2 / 3  # of the budget: a wider trunk does not "fit well"
 CONTEXT_SHARE = 1 / 20  # of the memory above the floor, for a longer default context
 ROWS_SHARE = 1 / 6  # and for longer passes: each further pass of a prompt reads the experts again
+SNAPSHOT_SHARE = 1 / 8
+IMAGE_TOKENS = 4096  # that `vision` leaves room for
 
 
 def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
     context, budget = options.context or LEAST_CONTEXT, options.budget or machine.safe_budget
     floor = Sizes(demands, machine, options, budget, context, None, min(LEAST_ROWS, context), demands.least_slots)
-    sizes = floor = _choose_trunk(floor)
+    sizes = floor = _choose_trunk(replace(floor, image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0))
     spare, for_context = max(0, budget - floor.peak_bytes), 0
     if options.context is None:
         # Where every expert fits with room to spare, some of that room is free for the context too.
-        unneeded = max(0, (1 - CONTEXT_SHARE - ROWS_SHARE) * spare - demands.most_slots * demands.slot_bytes)
+        unneeded = max(
+            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - demands.most_slots * demands.slot_bytes
+        )
         longest = min(demands.longest_context, MOST_CONTEXT)
         sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
     sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MOST_ROWS), ROWS_SHARE * spare)
+    for_snapshots = min(int(SNAPSHOT_SHARE * spare), MOST_SNAPSHOTS * demands.snapshot_bytes)
+    sizes = replace(sizes, snapshots=for_snapshots // demands.snapshot_bytes)
     if options.expert_cache is None:
-        more = (spare - for_context - for_rows) // demands.slot_bytes
+        more = (spare - for_context - for_rows - for_snapshots) // demands.slot_bytes
         return replace(sizes, slots=min(floor.slots + more, demands.most_slots))
     if options.expert_cache == "min":
         return sizes

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.options import TRUNK_BITS
 from mlx_kimi.quants import Affine, Encoding
 
@@ -44,6 +45,16 @@ class Usage(NamedTuple):
     attention_flops: int  # for each token and each token before it
 
 
+class Tower(NamedTuple):
+    """The vision tower and its projector. Sizes are bytes."""
+
+    weights: tuple[Weight, ...] = ()
+    per_token: int = 0  # of an image, while the tower runs
+    row: int = 0  # for each of its tokens, from then until they are read
+    workspace: int = 0
+    pair_flops: int = 0  # for each token of an image and each other one
+
+
 @dataclass(frozen=True)
 class Demands:
     weights: tuple[Weight, ...]  # that stay in memory
@@ -58,13 +69,25 @@ class Demands:
     slot_bytes: int
     disk_bytes: int
     table_weights: int = 0  # of the embedding table, which stays on disk
-    vision_weights: int = 0
+    tower: Tower = field(default_factory=Tower)
     source_bytes: int = 0  # of the model that this one would have to be converted from
     expert_files: dict[Path, int] = field(default_factory=dict)  # and their sizes; none if they are not here
 
     @cached_property
     def distinct_weights(self) -> Mapping[Weight, int]:
         return Counter(self.weights)
+
+    @property
+    def vision_weights(self) -> int:
+        return sum(weight.rows * weight.cols for weight in self.tower.weights)
+
+    def require_tower(self) -> None:
+        if not self.tower.weights:
+            raise InputError("This model has no vision tower, so it takes no images.")
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return self.usage.state + 4 * self.vocab_size
 
     def trunk_bytes(self, bits: int | None) -> int:
         return self._trunk_sizes[bits]

@@ -1,5 +1,6 @@
 """The machine that a plan is for: this one, probed, or a Mac that is only described."""
 
+import os
 import re
 import sys
 from contextlib import suppress
@@ -97,7 +98,10 @@ class Machine:
 
     def holders(self) -> str:
         """A sentence about the other models here, if there are any."""
-        return "".join(f" Process {c.pid} holds {format_size(c.size)} for {c.model}." for c in self.others)
+        own = " That is this process: call close() on that model first." * any(
+            c.pid == os.getpid() for c in self.others
+        )
+        return "".join(f" Process {c.pid} holds {format_size(c.size)} for {c.model}." for c in self.others) + own
 
 
 def processor_name() -> str:

@@ -1,5 +1,6 @@
 """The plan as users see it: its sizes, and the speeds that follow from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from mlx_kimi.memplan import report
 from mlx_kimi.memplan.budget import divide
 from mlx_kimi.memplan.demands import Demands
-from mlx_kimi.memplan.forecast import Forecast, forecast
+from mlx_kimi.memplan.forecast import Forecast, forecast, prompt_seconds
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.sizes import Sizes
+from mlx_kimi.memplan.speeds import speeds
+from mlx_kimi.vision_config import MERGE
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,11 +41,22 @@ class Plan(Sizes):
     def prefill_tps(self) -> float:
         return self.forecast.prefill_tps
 
+    def prompt_seconds(self, tokens: int, image_tokens: Sequence[int] = ()) -> float:
+        """A forecast, for a prompt that includes images of these sizes."""
+        speed, needs = speeds(self), self.demands
+        if image_tokens:
+            needs.require_tower()
+        tower = sum(2 * MERGE**2 * n * needs.vision_weights + n * n * needs.tower.pair_flops for n in image_tokens)
+        return prompt_seconds(self, speed, max(1, tokens)) + tower / speed.flops
+
     def as_dict(self) -> dict[str, Any]:
         return report.as_dict(self, self.forecast)
 
     def __str__(self) -> str:
         return report.as_text(self, self.forecast)
+
+    def _repr_html_(self) -> str:
+        return report.as_html(self, self.forecast)
 
     def __repr__(self) -> str:
         return f"<Plan{'' if self.fits else ' that does not fit'}. {self.summary()}>"

@@ -2,9 +2,11 @@
 
 import shutil
 from dataclasses import asdict
+from html import escape
 from pathlib import Path
 from typing import Any
 
+from mlx_kimi.html_table import table
 from mlx_kimi.memplan.advice import advice
 from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
 from mlx_kimi.memplan.sizes import Sizes
@@ -37,48 +39,63 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def as_text(sizes: Sizes, forecast: Forecast) -> str:
-    needs, f, free = sizes.demands, forecast, _free_disk(sizes)
-    kv_bits = sizes.options.kv_bits
+def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
+    needs, kv_bits = sizes.demands, sizes.options.kv_bits
     notes = {
         "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
         "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
+        "snapshots": f"{sizes.snapshots} states to continue from",
         "activations": f"{sizes.pass_rows:,} rows a pass",
+        "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
         "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.down.name} experts",
     }
     notes["trunk"] += f", {8 * sizes.trunk_bytes / needs.trunk_weights:.1f} bits a weight"
     memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]
     memory += [("peak", sizes.peak_bytes, f"the floor is {format_size(sizes.floor_bytes)}")]
     memory += [("budget", sizes.budget_bytes, f"{sizes.budget_bytes / GiB:.1f} of {sizes.machine.ram / GiB:.1f} GiB")]
-    disk = format_size(sizes.disk_bytes)
+    return [(name, format_size(size) if size else "-", note) for name, size, note in memory]
+
+
+def _verdict(sizes: Sizes) -> str:
+    return f"{'Fits' if sizes.fits else 'Does not fit'} on {sizes.machine.name}.{sizes.machine.holders()}"
+
+
+def _remarks(sizes: Sizes, f: Forecast) -> list[str]:
+    needs, free, disk = sizes.demands, _free_disk(sizes), format_size(sizes.disk_bytes)
     disk += f", and {format_size(needs.source_bytes + needs.disk_bytes)} while converting" if needs.source_bytes else ""
     disk += "" if free is None else f"; {format_size(free)} is free"
-    lines = [
-        f"{'Fits' if sizes.fits else 'Does not fit'} on {sizes.machine.name}.{sizes.machine.holders()}",
-        "",
-        *(f"  {name:14}{format_size(size) if size else '-':>10}  {note}".rstrip() for name, size, note in memory),
-        "",
-        f"Disk: {disk}. It reads {f.disk_bytes_per_second / GB:.3g} GB/s.",
-    ]
-    if sizes.budget_bytes > sizes.machine.safe_budget:
-        lines.append(
-            f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
-        )
+    paging = f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
+    return [f"Disk: {disk}. It reads {f.disk_bytes_per_second / GB:.3g} GB/s."] + [paging] * (
+        sizes.budget_bytes > sizes.machine.safe_budget
+    )
+
+
+def _speeds(sizes: Sizes, f: Forecast) -> tuple[str, dict[str, str]]:
+    basis = "the chip's nominal speeds; no Mac has run this yet" if sizes.machine.chip else "speeds measured now"
+    return f"Forecast, from {basis}:", {
+        "hit rate": f"{f.hit_rate:.0%} ({f.hit_rate_source})",
+        "decode": "{:.3g} tok/s ({:.2g} to {:.2g})".format(f.decode_tps, *f.decode_tps_range)
+        + f", {f.decode_tps_at_full_context:.2g} with the context full",
+        "prefill": "{:.3g} tok/s ({:.3g} to {:.3g})".format(f.prefill_tps, *f.prefill_tps_range),
+        "load": format_seconds(f.load_seconds),
+        "first token": f"{format_seconds(f.first_token_seconds)} for {min(PROMPT, sizes.context)} prompt tokens",
+        "answer": f"{format_seconds(f.answer_seconds)} for {ANSWER:,} tokens",
+        "limited by": f.limited_by,
+    }
+
+
+def as_text(sizes: Sizes, forecast: Forecast) -> str:
+    memory = (f"  {name:14}{size:>10}  {note}".rstrip() for name, size, note in _memory(sizes))
+    lines = [_verdict(sizes), "", *memory, "", *_remarks(sizes, forecast)]
     if sizes.fits:
-        rows = {
-            "hit rate": f"{f.hit_rate:.0%} ({f.hit_rate_source})",
-            "decode": "{:.3g} tok/s ({:.2g} to {:.2g})".format(f.decode_tps, *f.decode_tps_range)
-            + f", {f.decode_tps_at_full_context:.2g} with the context full",
-            "prefill": "{:.3g} tok/s ({:.3g} to {:.3g})".format(f.prefill_tps, *f.prefill_tps_range),
-            "load": format_seconds(f.load_seconds),
-            "first token": f"{format_seconds(f.first_token_seconds)} for {min(PROMPT, sizes.context)} prompt tokens",
-            "answer": f"{format_seconds(f.answer_seconds)} for {ANSWER:,} tokens",
-            "limited by": f.limited_by,
-        }
-        basis = (
-            "from the chip's nominal speeds; no Mac has run this yet"
-            if sizes.machine.chip
-            else "from speeds measured now"
-        )
-        lines += ["", f"Forecast, {basis}:", *(f"  {name:14}{text}" for name, text in rows.items())]
+        heading, rows = _speeds(sizes, forecast)
+        lines += ["", heading, *(f"  {name:14}{text}" for name, text in rows.items())]
     return "\n".join([*lines, "", advice(sizes, forecast)])
+
+
+def as_html(sizes: Sizes, forecast: Forecast) -> str:
+    heading, rows = _speeds(sizes, forecast)
+    remarks = " ".join([*_remarks(sizes, forecast), advice(sizes, forecast)])
+    return (
+        table(_verdict(sizes), _memory(sizes)) + table(heading, rows.items()) * sizes.fits + f"<p>{escape(remarks)}</p>"
+    )

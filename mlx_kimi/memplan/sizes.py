@@ -6,15 +6,15 @@ from typing import Self
 from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
-from mlx_kimi.quants import Symmetric
 from mlx_kimi.units import MiB, format_size, round_up
 
 LEAST_ROWS = 512  # the floor counts a pass of this many
 CACHE_STEP = 256  # tokens by which attention caches grow
 QUERY_BLOCK = 64  # rows that attend at a time: an absorbed query is three times as wide as a plain one
+PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
+MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
 
 _LATER_GROWTH = 24 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
-_IMAGE = 256 * MiB  # the vision tower's activations, by estimate
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +27,8 @@ class Sizes:
     trunk_bits: int | None  # None: as stored
     pass_rows: int
     slots: int
+    snapshots: int = 0  # recurrent states, beside the one in use
+    image_tokens: int = 0  # of the largest image; 0 leaves no room for the tower
     run: tuple[int, int] | None = None  # tokens of a prompt and of its reply; None for a full context
 
     def for_run(self, prompt_tokens: int, max_tokens: int | None) -> Self:
@@ -60,10 +62,28 @@ class Sizes:
             rows = -(-self.run[0] // -(-self.run[0] // rows))  # passes are of equal size
         exact = rows * (usage.per_row + self._tokens * usage.per_score)
         exact += min(rows, QUERY_BLOCK) * usage.per_block_row + usage.workspace
+        if self.image_tokens:  # the tower runs between passes
+            exact = max(exact, self.image_tokens * self.demands.tower.per_token + self.demands.tower.workspace)
         if self.machine.backend == "cpu":
             return exact
         # MLX's lazy graphs keep temporaries longer than the C kernels do, and experts are unpacked to float32.
         return 2 * exact + 4 * form.width * form.inner * (3 if self.machine.backend == "metal" else 6) + 64 * MiB
+
+    @property
+    def vision_bytes(self) -> int:
+        """The tower's weights, and the rows of the images in a pass, the first and last of which reach beyond it."""
+        tower = self.demands.tower
+        rows = min(self._tokens, self.pass_rows + 2 * self.image_tokens)
+        return sum(w.nbytes(self.trunk_bits) for w in tower.weights) + rows * tower.row if self.image_tokens else 0
+
+    def latent_bytes(self, tokens: int) -> int:
+        return round_up(tokens, CACHE_STEP) * self.demands.usage.per_token
+
+    def snapshot_room(self, tokens: int) -> int:
+        """While a run has so many tokens. Snapshots may borrow what its latent cache does not need yet."""
+        return (
+            self.snapshots * self.demands.snapshot_bytes + self.latent_bytes(self.context) - self.latent_bytes(tokens)
+        )
 
     @property
     def buffer_cache_bytes(self) -> int:
@@ -77,9 +97,10 @@ class Sizes:
         return {
             "trunk": self.trunk_bytes,
             "KDA state": needs.usage.state,
-            "latent cache": round_up(self._tokens, CACHE_STEP) * needs.usage.per_token,
+            "latent cache": self.latent_bytes(self._tokens),
+            "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens)),
             "activations": self.activation_bytes,
-            "vision": Symmetric(8).nbytes(1, needs.vision_weights) + _IMAGE if self.options.vision else 0,
+            "vision": self.vision_bytes,
             "expert cache": self.slots_in_use * needs.slot_bytes,
             "runtime": self.machine.held + _LATER_GROWTH + self.buffer_cache_bytes,
         }
@@ -92,7 +113,7 @@ class Sizes:
     def floor_bytes(self) -> int:
         """The least budget that runs this trunk at this context."""
         return replace(
-            self, pass_rows=min(LEAST_ROWS, self.context), slots=self.demands.least_slots, run=None
+            self, pass_rows=min(LEAST_ROWS, self.context), slots=self.demands.least_slots, snapshots=0, run=None
         ).peak_bytes
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 from mlx_lm.utils import MODEL_REMAPPING
 
@@ -38,6 +38,18 @@ class TiedEmbedding(Head):
         return self.matrix.take(ids.flatten()).decode().reshape(*ids.shape, -1).astype(self.dtype)
 
 
+class GrowingCache(KVCache):
+    """mlx-lm's plain cache, with what snapshots need. Its other kinds overwrite their past, and get none."""
+
+    def prefix(self, length: int) -> "GrowingCache":
+        other = GrowingCache()
+        other.restore([array[..., :length, :] for array in (self.keys, self.values)], length)
+        return other
+
+    def restore(self, state: list[mx.array], offset: int) -> None:
+        self.keys, self.values, self.offset = *state, offset
+
+
 class Hosted(nn.Module):
     """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
 
@@ -54,7 +66,7 @@ class Hosted(nn.Module):
         return logits[-1:] if last_only else logits
 
     def make_cache(self) -> list[Any]:
-        return make_prompt_cache(self.inner)
+        return [GrowingCache() if type(layer) is KVCache else layer for layer in make_prompt_cache(self.inner)]
 
     def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
         """`stored` names the weights that the checkpoint holds just as the model wants them."""

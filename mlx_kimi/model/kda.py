@@ -11,6 +11,10 @@
 Everything between the projections is one kernel, which `kernels/kda.py` defines.
 """
 
+import copy
+from itertools import pairwise
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -26,6 +30,16 @@ class KDACache:
         heads, dim = config.kda_heads, config.kda_head_dim
         self.state = mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim))
         self.offset = 0
+        self.marked: dict[int, Any] = {}  # positions within the next pass, at which it leaves its state here
+
+    def prefix(self, length: int) -> "KDACache":
+        """A cache of the first tokens: all of them, or those up to a mark."""
+        other = copy.copy(self)
+        other.restore(self.state if length == self.offset else self.marked[length], length)
+        return other
+
+    def restore(self, state: Any, offset: int) -> None:
+        self.state, self.offset, self.marked = tuple(state), offset, {}
 
     @property
     def nbytes(self) -> int:
@@ -62,6 +76,14 @@ class KDA(nn.Module):
         )
         convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
         weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
-        out, tail, state = self.kernels.kda(inputs, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps)
-        cache.state, cache.offset = (tail, state), cache.offset + len(x)
-        return self.o_proj(out)
+        outs = []
+        for start, end in pairwise([0, *(mark - cache.offset for mark in cache.marked), len(x)]):
+            run = kda.Inputs(*(array[start:end] for array in inputs)) if end - start < len(x) else inputs
+            out, tail, state = self.kernels.kda(
+                run, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps
+            )
+            cache.state, cache.offset = (tail, state), cache.offset + end - start
+            outs.append(out)
+            if cache.offset in cache.marked:
+                cache.marked[cache.offset] = cache.state
+        return self.o_proj(mx.concatenate(outs) if len(outs) > 1 else outs[0])

@@ -3,6 +3,7 @@
 Activations are [tokens, width], with no batch axis.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import mlx.core as mx
@@ -19,6 +20,7 @@ from mlx_kimi.model.residuals import Residuals
 from mlx_kimi.quants import Affine, Dense
 
 Cache = KDACache | LatentCache
+Images = Sequence[tuple[int, mx.array]]  # rows that take the place of embeddings, from a position on
 
 
 def mixing_site(config: KimiConfig) -> tuple[Weight | None, Weight | None]:
@@ -59,8 +61,11 @@ class Stack(nn.Module):
         self.output_attn_res_norm, self.output_attn_res_proj = mixing_site(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
 
-    def __call__(self, ids: mx.array, cache: list[Cache]) -> mx.array:
-        stream = Residuals(self.embed_tokens(ids), self.config.rms_norm_eps, self.kernels)
+    def __call__(self, ids: mx.array, cache: list[Cache], images: Images = ()) -> mx.array:
+        x = self.embed_tokens(ids)
+        for start, rows in images:
+            x[start : start + len(rows)] = rows.astype(x.dtype)
+        stream = Residuals(x, self.config.rms_norm_eps, self.kernels)
         next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
         for index, layer in enumerate(self.layers):
             layer(stream, cache[index], next_moe.get(index))
@@ -76,9 +81,9 @@ class Kimi(nn.Module):
         self.model = Stack(config, kernels, dtype)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
 
-    def __call__(self, ids: mx.array, cache: list[Cache], last_only: bool) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Cache], last_only: bool, images: Images = ()) -> mx.array:
         """Logits [tokens, vocabulary], or those of the last token alone."""
-        hidden = self.model(ids, cache)
+        hidden = self.model(ids, cache, images)
         return self.lm_head(hidden[-1:] if last_only and len(ids) > 1 else hidden)
 
     def make_cache(self) -> list[Cache]:

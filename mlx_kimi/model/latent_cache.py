@@ -19,6 +19,16 @@ class LatentCache:
         self.state: list[list[mx.array]] = []  # for each page, the parts of its encoding
         self.offset = 0
 
+    def prefix(self, length: int) -> "LatentCache":
+        """A cache of the first tokens. Full pages are shared, and the last is copied when it next grows."""
+        other = LatentCache(self.encoding)
+        pages = zip(range(0, length, PAGE), self.state, strict=False)
+        other.restore([[part[: length - first] for part in page] for first, page in pages], length)
+        return other
+
+    def restore(self, state: list[list[mx.array]], offset: int) -> None:
+        self.state, self.offset = state, offset
+
     def blocks(self, tokens: int) -> list[slice]:
         """Cuts the next tokens into the runs that attend at a time. Each lies within one page."""
         crosses = self.offset % PAGE + tokens > PAGE

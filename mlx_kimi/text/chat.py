@@ -1,32 +1,29 @@
-"""The chat formats of Kimi K3 and Kimi-Linear.
+"""What the two Kimi chat formats share.
 
-A prompt is a list of pieces, each encoded on its own. Only a `Marker` becomes a special token, so
-nothing that a user writes can forge the structure.
+A prompt is a list of pieces, each encoded on its own. Only a `Marker` becomes a special token, so nothing that a user
+writes can forge the structure.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.tokenizer import Message, as_text, text_parts
+from mlx_kimi.text.tokenizer import Message, as_text, landmarks
 
 
 class Marker(str):
     """The name of a special token."""
 
 
-OPEN, CLOSE, SEP, END_OF_MESSAGE = map(Marker, ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"))
-MIDDLE, END_OF_TURN = map(Marker, ("<|im_middle|>", "<|im_end|>"))
-ROLES = ("system", "user", "assistant")
-EFFORTS = ("low", "high", "max", None)
+class Image(NamedTuple):
+    """The place of an image, and whatever its part gave for it."""
 
-# Part of the format, to the byte. It names `medium`, which the release refuses all the same.
-_EFFORT_NOTICE = (
-    "`thinking_effort` guides on how much to think in your thinking channel (not including the response "
-    "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
-    "Now the system is invoked with `thinking_effort={}`."
-)
+    source: object
+
+
+Piece = str | Image | None  # None marks the end of a prefix that is worth a snapshot
 
 
 @dataclass(frozen=True)
@@ -34,59 +31,52 @@ class Options:
     thinking: bool = True
     thinking_effort: str | None = "max"
     add_generation_prompt: bool = True
+    tools: Sequence[Any] | None = None
+    tool_choice: Any = None
+    response_format: Mapping[str, Any] | None = None
+    image_sizes: Sequence[tuple[int, int]] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
         if unknown := [name for name, value in given.items() if name not in known and value not in (None, [])]:
             raise InputError(f"The option {unknown[0]} is not supported. Chat options are {', '.join(known)}.")
-        return cls(**{name: value for name, value in given.items() if name in known})
+        options = cls(**{name: value for name, value in given.items() if name in known})
+        if not isinstance(options.response_format, Mapping | None):
+            raise InputError('response_format must be an object, such as {"type": "json_object"}.')
+        return options
 
 
-def _role(message: Message) -> str:
-    if message["role"] not in ROLES:
-        raise InputError(f"The role {message['role']!r} is not supported. Use {', '.join(ROLES)}.")
-    if message.get("tool_calls") or message.get("tools"):
-        raise InputError("Tools are not supported. Remove tools and tool_calls from the messages.")
-    return message["role"]
+class Call(NamedTuple):
+    id: object
+    name: str
+    arguments: str | Mapping[str, Any] | None
 
 
-def _open(tag: str, **attributes: str) -> list[str]:
-    pieces = [OPEN, tag]
-    for key, value in attributes.items():
-        pieces += [f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"']
-    return [*pieces, SEP]
+def calls_of(message: Message) -> list[Call]:
+    try:
+        functions = [(call.get("id"), call.get("function", call)) for call in message.get("tool_calls") or ()]
+        calls = [Call(own, as_text(function["name"]), function.get("arguments")) for own, function in functions]
+        if all(isinstance(call.arguments, str | Mapping | None) for call in calls):
+            return calls
+    except (AttributeError, KeyError, TypeError):
+        pass
+    raise InputError('tool_calls must be a list of {"id": …, "function": {"name": …, "arguments": …}}.')
 
 
-def _element(tag: str, body: list[str], **attributes: str) -> list[str]:
-    return [*_open(tag, **attributes), *body, CLOSE, tag, SEP]
+def as_json(value: object, compact: bool = False) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, sort_keys=compact, separators=(",", ":") if compact else None)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"Tools, their arguments and schemas must be plain JSON data: {error}.") from error
 
 
-def _message(body: list[str], **attributes: str) -> list[str]:
-    return [*_element("message", body, **attributes), END_OF_MESSAGE]
+def declared(tools: object) -> str:
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise InputError('tools must be a list of {"type": "function", "function": {"name": …, "parameters": …}}.')
+    return as_json(tools, compact=True)
 
 
-def k3(messages: Sequence[Message], options: Options) -> list[str]:
-    pieces: list[str] = []
-    if options.thinking and options.thinking_effort not in EFFORTS:
-        raise InputError(f"thinking_effort {options.thinking_effort!r} is unknown. Choose low, high, max or None.")
-    if options.thinking and options.thinking_effort:
-        pieces += _message([_EFFORT_NOTICE.format(options.thinking_effort)], role="system", type="thinking-effort")
-    for message in messages:
-        role, body = _role(message), text_parts(message.get("content"))
-        if role == "assistant":
-            reasoning = text_parts(message.get("reasoning_content") or message.get("reasoning"))
-            body = (_element("think", reasoning) if options.thinking else []) + _element("response", body)
-        pieces += _message(body, role=role, **({"name": as_text(message["name"])} if message.get("name") else {}))
-    if options.add_generation_prompt:
-        pieces += _open("message", role="assistant") + _open("think" if options.thinking else "response")
-    return pieces
-
-
-def kimi_linear(messages: Sequence[Message], options: Options) -> list[str]:
-    """This model does not think, so the thinking options change nothing."""
-    pieces: list[str] = []
-    for message in messages:
-        role, body = _role(message), "".join(text_parts(message.get("content")))
-        pieces += [Marker(f"<|im_{role}|>"), as_text(message.get("name") or role), MIDDLE, body, END_OF_TURN]
-    return pieces + ([Marker("<|im_assistant|>"), "assistant", MIDDLE] if options.add_generation_prompt else [])
+def with_landmarks(messages: Sequence[Message], rendered: Sequence[list[Piece]]) -> list[Piece]:
+    marks = landmarks(messages)
+    return [piece for i, own in enumerate([*rendered, []]) for piece in [None] * (i in marks) + own]

@@ -69,12 +69,12 @@ class HostedTokenizer(Tokenizer):
             if isinstance(value, str):
                 return self._marker.sub(lambda match: match[0][0] + guard + match[0][1:], as_text(value))
             if isinstance(value, Mapping):
-                return {key: guarded(item) for key, item in value.items()}
+                return {guarded(key): guarded(item) for key, item in value.items()}
             return [guarded(item) for item in value] if isinstance(value, list | tuple) else value
 
         plain = [{**m, "content": "".join(text_parts(m.get("content")))} for m in checked_messages(messages)]
         try:
-            prompt = self._inner.apply_chat_template(guarded(plain), **options)
+            prompt = self._inner.apply_chat_template(guarded(plain), **guarded(options))
         except Exception as error:  # the template raises what it likes
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
         if guard not in prompt:

@@ -3,6 +3,8 @@
 import base64
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ import tiktoken
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.text import chat
-from mlx_kimi.text.reply import ReplyReader
+from mlx_kimi.images import Picture, Preprocessor
+from mlx_kimi.text import chat, k3_format, linear_format
+from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.text.reply import K3Reader, LinearReader, TextReader
 from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
@@ -81,7 +85,7 @@ class KimiTokenizer(Tokenizer):
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
         self._marker = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
-        ends = ("[EOS]", chat.END_OF_MESSAGE, chat.END_OF_TURN)
+        ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
 
     def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
@@ -105,27 +109,84 @@ class KimiTokenizer(Tokenizer):
         return self._special_bytes.get(token) or f"<|reserved_token_{token}|>".encode()
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        """Options: thinking, thinking_effort and add_generation_prompt."""
-        # The two models give the same ids different meanings, so the names tell which format this is.
-        if chat.OPEN not in self.special_tokens and chat.END_OF_TURN not in self.special_tokens:
+        """With one pad for each image. The options are the fields of `chat.Options`."""
+        pieces, sizes = self._render(messages, options), options.get("image_sizes")
+        if sizes is None:
+            sizes = [self._preprocessor(piece.source).size for piece in pieces if isinstance(piece, chat.Image)]
+        return self._encode(pieces, sizes)[0]
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        images: Sequence[object] | None,
+        max_image_tokens: int | None,
+    ) -> Prompt:
+        pictures = [self._preprocessor(image, max_image_tokens) for image in images or ()]
+        pieces = self._render(messages, {**options, "image_sizes": [picture.size for picture in pictures]})
+        pictures = pictures or [
+            self._preprocessor(p.source, max_image_tokens) for p in pieces if isinstance(p, chat.Image)
+        ]
+        return self._around(*self._encode(pieces, [picture.size for picture in pictures]), pictures)
+
+    def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
+        return self._around(ids, [], [self._preprocessor(image, max_image_tokens) for image in images])
+
+    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+        if options is None:
+            return TextReader(self.token_bytes)
+        markers = {i: name for name, i in self.special_tokens.items()}
+        if not self._is_k3:
+            return LinearReader(self.token_bytes, markers)
+        to_answer, _ = self._encode(k3_format.closing("think") + k3_format.opening("response"), [])
+        return K3Reader(self.token_bytes, markers, self._options(options).thinking, to_answer)
+
+    @property
+    def _is_k3(self) -> bool:
+        """The two models give the same ids different meanings, so the names tell which format this is."""
+        return k3_format.OPEN in self.special_tokens
+
+    @cached_property
+    def _preprocessor(self) -> Preprocessor:
+        return Preprocessor.read(self._names_file.parent)
+
+    def _options(self, options: Mapping[str, Any]) -> chat.Options:
+        """A thinking option of None is one that was not given."""
+        given = {name: value for name, value in options.items() if (name, value) != ("thinking", None)}
+        return chat.Options.parse({**self.chat_defaults, **given})
+
+    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[chat.Piece]:
+        if not self._is_k3 and linear_format.END_OF_TURN not in self.special_tokens:
             raise CheckpointError(
                 f"{self._names_file} is missing or names no chat markers. Copy it from the model's release, "
                 "or continue raw text with --ignore-chat-template."
             )
-        render = chat.k3 if chat.OPEN in self.special_tokens else chat.kimi_linear
-        pieces = render(checked_messages(messages), chat.Options.parse({**self.chat_defaults, **options}))
-        with files.parsing(self._names_file):
-            markers = {piece: [self.special_tokens[piece]] for piece in pieces if isinstance(piece, chat.Marker)}
-        return [
-            i for piece in pieces for i in (markers[piece] if isinstance(piece, chat.Marker) else self.encode(piece))
-        ]
+        return (k3_format if self._is_k3 else linear_format).render(checked_messages(messages), self._options(options))
 
-    def reader(self, options: Mapping[str, Any] | None) -> Reader:
-        if options is None:
-            return ReplyReader(self.token_bytes, {}, thinking=False)
-        markers = {i: name for name, i in self.special_tokens.items()}
-        return ReplyReader(
-            self.token_bytes,
-            markers,
-            chat.OPEN in self.special_tokens and chat.Options.parse({**self.chat_defaults, **options}).thinking,
-        )
+    def _encode(self, pieces: Sequence[chat.Piece], sizes: Any) -> tuple[list[int], list[int]]:
+        """Ids and marks."""
+        try:
+            images = [k3_format.image(*map(index, size)) for size in sizes]
+        except TypeError as error:
+            raise InputError("image_sizes must be a list of (width, height).") from error
+        _require_one_each(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
+        ids, marks = list[int](), []
+        for piece in pieces:
+            if piece is None:
+                marks.append(len(ids))
+                continue
+            for text in images.pop(0) if isinstance(piece, chat.Image) else [piece]:
+                if isinstance(text, chat.Marker) and text not in self.special_tokens:
+                    raise CheckpointError(f"{self._names_file} does not name {text}, so this model cannot take that.")
+                ids += [self.special_tokens[text]] if isinstance(text, chat.Marker) else self.encode(text)
+        return ids, marks
+
+    def _around(self, ids: list[int], marks: list[int], pictures: list[Picture]) -> Prompt:
+        pads = [at for at, i in enumerate(ids) if i == self.special_tokens.get(k3_format.MEDIA_PAD)]
+        _require_one_each(len(pads), len(pictures))
+        return Prompt.around(ids, marks, dict(zip(pads, pictures, strict=True)))
+
+
+def _require_one_each(places: int, images: int) -> None:
+    if places != images:
+        raise InputError(f"The prompt has places for {places} images, and {images} were given. Give one for each.")

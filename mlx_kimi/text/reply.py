@@ -1,47 +1,142 @@
-"""Reading a Kimi model's reply as its tokens come."""
+"""Reading a Kimi model's reply as its tokens come. It goes by ids: a marker spelled in ordinary tokens is text."""
 
 import codecs
+import json
+import re
+import secrets
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from mlx_kimi.text.chat import CLOSE, OPEN, SEP
+from mlx_kimi.text.k3_format import CLOSE, OPEN, SEP
+from mlx_kimi.text.linear_format import ARGUMENTS, CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END
+from mlx_kimi.text.tokenizer import Delta, Reader
 
-_LONGEST_TAG = 256  # bytes; past this, the model has left a tag unfinished and is writing text
+_LONGEST_TAG = 1024  # bytes; past this, the model has left a tag unfinished and is writing text
 
 
-class ReplyReader:
-    """Splits reasoning from the answer, and keeps `markers` and the tags between them out of both.
+def _call(call_id: str, name: str, arguments: str) -> tuple[dict[str, Any]]:
+    return ({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}},)
 
-    It goes by ids: a marker spelled in ordinary tokens is text.
-    """
 
-    def __init__(self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str], thinking: bool) -> None:
-        self._token_bytes, self._markers, self._thinking = token_bytes, markers, thinking
+class TextReader(Reader):
+    """For raw text, in which a marker is shown by its name."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
+        self._token_bytes = token_bytes
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token can end within a character
-        self._opened_by: str | None = None
-        self._tag = b""
 
-    def add(self, token: int) -> tuple[str, str]:
+    def add(self, token: int) -> Delta:
+        return self._place(self._decoder.decode(self._token_bytes(token)))
+
+    def finish(self) -> Delta:
+        return self._place(self._decoder.decode(b"", final=True))
+
+    def _place(self, text: str) -> Delta:
+        return Delta(text=text)
+
+
+class LinearReader(TextReader):
+    def __init__(self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str]) -> None:
+        super().__init__(token_bytes)
+        self._markers, self._among_calls = markers, False
+        self._call: list[str] = []  # its id, and then its arguments
+
+    def add(self, token: int) -> Delta:
+        if (marker := self._markers.get(token)) is None:
+            return super().add(token)
+        held, call = self.finish(), self._call
+        if marker in (CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END):
+            self._among_calls, self._call = marker != CALLS_END, [""] * (marker == CALL_BEGIN)
+        elif marker == ARGUMENTS and len(call) == 1:
+            call.append("")
+        if marker != CALL_END or len(call) != 2:
+            return held
+        name = re.sub(r"^functions\.|:\d+$", "", call[0].strip())
+        return Delta(tool_calls=_call(call[0].strip(), name, call[1]))
+
+    def _place(self, text: str) -> Delta:
+        if self._call:
+            self._call[-1] += text
+        return Delta() if self._among_calls else Delta(text=text)
+
+
+class K3Reader(TextReader):
+    """Opening an element ends whatever was open and cannot hold it, so a reply may skip or fail to close one."""
+
+    def __init__(
+        self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str], thinking: bool, to_answer: list[int]
+    ) -> None:
+        super().__init__(token_bytes)
+        self._markers, self._to_answer = markers, to_answer
+        self._inside = "think" if thinking else "response"
+        self._opened_by, self._tag = "", b""
+        self._tool: str | None = None
+        self._arguments: list[tuple[dict[str, str], list[str]]] = []  # the attributes and the text of each
+
+    @property
+    def thinking(self) -> bool:
+        return self._inside == "think"
+
+    def end_of_thinking(self) -> list[int]:
+        ending = self._opened_by == CLOSE and b"think".startswith(self._tag)
+        return self._to_answer if self.thinking and not ending else []
+
+    def add(self, token: int) -> Delta:
         marker = self._markers.get(token)
         if marker in (OPEN, CLOSE):
             self._opened_by, self._tag = marker, b""
             return self.finish()
         if marker == SEP and self._opened_by:
-            name = self._tag.split(b" ")[0]
-            if name == b"think" or (name, self._opened_by) == (b"response", OPEN):
-                self._thinking = (name, self._opened_by) == (b"think", OPEN)
-            self._opened_by = None
+            opens, self._opened_by = self._opened_by == OPEN, ""
+            return self._meet(self._tag.decode("utf-8", "replace"), opens)
         if marker:
-            return "", ""
-        data = self._token_bytes(token)
-        if self._opened_by:
-            self._tag += data
-            if len(self._tag) <= _LONGEST_TAG:
-                return "", ""
-            data, self._opened_by = self._tag, None
-        return self._sorted(self._decoder.decode(data))
+            return Delta()
+        if not self._opened_by:
+            return super().add(token)
+        self._tag += self._token_bytes(token)
+        if len(self._tag) <= _LONGEST_TAG:
+            return Delta()
+        self._opened_by = ""
+        return self._place(self._decoder.decode(self._tag))
 
-    def finish(self) -> tuple[str, str]:
-        return self._sorted(self._decoder.decode(b"", final=True))
+    def _meet(self, tag: str, opens: bool) -> Delta:
+        name, pairs = tag.strip().partition(" ")[0], re.findall(r'(\w+)="([^"]*)"', tag)
+        attributes = {key: value.replace("&quot;", '"').replace("&amp;", "&") for key, value in pairs}
+        if name in ("argument", "json") and self._tool is not None:
+            self._inside = "argument" if opens else "call"
+            if opens:
+                self._arguments.append((attributes if name == "argument" else {}, []))
+        elif name in ("think", "response", "tools", "call", "message"):
+            whole = self._tool and (self._inside == "call" or (name, opens) == ("call", False))
+            calls = _call(f"call_{secrets.token_hex(12)}", self._tool or "", self._joined()) if whole else ()
+            self._inside = name if opens else "tools" if name == "call" else "response"
+            self._tool, self._arguments = attributes.get("tool", "") if self._inside == "call" else None, []
+            return Delta(tool_calls=calls)
+        return Delta()
 
-    def _sorted(self, text: str) -> tuple[str, str]:
-        return (text, "") if self._thinking else ("", text)
+    def _joined(self) -> str:
+        """As a JSON object, with each value as the model wrote it, so that the next prompt repeats its very tokens."""
+        members = []
+        for attributes, pieces in self._arguments:
+            value = "".join(pieces)
+            if "key" not in attributes:
+                return value
+            if attributes.get("type", "string") == "string" or not _is_json(value):
+                value = json.dumps(value, ensure_ascii=False)
+            members.append(f"{json.dumps(attributes['key'], ensure_ascii=False)}: {value}")
+        return f"{{{', '.join(members)}}}"
+
+    def _place(self, text: str) -> Delta:
+        if self._inside == "argument":
+            self._arguments[-1][1].append(text)
+        if self._inside in ("argument", "call", "tools"):
+            return Delta()
+        return Delta(reasoning=text) if self.thinking else Delta(text=text)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

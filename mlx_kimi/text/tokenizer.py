@@ -2,23 +2,47 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from contextlib import suppress
+from itertools import takewhile
+from operator import eq
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.text.prompt import Prompt
 
 Message = Mapping[str, Any]
 
 
-class Reader(Protocol):
-    """Turns a reply's tokens into text as they come, in whole characters."""
+class Delta(NamedTuple):
+    """What a reply gained."""
 
-    def add(self, token: int) -> tuple[str, str]:
-        """The new reasoning, and the new answer."""
+    reasoning: str = ""
+    text: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()
 
-    def finish(self) -> tuple[str, str]:
+    def then(self, later: "Delta") -> "Delta":
+        return Delta(self.reasoning + later.reasoning, self.text + later.text, self.tool_calls + later.tool_calls)
+
+
+class Reader(ABC):
+    """Turns a reply's tokens into its parts as they come, in whole characters."""
+
+    @abstractmethod
+    def add(self, token: int) -> Delta: ...
+
+    @abstractmethod
+    def finish(self) -> Delta:
         """What was still held back."""
+
+    @property
+    def thinking(self) -> bool:
+        return False
+
+    def end_of_thinking(self) -> list[int]:
+        """The tokens that would close the reasoning and begin the answer, if the model is reasoning."""
+        return []
 
 
 class Tokenizer(ABC):
@@ -34,6 +58,24 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]: ...
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        images: Sequence[object] | None,
+        max_image_tokens: int | None,
+    ) -> Prompt:
+        """Its marks are found by rendering the start of the conversation alone."""
+        ids, marks = self.apply_chat_template(messages, **options), []
+        for count in landmarks(messages):
+            with suppress(InputError):  # a template may refuse a conversation that has no user
+                start = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
+                marks.append(len(list(takewhile(bool, map(eq, start, ids)))))
+        return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, marks)
+
+    def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
+        raise InputError("This model takes no images. Only Kimi K3 does.")
 
     @abstractmethod
     def reader(self, options: Mapping[str, Any] | None) -> Reader:
@@ -64,6 +106,13 @@ def checked_messages(messages: object) -> Sequence[Message]:
     return messages
 
 
+def landmarks(messages: Sequence[Message]) -> set[int]:
+    """Counts of messages that later prompts often share: the system's at the start, and all before the user's last."""
+    roles = [message["role"] for message in messages]
+    leading = len(list(takewhile(lambda role: role == "system", roles)))
+    return {leading, max((i for i, role in enumerate(roles) if role == "user"), default=leading)}
+
+
 def text_parts(content: object) -> list[str]:
     """A message's content: null, a string, or a list of parts."""
     if content is None:
@@ -73,6 +122,8 @@ def text_parts(content: object) -> list[str]:
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") != "text":
             kind = part.get("type") if isinstance(part, Mapping) else part
+            if kind in ("image", "image_url"):
+                raise InputError("This model takes no images. Only Kimi K3 does.")
             raise InputError(f'A content part of type {kind!r} is not supported. Use {{"type": "text", "text": …}}.')
     return [as_text(part.get("text")) for part in content]
 
@@ -96,7 +147,7 @@ class IdsOnly(Tokenizer):
         return DecodingReader(self)
 
 
-class DecodingReader:
+class DecodingReader(Reader):
     """Works with any tokenizer, by decoding the newest tokens together with those just before them."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
@@ -104,14 +155,14 @@ class DecodingReader:
         self._shown: list[int] = []
         self._held: list[int] = []
 
-    def add(self, token: int) -> tuple[str, str]:
+    def add(self, token: int) -> Delta:
         if token in self._hidden:
-            return "", ""
+            return Delta()
         self._held.append(token)
         unfinished = self._tokenizer.decode(self._shown + self._held).endswith("\ufffd")
-        return ("", "") if unfinished else self.finish()
+        return Delta() if unfinished else self.finish()
 
-    def finish(self) -> tuple[str, str]:
+    def finish(self) -> Delta:
         before, after = self._tokenizer.decode(self._shown), self._tokenizer.decode(self._shown + self._held)
         self._shown, self._held = self._held, []
-        return "", after[len(before) :]
+        return Delta(text=after[len(before) :])

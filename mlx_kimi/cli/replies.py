@@ -1,0 +1,55 @@
+"""What `generate` and `chat` share: the options of a reply, and how its parts are written."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mlx_kimi.cli.common import together
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COUNT = click.IntRange(min=0)
+_NAMES = "max_tokens max_thinking_tokens max_image_tokens thinking thinking_effort temp top_p top_k min_p seed stop"
+
+reply_options = together(
+    click.option("--system-prompt", help="A system message to go first."),
+    click.option("--thinking/--no-thinking", default=None, help="Whether the model reasons first. K3 does by default."),
+    click.option("--thinking-effort", type=click.Choice(["low", "high", "max"]), help="[default: max]"),
+    click.option("--max-thinking-tokens", type=_COUNT, help="After so many, close the reasoning and answer."),
+    click.option("--max-tokens", "-m", type=click.IntRange(min=-1), help="[default: to the end of the reply]"),
+    click.option("--max-image-tokens", type=click.IntRange(min=1), help="Scale a larger image down to this."),
+    click.option("--temp", type=float, help="Temperature.  [default: 0, greedy]"),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this."),
+    click.option("--top-k", type=int, help="Sample from this many tokens."),
+    click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest."),
+    click.option("--seed", type=int, help="Makes a sampled reply repeatable."),
+    click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated."),
+    click.option(
+        "--prompt-cache-file", type=Path, metavar="FILE", help="Restore the model's state from it, and save it there."
+    ),
+)
+
+
+def take_settings(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `reply_options` that were given, for `stream_generate`. A mistake should not wait for the load."""
+    from mlx_kimi.decoding.sampling import Sampler
+    from mlx_kimi.decoding.state_file import check_place
+    from mlx_kimi.decoding.stops import Stops
+
+    options["stop"] = list(options["stop"]) or None
+    given = {name: value for name in _NAMES.split() if (value := options.pop(name)) is not None}
+    Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
+    Stops(given.get("stop"))
+    if options["prompt_cache_file"]:
+        check_place(options["prompt_cache_file"].expanduser())
+    return given
+
+
+def harmless(text: str) -> str:
+    """For a terminal, which would obey control characters."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+
+
+def call_text(call: dict[str, Any]) -> str:
+    return harmless(f"Tool call: {call['function']['name']}({call['function']['arguments']})")

@@ -1,0 +1,104 @@
+"""`generate --output FILE`: the answer as it comes, and in FILE.resume all that is needed to go on after a kill."""
+
+import fcntl
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlx_kimi import durable
+from mlx_kimi.errors import InputError
+
+if TYPE_CHECKING:
+    from mlx_kimi.decoding.loop import Step
+
+FORMAT_VERSION = 1
+_MAY_CHANGE = ("max_tokens", "max_thinking_tokens")
+
+
+class ReplyFile:
+    """The record is a line of JSON, and then a line for each token. A token goes there before its text is written."""
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self._path = path.expanduser()
+        self._record = self._path.with_name(f"{self._path.name}.resume")
+        self._head: dict[str, Any] = {}
+        self.tokens: list[int] = []
+        if self._path.is_dir() or not os.access(self._path.parent, os.W_OK):
+            raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
+        if resume and self._record.exists():
+            self._read()
+        elif self._path.exists() and (self._path.stat().st_size or self._record.exists()):
+            way_out = "Add --resume to continue it, or choose" if self._record.exists() else "Choose"
+            raise InputError(f"{path} exists, and would be lost. {way_out} another --output.")
+
+    @property
+    def has_request(self) -> bool:
+        return bool(self._head)
+
+    def request(self, given: dict[str, Any]) -> dict[str, Any]:
+        """What was asked before, which `given` need not repeat but may not contradict."""
+        if not self._head:  # a seed, so that a resumed reply is the one that it would have been
+            self._head["request"] = {"seed": secrets.randbits(62)} | given
+        before = self._head["request"]
+        if changed := [name for name, value in given.items() if name not in _MAY_CHANGE and before.get(name) != value]:
+            raise InputError(f"{self._path} was begun with another --{changed[0].replace('_', '-')}. Leave it out.")
+        return {name: value for name, value in before.items() if name != "max_tokens"} | given
+
+    def match(self, **facts: object) -> None:
+        for name, value in facts.items():
+            if self._head.setdefault(name, value) != value:
+                raise InputError(f"{self._path} was begun with another {name}. Give that one, or another --output.")
+
+    def recording(self, steps: Iterable["Step"]) -> Iterator["Step"]:
+        with (
+            durable.writing(self._path),
+            self._record.open("ab", buffering=0) as record,
+            self._path.open("a+b") as file,
+        ):
+            try:
+                fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise InputError(f"Another process is writing {self._path}. Let it end first.") from error
+            record.truncate(self._size if self.tokens else 0)  # a line that a kill cut short
+            if not self.tokens:
+                record.write(json.dumps({"format_version": FORMAT_VERSION, **self._head}).encode() + b"\n")
+            file.seek(0)
+            there, text, caught_up = file.read(), b"", False
+            for step in steps:
+                new, text = step.text.encode(), b"" if caught_up else text + step.text.encode()
+                if step.generation_tokens > len(self.tokens):
+                    if not caught_up:
+                        self._catch_up(file, there, text[: len(text) - len(new)])
+                    record.write(b"%d\n" % step.token)
+                    file.write(new)
+                    caught_up = True
+                elif step.generation_tokens == len(self.tokens) and step.finish_reason:
+                    self._catch_up(file, there, text)
+                file.flush()
+                yield step
+
+    def _catch_up(self, file: Any, there: bytes, text: bytes) -> None:
+        """The file may lag behind its tokens, or end with what a cut let out early. Anything else is someone's edit."""
+        if not (text.startswith(there) or (there.startswith(text) and self._is_held_back(there[len(text) :]))):
+            raise InputError(f"{self._path} has been edited, and resuming would lose that. Move it away, then resume.")
+        kept = min(len(there), len(text))
+        file.truncate(kept)
+        file.write(text[kept:])
+
+    def _is_held_back(self, tail: bytes) -> bool:
+        text = tail.decode(errors="replace").rstrip("\ufffd")
+        return any(stop.startswith(text) for stop in [*self._head["request"].get("stop", ()), ""])
+
+    def _read(self) -> None:
+        try:
+            data = self._record.read_bytes()
+            self._size = data.rfind(b"\n") + 1
+            if lines := data[: self._size].splitlines():
+                self._head, self.tokens = json.loads(lines[0]), list(map(int, lines[1:]))
+                if self._head.pop("format_version") != FORMAT_VERSION or not isinstance(self._head["request"], dict):
+                    raise ValueError("another version wrote it")
+        except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+            raise InputError(f"Cannot resume from {self._record} ({error}). Choose another --output.") from error

@@ -1,0 +1,106 @@
+"""A run's snapshots in a file, so that another process can continue from them. It is a safetensors file."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
+
+from mlx_kimi import durable, memory
+from mlx_kimi.errors import InputError
+from mlx_kimi.model.kda import KDACache
+from mlx_kimi.runner import Model
+from mlx_kimi.snapshots import Snapshot
+
+FORMAT_VERSION = 1
+_KEY = "mlx_kimi"
+
+
+def _checksum(array: mx.array) -> int:
+    return zlib.crc32(memory.raw(array).data)
+
+
+def save(model: Model, path: Path) -> None:
+    """The newest run's. The attention caches are stored once, and KDA's states for each snapshot."""
+    with model.lock:
+        if not (run := model.snapshots.newest_run()):
+            return
+        longest, tree = run[-1], dict[str, Any]()
+        tree["keys"] = mx.array(np.array(longest.keys[: longest.length], np.int64))
+        for i, layer in enumerate(longest.layers):
+            if isinstance(layer, KDACache):
+                tree |= {f"at{s.length}/{i}": s.layers[i].state for s in run}
+            else:
+                tree[f"shared/{i}"] = layer.prefix(longest.length).state
+        tree |= {f"at{s.length}/logits": s.logits for s in run}
+        arrays = {name: value for name, value in tree_flatten(tree) if isinstance(value, mx.array)}
+        about = {"format_version": FORMAT_VERSION, **model.identity(), "lengths": [s.length for s in run]}
+        about["crc32"] = {name: _checksum(array) for name, array in arrays.items()}
+        with durable.replacing(path) as file:
+            mx.save_safetensors(file, arrays, {_KEY: json.dumps(about)})
+
+
+def check_place(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
+
+
+def restore(model: Model, path: Path, keys: list[int] | None = None) -> None:
+    """Takes the snapshots that serve `keys`, or all, as far as the plan has room. An absent file has none."""
+    check_place(path)
+    if not all(hasattr(layer, "prefix") for layer in model.make_cache()):
+        raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        loaded: Any = mx.load(path, "safetensors", return_metadata=True)
+        arrays, about = loaded[0], json.loads(loaded[1][_KEY])
+        _refuse_another(about, model, path)
+        with model.lock:
+            _adopt(model, arrays, about, keys)
+    except InputError:
+        raise
+    except (RuntimeError, ValueError, LookupError, TypeError, OSError) as error:
+        raise InputError(
+            f"{path} is not a prompt cache of mlx_kimi, or is damaged ({error}). Delete it, or give another file."
+        ) from error
+
+
+def _refuse_another(about: dict[str, Any], model: Model, path: Path) -> None:
+    if about["format_version"] != FORMAT_VERSION:
+        raise InputError(f"{path} has format_version {about['format_version']!r}. Upgrade mlx_kimi, or delete it.")
+    for name, value in model.identity().items():
+        if about[name] != value:
+            what = "another model" if name == "model" else f"other settings: its {name} is {about[name]}, not {value}"
+            raise InputError(f"{path} holds the state of {what}. Load the model as it was then, or give another file.")
+
+
+def _adopt(model: Model, arrays: dict[str, mx.array], about: dict[str, Any], keys: list[int] | None) -> None:
+    def read(name: str) -> Any:
+        """Arrays are lazy, so only those that are asked for are read."""
+        own = [(key, arrays[key]) for key in about["crc32"] if key == name or key.startswith(f"{name}.")]
+        if bad := [key for key, array in own if _checksum(array) != about["crc32"][key]]:
+            raise ValueError(f"{bad[0]} fails its checksum")
+        return dict(tree_unflatten(own)).get(name) if own else None
+
+    def layer(blank: Any, name: str, length: int) -> Any:
+        blank.restore(read(name), length)
+        return blank
+
+    stored = read("keys").tolist()
+    wanted = [Snapshot(stored, length, [], arrays.get(f"at{length}/logits")) for length in about["lengths"]]
+    lengths = [s.length for s in wanted if s.length <= model.plan.context and (keys is None or s.serves(keys))]
+    known = [s.length for s in model.snapshots.held if s.serves(stored if keys is None else keys)]
+    if not lengths or lengths[-1] <= max(known, default=0):
+        return
+    if len(stored) > model.plan.context:
+        raise InputError(f"The prompt cache holds {len(stored):,} tokens. Load the model with that context or more.")
+    lengths = [*model.snapshots.make_room(model.plan, stored, 0, len(stored), lengths[:-1]), lengths[-1]]
+    blanks = enumerate(model.make_cache())
+    shared = {i: layer(own, f"shared/{i}", len(stored)) for i, own in blanks if not isinstance(own, KDACache)}
+    for n in lengths:
+        layers = [shared[i] if i in shared else layer(own, f"at{n}/{i}", n) for i, own in enumerate(model.make_cache())]
+        model.snapshots.add(Snapshot(stored, n, layers, read(f"at{n}/logits")))

@@ -1,0 +1,1 @@
+"""For notebooks: a chat that streams into its cell, and plots."""

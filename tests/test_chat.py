@@ -1,0 +1,176 @@
+"""Conversations: in Python, through a real pseudo-terminal, and replies that outlive their process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pexpect
+import pytest
+from support import invoke, passes, refusal, reported, scripted
+
+import mlx_kimi
+from mlx_kimi.awake import awake
+
+LONG = ["generate", "--ignore-chat-template", "--temp", "1", "--context", "4096"]
+
+
+def test_resume_retry_save_and_load(tiny, load, tmp_path, capsys):
+    (model, tokenizer), sampling = load(tiny("k3")), {"thinking": False, "temp": 1.0, "seed": 2}
+    wanted = mlx_kimi.generate(*load(tiny("k3")), [{"role": "user", "content": "hi"}], 30, **sampling)
+    chat = mlx_kimi.Chat(model, tokenizer, max_tokens=10, **sampling)
+    assert chat("hi").cut_by == "max_tokens" and "max_tokens" in capsys.readouterr().err
+    with passes(model) as rows:
+        chat.resume()
+    chat.save(tmp_path / "a chat")
+    model, _ = load(tiny("k3"))
+    chat = mlx_kimi.Chat(model, tokenizer, max_tokens=10, **sampling)
+    chat.load(tmp_path / "a chat")
+    with passes(model) as more:
+        assert chat.resume() == wanted == chat.messages[-1]["content"]
+        assert chat.retry(seed=3, max_tokens=30) != wanted
+    assert rows + more == [1] * (10 + 10 + 29) and len(chat.messages) == 2
+    with pytest.raises(mlx_kimi.InputError, match="temp"):
+        chat("refused", temp=-1)
+    assert len(chat.messages) == 2
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(mlx_kimi.InputError, match="not a saved conversation"):
+        chat.save(tmp_path / "notes")
+    with pytest.warns(UserWarning, match="another model"):
+        mlx_kimi.Chat(*load(tiny("brief"))).load(tmp_path / "a chat")
+
+
+def test_a_tool_call_makes_the_round_trip_without_recomputing(tiny, load):
+    model, tokenizer = load(tiny("linear"))
+    call = '<|tool_calls_section_begin|><|tool_call_begin|>functions.now:0<|tool_call_argument_begin|>{"a":1}'
+    script = scripted(tokenizer, f"ok{call}<|tool_call_end|><|tool_calls_section_end|>")
+    chat = mlx_kimi.Chat(model, tokenizer, tools=[{"type": "function", "function": {"name": "now"}}])
+    reply = chat("hi", logits_processors=[script])
+    assert (reply, [c["function"] for c in reply.tool_calls]) == ("ok", [{"name": "now", "arguments": '{"a":1}'}])
+    with passes(model) as rows:
+        chat.send_results("noon", max_tokens=1)
+    assert rows == [1 + len(tokenizer.apply_chat_template(chat.messages[2:3]))]
+
+
+@pytest.fixture
+def terminal():
+    children = []
+
+    def spawn(*flags):
+        line, environment = ["-m", "mlx_kimi", "chat", *map(str, flags)], os.environ | {"TERM": "xterm-256color"}
+        restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+        children.append(pexpect.spawn(sys.executable, line, 60, env=environment, encoding="utf-8", preexec_fn=restore))
+        return children[-1]
+
+    yield spawn
+    for child in children:
+        child.close(force=True)
+
+
+def say(child, keys, *expected):
+    child.expect(r"\x1b\[\?2004h")  # the line editor is ready for a paste
+    child.send(keys + "\r")
+    for pattern in expected:
+        child.expect(pattern)
+
+
+def contents_of(path):
+    return [message["content"] for message in json.loads(path.read_text())["messages"]]
+
+
+def test_the_terminal(terminal, tmp_path):
+    child, file = terminal("--max-tokens", "4"), tmp_path / "my chat"
+    say(child, "hat is a rivx\x7fer?\x01W", r"tok/s, \d+% hit rate, disk", "Cut by --max-tokens")
+    say(child, "/continue", r"\[8 tokens")
+    say(child, "/retry", r"\[4 tokens.* (\d+) of \1 prompt tokens cached")
+    say(child, "\x1b[200~one\r/two\x1b[201~", r"\[4 tokens")
+    say(child, "\x1b[A" * 5, r"\[4 tokens")  # two lines of the paste, two commands, and then the first message
+    say(child, "/image absent.png", "takes no images")
+    say(child, "/oops", "not a command")
+    say(child, f"/save '{file}'", "Saved 6")
+    assert contents_of(file)[::2] == ["What is a river?", "one\n/two", "What is a river?"]
+    say(child, "/reset", "forgotten")
+    say(child, "/retry", "no reply")
+    say(child, f"/load {file}", "Loaded 6")
+    say(child, "\x04", pexpect.EOF)
+    assert child.wait() == 0
+
+
+def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(terminal, tiny, tmp_path):
+    child = terminal("--model", tiny("odd"), "--no-thinking", "--backend", "ops", "--temp", "0.01", "--seed", "1")
+    say(child, "hi", "3 tokens, ")
+    child.sendintr()
+    child.expect("Interrupted")
+    say(child, f"/save {tmp_path / 'chat'}", "Saved 2")
+    assert len(json.loads((tmp_path / "chat").read_text())["tokens"]) >= 3
+
+
+def test_an_image_in_the_chat(tmp_path):
+    import tiny_k3
+    from PIL import Image
+
+    Image.new("RGB", (30, 30)).save(tmp_path / "a.png")
+    lines = f"/image {tmp_path / 'b.png'}\n/image {tmp_path / 'a.png'}\nwhat?\nand?\n/save {tmp_path / 'chat'}\n"
+    assert "Cannot read the image" in invoke("chat", "--model", tiny_k3.write(tmp_path), "-m", "2", input=lines).stderr
+    first, _, second, _ = contents_of(tmp_path / "chat")
+    assert ([part["type"] for part in first], second) == (["image", "text"], "and?")
+
+
+def test_a_prompt_from_a_file_or_from_stdin(tiny, tmp_path):
+    flags, text = ["generate", "--model", tiny("k3"), "-m", "4", "--no-thinking"], "é one\ntwo"
+    (tmp_path / "prompt").write_bytes(f"{text}\n".replace("\n", "\r\n").encode("utf-16"))
+    wanted = invoke(*flags, "-p", text).stdout
+    assert invoke(*flags, "--prompt-file", tmp_path / "prompt").stdout == invoke(*flags, input=text).stdout == wanted
+    assert "no prompt" in refusal(*flags)
+
+
+def test_a_killed_reply_resumes_to_the_same_end(tiny, tmp_path):
+    out, flags = tmp_path / "night.txt", [*LONG, "--model", tiny("odd"), "-m", "60"]
+    slowly = [
+        sys.executable,
+        "-m",
+        "mlx_kimi",
+        *map(str, flags),
+        "--backend",
+        "ops",
+        "-p",
+        "the rain",
+        "--seed",
+        "4",
+        "-o",
+        out,
+    ]
+    wanted = reported(*flags, "-p", "the rain", "--seed", "4")
+    with subprocess.Popen(slowly, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size > 9):
+            time.sleep(0.005)
+        process.kill()
+    assert 9 < out.stat().st_size < len(wanted["text"].encode())
+    with out.with_name("night.txt.resume").open("ab") as record:
+        record.write(b"12")  # a line that was cut short
+    assert "--resume" in refusal(*flags, "-p", "the rain", "-o", out)
+    assert "another --prompt" in refusal(*flags, "-p", "the sun", "-o", out, "--resume")
+    assert "another model" in refusal(*LONG, "-o", out, "--resume")
+    for most in (50, 60, 60):
+        result = reported(*flags, "-m", most, "-o", out, "--resume")
+    assert result["tokens"] == wanted["tokens"] and out.read_bytes().decode() == wanted["text"]
+    out.write_text("my edit")
+    assert "edited" in refusal(*flags, "-o", out, "--resume") and out.read_text() == "my edit"
+
+
+def test_a_mac_stays_awake_only_meanwhile(tmp_path, monkeypatch):
+    (tmp_path / "caffeinate").write_text(
+        f'#!/bin/sh\necho $$ "$@" > {tmp_path}/a; mv {tmp_path}/a {tmp_path}/b; exec sleep 60'
+    )
+    (tmp_path / "caffeinate").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with awake():
+        for _ in range(1000):
+            time.sleep(0 if (tmp_path / "b").exists() else 0.01)
+        pid, *flags = (tmp_path / "b").read_text().split()
+        assert flags == ["-i", "-w", str(os.getpid())]
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)

@@ -1,0 +1,151 @@
+"""Nothing is computed twice, and what is reused gives what a fresh run would."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import IDS, TOLERANCE, error, logits, passes, patch_bytes, reported
+from test_hosted import write
+
+import mlx_kimi
+from mlx_kimi.model import latent_cache
+
+SYSTEM = {"role": "system", "content": "the rain in spain"}
+TOOLS = [{"type": "function", "function": {"name": "now"}}]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def run(model, tokenizer, prompt, count=4, **options):
+    """Its steps, and the rows of each pass."""
+    with passes(model) as rows:
+        return list(mlx_kimi.stream_generate(model, tokenizer, prompt, count, logprobs=True, **options)), rows
+
+
+def assert_as_fresh(model, ids, steps):
+    fresh = logits(model, ids + [step.token for step in steps[:-1]])[-len(steps) :]
+    assert [step.token for step in steps] == fresh.argmax(1).tolist()
+    got = np.array(mx.stack([step.logprobs for step in steps]))
+    assert error(got - got[:, :1], fresh - fresh[:, :1]) < TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "options"), [("k3", {}), ("linear-vq2r", {"kv_bits": 32}), ("granitemoe", {})])
+def test_ten_turns(name, options, tiny, tmp_path, load, monkeypatch):
+    monkeypatch.setattr(latent_cache, "PAGE", 256)
+    model, tokenizer = load(write(tmp_path, name) if name == "granitemoe" else tiny(name), **options)
+    messages, before = [SYSTEM], 0
+    for turn in range(10):
+        messages.append(user(f"turn {turn}"))
+        ids, (steps, rows) = tokenizer.apply_chat_template(messages), run(model, tokenizer, messages)
+        assert steps[0].cached_tokens >= before and rows == [len(ids) - steps[0].cached_tokens] + [1] * (len(steps) - 1)
+        assert_as_fresh(model, ids, steps)
+        texts = {
+            key: "".join(getattr(s, own) for s in steps)
+            for key, own in (("content", "text"), ("reasoning", "reasoning"))
+        }
+        messages.append({"role": "assistant", **texts})
+        before = len(ids)
+    assert before > 256
+
+
+def test_each_kind_of_reuse(tiny, load, backend):
+    model, tokenizer = load(tiny("brief"), backend=backend)
+    options, history = (
+        {"thinking": False, "tools": TOOLS * (backend == "cpu")},
+        [SYSTEM, user("a"), {"role": "assistant"}],
+    )
+
+    def reused(messages):
+        ids, (steps, rows) = (
+            tokenizer.apply_chat_template(messages, **options),
+            run(model, tokenizer, messages, 2, **options),
+        )
+        assert sum(rows) == len(ids) - steps[0].cached_tokens + 1 and len(rows) <= 2
+        assert_as_fresh(model, ids, steps)
+        return steps[0].cached_tokens
+
+    def length(messages, prompting=False):
+        return len(tokenizer.apply_chat_template(messages, **options, add_generation_prompt=prompting))
+
+    assert reused([*history, user("b")]) == 0
+    assert reused([*history, user("b")]) == length([*history, user("b")], prompting=True)
+    assert reused([*history, user("edited")]) == length(history)
+    assert reused([SYSTEM, user("another conversation")]) == length([SYSTEM])
+
+
+def test_a_reply_goes_on_from_its_last_token_even_after_an_interrupt(tiny, load):
+    model, tokenizer = load(tiny("k3"))
+    sampling = {"temp": 1.0, "seed": 5}
+    wanted, seen = [step.token for step in run(load(tiny("k3"))[0], tokenizer, IDS, 9, **sampling)[0]], []
+
+    def interrupt(layer, routes):
+        if len(seen) == 5 and layer == 2:
+            raise KeyboardInterrupt
+
+    with model.observing(interrupt), pytest.raises(KeyboardInterrupt):
+        for step in mlx_kimi.stream_generate(model, tokenizer, IDS, **sampling):
+            seen.append(step.token)
+    steps, rows = run(model, tokenizer, IDS, 9, begun=seen, **sampling)
+    assert [step.token for step in steps] == wanted and rows == [1] * 4
+
+
+def test_an_interrupted_prompt_keeps_its_finished_passes(tiny, load):
+    model, tokenizer = load(tiny("k3"))
+    model.plan = replace(model.plan, pass_rows=7)
+    with pytest.raises(ZeroDivisionError):
+        mlx_kimi.generate(model, tokenizer, IDS, prompt_progress_callback=lambda done, total: 1 / (done <= 14))
+    steps, rows = run(model, tokenizer, IDS)
+    assert rows == [7, 1, 1, 1]
+    assert_as_fresh(model, IDS, steps)
+
+
+@pytest.mark.parametrize("count", [0, 1, 4])
+def test_snapshots_stay_within_the_plan(count, tiny, load):
+    model, tokenizer = load(tiny("k3"), context=256)
+    model.plan, most = replace(model.plan, snapshots=count), []
+    with model.observing(lambda *_: most.append(len(model.snapshots.held))):
+        for text in "abc":
+            messages = [SYSTEM, user(text), {"role": "assistant"}, user("d")]
+            steps, _ = run(model, tokenizer, messages, thinking=False)
+    assert max(most) == count and model.plan.lines["snapshots"] == count * model.plan.demands.snapshot_bytes
+    ids = tokenizer.apply_chat_template(messages, thinking=False) + [step.token for step in steps]
+    assert run(model, tokenizer, ids, 1)[1] == [1]  # the state in use is always there to go on from
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("k3", {}), ("k3", {"kv_bits": 8, "dtype": "bfloat16"}), ("qwen3_moe", {})]
+)
+def test_a_prompt_cache_file(name, options, tiny, tmp_path, load):
+    folder, file = write(tmp_path, name) if name == "qwen3_moe" else tiny(name), tmp_path / "my state"
+
+    def fresh_run(text):
+        return run(*load(folder, **options), [SYSTEM, user(text)], prompt_cache_file=file)
+
+    (first, _), (again, rows), (other, _) = fresh_run("a"), fresh_run("a"), fresh_run("b")
+    assert rows == [1] * 3 and all(mx.array_equal(a.logprobs, b.logprobs) for a, b in zip(first, again, strict=True))
+    assert 0 < other[0].cached_tokens < other[0].prompt_tokens
+
+
+def test_a_foreign_or_damaged_state_is_refused_and_kept(tiny, tmp_path, load):
+    file, flags = tmp_path / "state", ["generate", "--model", tiny("brief"), "-p", "hi", "-m", "2"]
+    cached = [reported(*flags, "--prompt-cache-file", file)["cached_tokens"] for _ in range(2)]
+    assert cached[0] == 0 < cached[1]
+
+    def refused(cause, name="brief", **options):
+        before = file.read_bytes()
+        with pytest.raises(mlx_kimi.InputError, match=cause):
+            mlx_kimi.generate(*load(tiny(name), **options), [user("hi")], 2, prompt_cache_file=file)
+        assert file.read_bytes() == before
+
+    refused("another model", "brief-other")
+    refused("trunk_bits is None, not 8", trunk_bits=8)
+    refused("dtype", dtype="float16")
+    patch_bytes(file, file.stat().st_size // 2, b"rot")
+    refused("checksum")
+    file.write_bytes(file.read_bytes()[:9000])
+    refused("damaged")
+    file.write_text("my notes")
+    refused("not a prompt cache")
