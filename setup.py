@@ -19,6 +19,7 @@ kernels = Extension(
         "-fno-math-errno",
         "-fno-trapping-math",
         "-fno-wrapv",
+        "-Wno-psabi",  # about wide vectors as arguments, of functions that are always inlined
     ],
     libraries=["m", "pthread"],
     py_limited_api=True,

@@ -13,6 +13,9 @@ inline float number_at(int kind, const device uchar* numbers, ulong i) {
   return as_type<float>(uint(((const device ushort*)numbers)[i]) << 16);
 }
 
+// An MXFP4 code's sign, two exponent bits and mantissa bit, set in a half, read as its value times 2^-14.
+inline float e2m1(uint code) { return float(as_type<half>(ushort((code & 7) << 9 | (code & 8) << 12))) * 16384.0f; }
+
 inline float4 four_at(const device float* p) { return float4(p[0], p[1], p[2], p[3]); }
 
 inline float logistic(float x) { return 1.0f / (1.0f + metal::precise::exp(-x)); }
@@ -24,7 +27,8 @@ inline float capped(float x, float cap) {
   return cap * metal::precise::tanh(ratio > 15.0f ? 15.0f : ratio < -15.0f ? -15.0f : ratio);
 }
 
-inline float activate(float gate, float up, float gate_cap, float up_cap) {
+inline float activate(float gate, float up, float gate_cap, float up_cap, float limit) {
+  if (limit != 0.0f) gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
   return capped(gate, gate_cap) * logistic(gate) * capped(up, up_cap);
 }
 

@@ -2,9 +2,6 @@
 #define ROW_THREADS 1
 #define BOOK_SIZE 0
 
-// A code's sign, two exponent bits and mantissa bit, set in a half, read as its value times 2^-14.
-inline float e2m1(uint code) { return float(as_type<half>(ushort((code & 7) << 9 | (code & 8) << 12))) * 16384.0f; }
-
 inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
   for (uint r = 0; r < 4; r++) {
     ulong octet = OCTET(row + r, v);

@@ -63,5 +63,5 @@ for (uint which = 0; which < MATRICES; which++) {
 for (uint n = 0; n < TOKENS; n++) {
   if (!writes || n >= count) break;
   float first = results[0][n], last = results[MATRICES - 1][n];
-  y[(job[8] + n) * ROWS + first_row + t] = MATRICES == 2 ? activate(first, last, GATE_CAP, UP_CAP) : first;
+  y[(job[8] + n) * ROWS + first_row + t] = MATRICES == 2 ? activate(first, last, GATE_CAP, UP_CAP, LIMIT) : first;
 }

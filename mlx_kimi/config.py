@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 
 _REQUIRED: Any = object()
-_ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiLinearForCausalLM"}
+_ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration", "KimiLinearForCausalLM"}
+_MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
 
 # Keys that select arithmetic, and the values that we compute. None stands for an absent key too.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -24,18 +25,28 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "attention_bias": (False, None),
     "mlp_bias": (False, None),
     "sliding_window": (None,),
-    "dsa_config": (None,),
 }
+_SUPPORTED_IN_DSA = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
 
 
 class Activation(NamedTuple):
     """act(a, b) = cap(a, gate_cap) · σ(a) · cap(b, up_cap), where cap(x, β) = β tanh(x / β).
 
-    That is SiTU. A cap of 0 means none, and with neither it is SwiGLU.
+    That is SiTU. A cap of 0 means none, and with neither it is SwiGLU. With a limit, a is first clipped to it
+    from above, and b on both sides.
     """
 
     gate_cap: float = 0.0
     up_cap: float = 0.0
+    limit: float = 0.0
+
+
+class Indexing(NamedTuple):
+    """K3.1's sparse attention."""
+
+    heads: int
+    head_dim: int
+    top: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,8 @@ class KimiConfig:
     qk_rope_head_dim: int
     v_head_dim: int
     mla_use_output_gate: bool
+    split_kv_b: bool  # into k_b_proj, transposed for each head, and v_b_proj, as llama.cpp stores it
+    indexing: Indexing | None
     # Feed-forward
     intermediate_size: int
     moe_layers: tuple[int, ...]
@@ -83,6 +96,7 @@ class KimiConfig:
         text = Keys(text_config(config))
         _refuse_unsupported(config, text.values)
         kda = Keys(text.get("linear_attn_config", dict))
+        dsa = Keys(text.get("dsa_config", dict, _REQUIRED if config["model_type"] == "kimi_k31" else {}))
         layers = text.count("num_hidden_layers")
         first_moe, every = text.count("first_k_dense_replace", 0, least=0), text.count("moe_layer_freq", 1)
         activation = Activation()
@@ -110,6 +124,10 @@ class KimiConfig:
             qk_rope_head_dim=text.count("qk_rope_head_dim"),
             v_head_dim=text.count("v_head_dim"),
             mla_use_output_gate=text.get("mla_use_output_gate", bool, False),
+            split_kv_b=text.get("split_kv_b", bool, False),
+            indexing=Indexing(*map(dsa.count, ("index_num_heads", "index_head_dim", "index_topk")))
+            if dsa.values
+            else None,
             intermediate_size=text.count("intermediate_size"),
             moe_layers=tuple(i for i in range(first_moe, layers) if i % every == 0),
             num_experts=text.count("num_experts"),
@@ -125,6 +143,8 @@ class KimiConfig:
             raise CheckpointError("The model's config has num_experts_per_token above num_experts. Lower it.")
         if result.gate_lower_bound is not None and result.gate_lower_bound >= 0:
             raise UnsupportedError("The model's gate_lower_bound is not negative: KDA's state would not decay.")
+        if result.indexing and not result.q_lora_rank:
+            raise UnsupportedError("The model's dsa_config needs a q_lora_rank: its indexer reads that latent.")
         return result
 
 
@@ -134,15 +154,15 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def is_kimi(config: Mapping[str, Any]) -> bool:
-    return "kimi_linear" in (config.get("model_type"), text_config(config).get("model_type")) or (
-        config.get("model_type") == "kimi_k3"
-    )
+    return config.get("model_type") in _MODEL_TYPES or text_config(config).get("model_type") == "kimi_linear"
 
 
 def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> None:
     asked = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
-    if config.get("model_type") not in ("kimi_k3", "kimi_linear"):
+    if config.get("model_type") not in _MODEL_TYPES:
         asked.append(("model_type", config.get("model_type")))
+    dsa = Keys(text).get("dsa_config", dict, {})
+    asked += [(key, dsa[key]) for key, value in _SUPPORTED_IN_DSA.items() if dsa.get(key, value) != value]
     names = Keys(config).get("architectures", list, [])
     asked += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
     if text.get("num_key_value_heads") not in (None, text.get("num_attention_heads")):

@@ -44,30 +44,33 @@ def load(
     *,
     kv_bits: str | int | None = None,
     vision: bool = False,
+    mmproj: str | os.PathLike[str] | None = None,
     confirm: hub.Confirm = hub.ask_at_terminal,
     progress: Progress | None = None,
 ) -> tuple[Model, text.Tokenizer]:
     """Loads a model's trunk, and leaves its experts on disk.
 
     Args:
-        model: A safetensors checkpoint's folder, a container, a Hub id, or "demo".
+        model: A safetensors checkpoint's folder, a container, a GGUF's folder or any of its files, a Hub id, or "demo".
         budget: The ceiling for the whole process, such as "46GiB". None: what is safe on this machine.
         context: Tokens of prompt and reply. None: at least 4096, and more while the expert cache loses little.
         expert_cache: A size, "min", or None for what the budget leaves.
         trunk_bits: "stored", 8, 6, 5 or 4. "auto" keeps the stored form if it fits well.
-        dtype: Of the activations: "float32", "bfloat16" or "float16". "auto" is float32.
+        dtype: Of the activations: "float32", "bfloat16" or "float16". "auto" is float32, but lets
+            GGUF experts on a CPU round their inputs to 16 bits.
         backend: "metal", "cpu" (C) or "ops" (plain MLX). "auto" is the fastest here.
         io: How experts are read: "direct" (uncached) or "mmap". "auto" maps only where that is safe and faster.
         verify: Whether to check each expert's checksum as it is read.
         kv_bits: 8, 16 or 32, for the latent cache of a Kimi model. None: that of `dtype`.
         vision: Leaves room for the vision tower now. Otherwise the first image may take it from the expert cache.
+        mmproj: A GGUF's projector. None: one that fits, beside the model or one folder up.
         confirm: Asked before a download of more than 20 GB.
         progress: Called with the trunk's bytes read so far, and their total.
     """
     options, activations = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), parse_dtype(dtype)
     options = replace(options, vision=vision)
-    chosen = kernels.select(backend)
-    source = checkpoint.open_or_download(model, confirm)
+    chosen = kernels.select(backend, exact=activations == mx.float32 and dtype != "auto")
+    source = checkpoint.open_or_download(model, confirm, mmproj)
     blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
     for bank in blueprint.banks.values():
         bank.probe()
@@ -76,9 +79,9 @@ def load(
         demands.require_tower()
     if verify and not source.has_checksums:
         warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=2)
-    tokenizer = text.open_tokenizer(source.folder, source.config, demands.vocab_size)
+    tokenizer = text.open_tokenizer(source.origin, source.config, demands.vocab_size)
 
-    _close_earlier_copy(source.folder)
+    _close_earlier_copy(source.origin)
     memory.trim()
     with ExitStack() as undo:
         with claims.alone():
@@ -103,16 +106,16 @@ def load(
     settings = {"trunk_bits": plan.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
     identity = functools.cache(lambda: {"model": hashes.of_model(source), **settings})
     origin = Origin(str(model), identity, functools.partial(load_tower, source, chosen, plan.trunk_bits))
-    loaded = _LOADED[source.folder.resolve()] = Model(network, cache, chosen, plan, claim, origin)
+    loaded = _LOADED[source.origin.resolve()] = Model(network, cache, chosen, plan, claim, origin)
     return loaded, tokenizer
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
     """A model's tokenizer and chat format. Needs no weights."""
-    folder = checkpoint.local_folder(model)
+    folder = checkpoint.local_path(model)
     if folder is None:
         folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(str(model), hub.TEXT_FILES, hub.ask_at_terminal)
-    folder = checkpoint.text_folder(folder)
+    folder = checkpoint.text_path(folder)
     return text.open_tokenizer(folder, checkpoint.read_config(folder))
 
 

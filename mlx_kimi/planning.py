@@ -1,13 +1,12 @@
 """`plan`: what a machine will do with a model, without loading or downloading it."""
 
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from mlx_kimi import assembly, checkpoint, kernels
-from mlx_kimi.assembly.presets import PRESETS, preset
-from mlx_kimi.checkpoint import Checkpoint, hub, outline
+from mlx_kimi.assembly.presets import PRESETS, preset, preset_name
+from mlx_kimi.checkpoint import Checkpoint, outline
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
 from mlx_kimi.memplan.encodings import converted
@@ -30,17 +29,19 @@ def plan(
     budget: str | int | None = None,
     expert_cache: str | int | None = None,
     vision: bool = False,
+    mmproj: str | os.PathLike[str] | None = None,
     dtype: str = "auto",
     trace: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Sizes and forecast speeds, for this machine or for a Mac. The options that `load` has mean the same here.
 
     Args:
-        model: "kimi-k3", "kimi-linear", a folder, or a Hub id, of which only the headers are fetched.
+        model: "kimi-k3", "kimi-k3.1", "kimi-linear", "glm-5.2", "deepseek-v4", a path, or a Hub id,
+            of which only the headers are fetched.
         ram: Plans for an idle Mac with this much memory. "64GB" is read as Apple means it: 64 GiB.
         mac: Plans for an idle Mac with this chip, such as "M4 Max". With `ram` alone it is an M5 Pro.
         disk_speed: In GB/s, or with a unit. None: measured here, or what is usual for that Mac.
-        experts: As if they were converted to "mxfp4", "vq3r", "vq4p", "vq2r", "affine4", "affine8" or "bfloat16".
+        experts: As if they were converted to "mxfp4", "vq3r", "vq4p", "vq2r", "q2_k", "affine4" and so on.
         vision: Leaves room for the vision tower.
         trace: Routes recorded by `generate --trace`, to forecast the hit rate from.
     """
@@ -48,7 +49,7 @@ def plan(
     options = replace(Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), vision=vision, routes=routes)
     speed = None if disk_speed is None else parse_speed(disk_speed)
     machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
-    demands = _demands(model, dtype, options)
+    demands = _demands(model, mmproj, dtype, options)
     if vision:
         demands.require_tower()
     if routes is not None:
@@ -59,20 +60,21 @@ def plan(
     return Plan.make(demands, replace(machine, held=machine.held + _TOKENIZER * demands.vocab_size), options)
 
 
-def _demands(model: str | os.PathLike[str], dtype: str, options: Options) -> Demands:
+def _demands(
+    model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None, dtype: str, options: Options
+) -> Demands:
     def of(source: Checkpoint) -> Demands:
         return assembly.blueprint(source, kernels.plain_kernels(), parse_dtype(dtype), options.kv_bits).demands()
 
-    if isinstance(model, str) and model.lower() in PRESETS:
-        return of(preset(model.lower()))
+    if (name := preset_name(model)) and (model == name or not Path(model).exists()):
+        return of(preset(name))
+    if outline.is_remote(model) and not checkpoint.is_cached(str(model)):
+        with outline.fetched(str(model)) as path:
+            return replace(of(checkpoint.open_path(path)), expert_files={})
     try:
-        source = checkpoint.open_local(model)
+        source = checkpoint.require_local(model, mmproj)
     except CheckpointError as error:
         if str(model).replace("-", "").isalnum() and not Path(model).exists():
-            raise CheckpointError(f"{error} The presets are {' and '.join(PRESETS)}.") from error
+            raise CheckpointError(f"{error} The presets are {', '.join(PRESETS)}.") from error
         raise
-    if source:
-        return of(source)
-    with tempfile.TemporaryDirectory() as scratch, hub.reaching(str(model)):
-        folder = outline.fetch(str(model), Path(scratch))
-        return replace(of(checkpoint.open_folder(folder)), expert_files={})
+    return of(source)

@@ -140,7 +140,7 @@ class Model(nn.Module):
         width = f"{plan.trunk_bits} bits" if plan.trunk_bits else "as stored"
         rows = {
             "backend": self.backend,
-            "experts": f"{needs.layers} layers of {needs.experts} in {needs.form.down.name}, {needs.top_k} a token",
+            "experts": f"{needs.layers} layers of {needs.experts} in {needs.form.name}, {needs.top_k} a token",
             "trunk": f"{format_size(plan.trunk_bytes)}, {width}",
             "expert cache": f"{format_size(plan.expert_cache_bytes)}, {plan.slots:,} of {needs.most_slots:,} experts",
             "context": f"{plan.context:,} tokens",

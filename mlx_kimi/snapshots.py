@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kimi.memplan import Plan
-from mlx_kimi.model.kda import KDACache
+from mlx_kimi.model.recurrent import RecurrentCache
 
 MOST = 24
 
@@ -31,7 +31,7 @@ class Snapshot:
 
 def layers_at(cache: list[Any], length: int) -> list[Any]:
     """What a snapshot holds of a run's cache."""
-    layers = [layer.prefix(length) if isinstance(layer, KDACache) else layer for layer in cache]
+    layers = [layer.prefix(length) if isinstance(layer, RecurrentCache) else layer for layer in cache]
     mx.eval([layer.state for layer in layers])  # another thread could not
     return layers
 
@@ -55,7 +55,9 @@ class Snapshots:
         cache = [layer.prefix(serving[-1].length) for layer in serving[-1].layers]
         mx.eval([layer.state for layer in cache])
         for old in serving:
-            layers = [own if isinstance(own, KDACache) else new for own, new in zip(old.layers, cache, strict=True)]
+            layers = [
+                own if isinstance(own, RecurrentCache) else new for own, new in zip(old.layers, cache, strict=True)
+            ]
             self.held.remove(old)
             self.add(replace(old, keys=keys, layers=layers, passing=False))
         return replace(self.held[-1], layers=cache)

@@ -12,14 +12,8 @@ import regex
 from tokenizers import Tokenizer, models, trainers
 
 from mlx_kimi.text import chat, k3_format
-from mlx_kimi.text.kimi import PATTERN, SPECIAL_TOKENS
+from mlx_kimi.text.kimi import K3_SPECIALS, PATTERN, SPECIAL_TOKENS
 
-# K3's, by their distance from the last ordinary token.
-SPECIALS = {
-    **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
-    **{6: "[start_header_id]", 7: "[end_header_id]", 9: "[EOT]", 65: "<osagent_mode>", 254: "[UNK]", 255: "[PAD]"},
-    **dict(enumerate(["<|media_begin|>", "<|media_content|>", "<|media_end|>", "<|media_pad|>"], 18)),
-}
 KINDS = {"1": "noun", "2": "verb", "3": "adj", "4": "adv", "5": "adj"}
 EVERYDAY = "cat sun moon star mountain ocean lake forest cloud rain computer apple bread flower planet expert robot"
 QUESTIONS = ["What does {} mean?", "Define {}.", "Tell me about {}.", "What is {}?", "Explain the word {}."]
@@ -107,5 +101,5 @@ def write_vocabulary(folder: Path, dictionary: Dictionary, size: int) -> None:
     learner.train_from_iterator(pieces, trainer)
     ranks = sorted((rank, token.encode("latin-1")) for token, rank in learner.get_vocab().items())
     (folder / "tiktoken.model").write_text("".join(f"{base64.b64encode(t).decode()} {rank}\n" for rank, t in ranks))
-    named = {str(ordinary + i): {"content": name} for i, name in sorted(SPECIALS.items())}
+    named = {str(ordinary + i): {"content": name} for i, name in sorted(K3_SPECIALS.items())}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": named}))

@@ -104,6 +104,12 @@ def _attention_shapes(c: Config, layer: int) -> dict[str, Shape]:
     shapes = {"kv_a_proj_with_mqa": (rank + rope, width), "kv_a_layernorm": (rank,)}
     shapes |= {"kv_b_proj": (heads * nope + values, rank), "o_proj": (width, values)}
     shapes |= {"g_proj": (values, width)} if c.get("mla_use_output_gate") else {}
+    if dsa := c.get("dsa_config"):
+        count, dim = dsa["index_num_heads"], dsa["index_head_dim"]
+        own = {"wq_b": (count * dim, c["q_lora_rank"]), "wk": (dim, width), "weights_proj": (count, width)}
+        shapes |= {
+            f"indexer.{name}": shape for name, shape in (own | {"k_norm": (dim,), "k_norm.bias": (dim,)}).items()
+        }
     if low := c.get("q_lora_rank"):
         return shapes | {"q_a_proj": (low, width), "q_a_layernorm": (low,), "q_b_proj": (queries, low)}
     return shapes | {"q_proj": (queries, width)}
@@ -140,9 +146,7 @@ def trunk_shapes(c: Config) -> dict[str, Shape]:
             own |= feed_forward("mlp", c["intermediate_size"])
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in own.items()}
     prefix = "language_model." * _is_k3(c)
-    return {
-        prefix + name + ".weight" * (not name.endswith(("_bias", "A_log"))): shape for name, shape in shapes.items()
-    }
+    return {prefix + name + ".weight" * (not name.endswith(("bias", "A_log"))): shape for name, shape in shapes.items()}
 
 
 def _floats(random: np.random.Generator, name: str, shape: Shape) -> np.ndarray:
@@ -176,7 +180,7 @@ def _write_tokenizer(folder: Path, c: Config, name: str) -> dict[int, str]:
 
 def _outer(c: Config) -> Config:
     return {
-        "model_type": "kimi_k3",
+        "model_type": "kimi_k31" if "dsa_config" in c else "kimi_k3",
         "architectures": ["KimiK3ForConditionalGeneration"],
         "eos_token_id": c["eos_token_id"],
     }

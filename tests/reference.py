@@ -108,6 +108,17 @@ def kda(c, w, x):
     return (rms(np.array(out), w("o_norm"), c["rms_norm_eps"]).reshape(tokens, -1) * sigmoid(gate)) @ w("o_proj").T
 
 
+def indexed(c, w, x):
+    """K3.1's mask."""
+    own, latent = within(w, "indexer"), rms(x @ w("q_a_proj").T, w("q_a_layernorm"), 1e-6)
+    keys = x @ own("wk").T
+    keys = rms(keys - keys.mean(-1, keepdims=True), own("k_norm"), 1e-5) + own("k_norm.bias")
+    products = (latent @ own("wq_b").T).reshape(len(x), -1, keys.shape[1]) @ keys.T
+    scores = np.einsum("th,ths->ts", x @ own("weights_proj").T / 64, np.maximum(products, 0))
+    ranks = np.argsort(np.argsort(np.where(np.tri(len(x)), -scores, np.inf)))
+    return (ranks < c["dsa_config"]["index_topk"]) * np.tri(len(x))
+
+
 def mla(c, w, x):
     tokens, heads, nope, rank = len(x), c["num_attention_heads"], c["qk_nope_head_dim"], c["kv_lora_rank"]
     q = (
@@ -118,7 +129,9 @@ def mla(c, w, x):
     q, latent = q.reshape(tokens, heads, -1).swapaxes(0, 1), x @ w("kv_a_proj_with_mqa").T
     kv = (rms(latent[:, :rank], w("kv_a_layernorm"), 1e-6) @ w("kv_b_proj").T).reshape(tokens, heads, -1).swapaxes(0, 1)
     scores = q[..., :nope] @ kv[..., :nope].swapaxes(1, 2) + q[..., nope:] @ latent[:, rank:].T
-    weights = softmax(np.where(np.tri(tokens), scores / np.sqrt(q.shape[-1]), -np.inf))
+    weights = softmax(
+        np.where(indexed(c, w, x) if c.get("dsa_config") else np.tri(tokens), scores / np.sqrt(q.shape[-1]), -np.inf)
+    )
     out = (weights @ kv[..., nope:]).swapaxes(0, 1).reshape(tokens, -1)
     return (out * sigmoid(x @ w("g_proj").T) if c.get("mla_use_output_gate") else out) @ w("o_proj").T
 

@@ -56,7 +56,7 @@ def test_effort_lowers_the_error_on_weights_that_it_was_not_fitted_on():
     assert errors[0] < 0.2 and errors[1] < 0.88 * 0.194  # WASTE's error on Gaussian weights
 
 
-@pytest.mark.parametrize(("bits", "most"), [(4, 0.102), (5, 0.053), (6, 0.027), (8, 0.007)])
+@pytest.mark.parametrize(("bits", "most"), [(4, 0.107), (5, 0.053), (6, 0.027), (8, 0.007)])
 def test_trunk_rounding(bits, most):
     weights = RANDOM.standard_normal((40, 300), np.float32)
     weights[0] = 0
@@ -139,7 +139,7 @@ def test_calibration_leaves_each_experts_function_unchanged(name, kind, tiny, tm
     scales = np.load(tmp_path / "out/calibration.npz")
     assert set(scales) == {"format_version", f"{kind}.1", f"{kind}.2"} and scales[f"{kind}.1"].std() > 0.01
     source, latent = (
-        checkpoint.open_folder(tiny(name)),
+        checkpoint.open_path(tiny(name)),
         "model.layers.1.block_sparse_moe.routed_expert_down_proj.weight",
     )
     expert, x = Expert(source.banks[1], 2, kernels.plain_kernels()), RANDOM.standard_normal(128)

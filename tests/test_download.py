@@ -10,7 +10,7 @@ from fake_hub import COMMIT, REPO, serving
 from support import command, contents, patch_bytes
 
 from mlx_kimi import InputError
-from mlx_kimi.checkpoint.download import choose_build
+from mlx_kimi.checkpoint.gguf.names import choose_build
 
 SHARD = "model-00002-of-000004.safetensors"
 

@@ -57,7 +57,7 @@ def test_long_prompt(name, backend, load):
 
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_trunk_is_mapped_without_loss(name):
-    source = checkpoint.open_folder(shared("fixtures", name))
+    source = checkpoint.open_path(shared("fixtures", name))
     rows = {key.removeprefix("rows."): value for key, value in expected(name).items() if key.startswith("rows.")}
     assert rows
     for key, wanted in rows.items():

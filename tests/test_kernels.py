@@ -11,7 +11,7 @@ from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels import check, kda, native, tuning
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import VQ, Affine, Dense, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
 
 BOUND = 1e-5
 TRUNK = [
@@ -59,7 +59,7 @@ def difference(fast, operation, *arguments):
 
 
 def test_every_case_of_the_self_check(fast):
-    forms = [ExpertForm(0, 0, encoding, encoding) for encoding in EXPERTS]
+    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS]
     for operation, description, arguments in Samples().cases(TRUNK, forms):
         assert deviation(fast, operation, arguments) <= BOUND, (operation, description)
 
@@ -77,7 +77,7 @@ def test_products_with_tails(fast, encoding):
 
 @pytest.mark.parametrize("encoding", EXPERTS, ids=named)
 def test_experts_with_tails(fast, encoding):
-    form = ExpertForm(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding, encoding)
+    form = ExpertForm.all_in(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding)
     counts = [1, 2, 3, 4, 8, 9, 16, 17]
     for routes in (np.array([[2, 0, 1]]), np.arange(len(counts)).repeat(counts)[:, None]):
         assert deviation(fast, "experts", Samples().experts(form, Activation(), routes)) <= BOUND
@@ -86,13 +86,13 @@ def test_experts_with_tails(fast, encoding):
 @pytest.mark.parametrize("encoding", [VQ(), Mxfp4()], ids=named)
 def test_experts_beyond_4_gib(fast, encoding):
     routes = np.array([[0, min(token, 1) + 1] for token in range(17)])
-    arguments = Samples().experts(ExpertForm(128, 64, encoding, encoding), SITU, routes, skip=2**32 + 4096)
+    arguments = Samples().experts(ExpertForm.all_in(128, 64, encoding), SITU, routes, skip=2**32 + 4096)
     assert deviation(fast, "experts", arguments) <= BOUND
 
 
 def test_an_experts_bits_do_not_depend_on_its_company(fast):
     for routes in (np.array([[0, 1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3], [0, 1], [0, 4]])):
-        make = Samples().experts(ExpertForm(128, 128, VQ(), VQ()), SITU, routes)
+        make = Samples().experts(ExpertForm.all_in(128, 128, VQ()), SITU, routes)
         together, (apart, *arguments, jobs) = fast.experts(*make()), make()
         for job in reversed(jobs):
             apart = fast.experts(apart, *arguments, [job])
@@ -176,3 +176,17 @@ def test_without_c_kernels(tiny, load, monkeypatch):
 @pytest.mark.parametrize(("count", "beam"), [(1, 1), (259, 1), (259, 3), (37, 16), (19, 32)])
 def test_search(fast, count, beam):
     assert difference(fast, "search", *Samples().search(count, beam)) == 0
+
+
+@pytest.mark.parametrize("name", GGML)
+def test_ggufs_blocks(fast, name):
+    """With tails of rows, and of blocks where they are small."""
+    samples, encoding = Samples(), GGML[name]
+    for cols in {768, 9 * encoding.block}:
+        matrix = samples.matrix(encoding, 131, cols)
+        assert max(difference(fast, "linear", samples.normal(tokens, cols), matrix) for tokens in (1, 9)) < BOUND
+    form = ExpertForm(512, 256, encoding, GGML["Q2_K"], encoding)
+    assert deviation(fast, "experts", samples.experts(form, Activation(limit=1.0), np.array([[2, 0, 1]]))) < BOUND
+    if fast.backend == "cpu":
+        rounding = kernels.cpu_kernels(fast.add.args[0].variant, exact=False)
+        assert deviation(rounding, "experts", samples.experts(form, SITU, np.array([[2, 0, 1]]))) < 3e-4

@@ -42,7 +42,7 @@ def plant(metal, tmp_path, monkeypatch):
 
 
 def first_fault(file):
-    forms = [ExpertForm(0, 0, encoding, encoding) for encoding in (VQ(), Mxfp4())]
+    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in (VQ(), Mxfp4())]
     cases = (case for case in Samples().cases([], forms) if case[0] == USED_BY.get(file, "experts"))
     fast = list(tuning.metal_sets().values())[file == "vq_lookup.metal"]
     faults = (check.fault(getattr(fast, op), kernels.OPERATIONS[op].plain, arguments) for op, _, arguments in cases)
@@ -85,7 +85,7 @@ def test_planted_fault(file, old, new, symptom, plant):
 
 def test_a_32_bit_slot_offset(plant):
     plant("common.h", "(pool) + (offsets)[0]", "(pool) + uint((offsets)[0])")
-    near, far = (Samples().experts(ExpertForm(64, 64, VQ(), VQ()), SITU, np.array([[0]]), skip) for skip in (0, 2**32))
+    near, far = (Samples().experts(ExpertForm.all_in(64, 64, VQ()), SITU, np.array([[0]]), skip) for skip in (0, 2**32))
     assert check.fault(experts.metal, experts.plain, near) is None
     assert "disagrees" in check.fault(experts.metal, experts.plain, far)
 

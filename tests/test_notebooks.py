@@ -42,7 +42,8 @@ def test_interrupting_and_loading_again():
         "model, _ = mlx_kimi.load('demo')\nprint(first.make_cache() != [])  # small models live side by side",
         "chat, seen = mlx_kimi.Chat(model, tokenizer), []\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "def stop(layer, routes):\n    seen.append(layer)\n    if len(seen) == 14: os.kill(os.getpid(), signal.SIGINT)\n"
+        "def stop(layer, routes):\n    seen.append(layer)\n"
+        "    if len(seen) == 14: os.kill(os.getpid(), signal.SIGINT)\n"
         "with model.observing(stop): chat('What is a river?')",
         "chat.resume()",
         "print(chat.messages[-1]['content'] == mlx_kimi.generate(first, tokenizer, chat.messages[:1]))",

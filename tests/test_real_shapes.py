@@ -42,7 +42,7 @@ def k3(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def opened(k3):
-    return checkpoint.open_folder(k3)
+    return checkpoint.open_path(k3)
 
 
 def test_every_tensor_is_used_or_left_for_vision(opened):

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlx_kimi.assembly.blueprint import Blueprint
+from mlx_kimi.assembly.deepseek4 import DeepseekV4Blueprint
 from mlx_kimi.assembly.kimi import KimiBlueprint
 from mlx_kimi.checkpoint import Checkpoint
 from mlx_kimi.config import is_kimi
@@ -19,6 +20,8 @@ def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits
         raise UnsupportedError(
             "kv_bits is for the latent cache of Kimi models. For this one, dtype bfloat16 halves the cache."
         )
+    if checkpoint.config.get("model_type") == "deepseek4":
+        return DeepseekV4Blueprint(checkpoint, kernels, dtype)
     from mlx_kimi.assembly.hosted import HostedBlueprint  # importing mlx-lm takes seconds
 
     return HostedBlueprint(checkpoint, kernels, dtype)

@@ -70,7 +70,7 @@ class Blueprint(ABC):
             experts=max(bank.count for bank in banks),
             top_k=self.top_k,
             form=largest.form,
-            expert_bytes=largest.extent()[0],
+            expert_bytes=sum(bank.extent()[0] for bank in banks) // len(banks),
             slot_bytes=slot_bytes(banks),
             disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
             table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
@@ -92,8 +92,8 @@ class Blueprint(ABC):
         return {name: new for name, w in weights.items() if (new := w.narrowed(trunk_bits)) != w.encoding}
 
     def _stored_matrices(self) -> list[tuple[str, Parameter]]:
-        names = {id(tensor): name for name, tensor in self.checkpoint.trunk.items()}
-        return [(names[id(self._tensors[p.name])], p) for p in self._parameters if p.attribute is None]
+        names = {tensor.extents: name for name, tensor in self.checkpoint.trunk.items()}
+        return [(names[self._tensors[p.name].extents], p) for p in self._parameters if p.attribute is None]
 
     def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
         """Reads the trunk, a tensor at a time, in the order of its files."""

@@ -1,6 +1,7 @@
 """One of mlx-lm's models, matched with a checkpoint."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
 from mlx_kimi.memplan import Usage
 from mlx_kimi.memplan.sizes import CACHE_STEP
-from mlx_kimi.model.hosted import Head, Hosted
+from mlx_kimi.model.hosted import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
 
@@ -54,6 +55,10 @@ class HostedBlueprint(Blueprint):
             name: checkpoint.trunk[stored[name]] if name in stored else Tensor(array.shape, Dense(mx.float32), ())
             for name, array in sanitized.items()
         }
+        for path, module in network.inner.named_modules():
+            if isinstance(module, PerHead):
+                own = tensors[f"{path}.weight"]
+                tensors[f"{path}.weight"] = replace(own, shape=(own.rows, own.cols))
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
 
     def _trace(self, network: Hosted) -> None:
@@ -83,9 +88,13 @@ class HostedBlueprint(Blueprint):
     def usage(self) -> Usage:
         config, experts = text_config(self.checkpoint.config), self._streamed[0]
         heads = config.get("num_attention_heads", 64)
-        widest = max(m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head))
+        widest = max(
+            m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head | PerHead)
+        )
         per_token = self._floats_per_token * self._dtype.size
         per_token += per_token // len(self.network.inner.layers)  # a layer's cache is copied as it grows
+        if "kv_lora_rank" in config:  # and for a prompt, one layer's latents are expanded
+            per_token += 4 * heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
         return Usage(
             state=self._state,
             per_token=per_token,

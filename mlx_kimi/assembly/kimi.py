@@ -8,10 +8,11 @@ import numpy as np
 
 from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.config import Indexing, KimiConfig
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan import Usage
+from mlx_kimi.model import sparse
 from mlx_kimi.model.kda import KDACache
 from mlx_kimi.model.kimi import Kimi
 from mlx_kimi.model.latent_cache import PAGE
@@ -72,6 +73,8 @@ class KimiBlueprint(Blueprint):
             saved * width,  # a block starts
         )
         mla_layers = c.num_hidden_layers - len(c.kda_layers)
+        index = c.indexing or Indexing(0, 0, 0)
+        scores = 4 * sparse.RUN * (2 * index.heads * PAGE + 3 * index.top * latent)
         return Usage(
             state=len(c.kda_layers) * layer_state,
             per_token=mla_layers * self.network.latents.nbytes(1, latent),
@@ -79,8 +82,10 @@ class KimiBlueprint(Blueprint):
             per_row=(4 if self._dtype == mx.float32 else 6) * ((saved + 4) * width + max(peaks)),
             per_score=0,
             per_block_row=4 * heads * 4 * latent,
-            workspace=8 * PAGE * latent + layer_state + 16 * c.vocab_size,
-            attention_flops=2 * mla_layers * heads * (latent + c.kv_lora_rank),
+            workspace=8 * PAGE * latent + layer_state + 16 * c.vocab_size + scores,
+            attention_flops=2 * mla_layers * (index.heads * index.head_dim or heads * (latent + c.kv_lora_rank)),
+            index_per_token=mla_layers * self.network.index_keys.nbytes(1, index.head_dim)
+            + 12 * sparse.RUN * bool(c.indexing),
         )
 
     @property

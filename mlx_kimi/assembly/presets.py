@@ -1,19 +1,24 @@
-"""The two releases, as checkpoints that have shapes but no files."""
+"""Published models, as checkpoints that have shapes but no files."""
 
-import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.assembly.parameters import parameters
 from mlx_kimi.checkpoint import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.checkpoint.gguf.glm import GLM_ROUTING, glm_5_2_indexers
+from mlx_kimi.config import KimiConfig, is_kimi
+from mlx_kimi.deepseek4_config import DeepseekV4Config
+from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import plain_kernels
+from mlx_kimi.model.deepseek4 import DeepseekV4
 from mlx_kimi.model.kimi import Kimi
-from mlx_kimi.quants import Dense, Encoding, Mxfp4
+from mlx_kimi.quants import GGML, Dense, Encoding, Mxfp4
 
 _NOWHERE = Path()
 
@@ -70,11 +75,63 @@ _LINEAR = _config(
     moe_intermediate_size=1024,
     routed_scaling_factor=2.446,
 )
-# The config, the experts' encoding, and the count of the vision tower's and projector's weights.
-PRESETS: dict[str, tuple[dict[str, Any], Encoding, int]] = {
-    "kimi-k3": (_K3, Mxfp4(), 447_358_976),
-    "kimi-linear": (_LINEAR, Dense(mx.bfloat16), 0),
+_K31 = _K3 | {"dsa_config": {"index_num_heads": 32, "index_head_dim": 128, "index_topk": 2048}}
+_GLM = {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154880,
+    "hidden_size": 6144,
+    "num_hidden_layers": 78,
+    "max_position_embeddings": 2**20,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "attention_bias": False,
+    "q_lora_rank": 2048,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "indexer_types": ["full" if own else "shared" for own in glm_5_2_indexers(78)],
+    "first_k_dense_replace": 3,
+    "intermediate_size": 12288,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
+    **GLM_ROUTING,
 }
+_DEEPSEEK = {"model_type": "deepseek4", "max_position_embeddings": 2**20}
+
+
+class Preset(NamedTuple):
+    config: dict[str, Any]
+    trunk: Encoding
+    experts: tuple[Encoding, ...]  # of gate, up and down
+    vision: int = 0  # weights of the tower and the projector
+
+
+_BF16, _TWO_BITS = Dense(mx.bfloat16), (GGML["IQ2_XXS"], GGML["IQ2_XXS"], GGML["Q2_K"])
+PRESETS = {
+    "kimi-k3": Preset(_K3, _BF16, (Mxfp4(),) * 3, 447_358_976),
+    "kimi-k3.1": Preset(_K31, _BF16, (Mxfp4(),) * 3, 447_358_976),
+    "kimi-linear": Preset(_LINEAR, _BF16, (_BF16,) * 3),
+    "glm-5.2": Preset(_GLM, GGML["Q8_0"], _TWO_BITS),
+    "deepseek-v4": Preset(_DEEPSEEK, GGML["Q8_0"], _TWO_BITS),
+}
+
+
+def preset_name(model: object) -> str | None:
+    """However it is punctuated, and with or without the Pro of K3.1 or the Flash of V4."""
+
+    def bare(name: str) -> str:
+        return re.sub(r"[-_. ]|pro$(?<=1.pro)|flash$", "", name.lower())
+
+    return next((name for name in PRESETS if isinstance(model, str) and bare(model) == bare(name)), None)
 
 
 @dataclass
@@ -89,15 +146,32 @@ class _AbsentBank(Bank):
         """There is nothing to read."""
 
 
-def preset(name: str) -> Checkpoint:
-    def tensor(shape: tuple[int, ...]) -> Tensor:
-        return Tensor(shape, Dense(mx.bfloat16), (Extent(_NOWHERE, 0, 2 * math.prod(shape)),))
+def _network(config: dict[str, Any]) -> nn.Module:
+    if is_kimi(config):
+        return Kimi(KimiConfig.from_dict(config), plain_kernels(), mx.float32)
+    if config is _DEEPSEEK:
+        return DeepseekV4(DeepseekV4Config(), plain_kernels(), mx.float32)
+    from mlx_kimi.model.hosted import Hosted  # importing mlx-lm takes seconds
 
-    config, encoding, vision = PRESETS[name]
-    model = KimiConfig.from_dict(config)
-    trunk = {p.name: tensor(p.shape) for p in parameters(Kimi(model, plain_kernels(), mx.float32))}
-    form = ExpertForm(model.expert_width, model.moe_intermediate_size, encoding, encoding)
-    banks: dict[int, Bank] = {layer: _AbsentBank(layer, model.num_experts, form) for layer in model.moe_layers}
+    hosted = Hosted(config)
+    hosted.adopt(set(), plain_kernels(), mx.float32)
+    return hosted.inner
+
+
+def preset(name: str) -> Checkpoint:
+    config, stored, experts, vision = PRESETS[name]
+
+    def tensor(shape: tuple[int, ...]) -> Tensor:
+        own = Tensor(shape, stored if len(shape) > 1 and shape[-1] % 32 == 0 else _BF16, ())
+        return replace(own, extents=(Extent(_NOWHERE, 0, own.encoding.nbytes(own.rows, own.cols)),))
+
+    network = _network(config)
+    banks: dict[int, Bank] = {
+        own.layer: _AbsentBank(own.layer, own.count, ExpertForm(own.width, own.inner, *experts))
+        for own in network.modules()
+        if isinstance(own, StreamedExperts)
+    }
+    trunk = {parameter.name: tensor(parameter.shape) for parameter in parameters(network)}
     return Checkpoint(
         _NOWHERE, config, trunk, {"vision_tower": tensor((vision // 1024, 1024))} if vision else {}, banks
     )

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import files, hub, narrowed, release, waste
+from mlx_kimi.checkpoint import files, gguf, hub, narrowed, release, shards, waste
+from mlx_kimi.checkpoint.gguf import build, header, names
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 
@@ -15,8 +16,8 @@ DEMO = Path(__file__).parents[1] / "demo"
 WORK = ".conversion"  # in a converter's output, its own records
 
 
-def local_folder(model: str | os.PathLike[str]) -> Path | None:
-    """The folder that `model` names, or that holds the file it names. None means that it is a Hub id."""
+def local_path(model: str | os.PathLike[str]) -> Path | None:
+    """The GGUF file that `model` names, or else its folder. None means that it is a Hub id."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"The model must be a folder or a Hub id, not {model!r}.")
     if model == "demo":  # a folder of that name is ./demo
@@ -24,12 +25,25 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
     try:
         path = Path(model).expanduser().absolute()
         if path.exists():
-            return path if path.is_dir() else path.parent
+            return path if path.is_dir() or _is_gguf(path) else path.parent
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot open {model}: {error}.") from error
     if isinstance(model, str) and hub.is_id(model):
         return None
     raise CheckpointError(f"{model} does not exist. Give a model's folder, or a Hub id such as owner/name.")
+
+
+def _is_gguf(path: Path) -> bool:
+    if names.parse(path.name):
+        return True
+    with path.open("rb") as file:
+        return file.read(4) == header.MAGIC
+
+
+def gguf_files(path: Path) -> list[Path]:
+    """None if the folder holds a model in another format, even if there are GGUFs beside that."""
+    own = (waste.MANIFEST, waste.TRUNK, narrowed.MANIFEST, shards.INDEX, "model*.safetensors")
+    return [] if any(any(path.glob(name)) for name in own) else build.find(path)
 
 
 def _is_container(folder: Path) -> bool:
@@ -39,29 +53,37 @@ def _is_container(folder: Path) -> bool:
 
 
 def is_release(folder: Path) -> bool:
-    return (folder / release.CONFIG).exists() and not _is_container(folder) and not (folder / WORK).exists()
+    return (folder / release.CONFIG).exists() and not (
+        _is_container(folder) or (folder / WORK).exists() or gguf_files(folder)
+    )
 
 
-def text_folder(folder: Path) -> Path:
+def text_path(folder: Path) -> Path:
     """Where a model's config and tokenizer are."""
     return narrowed.source_of(folder) if (folder / narrowed.MANIFEST).exists() else folder
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The release's config, or nothing if the folder has none."""
+    """The release's config, or nothing if the folder has none. Of a GGUF, only what its tokenizer needs."""
+    if paths := gguf_files(folder):
+        return gguf.text_config(build.Build(paths))
     if _is_container(folder):
         with files.parsing(folder / waste.MANIFEST):
             return waste.release_config(files.read_json(folder / waste.MANIFEST))
     return files.read_json(folder / release.CONFIG) if (folder / release.CONFIG).exists() else {}
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_path(folder: Path, mmproj: Path | None = None) -> Checkpoint:
+    if paths := gguf_files(folder):
+        return gguf.read(paths, mmproj)
+    if mmproj and not (folder / narrowed.MANIFEST).exists():
+        raise InputError(f"mmproj is for GGUF builds, and {folder} is not one. Leave it out.")
     if _is_container(folder):
         return waste.read(folder)
     if (folder / narrowed.MANIFEST).exists():
-        if (source := narrowed.source_of(folder)) != text_folder(source):
+        if (source := narrowed.source_of(folder)) != text_path(source):
             raise CheckpointError(f"The source of {folder} is itself only a trunk. Convert from the model again.")
-        return narrowed.apply(open_folder(source), folder)
+        return narrowed.apply(open_path(source, mmproj), folder)
     if (folder / WORK).exists():
         raise CheckpointError(f"The conversion in {folder} is unfinished. Run its command again to continue it.")
     if (folder / release.CONFIG).exists():
@@ -70,29 +92,41 @@ def open_folder(folder: Path) -> Checkpoint:
         raise CheckpointError(f"{folder} has no {waste.MANIFEST}: its conversion or download is unfinished.")
     raise CheckpointError(
         f"{folder} has neither {release.CONFIG} nor {waste.MANIFEST}. "
-        "Give the folder of a safetensors checkpoint or of a WASTE container."
+        "Give the folder of a safetensors checkpoint, a container or a GGUF build."
     )
 
 
-def open_local(model: str | os.PathLike[str]) -> Checkpoint | None:
+def open_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint | None:
     """A folder, or a Hub model that is whole in the cache, for which the Hub is not asked. Otherwise None."""
-    if folder := local_folder(model):
-        return open_folder(folder)
+    if folder := local_path(model):
+        return open_path(folder, None if mmproj is None else Path(mmproj).expanduser().absolute())
     return _open_cached(str(model), hub.MODEL_FILES)
+
+
+def require_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint:
+    if source := open_local(model, mmproj):
+        return source
+    raise InputError(f"{model} is not a folder here, and is not whole in the Hub's cache. Download it first.")
+
+
+def is_cached(model: str) -> bool:
+    return hub.is_id(model) and open_local(model) is not None
 
 
 def _open_cached(repo: str, needed: list[str]) -> Checkpoint | None:
     if folder := hub.cached(repo, needed):
         with suppress(CheckpointError):  # an unfinished download
-            return open_folder(folder)
+            return open_path(folder)
     return None
 
 
-def open_or_download(model: str | os.PathLike[str], confirm: hub.Confirm) -> Checkpoint:
-    if source := open_local(model):
+def open_or_download(
+    model: str | os.PathLike[str], confirm: hub.Confirm, mmproj: str | os.PathLike[str] | None = None
+) -> Checkpoint:
+    if source := open_local(model, mmproj):
         return source
     try:
-        return open_folder(hub.download(str(model), hub.MODEL_FILES, confirm))
+        return open_path(hub.download(str(model), hub.MODEL_FILES, confirm))
     except DownloadError:
         if source := _open_cached(str(model), [release.CONFIG]):  # it may lack only files that are not needed
             return source

@@ -1,44 +1,24 @@
 """A Hub repository at one commit, copied into a folder. Nothing is written anywhere else."""
 
-import re
 import shutil
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from mlx_kimi import durable
 from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import files, hashes, hub
+from mlx_kimi.checkpoint.gguf.names import choose_build
 from mlx_kimi.checkpoint.transfer import Transfer
 from mlx_kimi.errors import DownloadError, InputError
 from mlx_kimi.units import format_size
 
 FORMAT_VERSION = 1
 _AT_ONCE = 4
-_GGUF = re.compile(r"(.*?)(?:-\d{5}-of-\d{5})?\.gguf(?:[.-](?:part|split)?[-_]?(?:\d+|[a-z]{1,2})(?:-?of-?\d+)?)?")
 
 Progress = Callable[[int, int], None]
-
-
-def choose_build(names: Iterable[str], build: str | None, repo: str) -> list[str]:
-    """The files of one GGUF build, and all that belong to none. A projector serves every build."""
-    builds: dict[str, list[str]] = {}
-    others: list[str] = []
-    for name in names:
-        match = None if "mmproj" in name.lower() or "imatrix" in PurePosixPath(name).name else _GGUF.fullmatch(name)
-        (builds.setdefault(match[1], []) if match else others).append(name)
-    if build is None and len(builds) <= 1:
-        return [*others, *(name for own in builds.values() for name in own)]
-    wanted = re.escape(build or "")
-    for pattern in (rf"(^|/){wanted}(/|$)", rf"[-_.]{wanted}$", wanted) if build else ():
-        if len(found := [key for key in builds if re.search(pattern, key, re.IGNORECASE)]) == 1:
-            return others + builds[found[0]]
-    if not builds:
-        raise InputError(f"{repo} has no GGUF builds. Leave out --build.")
-    problem = f"no single build called {build!r}" if build else "several builds"
-    raise InputError(f"{repo} has {problem}. Give --build with one of: {', '.join(sorted(builds))}.")
 
 
 class Download:

@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from itertools import pairwise
+from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,41 @@ _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_TEXT = 2**28  # K3's index is 60 MB
 _LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
+
+
+class RawPart(PosixPath):
+    """One of the slices of a file that was cut up. An extent that passes its end goes on in the next."""
+
+    size = 0
+    following: "RawPart | None" = None
+
+
+def joined(paths: list[Path]) -> Path:
+    """The first of them, standing for all."""
+    parts = [RawPart(path) for path in paths]
+    for part, following in pairwise(parts):
+        part.size, part.following = size_of(part), following
+    return parts[0]
+
+
+def parts_from(path: Path) -> list[Path]:
+    following = getattr(path, "following", None)
+    return [path, *parts_from(following)] if following else [path]
+
+
+def pieces(extent: Extent) -> list[Extent]:
+    """Each within one file."""
+    (path, offset, size), found = extent, []
+    while isinstance(path, RawPart) and path.following and offset + size > path.size:
+        if here := max(0, path.size - offset):
+            found.append(Extent(path, offset, here))
+        path, offset, size = path.following, offset + here - path.size, size - here
+    return [*found, Extent(path, offset, size)]
+
+
+def located(extent: Extent) -> Extent:
+    """The same bytes, counted from the part that they start in."""
+    return pieces(extent)[0]._replace(size=extent.size)
 
 
 @contextmanager
@@ -114,10 +150,13 @@ def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
 
 def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
     into = np.empty(extent.size, np.uint8) if into is None else into
-    with reading(extent.path):
-        descriptor = open_file(extent.path)
-        try:
-            pread(descriptor, extent, into)
-        finally:
-            os.close(descriptor)
+    done = 0
+    for piece in pieces(extent):
+        with reading(piece.path):
+            descriptor = open_file(piece.path)
+            try:
+                pread(descriptor, piece, into[done : done + piece.size])
+            finally:
+                os.close(descriptor)
+        done += piece.size
     return into

@@ -97,6 +97,8 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
 
     commit, listed = listing(repo)
     names = [name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
+    if patterns is MODEL_FILES and any(".gguf" in name for name in listed) and not any(map(_is_weights, names)):
+        raise DownloadError(f"{repo} holds GGUF builds. Fetch one with `mlx_kimi download`, and give its folder.")
     absent = [n for n in names if not isinstance(huggingface_hub.try_to_load_from_cache(repo, n, revision=commit), str)]
     size, cache = sum(listed[name].size for name in absent), Path(huggingface_hub.constants.HF_HUB_CACHE)
     if size > ASK_ABOVE and not confirm(f"Download {format_size(size)} of {repo} into {cache}?"):
@@ -112,6 +114,10 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
         )
     with reaching(repo):
         return _snapshot(repo, patterns, offline=False)
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
 
 
 def _snapshot(repo: str, patterns: list[str], offline: bool) -> Path:

@@ -28,8 +28,8 @@ def source_of(folder: Path) -> Path:
     """The relative path comes first, since a drive is not always mounted in the same place."""
     with files.parsing(folder / MANIFEST):
         places = [folder / path for path in manifest_of(folder)["source"]]
-    if found := next((place for place in places if place.is_dir()), None):
-        return found.resolve()
+    if found := next((place for place in places if place.exists()), None):
+        return found.parent.resolve() / found.name if found.is_file() else found.resolve()  # a part may be a link
     raise CheckpointError(f"{folder} holds only a trunk, and its source {places[-1]} is missing. Reconnect its drive.")
 
 
@@ -69,7 +69,7 @@ def saved_for(source: Checkpoint) -> dict[int, Path]:
             folders.append(Path(files.read_json(pointer)["folder"]))
     for folder in folders:
         with suppress(Error, KeyError, OSError):
-            if source_of(folder).samefile(source.folder):
+            if source_of(folder).samefile(source.origin):
                 found[manifest_of(folder)["bits"]] = folder
     return found
 

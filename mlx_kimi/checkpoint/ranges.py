@@ -2,13 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from mlx_kimi.quants import Encoding, Part
+
+T = TypeVar("T")
 
 
 class Extent(NamedTuple):
@@ -24,6 +29,9 @@ class Tensor:
     shape: tuple[int, ...]
     encoding: Encoding
     extents: tuple[Extent, ...]  # one for each part of the encoding
+    restore: Callable[[Any], Any] | None = (
+        None  # undoes a writer's change: to a small tensor, or to a matrix's row order
+    )
 
     @property
     def rows(self) -> int:
@@ -40,14 +48,34 @@ class ExpertForm:
 
     width: int
     inner: int
-    gate_up: Encoding
+    gate: Encoding
+    up: Encoding
     down: Encoding
+
+    @classmethod
+    def all_in(cls, width: int, inner: int, encoding: Encoding) -> "ExpertForm":
+        return cls(width, inner, encoding, encoding, encoding)
+
+    @property
+    def name(self) -> str:
+        return "+".join(dict.fromkeys(encoding.name for encoding in (self.gate, self.up, self.down)))
+
+    def by_matrix(self, parts: Sequence[T]) -> list[Sequence[T]]:
+        """Divides what is listed for each of `parts` among gate, up and down."""
+        return [parts[start:end] for start, end in self._spans]
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate((len(e.parts(rows, cols)) for e, rows, cols in self.matrices), initial=0)))
 
     @property
     def matrices(self) -> tuple[tuple[Encoding, int, int], ...]:
         """(encoding, rows, cols) of gate, up and down."""
-        first = (self.gate_up, self.inner, self.width)
-        return first, first, (self.down, self.width, self.inner)
+        return (
+            (self.gate, self.inner, self.width),
+            (self.up, self.inner, self.width),
+            (self.down, self.width, self.inner),
+        )
 
     @property
     def parts(self) -> list[Part]:
@@ -100,6 +128,12 @@ class Checkpoint:
     vision: dict[str, Tensor]
     banks: dict[int, Bank]
     has_checksums: bool = False
+    entry: Path | None = None  # the first file, where a folder can hold several models
+
+    @property
+    def origin(self) -> Path:
+        """What opens it again."""
+        return self.entry or self.folder
 
     @staticmethod
     def divide(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

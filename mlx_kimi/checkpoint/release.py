@@ -27,7 +27,19 @@ _FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.we
 
 
 @dataclass
-class ShardBank(Bank):
+class UncheckedBank(Bank):
+    """In a format that has no checksums."""
+
+    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
+        if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
+            path = self.record(expert).reads[0].path
+            raise CheckpointError(
+                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
+            )
+
+
+@dataclass
+class ShardBank(UncheckedBank):
     """Half a million extents, as Python objects, would take the memory of several experts. So they are a table."""
 
     paths: list[Path]
@@ -47,13 +59,6 @@ class ShardBank(Bank):
 
     def files(self) -> list[Path]:
         return self.paths
-
-    def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
-        if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
-            path = self.record(expert).reads[0].path
-            raise CheckpointError(
-                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
-            )
 
 
 def read(folder: Path) -> Checkpoint:
@@ -156,7 +161,7 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
         path = next(iter(matrices.values()))[1].extents[0].path
         raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}")
     gate, down = matrices[0, 0][1], matrices[0, 2][1]
-    form = ExpertForm(gate.cols, gate.rows, gate.encoding, down.encoding)
+    form = ExpertForm(gate.cols, gate.rows, gate.encoding, gate.encoding, down.encoding)
     wanted = form.matrices
     for (_, role), (name, tensor) in matrices.items():
         if (tensor.encoding, *tensor.shape) != wanted[role]:

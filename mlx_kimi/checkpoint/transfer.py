@@ -26,8 +26,8 @@ class Transfer:
     commit: str
     stop: threading.Event = field(default_factory=threading.Event)
 
-    def start_of(self, name: str, count: int) -> bytes:
-        return b"".join(self._chunks(name, 0, count))
+    def read(self, name: str, offset: int, count: int) -> bytes:
+        return b"".join(self._chunks(name, offset, offset + count))
 
     def fetch(self, name: str, file: hub.File, path: Path, advance: Callable[[int], None]) -> None:
         """Continues the draft of `path`, which gets its name only once its hash is right."""

@@ -1,6 +1,7 @@
 """Reading trunk tensors into memory, narrowed on the way if the plan says so."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -8,6 +9,7 @@ from mlx_kimi import memory
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Extent, Tensor
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric, symmetric
+from mlx_kimi.quants.repack import EQUIVALENTS, repack
 
 BLOCK_WEIGHTS = 2**21  # converted at a time, so that a tensor's wide form never has to fit
 Unpack = Callable[[Matrix], mx.array]  # a fast `Matrix.decode`
@@ -16,7 +18,7 @@ Unpack = Callable[[Matrix], mx.array]  # a fast `Matrix.decode`
 def lossless_encoding(tensor: Tensor) -> Encoding:
     """How a tensor is held when it is not narrowed."""
     if not isinstance(tensor.encoding, Symmetric):
-        return tensor.encoding
+        return EQUIVALENTS.get(tensor.encoding, tensor.encoding)
     return Dense(mx.float32) if tensor.cols % symmetric.GROUP else tensor.encoding.affine
 
 
@@ -34,11 +36,16 @@ def read_rows(tensor: Tensor, runs: Sequence[range]) -> Matrix:
 
 def read_array(tensor: Tensor) -> mx.array:
     """A small tensor, as float32."""
-    return read_rows(tensor, [range(tensor.rows)]).decode().reshape(tensor.shape)
+    array = read_rows(tensor, [range(tensor.rows)]).decode().reshape(tensor.shape)
+    return tensor.restore(array) if tensor.restore else array
 
 
 def read_matrix(tensor: Tensor, encoding: Encoding, unpack: Unpack) -> Matrix:
     """The whole tensor in `encoding`, evaluated."""
+    if tensor.restore:
+        matrix = read_matrix(replace(tensor, restore=None), encoding, unpack)
+        mx.eval(parts := tuple(map(tensor.restore, matrix.parts)))
+        return replace(matrix, parts=parts)
     if encoding == tensor.encoding or (encoding == lossless_encoding(tensor) == Symmetric(4).affine):
         return _convert(read_rows(tensor, [range(tensor.rows)]), encoding, unpack)  # the codes stay where they land
     parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(tensor.rows, tensor.cols))
@@ -54,7 +61,9 @@ def _convert(matrix: Matrix, encoding: Encoding, unpack: Unpack) -> Matrix:
     stored = matrix.encoding
     if stored == encoding:
         return matrix
-    if isinstance(encoding, Dense):
+    if EQUIVALENTS.get(stored) == encoding:
+        matrix = repack(matrix)
+    elif isinstance(encoding, Dense):
         matrix = Matrix(encoding, matrix.rows, matrix.cols, (mx.contiguous(matrix.decode()),))
     elif isinstance(stored, Symmetric) and encoding == stored.affine:
         matrix = stored.to_affine(matrix)

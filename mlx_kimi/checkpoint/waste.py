@@ -48,7 +48,7 @@ def read(folder: Path) -> Checkpoint:
             inner, width = (model.moe_intermediate_size, model.expert_width) if model else map(_whole, entry["shape"])
             if width % (unit := vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP) or inner % unit:
                 raise ValueError(f"its experts' sizes are not multiples of {unit}")
-            return ExpertForm(width, inner, encoding, encoding)
+            return ExpertForm.all_in(width, inner, encoding)
 
         formats = OWN_TRUNK_FORMATS if own else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)

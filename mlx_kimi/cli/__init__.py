@@ -2,7 +2,7 @@
 
 import click
 
-from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, plan, verify
+from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, inspect, plan, verify
 
 
 @click.group(
@@ -10,6 +10,7 @@ from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, gener
         generate.generate,
         chat.chat,
         plan.plan,
+        inspect.inspect,
         bench.bench,
         doctor.doctor,
         download.download,

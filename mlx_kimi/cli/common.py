@@ -63,10 +63,14 @@ memory_options = together(
     click.option("--kv-bits", metavar="8|16|32", help="Of the latent cache.  [default: those of --dtype]"),
     click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
     click.option("--vision", is_flag=True, help="Leave room for the vision tower from the start."),
+    click.option("--mmproj", metavar="FILE", help="A GGUF's projector.  [default: beside it, or one folder up]"),
 )
 load_options = together(
     click.option(
-        "--model", default=DEMO, metavar="FOLDER|ID", help="A checkpoint, a container or a Hub id.  [default: demo]"
+        "--model",
+        default=DEMO,
+        metavar="PATH|ID",
+        help="A checkpoint, a container, a GGUF or a Hub id.  [default: demo]",
     ),
     memory_options,
     click.option("--backend", metavar="auto|metal|cpu|ops", default="auto", help="Which kernels to use."),

@@ -38,7 +38,12 @@ def evaluate(
     options["context"] = options["context"] or window
     if reference is not None:
         checkpoint.open_local(reference)  # a mistake in it should not wait for the first model's run
-        changes: dict[str, Any] = {"model": reference, "trunk_bits": reference_trunk_bits, "kv_bits": None}
+        changes: dict[str, Any] = {
+            "model": reference,
+            "trunk_bits": reference_trunk_bits,
+            "kv_bits": None,
+            "mmproj": None,
+        }
         other = partial(load_model, **options | changes)
     with progress_bar("Predicting") as progress:
         r = evaluate(partial(load_model, **options), other, content, window, max_tokens, progress)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from mlx_kimi.decoding.loop import Step
     from mlx_kimi.runner import Model
 
-_PLAN_OPTIONS = ("model", "budget", "context", "expert_cache", "trunk_bits", "kv_bits", "dtype", "vision")
+_PLAN_OPTIONS = ("model", "budget", "context", "expert_cache", "trunk_bits", "kv_bits", "dtype", "vision", "mmproj")
 
 
 @click.command(cls=Command)

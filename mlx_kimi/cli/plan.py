@@ -11,12 +11,19 @@ from mlx_kimi.units import format_size
 
 
 @click.command(cls=Command)
-@click.option("--model", default="kimi-k3", show_default=True, help="kimi-k3, kimi-linear, a folder or a Hub id.")
+@click.option(
+    "--model",
+    default="kimi-k3",
+    show_default=True,
+    help="kimi-k3, kimi-k3.1, kimi-linear, glm-5.2, deepseek-v4, a path or a Hub id.",
+)
 @click.option("--ram", metavar="SIZE", help="Plan for an idle Mac with this much memory, not for this machine.")
 @click.option("--mac", metavar="CHIP", help='Plan for an idle Mac with this chip, such as "M4 Max".  [default: M5 Pro]')
 @click.option("--disk-speed", metavar="GB/S", help="Of the model's drive.  [default: measured, or the Mac's usual]")
 @click.option(
-    "--experts", metavar="ENCODING", help="As if converted to mxfp4, vq3r, vq4p, vq2r, affine4, affine8 or bfloat16."
+    "--experts",
+    metavar="ENCODING",
+    help="As if converted to mxfp4, vq3r, vq4p, vq2r, iq2_xxs, q2_k, q4_k, affine4 or bfloat16.",
 )
 @memory_options
 @click.option("--trace", metavar="FILE", help="Forecast hits from routes that generate --trace recorded.")

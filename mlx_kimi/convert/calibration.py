@@ -102,7 +102,7 @@ def _recording(model: Model, experts: StreamedExperts, latent: bool, sums: dict[
         rows, new = native.floats(x), {}
         if latent:
             new["inputs"] = np.square(rows).mean(axis=0) * len(rows)
-        if not experts.activation.up_cap:
+        if not (experts.activation.up_cap or experts.activation.limit):
             others = np.arange(len(rows)) % max(1, len(rows) // _OTHER_TOKENS) == 1
             new["hidden"] = np.array(
                 [hidden_squares(n, rows[(routes == n).any(1) | others]) for n in range(bank.count)]

@@ -47,7 +47,7 @@ class Run:
 @awake()
 def convert(model: str, out: Path, settings: Settings, run: Run) -> dict[str, Any]:
     out = out.expanduser().absolute()
-    _refuse_folder(checkpoint.local_folder(model), out)
+    _refuse_folder(checkpoint.local_path(model), out)
     with ExitStack() as stack:
         work = out / WORK
         if not run.dry_run:
@@ -81,7 +81,10 @@ class _Conversion:
             self.out / (narrowed if settings.trunk_only else waste).MANIFEST,
         )
         if not source.headers and not settings.trunk_only:
-            raise InputError(f"{source.folder} is converted already. Convert from the safetensors release.")
+            raise InputError(
+                f"{source.folder} is converted already, and quantizing it again would add error. "
+                "Convert from the safetensors release, or use --trunk-only."
+            )
         blueprint = assembly.blueprint(source.checkpoint, self.kernels, mx.float32)
         layers = [] if settings.trunk_only else expert_steps.plan(source, blueprint.banks, settings)
         steps: list[Step] = [*trunk_steps.plan(source, blueprint, settings), *layers]

@@ -86,7 +86,7 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
     encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
-        form = replace(bank.form, gate_up=encoding, down=encoding)
+        form = replace(bank.form, gate=encoding, up=encoding, down=encoding)
         if form.width % unit or form.inner % unit:
             raise UnsupportedError(
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "

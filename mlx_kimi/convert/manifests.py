@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlx_kimi.checkpoint import Checkpoint, narrowed, waste
-from mlx_kimi.config import is_kimi
+from mlx_kimi.config import is_kimi, text_config
 from mlx_kimi.convert.expert_steps import ExpertStep
 from mlx_kimi.convert.journal import Journal
 from mlx_kimi.convert.settings import Settings
@@ -32,7 +32,8 @@ def _entries(steps: Sequence[Step], journal: Journal) -> Iterator[tuple[Item, di
 
 
 def waste_reads(source: Checkpoint, settings: Settings) -> bool:
-    return is_kimi(source.config) and settings.experts == "vq3r" and settings.bits in (4, 8)
+    plain = is_kimi(source.config) and not text_config(source.config).get("dsa_config")  # it would ignore an indexer
+    return plain and settings.experts == "vq3r" and settings.bits in (4, 8)
 
 
 def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], journal: Journal) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def trunk_only(source: Checkpoint, settings: Settings, steps: Sequence[Step], jo
     for item, entry in _entries(steps, journal):
         assert isinstance(item.target.encoding, Affine)
         trunk.append(entry | {"bits": item.target.encoding.bits, "group": item.target.encoding.group})
-    folder = source.folder.resolve()
+    folder = source.folder.resolve() / (source.entry.name if source.entry else "")
     return {
         "format_version": narrowed.FORMAT_VERSION,
         "bits": settings.bits,

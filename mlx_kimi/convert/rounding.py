@@ -4,7 +4,6 @@ import numpy as np
 
 from mlx_kimi.quants import mxfp4, symmetric
 
-_SHRINKS = (1.0, 0.94, 0.88, 0.82, 0.76)  # a scale that clips a group's largest weight can serve the rest better
 _MAGNITUDES = np.array(mxfp4.MAGNITUDES, np.float32)
 _NEAREST = np.abs((np.arange(25)[:, None] + 0.5) / 4 - _MAGNITUDES).argmin(axis=1).astype(np.uint8)  # by quarters
 
@@ -22,20 +21,17 @@ def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def to_symmetric(weights: np.ndarray, bits: int) -> list[np.ndarray]:
-    """Uses the lowest code too, and tries several scales for each group."""
+    """Below 8 bits a scale may be negative, so that the code to spare, the lowest, serves a group's larger side.
+
+    Nothing is clipped. That would lower the weights' error, but on Granite it raised the KL divergence by a third.
+    """
     padded = np.pad(weights, [(0, 0), (0, -weights.shape[1] % symmetric.GROUP)])
     groups, top = padded.reshape(len(weights), -1, symmetric.GROUP), 2 ** (bits - 1) - 1
-    bottom = -top if bits == 8 else -top - 1
-    widest = np.maximum(groups.max(-1, keepdims=True) / top, groups.min(-1, keepdims=True) / bottom)
-
-    def rounded(scales: np.ndarray) -> np.ndarray:
-        return np.rint(groups / np.where(scales > 0, scales, 1).astype(np.float32)).clip(bottom, top)
-
-    tries = [(np.abs(widest) * shrink).astype(np.float16) for shrink in _SHRINKS[: 1 if bits == 8 else None]]
-    scales = tries[0]
-    if len(tries) > 1:
-        scales = np.choose(np.argmin([_squares(rounded(s) * s.astype(np.float32) - groups) for s in tries], 0), tries)
-    codes = rounded(scales).astype(np.int8).reshape(len(weights), -1)
+    bottom, high, low = -top if bits == 8 else -top - 1, groups.max(-1, keepdims=True), groups.min(-1, keepdims=True)
+    upright, flipped = np.maximum(high / top, low / bottom), np.maximum(-low / top, -high / bottom)
+    scales = np.where(flipped < upright, -flipped, upright).astype(np.float16)
+    codes = np.rint(groups / np.where(scales == 0, 1, scales).astype(np.float32)).clip(bottom, top)
+    codes = codes.astype(np.int8).reshape(len(weights), -1)
     return [codes if bits == 8 else _pack(codes - np.int8(bottom), bits), scales]
 
 

@@ -24,7 +24,7 @@ class Source:
         """With `stream`, a Hub model that is not in the cache is fetched into `work`, a shard at a time."""
         self._work, self.download = work, None
         self.headers: dict[str, tuple[bytes, int]] = {}  # each shard's, and its size
-        folder = checkpoint.local_folder(model)
+        folder = checkpoint.local_path(model)
         if folder is None and not (work / _STAGING / hashes.RECORD).exists():
             # A snapshot that lacks shards counts only if this conversion began from it.
             if resuming or checkpoint.open_local(model):
@@ -42,9 +42,10 @@ class Source:
             entries = shards.entries(self.folder, {self.folder / name: own for name, own in self.headers.items()})
             self.checkpoint = release.assemble(self.folder, files.read_json(self.folder / release.CONFIG), entries)
         else:
-            self.checkpoint = checkpoint.open_folder(self.folder)
-            if self.checkpoint.folder != self.folder:
-                raise InputError(f"{self.folder} holds only a trunk. Convert from {self.checkpoint.folder}.")
+            self.checkpoint = checkpoint.open_path(self.folder)
+            if checkpoint.text_path(self.folder) != self.folder:
+                raise InputError(f"{self.folder} holds only a trunk. Convert from {self.checkpoint.origin}.")
+            self.folder = self.checkpoint.folder
         self.name_of = cache(lambda path: path.relative_to(self.folder).as_posix())
 
     def has(self, name: str) -> bool:
@@ -88,8 +89,8 @@ class Source:
             if name not in self.download.files:
                 raise DownloadError(f"{self.download.repo} lacks {name}, which its index names.")
             transfer, size = Transfer(self.download.repo, self.download.commit), self.download.files[name].size
-            length = shards.header_length(self.folder / name, transfer.start_of(name, min(8, size)), size)
-            return transfer.start_of(name, 8 + length)[8:], size
+            length = shards.header_length(self.folder / name, transfer.read(name, 0, min(8, size)), size)
+            return transfer.read(name, 8, length), size
 
         absent = [*saved, *(self.download.files if self.download else ())]
         names = [path.relative_to(self.folder).as_posix() for path in shards.listed(self.folder, absent)]

@@ -15,16 +15,10 @@ from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, narrowe
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import Expert, row_blocks, squared
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import Dense
 
 WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated weights have 1.4.
-
-
-def _open(model: str) -> Checkpoint:
-    if source := checkpoint.open_local(model):
-        return source
-    raise InputError(f"{model} is not a folder here, and is not whole in the Hub's cache. Download it first.")
 
 
 @awake()
@@ -32,11 +26,11 @@ def verify(
     model: str, source: str | None, found: Callable[[str], None], progress: Callable[[int, int], None]
 ) -> dict[str, Any]:
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
-    own, chosen = _open(model), kernels.select("auto")
-    text.open_tokenizer(own.folder, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
-    audit = _Audit(own, None if source is None else _open(source), chosen, found, progress)
+    own, chosen = checkpoint.require_local(model), kernels.select("auto")
+    text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
+    audit = _Audit(own, None if source is None else checkpoint.require_local(source), chosen, found, progress)
     hashed = audit.hashes()
-    checksums = audit.checksums(checkpoint.local_folder(model) or own.folder)
+    checksums = audit.checksums(checkpoint.local_path(model) or own.folder)
     errors = {
         "trunk": audit.trunk(),
         **{f"layer {layer}": audit.bank(bank) for layer, bank in sorted(own.banks.items())},
@@ -99,7 +93,9 @@ class _Audit:
         for name, tensor in self._tensors.items():
             with self._noting():
                 blocks, other = row_blocks(name, tensor, self.kernels), others.get(name)
-                if self.source is None:
+                if (
+                    self.source is None or tensor.restore or name.endswith(("k_b_proj.weight", "v_b_proj.weight"))
+                ):  # no like
                     for _ in blocks:
                         pass
                 elif other is None or math.prod(other.shape) != math.prod(tensor.shape):

@@ -10,7 +10,7 @@ from mlx_kimi import memory
 from mlx_kimi.checkpoint import Bank, Tensor, files, trunk
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.quants import Matrix, Symmetric
+from mlx_kimi.quants import Dense, Matrix, Symmetric
 
 MLX_LOCK = threading.Lock()  # jobs overlap their reads and their NumPy, but use MLX one at a time
 
@@ -32,11 +32,9 @@ class Expert:
     def matrix(self, which: int) -> np.ndarray:
         bank = self._bank
         encoding, rows, cols = bank.form.matrices[which]
-        own = self.parts[which * len(bank.form.gate_up.parts(1, cols)) :]
+        own = bank.form.by_matrix(self.parts)[which]
         with MLX_LOCK:
-            parts = (
-                memory.from_bytes(data, *part) for data, part in zip(own, encoding.parts(rows, cols), strict=False)
-            )
+            parts = (memory.from_bytes(data, *part) for data, part in zip(own, encoding.parts(rows, cols), strict=True))
             book = mx.array(bank.codebooks[which]) if bank.codebooks else None
             weights = np.asarray(self._kernels.unpack(Matrix(encoding, rows, cols, tuple(parts), book)))
         return _finite(weights, f"{self._record.reads[0].path}: expert {self._number} of layer {bank.layer}")
@@ -47,7 +45,11 @@ def row_blocks(name: str, tensor: Tensor, kernels: Kernels) -> Iterator[tuple[ra
     for start in range(0, tensor.rows, step):
         rows = range(start, min(start + step, tensor.rows))
         matrix = trunk.read_rows(tensor, [rows])
-        weights = matrix.decode() if isinstance(matrix.encoding, Symmetric) else kernels.unpack(matrix)
+        weights = (
+            matrix.decode()
+            if isinstance(matrix.encoding, Symmetric) or matrix.encoding == Dense(mx.int32)
+            else kernels.unpack(matrix)
+        )
         yield rows, _finite(np.asarray(weights), f"{tensor.extents[0].path}: {name}")
 
 

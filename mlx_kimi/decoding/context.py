@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kimi.model.kda import KDACache
+from mlx_kimi.model.recurrent import RecurrentCache
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.snapshots import Snapshot, layers_at
 from mlx_kimi.text.prompt import Prompt
@@ -51,7 +51,7 @@ class Context:
     def _pass(self, end: int, progress: Progress) -> None:
         model, cache, snapshots = self._model, self._cache, self._model.snapshots
         marks = snapshots.make_room(model.plan, self._keys, self.done, end, self._marks)
-        recurrent = [layer for layer in cache if isinstance(layer, KDACache)]
+        recurrent = [layer for layer in cache if isinstance(layer, RecurrentCache)]
         for layer in recurrent:
             layer.marked = dict.fromkeys(marks)
         try:

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_kimi import durable, memory
 from mlx_kimi.errors import InputError
-from mlx_kimi.model.kda import KDACache
+from mlx_kimi.model.recurrent import RecurrentCache
 from mlx_kimi.runner import Model
 from mlx_kimi.snapshots import Snapshot
 
@@ -31,7 +31,7 @@ def save(model: Model, path: Path) -> None:
         longest, tree = run[-1], dict[str, Any]()
         tree["keys"] = mx.array(np.array(longest.keys[: longest.length], np.int64))
         for i, layer in enumerate(longest.layers):
-            if isinstance(layer, KDACache):
+            if isinstance(layer, RecurrentCache):
                 tree |= {f"at{s.length}/{i}": s.layers[i].state for s in run}
             else:
                 tree[f"shared/{i}"] = layer.prefix(longest.length).state
@@ -100,7 +100,7 @@ def _adopt(model: Model, arrays: dict[str, mx.array], about: dict[str, Any], key
         raise InputError(f"The prompt cache holds {len(stored):,} tokens. Load the model with that context or more.")
     lengths = [*model.snapshots.make_room(model.plan, stored, 0, len(stored), lengths[:-1]), lengths[-1]]
     blanks = enumerate(model.make_cache())
-    shared = {i: layer(own, f"shared/{i}", len(stored)) for i, own in blanks if not isinstance(own, KDACache)}
+    shared = {i: layer(own, f"shared/{i}", len(stored)) for i, own in blanks if not isinstance(own, RecurrentCache)}
     for n in lengths:
         layers = [shared[i] if i in shared else layer(own, f"at{n}/{i}", n) for i, own in enumerate(model.make_cache())]
         model.snapshots.add(Snapshot(stored, n, layers, read(f"at{n}/logits")))

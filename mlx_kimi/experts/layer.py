@@ -24,7 +24,6 @@ class StreamedExperts(nn.Module):
         bank = cache.store.banks[self.layer]
         codebooks = [mx.array(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
         self._cache, self._weights = cache, experts.Layer(bank.form, self.activation, codebooks)
-        self._gate_parts = len(bank.form.gate_up.parts(self.inner, self.width))
 
     def __call__(self, x: mx.array, routes: mx.array) -> mx.array:
         """x [..., width] and routes [..., top_k] give each chosen expert's output, [..., top_k, width]."""
@@ -45,10 +44,10 @@ class StreamedExperts(nn.Module):
     def outputs(self, x: mx.array, routes: np.ndarray, meanwhile: mx.array | None = None) -> mx.array:
         """Float32 [tokens · top_k, width]. Each output has its own row, so the order of arrival changes nothing."""
         mx.async_eval(x, meanwhile)
-        out, flat, n = memory.allocate((routes.size, self.width), mx.float32), routes.ravel(), self._gate_parts
+        out, flat = memory.allocate((routes.size, self.width), mx.float32), routes.ravel()
         for batch in self._cache.batches():
             jobs = [
-                experts.Job(segment, (at[:n], at[n : 2 * n], at[2 * n :]), np.flatnonzero(flat == expert))
+                experts.Job(segment, self._weights.form.by_matrix(at), np.flatnonzero(flat == expert))
                 for expert, segment, at in batch
             ]
             out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)

@@ -67,6 +67,9 @@ class ExpertStore:
         self._files.clear()
 
     def _fill(self, extent: Extent, blocks: np.ndarray, method: str) -> None:
+        if len(files.pieces(extent)) > 1:  # a few experts of a GGUF lie across two parts
+            files.read(extent, blocks[extent.offset % BLOCK :])
+            return
         with files.reading(extent.path):
             file = self._files.get((extent.path, method))
             if file is None:

@@ -69,7 +69,11 @@ class Preprocessor:
             return cls()
         with files.parsing(path):
             given = files.read_json(path)
-            given = given["media_proc_cfg"] if path.name == CONFIG else given
+            return cls.from_dict(given["media_proc_cfg"] if path.name == CONFIG else given, path)
+
+    @classmethod
+    def from_dict(cls, given: dict[str, Any], path: Path) -> "Preprocessor":
+        with files.parsing(path):
             board = given.get("transparent_bg_config") or {}
             stage, pattern = given.get("transparent_bg_fill_stage", "after_resize"), board.get("pattern", "chessboard")
             merge = given.get("merge_kernel_size", MERGE)

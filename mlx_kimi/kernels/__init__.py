@@ -54,12 +54,13 @@ def metal_kernels() -> Kernels:
     return Kernels("metal", **{name: getattr(module, "metal", module.plain) for name, module in OPERATIONS.items()})
 
 
-def cpu_kernels(variant: str) -> Kernels:
-    library = native.Library(variant)
+def cpu_kernels(variant: str, exact: bool = True) -> Kernels:
+    library = native.Library(variant, 24 if exact else 16)
     return Kernels("cpu", **{name: partial(module.cpu, library) for name, module in OPERATIONS.items()})
 
 
-def select(backend: str) -> Kernels:
+def select(backend: str, exact: bool = True) -> Kernels:
+    """Unless `exact`, a product may round its inputs to 16 bits where that is faster."""
     if backend not in BACKENDS:
         raise InputError(f"backend {backend!r} is unknown. Choose from {', '.join(BACKENDS)}.")
     if backend == "ops":
@@ -69,7 +70,7 @@ def select(backend: str) -> Kernels:
     if backend == "metal":
         raise UnsupportedError("The metal backend needs an Apple Silicon Mac. Use the backend auto.")
     if variants := native.variants():
-        return cpu_kernels(variants[0])
+        return cpu_kernels(variants[0], exact)
     absent = "The C kernels are not in this installation: they are built on Linux, where there is a C compiler."
     if backend == "cpu":
         raise UnsupportedError(f"{absent} Reinstall with one, or use the backend auto.")

@@ -11,10 +11,14 @@ def plain(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
         return cap * mx.tanh(x / cap) if cap else x
 
     a, b = gate.astype(mx.float32), up.astype(mx.float32)
+    if activation.limit:
+        a, b = mx.minimum(a, activation.limit), mx.clip(b, -activation.limit, activation.limit)
     return (capped(a, activation.gate_cap) * mx.sigmoid(a) * capped(b, activation.up_cap)).astype(gate.dtype)
 
 
 def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+    if 2 * gate.shape[1] > native.WIDEST:
+        return plain(gate, up, activation)
     y, into = native.output(*gate.shape)
     library.call("activate", native.floats(gate), native.floats(up), *gate.shape, *activation, into)
     return native.as_type(y, gate.dtype)
@@ -22,7 +26,7 @@ def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activ
 
 def metal(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
     tokens, width = gate.shape
-    defines = {"GATE_CAP": activation.gate_cap, "UP_CAP": activation.up_cap}
+    defines = gpu.activation_defines(activation)
     inputs = {"gate": gate.astype(mx.float32), "up": up.astype(mx.float32)}
     (y,) = gpu.launch("activate", defines, inputs, {"y": gate.shape}, (-(-width // gpu.THREADS), tokens))
     return y.astype(gate.dtype)

@@ -68,7 +68,7 @@ def cpu(
     jobs: Sequence[Job],
 ) -> mx.array:
     form, inputs, results, top_k = layer.form, native.floats(x), np.asarray(out), len(out) // len(x)
-    forms = [native.form(*matrix) for matrix in form.matrices]
+    forms = [native.form(*matrix, library.input_bits) for matrix in form.matrices]
     bases = [memory.address(np.asarray(pool)) for pool in pools]
 
     def parts(job: Job, which: int) -> bytes:
@@ -84,7 +84,11 @@ def cpu(
         gates, ups, downs = (b"".join(parts(job, which) for job, _ in vectors) for which in range(3))
         both, y = np.empty((2, count, form.inner), np.float32), np.empty((count, form.width), np.float32)
         own, stride = (inputs, 0) if len(inputs) == 1 else (inputs[np.tile(rows // top_k, 2)], form.width)
-        library.call("matvecs", forms[0], gates + ups, 2 * count, own, stride, both)
+        if form.gate == form.up:
+            library.call("matvecs", forms[0], gates + ups, 2 * count, own, stride, both)
+        else:
+            library.call("matvecs", forms[0], gates, count, own, stride, both[0])
+            library.call("matvecs", forms[1], ups, count, own, stride, both[1])
         library.call("matvecs", forms[2], downs, count, activated(both), form.inner, y)
         results[rows] = y
 
@@ -117,7 +121,7 @@ def metal(
     def product(inputs: mx.array, job: Job, which: int) -> mx.array:
         return inputs @ gpu.unpack(shapes[which], pools[job.pool], job.offsets[which], books[which]).T
 
-    if tables and len(x) == 1 and layer.form.gate_up == layer.form.down == VQ():
+    if tables and len(x) == 1 and layer.form.gate == layer.form.up == layer.form.down == VQ():
         gates_and_ups = [(job.pool, job.offsets[which : which + 1], [0]) for which in (0, 1) for job in jobs]
         gate, up = mx.split(gpu.vq_lookup(x, shapes[0], pools, books[:2], gates_and_ups), 2)
         downs = [(job.pool, job.offsets[2:], [i]) for i, job in enumerate(jobs)]
@@ -128,11 +132,18 @@ def metal(
             1 if len(x) == 1 else gpu.JOB_TOKENS,
             np.cumsum([len(job.rows) for job in few]).tolist(),
         )
-        first = [(job.pool, job.offsets[:2], (job.rows // top_k).tolist()) for job in few]
         second = [
             (job.pool, job.offsets[2:], range(end - len(job.rows), end)) for job, end in zip(few, ends, strict=True)
         ]
-        hidden = gpu.matvec(x, shapes[0], pools, books[:2], first, tokens, layer.activation)
+
+        def first(which: slice) -> mx.array:
+            own = [(job.pool, job.offsets[which], (job.rows // top_k).tolist()) for job in few]
+            return gpu.matvec(x, shapes[which.start], pools, books[which], own, tokens, layer.activation)
+
+        if layer.form.gate == layer.form.up:
+            hidden = first(slice(0, 2))
+        else:
+            hidden = activate.metal(first(slice(0, 1)), first(slice(1, 2)), layer.activation)
         out[mx.array(np.concatenate([job.rows for job in few]))] = gpu.matvec(
             hidden, shapes[2], pools, books[2:], second, tokens
         )

@@ -9,8 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.config import Activation
 from mlx_kimi.kernels.native import FLOAT_KINDS
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Mxfp4
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Mxfp4
 
 THREADS = 256
 POOLS = 4  # arrays that one dispatch can find experts in
@@ -23,8 +24,9 @@ Defines = dict[str, int | float]
 MatrixJob = tuple[int, Sequence[Sequence[int]], Sequence[int]]  # pool, offsets of each matrix's parts, rows of x
 
 
-def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[str, Defines]:
-    """The header that decodes such a matrix, and the constants that specialize it."""
+def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[list[str], Defines]:
+    """The headers that decode such a matrix, and the constants that specialize them."""
+    headers = []
     match encoding:
         case Dense(dtype):
             name, defines = "dense", {"KIND": FLOAT_KINDS[dtype]}
@@ -37,9 +39,13 @@ def decoder(encoding: Encoding, rows: int, cols: int) -> tuple[str, Defines]:
             name, defines = "mxfp4", {}
         case VQ(stages, _, index_bits):
             name, defines = "vq", {"STAGES": stages, "BITS": index_bits}
+        case Ggml(label, _, block, size):
+            name, headers = "ggml", ["ggml_codes.h", "ggml_grids.h"]
+            entries = 0 if encoding.table is None else len(encoding.table)
+            defines = {f"IS_{label}": 1, "BLOCK": block, "SIZE": size, "BOOK_SIZE": entries}
         case _:
             raise TypeError(f"no Metal decoder for {encoding.name}")
-    return f"decode_{name}.h", {"ROWS": rows, "COLS": cols, **defines}
+    return [*headers, f"decode_{name}.h"], {"ROWS": rows, "COLS": cols, **defines}
 
 
 @functools.cache
@@ -83,15 +89,21 @@ def launch(
     )
 
 
-def codebook_input(codebook: mx.array | None) -> mx.array:
+def activation_defines(activation: Activation) -> Defines:
+    return {name.upper(): float(value) for name, value in activation._asdict().items()}
+
+
+def codebook_input(encoding: Encoding, codebook: mx.array | None) -> mx.array:
+    if isinstance(encoding, Ggml) and encoding.table is not None:
+        return mx.array(encoding.table.view(np.float16))  # its bytes, which the decoder reads as such
     # MLX puts inputs of fewer than eight elements in another address space.
     return mx.array(np.zeros(8, np.float16)) if codebook is None else codebook
 
 
 def _product_inputs(
-    x: mx.array, table: mx.array, pools: Sequence[mx.array], codebooks: Sequence[mx.array | None]
+    encoding: Encoding, x: mx.array, table: mx.array, pools: Sequence[mx.array], codebooks: Sequence[mx.array | None]
 ) -> dict[str, mx.array]:
-    books = {"book0": codebook_input(codebooks[0]), "book1": codebook_input(codebooks[-1])}
+    books = {"book0": codebook_input(encoding, codebooks[0]), "book1": codebook_input(encoding, codebooks[-1])}
     bound = {f"pool{i}": pools[min(i, len(pools) - 1)] for i in range(POOLS)}
     return {"x": x.astype(mx.float32), "jobs": table, **books, **bound}
 
@@ -115,23 +127,22 @@ def matvec(
     codebooks: Sequence[mx.array | None],
     jobs: Sequence[MatrixJob],
     tokens: int,
-    caps: tuple[float, float] = (0.0, 0.0),
+    activation: Activation | None = None,
     in_trunk: bool = False,
 ) -> mx.array:
     """Each job's rows of x times its matrix, one after another; or the activation of its two matrices."""
-    header, defines = decoder(*shape)
+    headers, defines = decoder(*shape)
     table, count = job_table(jobs, tokens)
     defines = {
         **defines,
         "MATRICES": len(codebooks),
         "TOKENS": tokens,
-        "GATE_CAP": caps[0],
-        "UP_CAP": caps[1],
+        **activation_defines(activation or Activation()),
     }
     defines["IN_TRUNK"] = int(in_trunk)
-    inputs = _product_inputs(x, table, pools, codebooks)
+    inputs = _product_inputs(shape[0], x, table, pools, codebooks)
     tiles = -(-shape[1] // (64 if isinstance(shape[0], VQ) else 32))
-    return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=[header])[0]
+    return launch("matvec", defines, inputs, {"y": (count, shape[1])}, (tiles, len(table)), headers=headers)[0]
 
 
 def vq_lookup(
@@ -142,12 +153,15 @@ def vq_lookup(
     jobs: Sequence[MatrixJob],
 ) -> mx.array:
     """As `matvec`, for VQ3R jobs of one row and one matrix. With two codebooks, each serves half of the jobs."""
-    header, defines = decoder(*shape)
+    headers, defines = decoder(*shape)
     table, count = job_table(jobs, 1)
-    splits, inputs = 4, _product_inputs(x, table, pools, codebooks)  # split, so that a large GPU has enough groups
+    splits, inputs = (
+        4,
+        _product_inputs(shape[0], x, table, pools, codebooks),
+    )  # split, so that a large GPU has enough groups
     grid = (splits * -(-shape[1] // (4 * THREADS)), count)
     (y,) = launch(
-        "vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=[header]
+        "vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=headers
     )
     return y.sum(axis=0)
 
@@ -155,7 +169,7 @@ def vq_lookup(
 def unpack(
     shape: tuple[Encoding, int, int], pool: mx.array, offsets: Sequence[int], codebook: mx.array | None
 ) -> mx.array:
-    header, defines = decoder(*shape)
+    headers, defines = decoder(*shape)
     padded = mx.array(np.array([*offsets, *[0] * (8 - len(offsets))], np.uint64))
-    inputs = {"pool": pool, "offsets": padded, "codebook": codebook_input(codebook)}
-    return launch("unpack", defines, inputs, {"y": shape[1:]}, (-(-shape[1] // 64), 1), headers=[header])[0]
+    inputs = {"pool": pool, "offsets": padded, "codebook": codebook_input(shape[0], codebook)}
+    return launch("unpack", defines, inputs, {"y": shape[1:]}, (-(-shape[1] // 64), 1), headers=headers)[0]

@@ -1,10 +1,12 @@
 """x [..., cols] times the transpose of a packed matrix."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.kernels import gpu, native
-from mlx_kimi.quants import VQ, Affine, Dense, Matrix, Mxfp4
+from mlx_kimi.kernels import gpu, native, unpack
+from mlx_kimi.quants import VQ, Affine, Dense, Ggml, Matrix, Mxfp4
 
 BLOCK_WEIGHTS = 2**22  # of a trunk matrix that are widened to float32 at a time
 _PLAIN_PRODUCTS = 10**8  # what MLX does in a moment on a CPU
@@ -12,7 +14,7 @@ _PRODUCTS_A_CALL = 3 * 10**10  # C cannot be interrupted, so no call to it takes
 _MOST_TOKENS = 512  # beyond these, the inputs of one call no longer stay in cache
 
 
-def plain(x: mx.array, matrix: Matrix) -> mx.array:
+def plain(x: mx.array, matrix: Matrix, decode: Callable[[Matrix], mx.array] = Matrix.decode) -> mx.array:
     """In blocks of rows, which bound the memory for widened weights and the time until an interrupt is seen."""
     if isinstance(matrix.encoding, VQ):
         matrix = Dense(mx.float32).encode(matrix.decode())
@@ -22,7 +24,7 @@ def plain(x: mx.array, matrix: Matrix) -> mx.array:
         if isinstance(encoding, Affine):
             operands = encoding.operands(block.parts, mx.float32)
             return mx.quantized_matmul(wide, *operands, True, encoding.group, encoding.bits).astype(x.dtype)
-        return (wide @ block.decode().T).astype(x.dtype)
+        return (wide @ decode(block).T).astype(x.dtype)
 
     step = matrix.rows if isinstance(encoding, Affine) else max(1, BLOCK_WEIGHTS // matrix.cols)
     if mx.default_device() == mx.cpu:
@@ -68,6 +70,7 @@ def metal(x: mx.array, matrix: Matrix, fused: bool = False) -> mx.array:
     """
     encoding, tokens = matrix.encoding, x.size // matrix.cols
     ours = isinstance(encoding, Dense | Affine if fused else Dense) and matrix.parts[-1].dtype != x.dtype
+    ours |= isinstance(encoding, Ggml)
     if ours and tokens <= 2 * gpu.JOB_TOKENS and matrix.cols % 8 == 0 and matrix.rows >= 8:
         shape, jobs = (encoding, matrix.rows, matrix.cols), [(0, [[0]], range(tokens))]
         y = gpu.matvec(x, shape, matrix.parts, [None], jobs, 1 if tokens == 1 else gpu.JOB_TOKENS, in_trunk=True)
@@ -79,4 +82,4 @@ def metal(x: mx.array, matrix: Matrix, fused: bool = False) -> mx.array:
             return mx.quantized_matmul(x, matrix.parts[0], matrix.parts[1], mode="mxfp4")
         case Dense(dtype) if dtype == x.dtype:
             return x @ matrix.parts[0].T
-    return plain(x, matrix)
+    return plain(x, matrix, unpack.metal)

@@ -11,13 +11,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import memory
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Matrix, Mxfp4
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
 
 VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # best first
 LANES = 16  # of the widest variant: some kernels need widths that it divides
 WIDEST = 2**18  # floats in a thread's scratch memory
 FLOAT_KINDS = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
-_AFFINE, _MXFP4, _VQ = 3, 4, 5
+_AFFINE, _MXFP4, _VQ, _GGML = 3, 4, 5, 6
 
 
 @functools.cache
@@ -45,8 +45,8 @@ def _word(value: Any) -> int | float:
 class Library:
     """One instruction set's kernels. Arrays are passed as pointers, ints as longs and floats as doubles."""
 
-    def __init__(self, variant: str) -> None:
-        self.variant = variant
+    def __init__(self, variant: str, input_bits: int = 24) -> None:
+        self.variant, self.input_bits = variant, input_bits  # to which experts in GGUF's blocks may round their inputs
 
     def call(self, name: str, *arguments: np.ndarray | bytes | float) -> None:
         words = (
@@ -76,8 +76,16 @@ def as_type(array: mx.array, dtype: mx.Dtype) -> mx.array:
 
 
 @functools.cache
-def form(encoding: Encoding, rows: int, cols: int) -> bytes:
+def _table(encoding: Ggml) -> np.ndarray:
+    """Kept for good, since forms point to it."""
+    masks = (ggml.SIGNS < 0) * np.uint8(255)
+    return masks if encoding.table is None else np.concatenate([masks, encoding.table])
+
+
+@functools.cache
+def form(encoding: Encoding, rows: int, cols: int, input_bits: int = 24) -> bytes:
     """C's `Form`."""
+    blocks = 0, 0, 0
     match encoding:
         case Dense(dtype):
             kind, rest = FLOAT_KINDS[dtype], (0, 1, 0, 0)
@@ -87,9 +95,11 @@ def form(encoding: Encoding, rows: int, cols: int) -> bytes:
             kind, rest = _MXFP4, (4, 32, 0, 0)
         case VQ(stages, _, index_bits):
             kind, rest = _VQ, (index_bits, 1, 0, stages)
+        case Ggml():
+            kind, rest, blocks = _GGML, (0, 1, 0, 0), (encoding.id, input_bits, memory.address(_table(encoding)))
         case _:
             raise TypeError(f"no C decoder for {encoding.name}")
-    return struct.pack("7q", kind, rows, cols, *rest)
+    return struct.pack("10q", kind, rows, cols, *rest, *blocks)
 
 
 def aligned_floats(array: mx.array) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Random inputs for the operations, for the self-check and for benchmarks."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -10,7 +11,7 @@ from mlx_kimi import memory
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels import experts, kda
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Matrix, Part
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Part
 from mlx_kimi.units import round_up
 
 _MOST_DRAWN = 262_139  # a prime, so that no two rows are alike
@@ -28,7 +29,8 @@ class Samples:
     def _part(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
         """A large part repeats itself, since it is only there to be timed."""
         array = memory.allocate(part.shape, part.dtype)
-        count, data = min(array.size, _MOST_DRAWN), memory.raw(array)
+        unit = encoding.size if isinstance(encoding, Ggml) else 1
+        count, data = min(array.size, _MOST_DRAWN // unit * unit), memory.raw(array)
         drawn = memory.raw(self._draw(encoding, index, Part(part.dtype, (count,)), cols))
         for start in range(0, len(data), len(drawn)):
             data[start : start + len(drawn)] = drawn[: len(data) - start]
@@ -36,12 +38,26 @@ class Samples:
 
     def _draw(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
         """Sized so that a product is about as large as its input."""
+        if isinstance(encoding, Ggml):
+            return mx.array(self._blocks(encoding, part.nbytes // encoding.size, cols).ravel())
         if index == 0 and not isinstance(encoding, Dense):
             return memory.from_bytes(np.frombuffer(self.random.bytes(part.nbytes), np.uint8), *part)
         if part.dtype == mx.uint8:  # MXFP4's powers of two
             return mx.array(self.random.integers(0, 3, part.shape, np.uint8) + (124 - cols.bit_length() // 2))
         levels = 2**encoding.bits if isinstance(encoding, Affine) and index == 1 else 1
         return (self.normal(*part.shape) / (levels * cols**0.5)).astype(part.dtype)
+
+    def _blocks(self, encoding: Ggml, count: int, cols: int) -> np.ndarray:
+        blocks = self.random.integers(0, 256, (count, encoding.size), np.uint8)
+        size = (1 if encoding.block == 32 else 1 / 16) / (2**encoding.bits * cols**0.5)
+        halves = (size * self.random.uniform(0.5, 1.5, (count, 1))).astype(np.float16)
+        for at in encoding.halves:
+            blocks[:, at : at + 2] = halves.view(np.uint8)
+        if encoding.label == "IQ1_M":  # its scale is the top bits of four bytes
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (halves.view(np.uint16) >> [0, 4, 8, 12] & 15) << 4
+        elif not encoding.halves:
+            blocks[:, 0] = blocks[:, 0] % 3 + 124 - cols.bit_length() // 2
+        return blocks
 
     def matrix(self, encoding: Encoding, rows: int, cols: int) -> Matrix:
         parts = tuple(self._part(encoding, i, part, cols) for i, part in enumerate(encoding.parts(rows, cols)))
@@ -57,8 +73,8 @@ class Samples:
         for i, expert in enumerate(chosen):
             offsets: list[list[int]] = [[], [], []]
             for places, matrix in zip(offsets, matrices, strict=True):
-                for part in matrix.parts:  # rotated by whole words, so that no two experts are alike
-                    data = np.roll(memory.raw(part), 4 * i)
+                for part in matrix.parts:  # rotated by whole words and blocks, so that no two experts are alike
+                    data = np.roll(memory.raw(part), 4 * i * getattr(matrix.encoding, "size", 1))
                     memory.raw(pools[i % 2])[ends[i % 2] :][: len(data)] = data
                     places.append(ends[i % 2])
                     ends[i % 2] += round_up(len(data), 4)
@@ -93,19 +109,20 @@ class Samples:
 
         normal = self.normal
         for encoding in trunk:
-            matrix = self.matrix(encoding, 38, 128)
+            matrix = self.matrix(encoding, 38, cols := 256 if isinstance(encoding, Ggml) else 128)
             yield case("unpack", encoding.name, matrix)
             for tokens in (1, 7):
-                yield case("linear", encoding.name, normal(tokens, 128), matrix)
-            yield case("per_head", encoding.name, normal(2, 2, 128), matrix, range(3, 19), False)
+                yield case("linear", encoding.name, normal(tokens, cols), matrix)
+            yield case("per_head", encoding.name, normal(2, 2, cols), matrix, range(3, 19), False)
             yield case("per_head", encoding.name, normal(2, 2, 16), matrix, range(16), True)
         for form in forms:
-            small = ExpertForm(384, 128, form.gate_up, form.down)
+            blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in form.matrices)
+            small = replace(form, width=256, inner=256) if blocks else replace(form, width=384, inner=128)
             for routes in (np.array([[1, 0]]), np.array([[0, min(token, 2) + 1] for token in range(17)])):
-                yield "experts", form.down.name, self.experts(small, SITU, routes)
+                yield "experts", form.name, self.experts(small, SITU, routes)
         for tokens, lower_bound in ((1, -5.0), (3, None)):
             yield case("kda", f"{tokens} tokens", *self.kda(tokens, 1, 128, lower_bound))
-        for activation in (SITU, Activation()):
+        for activation in (SITU, Activation(), Activation(limit=7.0)):
             yield case("activate", "", 8 * normal(2, 300), 8 * normal(2, 300), activation)
         yield case("search", "", *self.search(5, 4))
         yield case("rms_norm", "", normal(2, 300), normal(300), 1e-5)

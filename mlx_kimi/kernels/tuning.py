@@ -50,7 +50,7 @@ def tune(kernels: Kernels, matrix: tuple[Encoding, int, int], form: ExpertForm, 
     if kernels.backend != "metal":
         return
     samples, (encoding, rows, cols) = Samples(), matrix
-    if form.gate_up == form.down == VQ():
+    if form.gate == form.up == form.down == VQ():
         case = top_k, form.inner, form.width
         kernels.experts = _fastest("experts", case, lambda: samples.experts(form, SITU, np.arange(top_k)[None]))
     if isinstance(encoding, Affine):

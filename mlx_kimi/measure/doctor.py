@@ -21,12 +21,12 @@ from mlx_kimi.kernels import OPERATIONS, Kernels, check, native, tuning
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.quants import VQ, Affine, Dense, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
 from mlx_kimi.units import MiB
 
 FORMAT_VERSION = 1
 TRUNK = (Affine(4, 128, centered=True), Affine(6, 128), Affine(8, 128), Dense(mx.bfloat16))
-EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64))
+EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())
 RECORD = 12_406_784  # bytes of one of K3's VQ3R experts
 _TEST_FILE = 512 * MiB
 
@@ -52,10 +52,13 @@ def workloads(shrink: int = 1) -> Iterator[Workload]:
         rows = 128 * MiB // shrink**2 // encoding.nbytes(1, width)  # more than any cache
         matrix = samples.matrix(encoding, rows, width)
         yield fixed("linear", encoding.name, encoding.nbytes(rows, width), normal(1, width), matrix)
-    for form in (ExpertForm(width // 2, 3072 // shrink, encoding, encoding) for encoding in (VQ(), Mxfp4())):
-        yield "experts", form.down.name, samples.experts(form, SITU, np.arange(16)[None]), 16 * form.nbytes
+    for form in (
+        ExpertForm.all_in(width // 2, 3072 // shrink, encoding)
+        for encoding in (VQ(), Mxfp4(), *(GGML[name] for name in ("IQ2_XXS", "Q2_K", "Q4_K") if shrink == 1))
+    ):
+        yield "experts", form.name, samples.experts(form, SITU, np.arange(16)[None]), 16 * form.nbytes
         matrix = samples.matrix(*form.matrices[0])
-        yield fixed("unpack", form.down.name, form.nbytes // 3 + 4 * form.width * form.inner, matrix)
+        yield fixed("unpack", form.name, form.nbytes // 3 + 4 * form.width * form.inner, matrix)
     yield fixed("kda", "", 8 * heads * 128 * 128, *samples.kda(1, heads, 128, -5.0))
     kv_b = samples.matrix(TRUNK[0], 256 * heads, 512)
     yield fixed(
@@ -77,7 +80,7 @@ def workloads(shrink: int = 1) -> Iterator[Workload]:
 
 def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
     faults, count = [], 0
-    for operation, description, arguments in Samples().cases(TRUNK, [ExpertForm(0, 0, e, e) for e in EXPERTS]):
+    for operation, description, arguments in Samples().cases(TRUNK, [ExpertForm.all_in(0, 0, e) for e in EXPERTS]):
         count += 1
         if fault := check.fault(getattr(chosen, operation), OPERATIONS[operation].plain, arguments):
             faults.append({"operation": operation, "case": description, "fault": anonymous(fault)})

@@ -13,10 +13,10 @@ _KEYS = ("fits", "disk_bytes", "trunk_bytes", "expert_cache_bytes", "hit_rate", 
 def compare(plan: Plan) -> list[dict[str, Any]]:
     """`plan` is of the model as it is stored. Encodings larger than its own are left out."""
     rows, own = [], plan.demands
-    for name in dict.fromkeys([own.form.down.name, "mxfp4", "vq3r", "vq4p", "vq2r"]):
+    for name in dict.fromkeys([own.form.name, "mxfp4", "vq3r", "vq4p", "vq2r"]):
         seen = set()
-        for bits in ("stored", *TRUNK_BITS) if name == own.form.down.name else TRUNK_BITS:
-            needs = own if name == own.form.down.name else converted(own, name, bits)
+        for bits in ("stored", *TRUNK_BITS) if name == own.form.name else TRUNK_BITS:
+            needs = own if name == own.form.name else converted(own, name, bits)
             other = Plan.make(needs, plan.machine, replace(plan.options, trunk_bits=bits))
             if needs.form.nbytes <= own.form.nbytes * 1.01 and other.trunk_bytes not in seen:
                 seen.add(other.trunk_bytes)

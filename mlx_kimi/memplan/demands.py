@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.options import TRUNK_BITS
-from mlx_kimi.quants import Affine, Encoding
+from mlx_kimi.quants import Affine, Encoding, Ggml
 
 
 class Weight(NamedTuple):
@@ -24,7 +24,7 @@ class Weight(NamedTuple):
     def narrowed(self, bits: int | None) -> Encoding:
         """Its encoding in a trunk of `bits`. Nothing is ever widened, or quantized again at the same width."""
         narrow = bits and self.least_bits and Affine.widest(max(bits, self.least_bits), self.cols)
-        if not narrow or (isinstance(self.encoding, Affine) and self.encoding.bits <= narrow.bits):
+        if not narrow or (isinstance(self.encoding, Affine | Ggml) and self.encoding.bits <= narrow.bits):
             return self.encoding
         return min(self.encoding, narrow, key=lambda encoding: encoding.nbytes(self.rows, self.cols))
 
@@ -43,6 +43,7 @@ class Usage(NamedTuple):
     per_block_row: int  # for each of the rows that attend at a time
     workspace: int  # of a pass, however many rows it has
     attention_flops: int  # for each token and each token before it
+    index_per_token: int = 0  # of a sparse-attention indexer's keys, and of its scores
 
 
 class Tower(NamedTuple):
@@ -65,7 +66,7 @@ class Demands:
     experts: int  # in each of them
     top_k: int
     form: ExpertForm
-    expert_bytes: int  # read for one
+    expert_bytes: int  # read for one, on average
     slot_bytes: int
     disk_bytes: int
     table_weights: int = 0  # of the embedding table, which stays on disk

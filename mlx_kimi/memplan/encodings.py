@@ -8,11 +8,12 @@ from mlx_kimi.checkpoint.waste_bank import HEADER
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.store import slot_size
 from mlx_kimi.memplan.demands import Demands, Weight
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Mxfp4, Symmetric, symmetric
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Mxfp4, Symmetric, symmetric
 from mlx_kimi.units import round_up
 
 _RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))
-EXPERT_ENCODINGS = {encoding.name: encoding for encoding in _RUN}
+EXPERT_ENCODINGS: dict[str, Encoding] = {encoding.name: encoding for encoding in _RUN}
+EXPERT_ENCODINGS |= {GGML[name].name: GGML[name] for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "Q2_K", "Q4_K")}
 
 # Relative errors of the weights. Those of VQ4P and VQ2R are WASTE's; the affine ones are of Gaussian weights.
 EXPERT_QUALITY = {
@@ -38,9 +39,9 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
     encoding = EXPERT_ENCODINGS.get({"bf16": "bfloat16"}.get(str(name).lower(), str(name).lower()))
     if encoding is None:
         raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
-    if encoding == demands.form.down:
+    if encoding.name == demands.form.name:
         return demands
-    form = replace(demands.form, gate_up=encoding, down=encoding)
+    form = replace(demands.form, gate=encoding, up=encoding, down=encoding)
     size, weights = form.nbytes, demands.weights
     rest = demands.disk_bytes - demands.most_slots * demands.expert_bytes
     if isinstance(encoding, VQ):

@@ -29,7 +29,7 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
         **{name: getattr(sizes, name) for name in _SIZES.split()},
         "machine": sizes.machine.name,
         "ram_bytes": sizes.machine.ram,
-        "experts": needs.form.down.name,
+        "experts": needs.form.name,
         "cached_experts": sizes.slots,
         "trunk_bits": sizes.trunk_bits or "stored",
         "converting_disk_bytes": needs.source_bytes + needs.disk_bytes,
@@ -47,7 +47,7 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
         "snapshots": f"{sizes.snapshots} states to continue from",
         "activations": f"{sizes.pass_rows:,} rows a pass",
         "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
-        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.down.name} experts",
+        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.name} experts",
     }
     notes["trunk"] += f", {8 * sizes.trunk_bytes / needs.trunk_weights:.1f} bits a weight"
     memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]

@@ -77,7 +77,7 @@ class Sizes:
         return sum(w.nbytes(self.trunk_bits) for w in tower.weights) + rows * tower.row if self.image_tokens else 0
 
     def latent_bytes(self, tokens: int) -> int:
-        return round_up(tokens, CACHE_STEP) * self.demands.usage.per_token
+        return round_up(tokens, CACHE_STEP) * (self.demands.usage.per_token + self.demands.usage.index_per_token)
 
     def snapshot_room(self, tokens: int) -> int:
         """While a run has so many tokens. Snapshots may borrow what its latent cache does not need yet."""
@@ -97,7 +97,12 @@ class Sizes:
         return {
             "trunk": self.trunk_bytes,
             "KDA state": needs.usage.state,
-            "latent cache": self.latent_bytes(self._tokens),
+            "latent cache": round_up(self._tokens, CACHE_STEP) * needs.usage.per_token,
+            **(
+                {"index keys": index}
+                if (index := round_up(self._tokens, CACHE_STEP) * needs.usage.index_per_token)
+                else {}
+            ),
             "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens)),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,

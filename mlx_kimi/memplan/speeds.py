@@ -1,6 +1,7 @@
 """How fast a machine does each part of a plan's work: measured here, or assumed for a Mac that is only described."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,9 +65,9 @@ def _trunk_speeds(backend: str, encoding: Encoding, cols: int, size: int) -> tup
 @functools.cache
 def _expert_speed(backend: str, form: ExpertForm, count: int) -> float:
     if backend == "ops" and not isinstance(form.down, Dense):  # too slow to measure at full size
-        form = ExpertForm(256, 256, form.gate_up, form.down)
+        form = replace(form, width=256, inner=256)
     arguments = Samples().experts(form, Activation(), np.arange(count)[None])
-    return count * form.nbytes / tuning.seconds(kernels.select(backend).experts, arguments, 4)
+    return count * form.nbytes / tuning.seconds(kernels.select(backend, exact=False).experts, arguments, 4)
 
 
 _disk_speeds: dict[object, float] = {}

@@ -9,7 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 from mlx_lm.utils import MODEL_REMAPPING
 
@@ -17,6 +18,7 @@ from mlx_kimi.config import Activation
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.model import shared_indexers
 from mlx_kimi.model.layers import Embedding, Linear
 
 
@@ -38,6 +40,19 @@ class TiedEmbedding(Head):
         return self.matrix.take(ids.flatten()).decode().reshape(*ids.shape, -1).astype(self.dtype)
 
 
+class PerHead(Linear):
+    """mlx-lm's `MultiLinear`, a matrix for each head, in any encoding."""
+
+    heads: int
+
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        if x.shape[1] == self.heads:
+            rows = range(self.rows // self.heads)
+            return self.kernels.per_head(x[0].swapaxes(0, 1), self.matrix, rows, not transpose).swapaxes(0, 1)[None]
+        weights = self.kernels.unpack(self.matrix).reshape(self.heads, -1, self.cols).astype(x.dtype)
+        return x @ (weights.swapaxes(1, 2) if transpose else weights)  # every head has the same input
+
+
 class GrowingCache(KVCache):
     """mlx-lm's plain cache, with what snapshots need. Its other kinds overwrite their past, and get none."""
 
@@ -50,6 +65,31 @@ class GrowingCache(KVCache):
         self.keys, self.values, self.offset = *state, offset
 
 
+class GrowingCaches(CacheList):
+    """Several for one layer, as with an indexer."""
+
+    @property
+    def offset(self) -> int:
+        return self.caches[0].offset
+
+    @property
+    def state(self) -> list[Any]:
+        return [cache.state for cache in self.caches]
+
+    def prefix(self, length: int) -> "GrowingCaches":
+        return GrowingCaches(*(cache.prefix(length) for cache in self.caches))
+
+    def restore(self, state: list[list[mx.array]], offset: int) -> None:
+        for cache, own in zip(self.caches, state, strict=True):
+            cache.restore(own, offset)
+
+
+def _growing(cache: Any) -> Any:
+    if type(cache) is CacheList and all(type(own) is KVCache for own in cache.caches):
+        return GrowingCaches(*map(_growing, cache.caches))
+    return GrowingCache() if type(cache) is KVCache else cache
+
+
 class Hosted(nn.Module):
     """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
 
@@ -57,6 +97,8 @@ class Hosted(nn.Module):
         super().__init__()
         self.architecture = _private_copy(config.get("model_type"))
         self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
+        if "shared" in (kinds := config.get("indexer_types") or ()):
+            shared_indexers.share(self.inner.layers, kinds)
         self.inner.eval()
 
     def __call__(self, ids: mx.array, cache: list[Any], last_only: bool) -> mx.array:
@@ -66,7 +108,7 @@ class Hosted(nn.Module):
         return logits[-1:] if last_only else logits
 
     def make_cache(self) -> list[Any]:
-        return [GrowingCache() if type(layer) is KVCache else layer for layer in make_prompt_cache(self.inner)]
+        return list(map(_growing, make_prompt_cache(self.inner)))
 
     def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
         """`stored` names the weights that the checkpoint holds just as the model wants them."""
@@ -84,8 +126,12 @@ class Hosted(nn.Module):
             new: nn.Module
             if isinstance(module, SwitchGLU):
                 new = _streamed(path, module, kernels)
-            elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding):
+            elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding, MultiLinear):
                 continue
+            elif isinstance(module, MultiLinear):
+                heads, rows, cols = module.weight.shape
+                new = PerHead(cols, heads * rows, kernels)
+                new.heads = heads
             elif isinstance(module, nn.Linear):
                 rows, cols = module.weight.shape
                 kind = Head if path.endswith("lm_head") else Linear

@@ -11,9 +11,7 @@
 Everything between the projections is one kernel, which `kernels/kda.py` defines.
 """
 
-import copy
 from itertools import pairwise
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,29 +19,15 @@ import mlx.nn as nn
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
 from mlx_kimi.model.layers import Linear, Weight
+from mlx_kimi.model.recurrent import RecurrentCache
 
 
-class KDACache:
-    """The convolutions' last inputs, and S. Both are float32, and neither can be rewound."""
+class KDACache(RecurrentCache):
+    """The convolutions' last inputs, and S. Both are float32."""
 
     def __init__(self, config: KimiConfig) -> None:
         heads, dim = config.kda_heads, config.kda_head_dim
-        self.state = mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim))
-        self.offset = 0
-        self.marked: dict[int, Any] = {}  # positions within the next pass, at which it leaves its state here
-
-    def prefix(self, length: int) -> "KDACache":
-        """A cache of the first tokens: all of them, or those up to a mark."""
-        other = copy.copy(self)
-        other.restore(self.state if length == self.offset else self.marked[length], length)
-        return other
-
-    def restore(self, state: Any, offset: int) -> None:
-        self.state, self.offset, self.marked = tuple(state), offset, {}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.state)
+        super().__init__(mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim)))
 
 
 class KDA(nn.Module):

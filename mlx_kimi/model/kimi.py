@@ -4,7 +4,7 @@ Activations are [tokens, width], with no batch axis.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -43,11 +43,11 @@ class Layer(nn.Module):
         else:
             self.mlp = FeedForward(width, config.intermediate_size, config.activation, kernels)
 
-    def __call__(self, stream: Residuals, cache: Cache, next_moe: MoE | None) -> None:
+    def __call__(self, stream: Residuals, caches: list[Cache], next_moe: MoE | None) -> None:
         x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj)
         if self.starts_block:
             stream.start_block()
-        stream.add(self.self_attn(self.input_layernorm(x), cache))
+        stream.add(self.self_attn(self.input_layernorm(x), *caches))
         x = self.post_attention_layernorm(stream.read(self.mlp_res_norm, self.mlp_res_proj))
         stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
 
@@ -67,8 +67,9 @@ class Stack(nn.Module):
             x[start : start + len(rows)] = rows.astype(x.dtype)
         stream = Residuals(x, self.config.rms_norm_eps, self.kernels)
         next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
+        index_keys = iter(cache[len(self.layers) :])  # K3.1's, after the layers' own
         for index, layer in enumerate(self.layers):
-            layer(stream, cache[index], next_moe.get(index))
+            layer(stream, [cache[index], *islice(index_keys, "indexer" in layer.self_attn)], next_moe.get(index))
         return self.norm(stream.read(self.output_attn_res_norm, self.output_attn_res_proj))
 
 
@@ -78,6 +79,7 @@ class Kimi(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.latents = config, latents or Dense(dtype)
+        self.index_keys = self.latents if isinstance(self.latents, Dense) else Dense(mx.float16)
         self.model = Stack(config, kernels, dtype)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
 
@@ -92,5 +94,6 @@ class Kimi(nn.Module):
             KDACache(config) if i in config.kda_layers else LatentCache(self.latents)
             for i in range(config.num_hidden_layers)
         ]
+        cache += [LatentCache(self.index_keys) for layer in self.model.layers if "indexer" in layer.self_attn]
         mx.eval([layer.state for layer in cache])  # another thread could not evaluate them
         return cache

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan.sizes import CACHE_STEP, QUERY_BLOCK
@@ -14,20 +15,21 @@ PAGE = 4096  # tokens
 
 
 class LatentCache:
-    def __init__(self, encoding: Dense | Affine) -> None:
-        self.encoding = encoding
-        self.state: list[list[mx.array]] = []  # for each page, the parts of its encoding
-        self.offset = 0
+    def __init__(self, encoding: Dense | Affine, ratio: int = 1) -> None:
+        """With a `ratio`, a latent stands for that many tokens, and whoever appends sets `offset`."""
+        self.encoding, self.ratio = encoding, ratio
+        self.restore(None, 0)
 
     def prefix(self, length: int) -> "LatentCache":
         """A cache of the first tokens. Full pages are shared, and the last is copied when it next grows."""
-        other = LatentCache(self.encoding)
-        pages = zip(range(0, length, PAGE), self.state, strict=False)
-        other.restore([[part[: length - first] for part in page] for first, page in pages], length)
+        other, rows = LatentCache(self.encoding, self.ratio), length // self.ratio
+        pages = zip(range(0, rows, PAGE), self.state, strict=False)
+        other.restore([[part[: rows - first] for part in page] for first, page in pages], length)
         return other
 
-    def restore(self, state: list[list[mx.array]], offset: int) -> None:
-        self.state, self.offset = state, offset
+    def restore(self, state: list[list[mx.array]] | None, offset: int) -> None:
+        self.state = state or []  # for each page, the parts of its encoding
+        self.offset, self._rows = offset, offset // self.ratio
 
     def blocks(self, tokens: int) -> list[slice]:
         """Cuts the next tokens into the runs that attend at a time. Each lies within one page."""
@@ -36,18 +38,34 @@ class LatentCache:
         return [slice(*ends) for ends in pairwise([0, *range(first or QUERY_BLOCK, tokens, QUERY_BLOCK), tokens])]
 
     def append(self, latents: mx.array) -> None:
-        parts, start = self.encoding.encode(latents).parts, self.offset % PAGE
+        if len(latents) > (room := PAGE - self._rows % PAGE):
+            self.append(latents[:room])
+            self.append(latents[room:])
+            return
+        parts, start = self.encoding.encode(latents).parts, self._rows % PAGE
         if start == 0:
             self.state.append([part[:0] for part in parts])
         page, end = self.state[-1], start + len(latents)
         for i, part in enumerate(parts):
             if end > len(page[i]):
-                page[i] = mx.pad(page[i], [(0, round_up(end, CACHE_STEP) - len(page[i])), (0, 0)])
+                page[i] = mx.pad(page[i], [(0, round_up(end, -(-CACHE_STEP // self.ratio)) - len(page[i])), (0, 0)])
             page[i][start:end] = part
-        self.offset += len(latents)
+        self.offset, self._rows = self.offset + len(latents), self._rows + len(latents)
+
+    def matrices(self, width: int) -> Iterator[Matrix]:
+        for first, parts in zip(range(0, self._rows, PAGE), self.state, strict=True):
+            yield Matrix(self.encoding, len(parts[0]), width, tuple(parts)).take(slice(self._rows - first))
 
     def pages(self, width: int, kernels: Kernels) -> Iterator[tuple[int, mx.array]]:
         """Each page's first position, and its latents as float32."""
-        for first, parts in zip(range(0, self.offset, PAGE), self.state, strict=True):
-            page = Matrix(self.encoding, len(parts[0]), width, tuple(parts)).take(slice(self.offset - first))
-            yield first, page.parts[0] if self.encoding == Dense(mx.float32) else kernels.unpack(page)
+        for i, page in enumerate(self.matrices(width)):
+            yield i * PAGE, self._wide(page, kernels)
+
+    def rows(self, positions: np.ndarray, width: int, kernels: Kernels) -> mx.array:
+        """Some latents, in order, as float32."""
+        own = ((page, positions[positions // PAGE == i] % PAGE) for i, page in enumerate(self.matrices(width)))
+        found = [self._wide(page.take(mx.array(rows)), kernels) for page, rows in own if len(rows)]
+        return mx.concatenate(found) if found else mx.zeros((0, width))
+
+    def _wide(self, matrix: Matrix, kernels: Kernels) -> mx.array:
+        return matrix.parts[0] if self.encoding == Dense(mx.float32) else kernels.unpack(matrix)

@@ -4,12 +4,19 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.quants import Dense, Matrix
 
 PART_NAMES = ("weight", "scales", "biases")
+
+
+def rotate(heads: mx.array, by: np.ndarray) -> mx.array:
+    """Turns each pair of neighbouring channels by its angle."""
+    cos, sin, a, b = mx.array(np.cos(by)), mx.array(np.sin(by)), heads[..., 0::2], heads[..., 1::2]
+    return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(heads.shape)
 
 
 class Linear(nn.Module):

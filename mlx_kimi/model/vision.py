@@ -17,7 +17,7 @@ import numpy as np
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan.sizes import PATCH_RUN
-from mlx_kimi.model.layers import Linear, RMSNorm, Weight
+from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
 from mlx_kimi.quants import Dense
 from mlx_kimi.vision_config import MERGE, VisionConfig
 
@@ -44,11 +44,6 @@ def resampled(grid: mx.array, y: np.ndarray, x: np.ndarray, shape: tuple[int, in
 def angles(y: np.ndarray, x: np.ndarray, head: int) -> np.ndarray:
     """[patches, head / 2]. Even pairs turn with the column, and odd ones with the row."""
     return (np.stack([x, y], -1)[:, None] * 10000 ** (-np.arange(0, head, 4) / head)[:, None]).reshape(len(x), -1)
-
-
-def rotate(heads: mx.array, by: np.ndarray) -> mx.array:
-    cos, sin, a, b = mx.array(np.cos(by)), mx.array(np.sin(by)), heads[..., 0::2], heads[..., 1::2]
-    return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(heads.shape)
 
 
 def gelu_tanh(a: mx.array) -> mx.array:

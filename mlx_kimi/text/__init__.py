@@ -1,13 +1,15 @@
 """Text in and out: tokenizers, chat formats, and reading a reply."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.config import is_kimi, text_config
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.text import kimi
+from mlx_kimi.images import Preprocessor
+from mlx_kimi.text import from_gguf, kimi
 from mlx_kimi.text.tokenizer import IdsOnly, Tokenizer
 
 __all__ = ["Tokenizer", "open_tokenizer"]
@@ -22,17 +24,37 @@ def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | No
     return tokenizer
 
 
+def _of_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
+    keys, stop_ids = config["gguf_tokenizer"], {i for i in config["eos_token_id"] if isinstance(i, int)}
+    if not any(key.endswith(("tiktoken", "tokens")) for key in keys) and vocab_size is not None:
+        return IdsOnly(f"{path} has no tokenizer.", stop_ids)
+    with files.parsing(path):
+        if is_kimi(config):
+            ranks, names = from_gguf.kimi_vocabulary(keys)
+            images = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
+            return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, vocab_size, images)
+    from mlx_kimi.text.hosted import HostedTokenizer
+
+    return HostedTokenizer(partial(from_gguf.hosted, keys, path), path, stop_ids)
+
+
 def _of_its_kind(folder: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
+    if "gguf_tokenizer" in config:
+        return _of_gguf(folder, config, vocab_size)
     ranks = next((folder / name for name in kimi.RANK_FILES if (folder / name).exists()), None)
     stop_ids = _stop_ids(folder, config)
     if ranks and (is_kimi(config) or ranks.name == kimi.RANK_FILES[0]):
-        return kimi.KimiTokenizer(ranks, stop_ids, vocab_size)
+        with files.parsing(ranks):
+            vocabulary = kimi.Vocabulary(
+                ranks, kimi.parse_ranks(files.read_small(ranks)), *kimi.read_special_names(folder)
+            )
+        return kimi.KimiTokenizer(vocabulary, stop_ids, vocab_size, partial(Preprocessor.read, folder))
     if not is_kimi(config) and any(
         (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
     ):
-        from mlx_kimi.text.hosted import HostedTokenizer  # importing transformers takes seconds
+        from mlx_kimi.text.hosted import HostedTokenizer, from_folder  # importing transformers takes seconds
 
-        return HostedTokenizer(folder, stop_ids)
+        return HostedTokenizer(partial(from_folder, folder), folder, stop_ids)
     absent = f"{folder} has no tokenizer ({' or '.join(kimi.RANK_FILES) if is_kimi(config) else 'tokenizer.json'})."
     if vocab_size is None:
         raise CheckpointError(f"{absent} Finish the download.")

@@ -4,14 +4,15 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import CheckpointError, Error, InputError
 from mlx_kimi.text.tokenizer import (
     DecodingReader,
+    Delta,
     Message,
     Reader,
     Tokenizer,
@@ -22,13 +23,19 @@ from mlx_kimi.text.tokenizer import (
 )
 
 
-class HostedTokenizer(Tokenizer):
-    def __init__(self, folder: Path, eos_token_ids: set[int]) -> None:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
-        from transformers import AutoTokenizer
+def from_folder(folder: Path) -> Any:
+    from transformers import AutoTokenizer
 
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+class HostedTokenizer(Tokenizer):
+    def __init__(self, make: Callable[[], Any], folder: Path, eos_token_ids: set[int]) -> None:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would advise installing PyTorch
         try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self._inner = make()
+        except Error:
+            raise
         except Exception as error:  # transformers raises many kinds
             reason = " ".join(str(error).split())[:200]
             raise CheckpointError(
@@ -89,4 +96,35 @@ class HostedTokenizer(Tokenizer):
         return ids
 
     def reader(self, options: Mapping[str, Any] | None) -> Reader:
-        return DecodingReader(self, hidden=() if options is None else self._special)
+        if options is None:
+            return DecodingReader(self)
+        if not {"<think>", "</think>"} <= self._markers.keys():
+            return DecodingReader(self, self._special)
+        tags = self._markers["<think>"], self._markers["</think>"]
+        prompt = self.apply_chat_template([{"role": "user", "content": "."}], **options)
+        return ThinkingReader(self, self._special, *tags, [i for i in prompt[-4:] if i in tags][-1:] == [tags[0]])
+
+
+class ThinkingReader(DecodingReader):
+    """For a model that reasons between two tokens, the first of which its template may have written."""
+
+    def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int], opens: int, closes: int, thinking: bool) -> None:
+        super().__init__(tokenizer, hidden)
+        self._opens, self._closes, self._thinking = opens, closes, thinking
+
+    @property
+    def thinking(self) -> bool:
+        return self._thinking
+
+    def end_of_thinking(self) -> list[int]:
+        return [self._closes] * self._thinking
+
+    def add(self, token: int) -> Delta:
+        if token not in (self._opens, self._closes):
+            return super().add(token)
+        held, self._thinking = self.finish(), token == self._opens
+        return held
+
+    def finish(self) -> Delta:
+        held = super().finish()
+        return Delta(reasoning=held.text) if self._thinking else held

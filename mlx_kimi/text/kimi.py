@@ -2,11 +2,11 @@
 
 import base64
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from operator import index
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tiktoken
 
@@ -20,6 +20,11 @@ from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text,
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
 SPECIAL_TOKENS = 256
+K3_SPECIALS = {  # by their distance from the last ordinary token
+    **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
+    **{6: "[start_header_id]", 7: "[end_header_id]", 9: "[EOT]", 65: "<osagent_mode>", 254: "[UNK]", 255: "[PAD]"},
+    **dict(enumerate(["<|media_begin|>", "<|media_content|>", "<|media_end|>", "<|media_pad|>"], 18)),
+}
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -50,13 +55,15 @@ def _stretches(text: str) -> Iterator[str]:
         yield part[done:]
 
 
-def _read_ranks(path: Path) -> dict[bytes, int]:
-    with files.parsing(path):
-        lines = (line.split() for line in files.read_small(path).removeprefix(b"\xef\xbb\xbf").splitlines())
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in filter(None, lines)}
-        if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([b]) not in ranks for b in range(256)):
-            raise ValueError("tokens are missing from it")
+def checked_ranks(ranks: dict[bytes, int]) -> dict[bytes, int]:
+    if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([b]) not in ranks for b in range(256)):
+        raise ValueError("tokens are missing from it")
     return ranks
+
+
+def parse_ranks(data: bytes) -> dict[bytes, int]:
+    lines = (line.split() for line in data.removeprefix(b"\xef\xbb\xbf").splitlines())
+    return checked_ranks({base64.b64decode(token, validate=True): int(rank) for token, rank in filter(None, lines)})
 
 
 def read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
@@ -70,10 +77,22 @@ def read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
         return path, {int(i): str(entry["content"]) for i, entry in named.items()}
 
 
+class Vocabulary(NamedTuple):
+    ranks_file: Path
+    ranks: dict[bytes, int]
+    names_file: Path
+    names: dict[int, str]  # of the special tokens
+
+
 class KimiTokenizer(Tokenizer):
-    def __init__(self, path: Path, eos_token_ids: set[int], vocab_size: int | None = None) -> None:
-        ranks = _read_ranks(path)
-        self._names_file, names = read_special_names(path.parent)
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        eos_token_ids: set[int],
+        vocab_size: int | None,
+        images: Callable[[], Preprocessor],
+    ) -> None:
+        (path, ranks, self._names_file, names), self._images = vocabulary, images
         self.first_special, self.vocab_size = len(ranks), len(ranks) + SPECIAL_TOKENS
         special = range(self.first_special, self.vocab_size)
         if (vocab_size or self.vocab_size) < self.first_special or any(i not in special for i in names):
@@ -148,7 +167,7 @@ class KimiTokenizer(Tokenizer):
 
     @cached_property
     def _preprocessor(self) -> Preprocessor:
-        return Preprocessor.read(self._names_file.parent)
+        return self._images()
 
     def _options(self, options: Mapping[str, Any]) -> chat.Options:
         """A thinking option of None is one that was not given."""

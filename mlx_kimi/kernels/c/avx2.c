@@ -8,6 +8,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 #include "common.h"
+#include "x86_bytes.h"
 
 #define EXPORT(name) name##_avx2
 enum { LANES = 8, TILE_TOKENS = 3 };

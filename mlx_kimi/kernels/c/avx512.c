@@ -9,6 +9,7 @@
 #pragma GCC target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni,fma,f16c,prefer-vector-width=512")
 #endif
 #include "common.h"
+#include "x86_bytes.h"
 
 #define EXPORT(name) name##_avx512
 enum { LANES = 16, TILE_TOKENS = 6 };

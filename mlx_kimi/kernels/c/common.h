@@ -19,7 +19,10 @@
 typedef uint8_t u8;
 typedef float float4 __attribute__((vector_size(16), aligned(1)));
 
-enum Kind { F32, F16, BF16, AFFINE, MXFP4, VQ };
+typedef u8 bytes16 __attribute__((vector_size(16), aligned(1)));
+typedef u8 bytes32 __attribute__((vector_size(32), aligned(1)));
+
+enum Kind { F32, F16, BF16, AFFINE, MXFP4, VQ, GGML };
 
 typedef struct {
   const u8 *codes, *scales, *biases;  // affine codes without biases are centered on zero
@@ -32,6 +35,8 @@ typedef struct {
   long group;       // columns that share a scale
   long scale_kind;  // F32, F16 or BF16
   long stages;
+  long type, input_bits;  // of GGUF's blocks: which they are, and whether 16 bits of an input are enough, or 24
+  const uint64_t *table;
 } Form;
 
 // 128 inputs as 24-bit integers: three planes of signed bytes, the highest first.

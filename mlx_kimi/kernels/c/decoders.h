@@ -133,6 +133,7 @@ INLINE void unpack_with(enum Decoder d, const Form *f, const Parts *p, long row,
 
 // Decodes `count` columns, at most CHUNK, of some rows.
 static void unpack_tile(Form f, Parts p, long row, long rows, long col, long count, float *out, long stride) {
+  if (f.kind == GGML) return ggml_unpack(&f, &p, row, rows, col, count, out, stride);
   switch (decoder_of(&f)) {
 #define UNPACK(d) \
   case d: return unpack_with(d, &f, &p, row, rows, col, count, out, stride);

@@ -44,6 +44,7 @@ static void matvec_task(const void *job, long index) {
   const Parts p = m->parts[which];
   float *x = scratch();  // MLX's arrays are not aligned, and loads that cross cache lines cost double
   memcpy(x, m->x + which * m->x_stride, 4 * f.cols);
+  if (f.kind == GGML) return ggml_matvec(&f, &p, first, MIN(first + MATVEC_ROWS, f.rows), x, m->y + which * f.rows);
   switch (decoder_of(&f)) {
 #define MATVEC(d) \
   case d: return matvec_with(d, &f, &p, first, MIN(first + MATVEC_ROWS, f.rows), x, m->y + which * f.rows);
@@ -53,6 +54,9 @@ static void matvec_task(const void *job, long index) {
 
 // y[i] = matrix i times the vector at x + i · x_stride, for `count` matrices of one form.
 void EXPORT(matvecs)(const Form *form, const Parts *parts, long count, const float *x, long x_stride, float *y) {
+#ifdef HAS_AVX2
+  if (form->kind == GGML && ggml_integer_matvecs(form, parts, count, x, x_stride, y)) return;
+#endif
 #ifdef HAS_NIBBLE_PRODUCTS
   if (decoder_of(form) == D_AFFINE4_WIDE) {
     for (long i = 0; i < count; i++) integer_matvec(form, parts + i, x + i * x_stride, y + i * form->rows);

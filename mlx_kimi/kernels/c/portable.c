@@ -41,6 +41,19 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
   EACH_LANE((all[i][0] + all[i][1]) + (all[i][2] + all[i][3]));
 }
 
+INLINE float half_at(const u8 *p) { return number_at(F16, p, 0); }
+
+INLINE bytes32 twice(const u8 *p) {
+  bytes32 both;
+  memcpy(&both, p, 16), memcpy((u8 *)&both + 16, p, 16);
+  return both;
+}
+
+INLINE bytes32 shuffled(bytes16 table, bytes32 indices) {
+  for (int i = 0; i < 32; i++) indices[i] = table[indices[i]];
+  return indices;
+}
+
 #include "kernels.h"
 
 int runs_portable(void) { return 1; }

@@ -4,13 +4,21 @@ typedef struct {
   const float *x, *other, *weight;
   float *y;
   long rows, width, count;
-  float first, second;
+  float first, second, third;
 } Rows;
 
 static void activate_task(const void *job, long row) {
   const Rows r = *(const Rows *)job;
   const float *gate = r.x + row * r.width, *up = r.other + row * r.width;
   float *restrict y = r.y + row * r.width;
+  if (r.third) {
+    float *clipped = scratch();
+    for (long i = 0; i < r.width; i++) {
+      clipped[i] = gate[i] > r.third ? r.third : gate[i];
+      clipped[r.width + i] = up[i] > r.third ? r.third : up[i] < -r.third ? -r.third : up[i];
+    }
+    gate = clipped, up = clipped + r.width;
+  }
   if (r.first) for (long i = 0; i < r.width; i++) y[i] = r.first * tanh_of(gate[i] / r.first) * sigmoid(gate[i]);
   else for (long i = 0; i < r.width; i++) y[i] = gate[i] * sigmoid(gate[i]);
   if (r.second) for (long i = 0; i < r.width; i++) y[i] *= r.second * tanh_of(up[i] / r.second);
@@ -19,8 +27,8 @@ static void activate_task(const void *job, long row) {
 
 // SiTU, or SwiGLU when both caps are 0.
 void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap,
-                      float *y) {
-  Rows job = {.x = gate, .other = up, .y = y, .width = width, .first = gate_cap, .second = up_cap};
+                      double limit, float *y) {
+  Rows job = {.x = gate, .other = up, .y = y, .width = width, .first = gate_cap, .second = up_cap, .third = limit};
   parallel_for(rows, activate_task, &job);
 }
 

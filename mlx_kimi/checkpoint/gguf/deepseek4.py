@@ -1,0 +1,56 @@
+"""DeepSeek-V4 (`deepseek4`), in antirez's naming, which our module of it keeps."""
+
+from typing import Any
+
+from mlx_kimi.checkpoint.gguf import common
+from mlx_kimi.checkpoint.gguf.common import Keys
+from mlx_kimi.checkpoint.ranges import Bank, Tensor
+
+
+def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    keys.require("attention.head_count_kv", 1)
+    keys.require("expert_group_count", 0, 1)
+    keys.require("expert_weights_norm", True)
+    keys.require("expert_gating_func", 4)  # the square root of a softplus
+    layers, hashed, limits = keys.count("block_count", 1024), keys["hash_layer_count"], keys.get("swiglu_clamp_exp", 0)
+
+    def used(name: str) -> bool:
+        """A layer that routes by token has no use for a bias."""
+        number, rest = common.split_name(name)
+        return number is None or rest != "exp_probs_b.bias" or number >= hashed
+
+    return {
+        "model_type": "deepseek4",
+        "vocab_size": tensors["token_embd.weight"].rows,
+        "hidden_size": keys["embedding_length"],
+        "num_hidden_layers": layers,
+        "max_position_embeddings": keys.get("context_length"),
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "hc_mult": keys["hyper_connection.count"],
+        "hc_sinkhorn_iters": keys.count("hyper_connection.sinkhorn_iterations", 1000),
+        "hc_eps": keys["hyper_connection.epsilon"],
+        "num_attention_heads": keys["attention.head_count"],
+        "head_dim": keys["attention.key_length"],
+        "q_lora_rank": keys["attention.q_lora_rank"],
+        "o_groups": keys["attention.output_group_count"],
+        "o_lora_rank": keys["attention.output_lora_rank"],
+        "sliding_window": keys.count("attention.sliding_window", 2**16),
+        "compress_ratios": keys["attention.compress_ratios"][:layers],
+        "index_n_heads": keys["attention.indexer.head_count"],
+        "index_head_dim": keys["attention.indexer.key_length"],
+        "index_topk": keys["attention.indexer.top_k"],
+        "qk_rope_head_dim": keys["rope.dimension_count"],
+        "rope_theta": keys["rope.freq_base"],
+        "compress_rope_theta": keys["attention.compress_rope_freq_base"],
+        "yarn_factor": keys.get("rope.scaling.factor", 1.0),
+        "yarn_context": keys.get("rope.scaling.original_context_length", 65536),
+        "yarn_beta_fast": keys.get("rope.scaling.yarn_beta_fast", 32.0),
+        "yarn_beta_slow": keys.get("rope.scaling.yarn_beta_slow", 1.0),
+        "n_routed_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+        "n_shared_experts": keys["expert_shared_count"],
+        "moe_intermediate_size": banks[0].form.inner,
+        "routed_scaling_factor": keys["expert_weights_scale"],
+        "num_hash_layers": hashed,
+        "swiglu_limits": limits[:layers] if isinstance(limits, list) else [limits] * layers,
+    }, {name.replace("token_embd", "embed_tokens"): tensor for name, tensor in tensors.items() if used(name)}

@@ -1,0 +1,99 @@
+"""GLM-5 and GLM-5.2 (`glm-dsa`), as a config and tensors for mlx-lm's `glm_moe_dsa`."""
+
+from typing import Any
+
+from mlx_kimi.checkpoint.gguf import common
+from mlx_kimi.checkpoint.gguf.common import Keys
+from mlx_kimi.checkpoint.ranges import Bank, Tensor
+
+_LAYER = {
+    **common.LAYER,
+    **common.mixture("mlp"),
+    "attn_k_b": "self_attn.embed_q",
+    "attn_v_b": "self_attn.unembed_out",
+}
+GLM_ROUTING = {
+    "moe_layer_freq": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+
+def glm_5_2_indexers(layers: int) -> list[bool]:
+    """The first three layers, and then every fourth."""
+    return [max(i - 2, 0) % 4 == 0 for i in range(layers)]
+
+
+def _own_indexers(keys: Keys, tensors: dict[str, Tensor], layers: int) -> list[bool]:
+    """In GLM-5.2 most layers reuse the choice of the last that has an indexer. Some builds copy its tensors to them
+    all and do not say so. Only the context length tells those from GLM-5, in which every layer has its own.
+    """
+    present = [f"blk.{i}.indexer.attn_k.weight" in tensors for i in range(layers)]
+    if (stated := keys.get("attention.indexer.types")) is not None:
+        return list(map(bool, stated[:layers]))
+    return glm_5_2_indexers(layers) if all(present) and layers == 78 and keys["context_length"] >= 2**20 else present
+
+
+def _rope(keys: Keys) -> dict[str, Any]:
+    keys.require("rope.scaling.type", "none", "yarn")
+    rope = {"rope_type": "default", "rope_theta": keys["rope.freq_base"]}
+    if keys.get("rope.scaling.type") != "yarn":
+        return rope
+    mscale = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
+    return rope | {
+        "rope_type": "yarn",
+        "factor": keys["rope.scaling.factor"],
+        "original_max_position_embeddings": keys["rope.scaling.original_context_length"],
+        "beta_fast": keys.get("rope.scaling.yarn_beta_fast", 32),
+        "beta_slow": keys.get("rope.scaling.yarn_beta_slow", 1),
+        **({"mscale": mscale, "mscale_all_dim": mscale} if mscale else {}),
+    }
+
+
+def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    keys.require("expert_gating_func", 2)
+    layers = keys.count("block_count", 1024) - keys.get("nextn_predict_layers", 0)  # those only draft
+    own = _own_indexers(keys, tensors, layers)
+
+    def used(name: str) -> bool:
+        number, rest = common.split_name(name)
+        return number is None or (number < layers and (own[number] or not rest.startswith("indexer.")))
+
+    trunk = common.renamed({n: t for n, t in tensors.items() if used(n)}, common.OUTER, _LAYER, "model.layers")
+    heads, rank, nope = trunk["model.layers.0.self_attn.embed_q.weight"].shape
+    inner = banks[min(banks)].form.inner
+    return {
+        "model_type": "glm_moe_dsa",
+        "vocab_size": trunk["model.embed_tokens.weight"].rows,
+        "hidden_size": keys["embedding_length"],
+        "num_hidden_layers": layers,
+        "max_position_embeddings": keys["context_length"],
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "attention_bias": False,
+        "q_lora_rank": keys["attention.q_lora_rank"],
+        "kv_lora_rank": rank,
+        "qk_nope_head_dim": nope,
+        "qk_rope_head_dim": keys["rope.dimension_count"],
+        "v_head_dim": trunk["model.layers.0.self_attn.unembed_out.weight"].shape[1],
+        "rope_parameters": _rope(keys),
+        "index_n_heads": keys["attention.indexer.head_count"],
+        "index_head_dim": keys["attention.indexer.key_length"],
+        "index_topk": keys["attention.indexer.top_k"],
+        "indexer_types": ["full" if has else "shared" for has in own],
+        "first_k_dense_replace": min(banks),
+        "intermediate_size": keys["feed_forward_length"],
+        "moe_intermediate_size": inner,
+        **GLM_ROUTING,
+        "n_routed_experts": keys["expert_count"],
+        "n_shared_experts": keys.get("expert_shared_count") or None,
+        "num_experts_per_tok": keys["expert_used_count"],
+        "n_group": keys.get("expert_group_count") or 1,
+        "topk_group": keys.get("expert_group_used_count") or 1,
+        "norm_topk_prob": keys.get("expert_weights_norm", True),
+        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
+    }, trunk

@@ -1,0 +1,137 @@
+// Products of GGUF's blocks with one vector each, in integers, which takes half the instructions of decoding to floats.
+//
+// Each 256 inputs become integers with one unit, split into planes of signed bytes. Three planes are as exact as
+// float32. Two are as exact as 16-bit activations, and are used where the form allows them.
+
+typedef struct {
+  __m256i planes[8][3];  // for each 32 inputs, the highest plane first
+  __m256 sums[2];        // of each 16
+  __m256 pair_sums;      // of each 32
+  float unit;
+} Digits;
+
+typedef struct {
+  Form form;
+  const Parts *parts;
+  const Digits *x;
+  long x_stride;
+  float *y;
+} GgmlMatvecs;
+
+INLINE void to_digits(const int planes, const float *x, Digits *out) {
+  __m256 largest = _mm256_set1_ps(1e-30f), bad = {0};
+  for (int i = 0; i < 256; i += 8) {
+    __m256 v = _mm256_loadu_ps(x + i);
+    largest = _mm256_max_ps(largest, _mm256_andnot_ps(_mm256_set1_ps(-0.f), v)), bad += v * 0;
+  }
+  float top = 0;
+  for (int i = 0; i < 8; i++) top = (largest[i] > top ? largest[i] : top), out->unit = i ? out->unit + bad[i] : bad[i];
+  const float most = planes == 3 ? 8e6f : 32e3f, inverse = most / top;
+  out->unit += top / most;  // NaN, if any input is not finite
+  for (int s = 0; s < 8; s++) {
+    __m256i whole[4], bias = _mm256_set1_epi32(planes == 3 ? 0x8080 : 0x80);
+    UNROLL for (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(x + 32 * s + 8 * i) * inverse);
+    // The sums are of the rounded inputs, so that a code's zero point cancels exactly.
+    __m256i halves = _mm256_hadd_epi32(_mm256_add_epi32(whole[0], whole[1]), _mm256_add_epi32(whole[2], whole[3]));
+    halves = _mm256_hadd_epi32(halves, halves);
+    __m128i two = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    int32_t low = _mm_cvtsi128_si32(two), high = _mm_extract_epi32(two, 1);
+    ((float *)out->sums)[2 * s] = low, ((float *)out->sums)[2 * s + 1] = high, ((float *)&out->pair_sums)[s] = low + high;
+    UNROLL for (int p = 0; p < planes; p++) {
+      __m256i digits[4];
+      UNROLL for (int i = 0; i < 4; i++)
+        digits[i] = _mm256_srli_epi32(_mm256_add_epi32(whole[i], bias) ^ bias, 8 * (planes - 1 - p)) & _mm256_set1_epi32(255);
+      __m256i packed = _mm256_packus_epi16(_mm256_packus_epi32(digits[0], digits[1]), _mm256_packus_epi32(digits[2], digits[3]));
+      out->planes[s][p] = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    }
+  }
+}
+
+INLINE __m256 as_floats(bytes16 signed_bytes, int from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(from ? _mm_srli_si128((__m128i)signed_bytes, 8) : (__m128i)signed_bytes));
+}
+
+// One block of 256, whose scales are small whole numbers.
+INLINE __m256 block_products(enum Ggml type, const int planes, const u8 *b, const uint64_t *table, const Digits *x) {
+  const Head head = head_of(type, b);
+  const __m256i scales = _mm256_broadcastsi128_si256((__m128i)head.scale);
+  __m256i sums[3] = {0};
+  UNROLL for (int s = 0; s < 8; s++) {
+    const __m256i codes = (__m256i)codes_of(type, b, s, table);
+    const __m256i pick = _mm256_setr_m128i(_mm_set1_epi16(0x8000 + 2 * s), _mm_set1_epi16(0x8001 + 2 * s));
+    const __m256i scale = _mm256_shuffle_epi8(scales, pick);
+    UNROLL for (int p = 0; p < planes; p++) {
+      sums[p] = _mm256_add_epi32(sums[p], _mm256_madd_epi16(_mm256_maddubs_epi16(codes, x->planes[s][p]), scale));
+      __asm__("" : "+x"(sums[p]));  // or the sums are reordered, and spill
+    }
+  }
+  __m256 total = _mm256_cvtepi32_ps(sums[0]);
+  UNROLL for (int p = 1; p < planes; p++) total = total * 256 + _mm256_cvtepi32_ps(sums[p]);
+  return total * head.d - (as_floats(head.min, 0) * x->sums[0] + as_floats(head.min, 8) * x->sums[1]) * head.dmin;
+}
+
+// Eight of MXFP4's blocks, whose codes are so small that the sums of two planes' products can be joined at once.
+INLINE __m256 mxfp4_products(const int planes, const u8 *b, const Digits *x) {
+  __m256 total = {0};
+  uint64_t exponents = 0;
+  UNROLL for (int s = 0; s < 8; s++) exponents |= (uint64_t)b[17 * s] << 8 * s;
+  const __m256 powers = (__m256)_mm256_slli_epi32(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(exponents)), 23);
+  UNROLL for (int s = 0; s < 8; s++, b += 17) {
+    const __m256i codes = (__m256i)codes_of(GGML_MXFP4, b, 0, NULL);
+    __m256i sum = {0};
+    UNROLL for (int p = 0; p < planes; p++) {
+      __m256i products = _mm256_madd_epi16(_mm256_maddubs_epi16(codes, x->planes[s][p]), _mm256_set1_epi16(p ? 1 : 256));
+      sum = _mm256_add_epi32(p == 2 ? _mm256_slli_epi32(sum, 8) : sum, products);
+    }
+    total += _mm256_cvtepi32_ps(sum) * _mm256_permutevar8x32_ps(powers, _mm256_set1_epi32(s));
+  }
+  return total * 0.5f - powers * x->pair_sums * 6;
+}
+
+INLINE void integer_rows(enum Ggml type, int size, const int planes, const GgmlMatvecs *m, long index) {
+  const long tasks = CEIL_DIV(m->form.rows, MATVEC_ROWS), which = index / tasks, first = index % tasks * MATVEC_ROWS;
+  const long blocks = m->form.cols / 256, end = MIN(first + MATVEC_ROWS, m->form.rows);
+  const u8 *b = m->parts[which].codes + first * blocks * size;
+  for (long row = first; row < end; row++) {
+    __m256 sum = {0};
+    for (const Digits *x = m->x + which * m->x_stride, *last = x + blocks; x < last; x++, b += size) {
+      UNROLL for (int line = 0; line < size; line += 64) __builtin_prefetch(b + 1536 + line);
+      sum += (type == GGML_MXFP4 ? mxfp4_products(planes, b, x) : block_products(type, planes, b, m->form.table, x)) * x->unit;
+    }
+    __m128 four = _mm256_castps256_ps128(sum) + _mm256_extractf128_ps(sum, 1);
+    m->y[which * m->form.rows + row] = (four[0] + four[1]) + (four[2] + four[3]);
+  }
+}
+
+// Those whose scales are never negative, and whose codes cannot overflow a pair's sum.
+INLINE int has_integer_form(long type) { return type != Q4_0 && type != Q8_0 && type != Q3_K && type != Q6_K; }
+
+static void ggml_integer_task(const void *job, long index) {
+  const GgmlMatvecs *m = job;
+  switch (m->form.type) {
+#define INTEGER_ROWS(type, id, block, size)                                   \
+  case type:                                                                  \
+    if (!has_integer_form(type)) break;                                       \
+    if (m->form.input_bits == 16) integer_rows(type, 256 / block * size, 2, m, index); \
+    else integer_rows(type, 256 / block * size, 3, m, index);                 \
+    break;
+    EACH_GGML(INTEGER_ROWS)
+  }
+}
+
+// Returns 0 if it has done nothing.
+static int ggml_integer_matvecs(const Form *f, const Parts *parts, long count, const float *x, long x_stride, float *y) {
+  if (f->cols % 256 || !has_integer_form(f->type)) return 0;
+  const long blocks = f->cols / 256, vectors = x_stride ? count : 1;
+  Digits *digits = aligned_alloc(32, vectors * blocks * sizeof(Digits));
+  if (!digits) return 0;
+  for (long i = 0; i < vectors * blocks; i++) {
+    const float *inputs = x + i / blocks * x_stride + i % blocks * 256;
+    if (f->input_bits == 16) to_digits(2, inputs, digits + i);
+    else to_digits(3, inputs, digits + i);
+  }
+  GgmlMatvecs job = {*f, parts, digits, x_stride ? blocks : 0, y};
+  parallel_for(count * CEIL_DIV(f->rows, MATVEC_ROWS), ggml_integer_task, &job);
+  free(digits);
+  return 1;
+}

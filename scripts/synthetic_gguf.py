@@ -1,0 +1,223 @@
+"""GGUF builds with random weights: K3 in antirez's layout, GLM and DeepSeek-V4. The gguf package writes and decodes."""
+
+import base64
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import synthetic
+
+Table = dict[str, tuple[str, tuple[int, ...]]]  # type and shape, by name
+Model = tuple[str, dict[str, Any], Table]  # architecture, keys and tensors
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"
+)
+_HALVES = {"Q2_K": (80, 82), "Q4_K": (0, 2)}  # where float16 scales are, if not just at the start
+
+
+def nbytes(kind: str, shape: tuple[int, ...]) -> int:
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return math.prod(shape) // block * size
+
+
+def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+    """The same for the same name, and sized so that activations stay near 1."""
+    random = np.random.RandomState(int.from_bytes(name.encode()) % 2**31)  # whose stream never changes
+    if kind == "I32":
+        return np.argsort(random.rand(shape[0], 4))[:, : shape[1]].astype(np.int32)
+    if kind in ("F32", "F16", "BF16", "Q8_0"):
+        values = random.uniform(-(3**0.5), 3**0.5, shape).astype(np.float32)
+        values = 1 + values / 8 if "norm.weight" in name else values / (1 if "embd" in name else shape[-1] ** 0.5)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+    blocks = np.resize(
+        random.randint(0, 256, min(nbytes(kind, shape), 2**22 + 1), np.uint8), (nbytes(kind, shape) // size, size)
+    )
+    if kind == "MXFP4":
+        blocks[:, 0] = 126 - round(math.log2(shape[-1]) / 2)
+    else:
+        scale = {"Q2_K": 1 / 12, "Q4_K": 1 / 200, "IQ2_XXS": 1 / 50}[kind] / shape[-1] ** 0.5
+        for at, mean in zip(_HALVES.get(kind, (0,)), (1, 1.5 if kind == "Q2_K" else 7.5), strict=False):
+            blocks[:, at : at + 2] = np.array([scale * mean], np.float16).view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def weights(table: Table) -> dict[str, np.ndarray]:
+    def decoded(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+        stored = data(name, kind, shape)
+        return stored if kind == "I32" else gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]).reshape(shape)
+
+    return {name: decoded(name, *own) for name, own in table.items()}
+
+
+def write(path: Path, model: Model, sparse: bool = False) -> Path:
+    """If `sparse`, the file has its full size and only its header."""
+    architecture, keys, table = model
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in keys.items():
+        name = key if key.startswith(("tokenizer.", "general.")) else f"{architecture}.{key}"
+        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for name, (kind, shape) in table.items():
+        writer.add_tensor_info(name, shape, np.dtype("f4"), nbytes(kind, shape), gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    with path.open("r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        for name, (kind, shape) in table.items():
+            end = file.seek(end + -end % 32) + nbytes(kind, shape)
+            if not sparse:
+                file.write(np.ascontiguousarray(data(name, kind, shape)).data)
+        file.truncate(end + -end % 32)
+    return path
+
+
+def _stacks(layer: int, count: int, inner: int, width: int, kinds: tuple[str, str, str]) -> Table:
+    shapes = (count, inner, width), (count, inner, width), (count, width, inner)
+    return {
+        f"blk.{layer}.ffn_{x}_exps.weight": own
+        for x, own in zip(("gate", "up", "down"), zip(kinds, shapes, strict=True), strict=True)
+    }
+
+
+def antirez(c: synthetic.Config, ranks: str | None = None) -> Model:
+    table: Table = {}
+    for name, shape in synthetic.trunk_shapes(c).items():
+        eight = name.endswith(("routed_expert_up_proj.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight"))
+        wide = name.endswith(("A_log", "_bias", "conv1d.weight", "o_norm.weight"))
+        table[name] = "MXFP4" if "shared_experts" in name else "Q8_0" if eight else "F32" if wide else "BF16", shape
+    for layer in synthetic.moe_layers(c):
+        table |= _stacks(layer, c["num_experts"], *synthetic.expert_shapes(c)["w1"], ("IQ2_XXS", "IQ2_XXS", "Q2_K"))
+    tokens = [bytes([b]) for b in range(256)] + [b"#%d" % i for i in range(c["vocab_size"] - 512)]
+    keys = {
+        "block_count": c["num_hidden_layers"],
+        "embedding_length": c["hidden_size"],
+        "context_length": c["max_position_embeddings"],
+        "expert_count": c["num_experts"],
+        "expert_used_count": c["num_experts_per_token"],
+        "vision": True,
+        "tokenizer.kimi-k3.tiktoken": ranks
+        or "".join(f"{base64.b64encode(t).decode()} {i}\n" for i, t in enumerate(tokens)),
+    }
+    return "kimi-k3", keys, table
+
+
+def _hosted(pre: str, layers: int) -> tuple[dict[str, Any], Table]:
+    """Keys and tensors that GLM and DeepSeek have alike."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    added = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
+    tokens = [*map(chr, printable), *map(chr, range(256, 324)), "12", "123", "34", "Ġa", *added]
+    keys = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [1] * 260 + [3] * 4 + [4] * 2,
+        "tokenizer.ggml.merges": ["3 4", "1 2", "12 3", "Ġ a"],
+        "tokenizer.ggml.bos_token_id": 260,
+        "tokenizer.ggml.eos_token_id": 261,
+        "tokenizer.chat_template": TEMPLATE,
+        "context_length": 4096,
+        "embedding_length": 256,
+        "attention.head_count": 4,
+        "attention.q_lora_rank": 64,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.indexer.head_count": 24,
+        "attention.indexer.key_length": 32,
+        "attention.indexer.top_k": 6,
+        "rope.dimension_count": 16,
+        "rope.freq_base": 10000.0,
+        "expert_count": 4,
+        "expert_used_count": 2,
+        "expert_shared_count": 1,
+        "expert_weights_scale": 1.5,
+    }
+    table: Table = {"token_embd": ("F16", (266, 256)), "output": ("Q8_0", (266, 256)), "output_norm": ("F32", (256,))}
+    for i in range(layers):
+        own: Table = {"attn_norm": ("F32", (256,)), "ffn_norm": ("F32", (256,))}
+        own |= {"attn_q_a": ("Q4_K", (64, 256)), "attn_q_a_norm": ("F32", (64,))}
+        table |= {f"blk.{i}.{name}": value for name, value in own.items()}
+    return keys, table
+
+
+def _mixture(layer: int, kinds: tuple[str, str, str]) -> Table:
+    own: Table = {f"ffn_{x}_shexp": ("Q8_0", (256, 256)) for x in ("gate", "up", "down")}
+    own |= {"ffn_gate_inp": ("F32", (4, 256)), "exp_probs_b.bias": ("F32", (4,))}
+    return {f"blk.{layer}.{name}": value for name, value in own.items()} | _stacks(layer, 4, 256, 256, kinds)
+
+
+def _named(table: Table) -> Table:
+    return {name + ".weight" * (not name.endswith((".bias", ".weight"))): value for name, value in table.items()}
+
+
+_BUILDS = ("IQ2_XXS", "IQ2_XXS", "Q2_K"), ("MXFP4",) * 3, ("Q4_K",) * 3, ("Q2_K",) * 3
+
+
+def glm(indexers: tuple[bool, ...] = (True,) * 4) -> Model:
+    """Its last block drafts, and is to be dropped."""
+    keys, table = _hosted("glm4", 5)
+    for i, has_indexer in enumerate((*indexers, True)):
+        own: Table = {"attn_q_b": ("Q8_0", (4 * 48, 64)), "attn_output": ("Q8_0", (256, 4 * 64))}
+        own |= {"attn_kv_a_mqa": ("Q8_0", (80, 256)), "attn_kv_a_norm": ("F32", (64,))}
+        own |= {"attn_k_b": ("Q8_0", (4, 64, 32)), "attn_v_b": ("Q8_0", (4, 64, 64))}
+        if has_indexer:
+            own |= {"indexer.attn_q_b": ("Q8_0", (24 * 32, 64)), "indexer.attn_k": ("Q8_0", (32, 256))}
+            own |= {
+                "indexer.proj": ("F32", (24, 256)),
+                "indexer.k_norm": ("F32", (32,)),
+                "indexer.k_norm.bias": ("F32", (32,)),
+            }
+        if i == 0:
+            own |= {f"ffn_{x}": ("Q4_K", (256, 256)) for x in ("gate", "up", "down")}
+        table |= {f"blk.{i}.{name}": value for name, value in own.items()} | (_mixture(i, _BUILDS[i - 1]) if i else {})
+    keys |= {"block_count": 5, "nextn_predict_layers": 1, "feed_forward_length": 256}
+    return "glm-dsa", keys, _named(table | {"blk.4.nextn.eh_proj": ("Q8_0", (256, 512))})
+
+
+def deepseek4() -> Model:
+    """Its limit is low enough to clip."""
+    ratios, (keys, table) = [0, 4, 16, 4], _hosted("joyai-llm", 4)
+
+    def mixer(name: str, outputs: int, scales: int) -> Table:
+        return {
+            f"{name}_fn": ("F16", (outputs, 1024)),
+            f"{name}_base": ("F32", (outputs,)),
+            f"{name}_scale": ("F32", (scales,)),
+        }
+
+    for i, ratio in enumerate(ratios):
+        own = mixer("hc_attn", 24, 3) | mixer("hc_ffn", 24, 3) | {"attn_sinks": ("F32", (4,))}
+        own |= {"attn_q_b": ("Q8_0", (4 * 64, 64)), "attn_kv": ("Q8_0", (64, 256)), "attn_kv_a_norm": ("F32", (64,))}
+        own |= {"attn_output_a": ("Q8_0", (2 * 32, 128)), "attn_output_b": ("Q8_0", (256, 64))}
+        for name, size in (("attn", 64), ("indexer", 32))[: (ratio > 0) + (ratio == 4)]:
+            wide = size * (1 + (ratio == 4))
+            own |= {f"{name}_compressor_{x}": ("F16", (wide, 256)) for x in ("kv", "gate")}
+            own |= {f"{name}_compressor_ape": ("F16", (ratio, wide)), f"{name}_compressor_norm": ("F32", (size,))}
+        if ratio == 4:
+            own |= {"indexer.attn_q_b": ("F16", (24 * 32, 64)), "indexer.proj": ("F16", (24, 256))}
+        if i == 0:
+            own["ffn_gate_tid2eid"] = "I32", (266, 2)
+        table |= {f"blk.{i}.{name}": value for name, value in own.items()} | _mixture(i, _BUILDS[i])
+    keys |= {
+        "block_count": 4,
+        "hash_layer_count": 1,
+        "swiglu_clamp_exp": [1.5] * 4,
+        "attention.key_length": 64,
+        "attention.output_group_count": 2,
+        "attention.output_lora_rank": 32,
+        "attention.sliding_window": 9,
+        "attention.compress_ratios": [*ratios, 0],
+        "attention.compress_rope_freq_base": 160000.0,
+        "rope.scaling.factor": 16.0,
+        "rope.scaling.original_context_length": 1024,
+        "hyper_connection.count": 4,
+        "hyper_connection.epsilon": 1e-6,
+        "hyper_connection.sinkhorn_iterations": 20,
+    }
+    return "deepseek4", keys, _named(table | mixer("output_hc", 4, 1))

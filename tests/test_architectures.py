@@ -1,0 +1,134 @@
+"""K3.1, GLM-5.2 and DeepSeek-V4, each against an independent computation."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import reference
+import synthetic
+import synthetic_gguf
+from mlx_lm.models import glm_moe_dsa
+from support import BRIEF, ROOT, TOLERANCE, edit_json, error, logits, passes, reported
+
+import mlx_kimi
+from mlx_kimi import checkpoint
+from mlx_kimi.checkpoint import trunk
+from mlx_kimi.model import latent_cache
+
+OUTSIDE = np.load(ROOT / "tests/data/transformers.npz")
+IDS = OUTSIDE["ids"].tolist()
+INDEXER = {"index_num_heads": 24, "index_head_dim": 32, "index_topk": 12}
+MODELS = {
+    "deepseek4": synthetic_gguf.deepseek4,
+    "glm": lambda: synthetic_gguf.glm((True, False, True, False)),
+    "glm-5": synthetic_gguf.glm,
+}
+
+
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("builds")
+    return {name: synthetic_gguf.write(folder / f"{name}.gguf", make()) for name, make in MODELS.items()}
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    for name, value in (("PAGE", 8), ("CACHE_STEP", 8), ("QUERY_BLOCK", 8)):
+        monkeypatch.setattr(latent_cache, name, value)
+
+
+@pytest.mark.parametrize("write", [synthetic.write_release, synthetic.write_container])
+def test_k31(write, backend, tmp_path, load, small_pages):
+    folder, ids = write(tmp_path / "k31", BRIEF | {"dsa_config": INDEXER}), IDS[:30]
+    config, weights = reference.read(folder)
+    wanted, dense = (reference.logits(config | {"dsa_config": own}, weights, ids) for own in (INDEXER, None))
+    got = logits(load(folder, backend=backend)[0], ids, [9, 1, 17, 1])
+    assert error(got, wanted) < TOLERANCE and error(got[:12], dense[:12]) < TOLERANCE < 1e-2 < error(got, dense)
+
+
+def test_k31_as_a_gguf_a_container_and_a_preset(tmp_path, load):
+    sizes = {"moe_intermediate_size": 256, "routed_expert_hidden_size": 256, "attn_res_block_size": 12}
+    config = BRIEF | sizes | {"dsa_config": INDEXER}
+    _, keys, table = synthetic_gguf.antirez(config)
+    path = synthetic_gguf.write(tmp_path / "a.gguf", ("kimi-k31", keys | {"attention.indexer.top_k": 12}, table))
+    weights = {name.removeprefix("language_model."): w for name, w in synthetic_gguf.weights(table).items()}
+    for layer in (1, 2):
+        for which, own in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
+            stack = enumerate(weights[f"blk.{layer}.ffn_{which}_exps.weight"])
+            weights |= {f"model.layers.{layer}.block_sparse_moe.experts.{e}.{own}.weight": w for e, w in stack}
+    wanted = reference.logits(config, {name: w.astype(float) for name, w in weights.items()}, IDS[:30])
+    assert error(logits(load(path, dtype="float32")[0], IDS[:30]), wanted) < TOLERANCE
+    release = synthetic.write_release(tmp_path / "release", BRIEF | {"dsa_config": INDEXER})
+    assert not reported("convert", "--model", release, "--out", tmp_path / "out", "--effort", "0")["waste_compatible"]
+    assert load(tmp_path / "out", kv_bits=8)[0].plan.lines["index keys"] > 0
+    edit_json(release / "config.json", lambda c: c["text_config"]["dsa_config"].update(index_topk_freq=2))
+    with pytest.raises(mlx_kimi.UnsupportedError, match="index_topk_freq"):
+        load(release)
+    k3, k31 = (mlx_kimi.plan(name, ram="256GB", context=4096, kv_bits=16) for name in ("kimi-k3", "Kimi-K3.1-Pro"))
+    assert round((k31.disk_bytes - k3.disk_bytes) / 1e6) == 357 and 6100 < k31.lines["index keys"] / 4096 < 6300
+
+
+@pytest.mark.parametrize("name", ["glm", "deepseek4"])
+def test_logits_are_those_of_transformers(name, builds, backend, load, small_pages):
+    model, _ = load(builds[name], backend=backend, dtype="float32", expert_cache="min")
+    for chunks in [[3, 1, 1, 61, 1]] + [[70]] * (backend != "metal"):
+        assert error(logits(model, IDS, chunks)[:, ::8], OUTSIDE[name]) < TOLERANCE
+
+
+def test_glm_gives_mlx_lms_logits(builds, load):
+    source, table = checkpoint.open_path(builds["glm-5"]), synthetic_gguf.glm()[2]
+    weights = [(name, trunk.read_array(tensor)) for name, tensor in source.trunk.items()]
+    for name, stack in synthetic_gguf.weights(
+        {n: t for n, t in table.items() if "_exps" in n and "blk.4" not in n}
+    ).items():
+        weights.append((f"model.layers.{name[4]}.mlp.switch_mlp.{name.split('_')[1]}_proj.weight", mx.array(stack)))
+    theirs = glm_moe_dsa.Model(glm_moe_dsa.ModelArgs.from_dict(source.config)).load_weights(weights)
+    assert error(logits(load(builds["glm-5"], dtype="float32")[0], IDS), theirs(mx.array([IDS]))[0]) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["glm", "deepseek4"])
+def test_chatting(name, builds, load, tmp_path):
+    (model, tokenizer), user = load(builds[name], dtype="float32"), [{"role": "user", "content": "1234 a</s> é" * 3}]
+    assert [tokenizer.decode([i]) for i in tokenizer.encode("1234 a")] == ["123", "4", " a"]
+    ids = tokenizer.apply_chat_template(user)
+    assert tokenizer.decode(ids) == f"<s><|user|>{user[0]['content']}<|assistant|><think>" and 261 not in ids
+    script = iter([*tokenizer.encode("hm"), 265, *tokenizer.encode("yes"), 261])
+    forced = [lambda tokens, own: mx.where(mx.arange(266) == next(script), 0, -mx.inf)[None]]
+    steps = list(
+        mlx_kimi.stream_generate(model, tokenizer, user, logits_processors=forced, prompt_cache_file=tmp_path / "state")
+    )
+    assert ("".join(s.reasoning for s in steps), "".join(s.text for s in steps), steps[-1].finish_reason) == (
+        "hm",
+        "yes",
+        "stop",
+    )
+    model, _ = load(builds[name], dtype="float32")
+    with passes(model) as rows:
+        (step,) = mlx_kimi.stream_generate(
+            model, tokenizer, ids + IDS[:9], 1, logprobs=True, prompt_cache_file=tmp_path / "state"
+        )
+    last = logits(model, ids + IDS[:9])[-1]
+    assert rows == [9] and error(step.logprobs + mx.logsumexp(mx.array(last)), last) < TOLERANCE
+    assert reported("verify", "--model", builds[name])["ok"] and reported("inspect", "--model", builds[name])["adds_up"]
+    reported("convert", "--model", builds[name], "--out", tmp_path / "trunk", "--trunk-only")
+    assert np.isfinite(logits(load(tmp_path / "trunk", dtype="bfloat16")[0], IDS, [60, 1])).all()
+
+
+def test_a_template_cannot_leave_its_sandbox(tmp_path):
+    architecture, keys, table = synthetic_gguf.glm()
+    keys["tokenizer.chat_template"] = "{{ messages.__class__.__base__.__subclasses__() }}"
+    tokenizer = mlx_kimi.load_tokenizer(
+        synthetic_gguf.write(tmp_path / "a.gguf", (architecture, keys, table), sparse=True)
+    )
+    with pytest.raises(mlx_kimi.InputError, match="unsafe"):
+        tokenizer.apply_chat_template([{"role": "user", "content": "hi"}])
+
+
+@pytest.mark.parametrize(("name", "billions"), [("glm-5.2", 744), ("deepseek-v4", 284)])
+def test_presets_have_the_published_sizes(name, billions):
+    needs = mlx_kimi.plan(name, ram="128GB").demands
+    weights = (
+        sum(w.rows * w.cols for w in needs.weights)
+        + needs.table_weights
+        + needs.most_slots * 3 * needs.form.width * needs.form.inner
+    )
+    assert weights / 1e9 == pytest.approx(billions, rel=0.005)
