@@ -4,7 +4,8 @@
 inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
   for (uint r = 0; r < 4; r++) {
     const device uchar* block = m.codes + OCTET(row + r, v) / (BLOCK / 8) * SIZE;
-    const Octet o = octet_at(block, 8 * v % BLOCK, (const threadgroup uchar*)book);
+    Octet o;
+    octet_at(o, block, 8 * v % BLOCK, (const threadgroup uchar*)book);
     for (uint i = 0; i < 8; i++) w[2 * r + i / 4][i % 4] = o.codes[i] * o.scale - o.least;
   }
 }

@@ -38,8 +38,7 @@ inline float six_bits(const device uchar* b, uint at, uint s) {
   return float(s < 4 ? bits_at(b + at + s, 0, 6) : bits_at(b + 8 + s, at - 4, 4) | bits_at(b + at + s - 4, 6, 2) << 4);
 }
 
-inline Octet octet_at(const device uchar* b, uint i, const threadgroup uchar* grid) {
-  Octet o;
+inline void octet_at(thread Octet& o, const device uchar* b, uint i, const threadgroup uchar* grid) {
   const uint s = i / 16;
   for (uint j = 0; j < 8; j++) o.codes[j] = code_at(b, i + j);
   o.least = 0.0f;
@@ -57,6 +56,5 @@ inline Octet octet_at(const device uchar* b, uint i, const threadgroup uchar* gr
 #else
   o.scale = half_at(b);
 #endif
-  return o;
 }
 #endif

@@ -31,7 +31,7 @@ def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
     if kind == "I32":
         return np.argsort(random.rand(shape[0], 4))[:, : shape[1]].astype(np.int32)
     if kind in ("F32", "F16", "BF16", "Q8_0"):
-        values = random.uniform(-(3**0.5), 3**0.5, shape).astype(np.float32)
+        values = np.resize(random.uniform(-(3**0.5), 3**0.5, min(math.prod(shape), 2**22 + 1)).astype(np.float32), shape)
         values = 1 + values / 8 if "norm.weight" in name else values / (1 if "embd" in name else shape[-1] ** 0.5)
         return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]

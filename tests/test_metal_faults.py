@@ -102,7 +102,7 @@ def test_the_self_check_falls_back(new, symptom, plant, tiny, load):
 
 def test_pointers_and_references_name_their_address_space():
     """Metal demands it, and the emulator's dialect does not."""
-    declaration = re.compile(r"((?:\w+ )*)(?:float\d?|half\d?|u?int|uchar|ushort|ulong|Packed)[*&]")
+    declaration = re.compile(r"((?:\w+ )*)(?:float\d?|half\d?|u?int|uchar|ushort|ulong|Packed|Octet)[*&]")
     assert [match[1] for match in declaration.finditer("float* p; const device uint* q;")] == [
         "",
         "const device ",
