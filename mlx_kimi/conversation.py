@@ -4,7 +4,7 @@ import base64
 import os
 import time
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,15 @@ from mlx_kimi.decoding import state_file
 from mlx_kimi.decoding.loop import Step
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.generate import stream_generate
+from mlx_kimi.paths import expanded
 from mlx_kimi.runner import Model
 from mlx_kimi.text.tokenizer import Tokenizer, as_ids, checked_messages
 from mlx_kimi.units import GB
 
 FORMAT_VERSION = 1
 _KIND = "mlx_kimi conversation"
+# The options under which a reply's tokens mean what they do.
+_SHAPING = ("thinking", "thinking_effort", "tools", "tool_choice", "response_format", "stop", "max_image_tokens")
 Steps = Generator[Step, None, None]
 
 
@@ -39,6 +42,8 @@ class Conversation:
         self.cut_by: str | None = None  # "max_tokens", "context" or "interrupt", if it did not end
         self.status = ""
         self._last_options: dict[str, Any] = {}
+        self._shape: dict[str, Any] = {}  # the last reply's options among _SHAPING
+        self._run: list[int] = []  # the keys of its snapshots
 
     def send(self, text: str, images: Sequence[object] = (), **options: Any) -> Steps:
         parts = [*map(image_part, images), {"type": "text", "text": text}]
@@ -55,34 +60,40 @@ class Conversation:
     def retry(self, **options: Any) -> Steps:
         if self.tokens is None:
             raise InputError("There is no reply to make again.")
-        return self._reply(self.messages[:-1], [], self._last_options | options)
+        return self._reply(self.messages[:-1], [], self._last_options | options, replace_at=1)
 
     def resume(self, **options: Any) -> Steps:
         """The steps start from the reply's first token. Those that it already had cost nothing."""
         if self.tokens is None or self.cut_by is None:
             raise InputError("There is no reply that was cut.")
-        return self._reply(self.messages[:-1], self.tokens, self._last_options | options)
+        if changed := [name for name in _SHAPING if name in options and options[name] != self._shape.get(name)]:
+            raise InputError(f"A reply goes on as it began, so {changed[0]} cannot change. Leave it out, or retry.")
+        return self._reply(self.messages[:-1], self.tokens, self._last_options | options, len(self.tokens))
 
-    def _reply(self, history: list[dict[str, Any]], begun: list[int], options: dict[str, Any]) -> Steps:
+    def _reply(
+        self, history: list[dict[str, Any]], begun: list[int], options: dict[str, Any], replace_at: int = 0
+    ) -> Steps:
+        """The conversation changes once the reply has `replace_at` tokens, so that an interrupt loses no earlier one."""
         settings = self.options | options
-        if settings.get("max_tokens") not in (None, -1) and begun:
-            settings["max_tokens"] += len(begun)
-        stream = stream_generate(
-            self.model, self.tokenizer, history, begun=begun, **settings
-        )  # raises before any change
-        self._last_options = options
-        return self._recorded(stream, history, len(begun))
+        if begun:
+            settings = {name: value for name, value in settings.items() if name not in _SHAPING} | self._shape
+            if settings.get("max_tokens") not in (None, -1):
+                settings["max_tokens"] += len(begun)
+        stream = stream_generate(self.model, self.tokenizer, history, begun=begun, **settings)  # checks them at once
 
-    def _recorded(self, stream: Steps, history: list[dict[str, Any]], repeated: int) -> Steps:
+        def keep(reply: dict[str, Any], tokens: list[int]) -> None:
+            if len(tokens) == replace_at:
+                self.messages, self.tokens, self._last_options = [*history, reply], tokens, options
+                self._shape = {name: settings[name] for name in _SHAPING if name in settings}
+                self.cut_by = "max_tokens" if settings.get("max_tokens") == 0 else "interrupt"
+
+        return self._recorded(stream, keep)
+
+    def _recorded(self, stream: Steps, keep: Callable[[dict[str, Any], list[int]], None]) -> Steps:
         reply: dict[str, Any] = {"role": "assistant", "content": "", "reasoning_content": ""}
         tokens, before, began = list[int](), self.model.stats, time.monotonic()
-
-        def keep() -> None:
-            self.messages, self.tokens, self.cut_by = [*history, reply], tokens, "interrupt"
-
         self.status = ""
-        if not repeated:
-            keep()
+        keep(reply, tokens)
         with closing(stream):
             for step in stream:
                 tokens.append(step.token)
@@ -90,8 +101,9 @@ class Conversation:
                 reply["reasoning_content"] += step.reasoning
                 if step.tool_calls:
                     reply.setdefault("tool_calls", []).extend(step.tool_calls)
-                if len(tokens) == repeated:  # until now, the old record had more
-                    keep()
+                keep(reply, tokens)
+                if step.prompt_tps or step.cached_tokens:  # the model has run
+                    self._run = self.model.snapshots.newest_keys()
                 if step.finish_reason:
                     self.cut_by = step.limit
                 stats = self.model.stats - before
@@ -104,35 +116,39 @@ class Conversation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """The messages with their images, and beside them the model's state, as FILE.state."""
-        file = Path(path).expanduser()
+        file = expanded(path)
         state_file.check_place(file)
-        if file.exists() and file.stat().st_size:
+        state_file.check_place(state := _state_of(file))
+        if (file.exists() and file.stat().st_size) or state.exists():
             try:
                 _read(file)
             except Error as error:
-                raise InputError(f"{file} exists and is not a saved conversation. Choose another name.") from error
+                taken = file if file.exists() else state
+                raise InputError(f"{taken} exists and is not a saved conversation. Choose another name.") from error
         saved = {"kind": _KIND, "format_version": FORMAT_VERSION, "model": self.model.identity()["model"]}
-        saved |= {"messages": self.messages, "tokens": self.tokens, "cut_by": self.cut_by}
-        durable.write(file, durable.as_json(saved | {"thinking": self._thinking()}))
-        state_file.save(self.model, _state_of(file))
+        saved |= {"messages": self.messages, "tokens": self.tokens, "cut_by": self.cut_by, "options": self._shape}
+        durable.write(file, durable.as_json(saved))
+        if self.model.snapshots.along(self._run):
+            state_file.save(self.model, state, self._run)
+        else:
+            with durable.writing(state):
+                state.unlink(missing_ok=True)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        file = Path(path).expanduser()
+        file = expanded(path)
         saved = _read(file)
         with files.parsing(file):
             messages, tokens = [dict(message) for message in checked_messages(saved["messages"])], saved["tokens"]
             tokens, same = None if tokens is None else as_ids(tokens), saved["model"] == self.model.identity()["model"]
-            cut_by, thinking = saved["cut_by"] if same else None, saved["thinking"]
-        self.messages, self.tokens, self.cut_by = messages, tokens, cut_by
-        self._last_options = {} if thinking is None else {"thinking": thinking}  # a cut reply resumes as it began
+            shape = {name: value for name, value in saved["options"].items() if name in _SHAPING}
+            cut_by = saved["cut_by"] if same else None
+        self.reset()
+        self.messages, self.tokens, self.cut_by, self._shape = messages, tokens, cut_by, shape
         try:
             if _state_of(file).exists():
-                state_file.restore(self.model, _state_of(file))
+                self._run = state_file.restore(self.model, _state_of(file))
         except InputError as error:
             warnings.warn(f"The conversation is loaded, but will be read again. {error}", stacklevel=2)
-
-    def _thinking(self) -> bool | None:
-        return (self.options | self._last_options).get("thinking")
 
 
 def image_part(source: object) -> dict[str, str]:
@@ -152,7 +168,7 @@ def _read(file: Path) -> dict[str, Any]:
         saved = files.read_json(file)
     except Error as error:
         raise InputError(
-            f"{file} is {'not a saved conversation, or is damaged' if file.exists() else 'missing'}."
+            f"{file} is {'not a saved conversation, or is damaged' if os.path.lexists(file) else 'missing'}."
         ) from error
     if (saved.get("kind"), saved.get("format_version")) != (_KIND, FORMAT_VERSION):
         raise InputError(f"{file} is not a conversation that this version of mlx_kimi saved.")

@@ -8,11 +8,13 @@ from typing import Any
 
 from mlx_kimi.awake import awake
 from mlx_kimi.decoding import state_file
+from mlx_kimi.decoding.context import Context
 from mlx_kimi.decoding.loop import Rules, Step, decode
 from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, checked
 from mlx_kimi.decoding.stops import Stops
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan import Plan
+from mlx_kimi.paths import expanded
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
@@ -92,7 +94,7 @@ def stream_generate(
     rules = Rules(
         sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, as_ids(begun), logprobs
     )
-    path = None if prompt_cache_file is None else Path(prompt_cache_file).expanduser()
+    path = None if prompt_cache_file is None else expanded(prompt_cache_file)
     model.prepare(encoded.ids, max_tokens, [picture.tokens for picture in encoded.images.values()])
     if path:
         state_file.restore(model, path, [*encoded.keys(), *rules.begun])
@@ -102,15 +104,19 @@ def stream_generate(
 def _steps(
     model: Model, prompt: Prompt, rules: Rules, path: Path | None, progress: Progress | None
 ) -> Generator[Step, None, None]:
+    run = prompt.keys()
     with awake():
         try:
+            if path and rules.max_tokens == 0:
+                Context(model, prompt).logits(progress)
             for step in decode(model, prompt, rules, progress) if rules.max_tokens != 0 else ():
+                run.append(step.token)
                 if path and step.prompt_tps and not step.generation_tps and not step.finish_reason:
-                    state_file.save(model, path)  # so that a kill does not lose the prompt
+                    state_file.save(model, path, run)  # so that a kill does not lose the prompt
                 yield step
         finally:
             if path:
-                state_file.save(model, path)
+                state_file.save(model, path, run)
 
 
 def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:

@@ -93,7 +93,7 @@ def load(
         self_check(
             chosen, blueprint.matrix_encodings(plan.trunk_bits), list({bank.form for bank in store.banks.values()})
         )
-        cache = ExpertCache(store, plan.slots)
+        cache = ExpertCache(store, demands.slot_sizes[: plan.slots].tolist())
         undo.callback(cache.close)
         if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
             saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")

@@ -44,8 +44,13 @@ class Snapshots:
         replaced = [s for s in self.held if s.keys is new.keys and (s.passing or s.length == new.length)]
         self.held = [*(s for s in self.held if s not in replaced), new]
 
-    def newest_run(self) -> list[Snapshot]:
-        return sorted((s for s in self.held if s.keys is self.held[-1].keys), key=lambda s: s.length)
+    def newest_keys(self) -> list[int]:
+        return self.held[-1].keys if self.held else []
+
+    def along(self, keys: list[int]) -> list[Snapshot]:
+        """Those of the starts of `keys`, the shortest first."""
+        found = {s.length: s for s in self.held if s.keys[: s.length] == keys[: s.length]}
+        return [found[length] for length in sorted(found)]
 
     def resume(self, keys: list[int]) -> Snapshot | None:
         """The longest that serves, with a new cache for the run that `keys` is. All that serve join that run."""

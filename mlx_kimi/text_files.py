@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from mlx_kimi.errors import InputError
+from mlx_kimi.paths import expanded
 
 LARGEST = 2**28
 _MARKS = (
@@ -20,7 +21,7 @@ def read_text(path: Path) -> str:
         if str(path) == "-":
             data = sys.stdin.buffer.read(LARGEST + 1)
         else:
-            with path.expanduser().open("rb") as file:
+            with expanded(path).open("rb") as file:
                 data = file.read(LARGEST + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error

@@ -6,9 +6,11 @@ import os
 import tempfile
 from pathlib import Path
 
+from mlx_kimi.paths import expanded
+
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mlx_kimi"  # noqa: PTH111
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mlx_kimi"
 
 
 def write_json(path: Path, value: object) -> None:

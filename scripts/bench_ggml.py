@@ -63,7 +63,10 @@ def main(folder: Path) -> None:
     for name in ("IQ2_XXS", "Q2_K", "Q4_K", "MXFP4"):
         form = ExpertForm.all_in(3584, 3072, GGML[name])
         sides = {"ggml": theirs, "auto": False, "float32": True}
-        runs = {side: [theirs(library, form) if side == "ggml" else ours(form, bool(how)) for _ in range(2)] for side, how in sides.items()}
+        runs = {
+            side: [theirs(library, form) if side == "ggml" else ours(form, bool(how)) for _ in range(2)]
+            for side, how in sides.items()
+        }
         seconds: dict[str, list[float]] = {side: [] for side in sides}
         for turn in range(21):
             for side, own in runs.items():

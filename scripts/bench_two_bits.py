@@ -27,7 +27,8 @@ def main(folder: Path) -> None:
         seconds[turn, i] = time.perf_counter() - began
     sizes = [model.plan.demands.expert_bytes for model in models]
     print(f"A token's experts take {np.median(seconds, axis=0).round(3)} s.")
-    print(f"2 bits are {statistics.median(seconds[:, 0] / seconds[:, 1]):.2f} times as fast; their bytes allow {sizes[0] / sizes[1]:.2f}.")
+    ratio = statistics.median(seconds[:, 0] / seconds[:, 1])
+    print(f"2 bits are {ratio:.2f} times as fast; their bytes allow {sizes[0] / sizes[1]:.2f}.")
 
 
 if __name__ == "__main__":

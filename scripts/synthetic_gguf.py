@@ -31,7 +31,9 @@ def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
     if kind == "I32":
         return np.argsort(random.rand(shape[0], 4))[:, : shape[1]].astype(np.int32)
     if kind in ("F32", "F16", "BF16", "Q8_0"):
-        values = np.resize(random.uniform(-(3**0.5), 3**0.5, min(math.prod(shape), 2**22 + 1)).astype(np.float32), shape)
+        values: np.ndarray = np.resize(
+            random.uniform(-(3**0.5), 3**0.5, min(math.prod(shape), 2**22 + 1)).astype(np.float32), shape
+        )
         values = 1 + values / 8 if "norm.weight" in name else values / (1 if "embd" in name else shape[-1] ** 0.5)
         return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
@@ -93,8 +95,9 @@ def antirez(c: synthetic.Config, ranks: str | None = None) -> Model:
         eight = name.endswith(("routed_expert_up_proj.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight"))
         wide = name.endswith(("A_log", "_bias", "conv1d.weight", "o_norm.weight"))
         table[name] = "MXFP4" if "shared_experts" in name else "Q8_0" if eight else "F32" if wide else "BF16", shape
+    inner, width = synthetic.expert_shapes(c)["w1"]
     for layer in synthetic.moe_layers(c):
-        table |= _stacks(layer, c["num_experts"], *synthetic.expert_shapes(c)["w1"], ("IQ2_XXS", "IQ2_XXS", "Q2_K"))
+        table |= _stacks(layer, c["num_experts"], inner, width, ("IQ2_XXS", "IQ2_XXS", "Q2_K"))
     tokens = [bytes([b]) for b in range(256)] + [b"#%d" % i for i in range(c["vocab_size"] - 512)]
     keys = {
         "block_count": c["num_hidden_layers"],

@@ -41,7 +41,9 @@ class Handler(BaseHTTPRequestHandler):
         elif "/tree/" in path:
             body = json.dumps(list(listed.values())).encode()
         else:
-            body = json.dumps({"id": REPO, "sha": path.partition("/revision/")[2] or hub.commit}).encode()
+            body = json.dumps(
+                {"id": REPO, "sha": path.partition("/revision/")[2].removeprefix("main") or hub.commit}
+            ).encode()
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))

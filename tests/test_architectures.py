@@ -12,6 +12,7 @@ from support import BRIEF, ROOT, TOLERANCE, edit_json, error, logits, passes, re
 import mlx_kimi
 from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import trunk
+from mlx_kimi.experts import slot_bytes
 from mlx_kimi.model import latent_cache
 
 OUTSIDE = np.load(ROOT / "tests/data/transformers.npz")
@@ -132,3 +133,29 @@ def test_presets_have_the_published_sizes(name, billions):
         + needs.most_slots * 3 * needs.form.width * needs.form.inner
     )
     assert weights / 1e9 == pytest.approx(billions, rel=0.005)
+
+
+def test_glm_keeps_every_real_layer(builds, tmp_path, load):
+    architecture, keys, table = synthetic_gguf.glm()
+    undrafted = {name: own for name, own in table.items() if not name.startswith("blk.4.")}
+    wanted = logits(load(builds["glm-5"])[0], IDS[:9])
+    for blocks in (4, 5):
+        path = synthetic_gguf.write(
+            tmp_path / f"{blocks}.gguf", (architecture, keys | {"block_count": blocks}, undrafted)
+        )
+        assert np.array_equal(logits(load(path)[0], IDS[:9]), wanted)
+    with pytest.raises(mlx_kimi.UnsupportedError, match=r"blk\.3\."):
+        load(synthetic_gguf.write(tmp_path / "3.gguf", (architecture, keys | {"block_count": 3}, undrafted)))
+
+
+def test_smaller_experts_have_smaller_slots(builds, load):
+    whole = load(builds["deepseek4"])[0]
+    wanted, needs = logits(whole, IDS[:20], [9, 1]), whole.plan.demands
+    sizes = [slot_bytes(bank) * bank.count for bank in whole.experts.store.banks.values()]
+    assert whole.plan.expert_cache_bytes == sum(sizes) < needs.most_slots * needs.slot_bytes
+    missed = whole.stats.missed
+    logits(whole, IDS[:20], [9, 1])
+    assert whole.stats.missed == missed
+    for slots in (3, 7):
+        model = load(builds["deepseek4"], expert_cache=needs.cache_bytes(slots))[0]
+        assert model.plan.slots == slots and np.array_equal(logits(model, IDS[:20], [9, 1]), wanted)

@@ -132,14 +132,16 @@ def test_named_cause(name, file, damage, cause, scratch_copy):
 def test_each_field_of_a_record_header(offset, scratch_copy):
     bank = scratch_copy("k3-vq3r") / BANK
     patch_bytes(bank, 7 * bank.stat().st_size // 12 + offset, b"\x63")
-    assert re.search(r"experts-L2\.bin: the record of expert 7 has a wrong header", refusal(bank.parent))
+    assert re.search(r"experts-L2\.bin: the record of expert 7 of layer 2 has a wrong header", refusal(bank.parent))
 
 
 def test_verify_checks_checksums(scratch_copy, tiny, load):
     bank = scratch_copy("k3-vq3r") / BANK
     wanted = logits(load(bank.parent, verify=True)[0], IDS * 10)
     patch_bytes(bank, 5 * bank.stat().st_size // 12 + 100, b"damage")
-    assert re.search(r"experts-L2\.bin: the record of expert 5 fails its checksum", refusal(bank.parent, verify=True))
+    assert re.search(
+        r"experts-L2\.bin: the record of expert 5 of layer 2 fails its checksum", refusal(bank.parent, verify=True)
+    )
     assert not np.array_equal(logits(load(bank.parent)[0], IDS * 10), wanted)
     with pytest.warns(UserWarning, match="no checksums"):
         load(tiny("k3"), verify=True)

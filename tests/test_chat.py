@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pexpect
 import pytest
@@ -153,11 +154,12 @@ def test_a_killed_reply_resumes_to_the_same_end(tiny, tmp_path):
     assert "--resume" in refusal(*flags, "-p", "the rain", "-o", out)
     assert "another --prompt" in refusal(*flags, "-p", "the sun", "-o", out, "--resume")
     assert "another model" in refusal(*LONG, "-o", out, "--resume")
-    for most in (50, 60, 60):
+    assert "another kv_bits" in refusal(*flags, "--kv-bits", "8", "-o", out, "--resume")
+    for most in (50, 60):
         result = reported(*flags, "-m", most, "-o", out, "--resume")
     assert result["tokens"] == wanted["tokens"] and out.read_bytes().decode() == wanted["text"]
     out.write_text("my edit")
-    assert "edited" in refusal(*flags, "-o", out, "--resume") and out.read_text() == "my edit"
+    assert "edited" in refusal(*flags, "-m", "61", "-o", out, "--resume") and out.read_text() == "my edit"
 
 
 def test_a_mac_stays_awake_only_meanwhile(tmp_path, monkeypatch):
@@ -174,3 +176,43 @@ def test_a_mac_stays_awake_only_meanwhile(tmp_path, monkeypatch):
         assert flags == ["-i", "-w", str(os.getpid())]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
+
+
+def test_a_saved_chat_holds_its_own_state_and_resumes_as_it_began(tiny, load, tmp_path):
+    (model, tokenizer), file = load(tiny("k3")), tmp_path / "chat"
+    chat = mlx_kimi.Chat(model, tokenizer, max_tokens=3, thinking_effort="low")
+    wanted = chat("hi", max_tokens=6).reasoning
+    chat.retry(max_tokens=3)
+    mlx_kimi.generate(model, tokenizer, "another prompt", 2)
+    chat.save(file)
+    other = mlx_kimi.Chat(fresh := load(tiny("k3"))[0], tokenizer, max_tokens=3, thinking=False)
+    other.load(file)
+    with pytest.raises(mlx_kimi.InputError, match="thinking cannot change"):
+        other.resume(thinking=False)
+    with passes(fresh) as rows:
+        assert other.resume().reasoning == wanted
+    assert rows == [1, 1, 1]
+    chat.reset()
+    chat.save(file)
+    assert not file.with_suffix(".state").exists()
+    (tmp_path / "mine.state").write_text("mine")
+    for name, cause in (("mine", "mine.state exists"), ("x" * 300, "too long")):
+        with pytest.raises(mlx_kimi.Error, match=cause):
+            chat.save(tmp_path / name)
+
+
+def test_an_interrupted_retry_keeps_the_reply(load):
+    chat = mlx_kimi.Chat(*load("demo"))
+    reply = chat("What is a river?")
+    with pytest.raises(KeyboardInterrupt):
+        chat.retry(logits_processors=[Mock(side_effect=KeyboardInterrupt)])
+    assert chat.messages[-1]["content"] == reply != ""
+
+
+def test_the_files_of_a_reply(tmp_path):
+    state = ["generate", "-p", "What is a river?", "--prompt-cache-file", tmp_path / "state"]
+    assert "file of their own" in refusal(*state, "-o", tmp_path / "state")
+    assert "cannot be a file" in refusal(*state, "-o", "~nobody of this name/answer")
+    reported(*state, "-m", "0")
+    result = reported(*state, "-m", "1")
+    assert result["cached_tokens"] == result["prompt_tokens"]

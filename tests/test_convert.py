@@ -169,6 +169,11 @@ def test_verify_names_each_bad_record(tiny, tmp_path):
     assert done.exit_code == 1 and all(name in done.stdout for name in named) and done.stdout.count("\n") == 6
 
 
+def test_verify_checks_codebooks_that_have_no_checksum(scratch_copy):
+    patch_bytes((folder := scratch_copy("k3-vq3r")) / "codebooks.bin", 100, b"\xff" * 8)
+    assert "layer 1 are not finite" in refusal("verify", "--model", folder)
+
+
 def test_evaluate(tiny, tmp_path, load):
     text = "the rain in spain\nstays mainly in the plain. " * 3
     (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))

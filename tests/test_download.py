@@ -10,6 +10,7 @@ from fake_hub import COMMIT, REPO, serving
 from support import command, contents, patch_bytes
 
 from mlx_kimi import InputError
+from mlx_kimi.checkpoint import hashes
 from mlx_kimi.checkpoint.gguf.names import choose_build
 
 SHARD = "model-00002-of-000004.safetensors"
@@ -79,6 +80,13 @@ def test_our_damaged_file_is_mended_and_a_strangers_is_kept(hub):
     patch_bytes(hub.out / SHARD, 90000, b"rot")
     assert SHARD in command("verify", "--model", hub.out).stdout
     assert download(hub).returncode == 0 and arrived(hub) == contents(hub.folder)
+    (hub.out / "config.json").write_text("my edit")
+    assert "has changed" in download(hub).stderr and (hub.out / "config.json").read_text() == "my edit"
+
+
+def test_a_subfolders_hashes_are_found(hub):
+    download(hub)
+    assert list(hashes.published(hub.out / "figures")) == ["an unlisted näme.txt"]
 
 
 def test_space_is_checked_first(hub):

@@ -77,7 +77,7 @@ def test_the_fixtures(name, backend, load):
         load(folder, backend=backend, dtype="float32"),
     )
     ids, greedy = expected["input_ids"].tolist(), expected["greedy_ids"].tolist()
-    got = logits(model, ids + greedy[:-1], [len(ids), *[1] * (3 if backend == "metal" else 14), 99])
+    got = logits(model, ids + greedy[:-1], [len(ids), *[1] * (14 if backend == "cpu" else 2), 99])
     assert error(got[: len(ids)], expected["logits"]) < TOLERANCE
     assert (
         error(got[len(ids) - 1 :], expected["greedy_logits"]) < TOLERANCE

@@ -32,5 +32,6 @@ def test_from_a_git_url_through_a_wheel(tiny, tmp_path):
     run(scripts / "pip", "install", wheel)
     result = json.loads(run(scripts / "mlx_kimi.generate", "--model", tiny("k3-vq3r"), "-p", "hi", "-m", "3", "--json"))
     assert (len(result["tokens"]), result["backend"]) == (3, "metal" if ON_A_MAC else "cpu")
+    assert "water" in run("env", "HF_HUB_OFFLINE=1", scripts / "mlx_kimi.generate", "--prompt", "What is a river?")
     assert json.loads(run(scripts / "mlx_kimi.plan", "--ram", "64GB", "--json"))["fits"]
     assert "site-packages" in run(scripts / "python", "-c", "from mlx_kimi.kernels.gpu import SOURCES; print(SOURCES)")

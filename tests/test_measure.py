@@ -31,6 +31,7 @@ def test_bench(tiny):
 @pytest.fixture
 def small_doctor(monkeypatch):
     examine = doctor.examine
+    monkeypatch.setattr(doctor, "EXPERTS", doctor.EXPERTS[::9])  # the kernels' own tests have them all
     monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
     return lambda *flags: CliRunner().invoke(main, ["doctor", *map(str, flags)])
 

@@ -102,7 +102,7 @@ def test_the_loader_allocates_what_the_plan_says(name, bits, tiny, load):
     model, _ = load(tiny(name), trunk_bits=bits, expert_cache="min")
     codebooks = 6 * sum(book.size for bank in model.experts.store.banks.values() for book in bank.codebooks)
     assert sum(array.nbytes for _, array in tree_flatten(model.parameters())) + codebooks == model.plan.trunk_bytes
-    assert len(model.experts.pool) * model.experts.pool.slot_bytes == model.plan.expert_cache_bytes
+    assert sum(model.experts.pool.slot_sizes) == model.plan.expert_cache_bytes
 
 
 def test_a_prompt_takes_as_few_passes_as_the_plan_allows(tiny, load):

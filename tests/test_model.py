@@ -91,7 +91,7 @@ def test_sixteen_bit_activations(dtype, bound, backend, tiny, load):
         ("tie_word_embeddings", True),
         ("num_nextn_predict_layers", 1),
         ("rope_scaling", {"factor": 2}),
-        ("dsa_config", {"index_topk": 2048}),
+        ("dsa_config", "on"),
         ("num_key_value_heads", 1),
         ("hidden_size", "128"),
         ("num_hidden_layers", 5),

@@ -44,11 +44,12 @@ def test_sizes_are_the_published_ones():
     """The releases' totals, and those of WASTE's planner and container."""
     for name, size in (("kimi-k3", 1_560_860_324_864), ("kimi-linear", 98_245_528_576)):
         assert mlx_kimi.plan(name, ram="64GB").disk_bytes == pytest.approx(size, rel=3e-5)
-    assert k3().trunk_bytes == pytest.approx(29_294_179_840, rel=1e-3)
+    wider_routers = 92 * 896 * 7168 // 2  # ours keep 8 bits
+    assert k3().trunk_bytes == pytest.approx(29_294_179_840 + wider_routers, rel=1e-3)
     assert k3().disk_bytes == pytest.approx(1053.9 * GB, rel=1e-3)
     assert k3().demands.token_expert_bytes == 18_262_786_048
     assert mlx_kimi.plan("kimi-linear", experts="vq3r", ram="16GB").trunk_bytes == pytest.approx(
-        1_035_872_000, rel=5e-3
+        1_035_872_000 + 26 * 256 * 2304 // 2, rel=5e-3
     )
 
 
@@ -130,7 +131,7 @@ def test_bad_values_get_an_example(change, example):
 
 
 def test_an_unknown_preset_and_a_model_without_vision():
-    with pytest.raises(mlx_kimi.Error, match="kimi-k3 and kimi-linear"):
+    with pytest.raises(mlx_kimi.Error, match="presets are kimi-k3, "):
         mlx_kimi.plan("k3")
     with pytest.raises(mlx_kimi.InputError, match="no vision tower"):
         mlx_kimi.plan("kimi-linear", vision=True)

@@ -14,7 +14,7 @@ from mlx_kimi.memplan import traces
 
 
 def test_a_pinned_slot_is_never_given_away():
-    choose, policy, held = random.Random(0), Policy(10, [3, 5], 20), {}
+    choose, policy, held = random.Random(0), Policy([1] * 10, {3: 1, 5: 1}, 20), {}
     for _ in range(500):
         layer, experts = choose.choice([3, 5]), choose.sample(range(20), 4)
         policy.observe(layer, np.array([experts]))

@@ -71,7 +71,7 @@ def test_an_expert_beyond_4_gib(io, k3, opened):
         assert start > 2**33
         written.append(np.random.default_rng(start).bytes(end - start))
         patch_bytes(shard, 8 + length + start, written[-1])
-    slot = SlotPool(1, slot_bytes(opened.banks.values())).view(0)
+    slot = SlotPool([max(map(slot_bytes, opened.banks.values()))]).view(0)
     offsets, _ = ExpertStore(opened.banks, io).read(12, 895, slot)
     assert [slot[at : at + len(data)].tobytes() == data for at, data in zip(offsets, written, strict=True)] == [
         True
@@ -116,5 +116,5 @@ def test_a_bank_beyond_4_gib(io, scratch_copy, load):
 
 def test_a_large_pool_costs_nothing_until_it_is_filled():
     before = memory.held()
-    pool = SlotPool(300, 2**24)
+    pool = SlotPool([2**24] * 300)
     assert len(pool) == 300 and memory.held() - before < 2**26

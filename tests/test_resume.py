@@ -138,7 +138,11 @@ def test_only_the_same_conversion_continues(source, tiny, wanted, tmp_path):
     with pytest.raises(mlx_kimi.CheckpointError, match="unfinished"):
         mlx_kimi.load(out)
     before = contents(out)
-    assert "--trunk-bits was 4, not 8" in refusal(*line(source, out, "--trunk-bits", "8"))
+    assert (
+        refusal(*line(source, out, "--trunk-bits", "8"))
+        .strip()
+        .endswith("4, not 8. Repeat those, or choose another --out.")
+    )
     assert "another source" in refusal(*line(tiny("brief-other"), out))
     with durable.locked(out, ""):
         assert "already using" in refusal(*line(source, out))
@@ -157,7 +161,7 @@ def test_what_does_not_read_back_keeps_its_shard(source, wanted, tmp_path):
     assert contents(out) == wanted
 
 
-@pytest.mark.parametrize("damage", ["short", "absent", "zeros", "partial", "unlisted", "hash", "inside"])
+@pytest.mark.parametrize("damage", ["short", "absent", "zeros", "partial", "unlisted", "hash", "inside", "tokenizer"])
 def test_every_refusal_comes_before_the_first_deletion(damage, source, tmp_path):
     last, out = source / SHARDS[-1], tmp_path / "out"
     if damage == "hash":
@@ -169,6 +173,7 @@ def test_every_refusal_comes_before_the_first_deletion(damage, source, tmp_path)
         "partial": ((source / "x.aria2").touch, "x.aria2"),
         "unlisted": (lambda: (source / ".download-state").write_text("\n".join(SHARDS[:-1])), "does not name"),
         "hash": (lambda: patch_bytes(source / last.name, 9000, b"rot"), "Hub's hash"),
+        "tokenizer": ((source / "tiktoken.model").unlink, "no tokenizer"),
         "inside": (lambda: None, "inside the output"),
     }[damage]
     act()

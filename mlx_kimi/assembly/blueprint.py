@@ -12,7 +12,7 @@ import numpy as np
 from mlx_kimi.assembly import vision
 from mlx_kimi.assembly.parameters import Parameter, parameters
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
-from mlx_kimi.config import text_config
+from mlx_kimi.config import is_kimi, text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels
@@ -61,6 +61,7 @@ class Blueprint(ABC):
         codebooks = sum(book.size for bank in banks for book in bank.codebooks)
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
         paths = sorted({bank.record(0).reads[0].path for bank in banks})
+        slots = sorted(map(slot_bytes, banks), reverse=True)
         return Demands(
             weights=(*weights, Weight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
             usage=self.usage(),
@@ -71,7 +72,9 @@ class Blueprint(ABC):
             top_k=self.top_k,
             form=largest.form,
             expert_bytes=sum(bank.extent()[0] for bank in banks) // len(banks),
-            slot_bytes=slot_bytes(banks),
+            slot_bytes=slots[0],
+            smaller_slots=tuple(size for size in slots if size < slots[0]),
+            convertible=is_kimi(self.checkpoint.config) and self.checkpoint.entry is None,
             disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
             table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
             tower=vision.needs(self.checkpoint),
@@ -136,7 +139,7 @@ class Blueprint(ABC):
         if unused := sorted(self._tensors.keys() - {p.name for p in self._parameters}):
             raise UnsupportedError(
                 f"{folder} has tensors that its config does not call for, such as {unused[0]}. "
-                "Ignoring them would run a different model. Restore the model's own config."
+                "Ignoring them would run a different model. Restore the model's own config, or choose another build."
             )
 
     def _bank(self, experts: StreamedExperts) -> Bank:

@@ -9,6 +9,7 @@ from mlx_kimi.checkpoint import files, gguf, hub, narrowed, release, shards, was
 from mlx_kimi.checkpoint.gguf import build, header, names
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
+from mlx_kimi.paths import expanded
 
 __all__ = ["Bank", "Checkpoint", "ExpertForm", "Extent", "Record", "Tensor"]
 
@@ -23,7 +24,7 @@ def local_path(model: str | os.PathLike[str]) -> Path | None:
     if model == "demo":  # a folder of that name is ./demo
         return DEMO
     try:
-        path = Path(model).expanduser().absolute()
+        path = expanded(model).absolute()
         if path.exists():
             return path if path.is_dir() or _is_gguf(path) else path.parent
     except (OSError, RuntimeError) as error:
@@ -99,7 +100,7 @@ def open_path(folder: Path, mmproj: Path | None = None) -> Checkpoint:
 def open_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint | None:
     """A folder, or a Hub model that is whole in the cache, for which the Hub is not asked. Otherwise None."""
     if folder := local_path(model):
-        return open_path(folder, None if mmproj is None else Path(mmproj).expanduser().absolute())
+        return open_path(folder, None if mmproj is None else expanded(mmproj).absolute())
     return _open_cached(str(model), hub.MODEL_FILES)
 
 

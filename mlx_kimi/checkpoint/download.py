@@ -17,6 +17,7 @@ from mlx_kimi.units import format_size
 
 FORMAT_VERSION = 1
 _AT_ONCE = 4
+_EDITABLE = 2**16  # a smaller file that differs may hold the user's edits; a larger one is damaged
 
 Progress = Callable[[int, int], None]
 
@@ -51,7 +52,8 @@ class Download:
                 f"{self.repo} needs {format_size(total)} more, and {self.folder} has {format_size(free)} free. "
                 "Free some space, or choose a larger drive."
             )
-        self._save()
+        if names:
+            self._save()
 
         def advance(count: int) -> None:
             nonlocal done
@@ -99,6 +101,8 @@ class Download:
         if not (whole and (file.hash is None or hashes.matches(path, file.hash, lambda _: transfer.pause(0)))):
             if path.exists() and name not in self._record["checked"]:
                 raise DownloadError(f"{path} is not the file that {self.repo} has. Move it away, or delete it.")
+            if path.exists() and file.size < _EDITABLE:
+                raise DownloadError(f"{path} has changed since it was downloaded. Move it away, or delete it.")
             transfer.fetch(name, file, path, advance)
         with self._lock:
             self._record["checked"][name] = self._stamp(name)
@@ -111,7 +115,7 @@ class Download:
 @awake()
 def download(repo: str, folder: Path, revision: str | None, build: str | None, progress: Progress) -> Download:
     if not hub.is_id(repo):
-        raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name.")
+        raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name, and name a GGUF build with --build.")
     with durable.working_in(folder, "download there"):
         copy = Download(repo, folder, revision, build)
         copy.fetch(copy.files, progress)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mlx_kimi.checkpoint.ranges import Extent
-from mlx_kimi.errors import CheckpointError
+from mlx_kimi.errors import CheckpointError, InputError
 
 AGAIN = "Download or copy it again."
 LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
@@ -80,6 +80,8 @@ def parsing(path: Path) -> Iterator[None]:
     """Turns what a missing key or a wrong type in the file's JSON raises into an error that names the file."""
     try:
         yield
+    except InputError:  # a ValueError, but no fault of the file's
+        raise
     except KeyError as error:
         raise CheckpointError(f"{path} lacks the entry {error}. {AGAIN}") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:

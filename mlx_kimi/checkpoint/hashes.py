@@ -45,16 +45,21 @@ def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:
 
 
 def published(folder: Path) -> dict[str, str]:
-    """The Hub's hashes of a folder's files, as our downloader, the Hub's cache or `hf download` left them."""
+    """The Hub's hashes of a folder's files, as our downloader, the Hub's cache or `hf download` left them.
+
+    A GGUF build is often a subfolder of the download.
+    """
     found: dict[str, Any] = {}
-    for note in folder.glob(".cache/huggingface/download/*.metadata"):
-        with suppress(OSError, ValueError, IndexError):
-            found[note.stem] = note.read_text("utf-8").splitlines()[1]
+    for root, prefix in ((folder.parent, f"{folder.name}/"), (folder, "")):
+        for note in (root / ".cache/huggingface/download" / prefix).glob("*.metadata"):
+            with suppress(OSError, ValueError, IndexError):
+                found[note.stem] = note.read_text("utf-8").splitlines()[1]
+        if (root / RECORD).exists():
+            with files.parsing(root / RECORD):
+                listed = files.read_json(root / RECORD)["files"].items()
+                found |= {name.removeprefix(prefix): file["hash"] for name, file in listed if name.startswith(prefix)}
     links = {path.name: path.readlink() for path in folder.iterdir() if path.is_symlink()}
     found |= {name: target.name for name, target in links.items() if target.parent.name == "blobs"}
-    if (folder / RECORD).exists():
-        with files.parsing(folder / RECORD):
-            found |= {name: file["hash"] for name, file in files.read_json(folder / RECORD)["files"].items()}
     return {name: value for name, value in found.items() if is_hash(value)}
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_kimi import checkpoint
-from mlx_kimi.checkpoint import Checkpoint, Tensor, files, outline, shards, waste
+from mlx_kimi.checkpoint import Checkpoint, Tensor, files, narrowed, outline, shards, waste
 from mlx_kimi.checkpoint.gguf import build as gguf_build
-from mlx_kimi.checkpoint.gguf import names, projector
+from mlx_kimi.checkpoint.gguf import projector
 from mlx_kimi.config import text_config
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.units import round_up
@@ -52,6 +52,9 @@ def inspect(model: str) -> dict[str, Any]:
 
 
 def _inspect(path: Path) -> dict[str, Any]:
+    if (path / narrowed.MANIFEST).exists():
+        report = _inspect(narrowed.source_of(path))
+        return report | {"name": f"{report['name']} (the source of this saved trunk)".lstrip()}
     paths = checkpoint.gguf_files(path)
     facts, items = _of_gguf(gguf_build.Build(paths)) if paths else _of_checkpoint(checkpoint.open_path(path))
     rows: dict[tuple[str, str], list[Item]] = defaultdict(list)
@@ -119,7 +122,9 @@ def _of_gguf(build: gguf_build.Build) -> tuple[dict[str, Any], list[Item]]:
         problem = str(error)
     size, listed = sum(map(files.size_of, build.paths)), sum(own.length for own in headers)
     listed += sum(round_up(entry.size, own.alignment) for own in headers for entry in own.tensors.values())
-    found, architecture = projector.candidates(build.paths[0].parent), str(keys.get("general.architecture"))
+    architecture = str(keys.get("general.architecture"))
+    width = keys.get(f"{architecture}.embedding_length", 0)
+    seeing = projector.find(build.paths[0].parent, width)[0] if architecture.startswith("kimi") else {}
     return {
         "format": "GGUF",
         "architecture": architecture,
@@ -130,7 +135,7 @@ def _of_gguf(build: gguf_build.Build) -> tuple[dict[str, Any], list[Item]]:
         "imatrix": {
             key.split(".", 2)[2]: str(value) for key, value in keys.items() if key.startswith("quantize.imatrix.")
         },
-        "projector": found[0].name if found and not names.is_projector(build.paths[0].name) else None,
+        "projector": seeing.get("projector"),
         "file_bytes": size,
         "header_bytes": sum(own.length for own in headers),
         "listed_bytes": listed,

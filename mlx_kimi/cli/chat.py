@@ -12,6 +12,7 @@ import click
 from mlx_kimi.cli.common import Command, load_model, load_options, note
 from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
 from mlx_kimi.errors import Error, InputError
+from mlx_kimi.paths import expanded
 
 if TYPE_CHECKING:
     from mlx_kimi.conversation import Conversation, Steps
@@ -38,10 +39,13 @@ _CUT = {
 def chat(system_prompt: str | None, **options: Any) -> None:
     """Chat in the terminal. Each turn reads only what is new."""
     from mlx_kimi.conversation import Conversation
+    from mlx_kimi.decoding import state_file
 
     settings = take_settings(options) | {"prompt_cache_file": options.pop("prompt_cache_file")}
     model, tokenizer = load_model(**options)
     with model:
+        if settings["prompt_cache_file"]:  # so that another model's is refused now
+            state_file.restore(model, expanded(settings["prompt_cache_file"]))
         note(f"{model.plan.summary()}\n/help lists the commands.")
         _Session(Conversation(model, tokenizer, system_prompt, **settings)).run(_line_reader())
 
@@ -62,11 +66,11 @@ def _line_reader() -> Callable[[], str]:
 def _path(argument: str) -> Path:
     """As typed, or as a Mac's terminal quotes a file that is dropped on it."""
     with suppress(ValueError, OSError):
-        if not Path(argument).expanduser().exists() and len(words := shlex.split(argument)) == 1:
+        if not expanded(argument).exists() and len(words := shlex.split(argument)) == 1:
             argument = words[0]
     if not argument:
         raise InputError("That command needs a file's name.")
-    return Path(argument).expanduser()
+    return expanded(argument)
 
 
 class _Session:

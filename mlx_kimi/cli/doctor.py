@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, print_table
+from mlx_kimi.paths import expanded
 from mlx_kimi.units import GB, GiB
 
 
@@ -18,7 +19,7 @@ def doctor(drive: Path, as_json: bool) -> None:
     from mlx_kimi.measure.doctor import examine
 
     note("Checking. This takes up to a minute.")
-    report = examine(drive.expanduser())
+    report = examine(expanded(drive))
     if as_json:
         print(json.dumps(report))
     else:

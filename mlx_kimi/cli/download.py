@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, progress_bar
+from mlx_kimi.paths import expanded
 from mlx_kimi.units import format_size
 
 
@@ -19,7 +20,7 @@ def download(model: str, out: Path | None, revision: str | None, build: str | No
     """Download a model into a folder and check its hashes. Run it again to continue."""
     from mlx_kimi.checkpoint.download import download
 
-    folder = (out or Path(model.rpartition("/")[2])).expanduser().absolute()
+    folder = expanded(out or model.rpartition("/")[2]).absolute()
     with progress_bar("Downloading", sizes=True) as progress:
         copy = download(model, folder, revision, build, progress)
     size, unhashed = sum(file.size for file in copy.files.values()), [n for n, f in copy.files.items() if not f.hash]

@@ -15,6 +15,7 @@ from mlx_kimi.cli.common import Command, json_option, load_model, load_options, 
 from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import InputError
+from mlx_kimi.paths import expanded
 from mlx_kimi.text_files import read_text
 from mlx_kimi.units import format_seconds, format_size
 
@@ -46,6 +47,9 @@ def generate(
 
     if resume and output is None:
         raise click.UsageError("--resume needs the --output that it is to continue.")
+    written = [expanded(path).resolve() for path in (output, trace, options["prompt_cache_file"]) if path]
+    if len(set(written)) < len(written):
+        raise click.UsageError("--output, --trace and --prompt-cache-file each need a file of their own.")
     file = ReplyFile(output, resume) if output else None
     settings = take_settings(options) | _take_prompt(options, bool(file and file.has_request))
     settings, state = file.request(settings) if file else settings, options.pop("prompt_cache_file")
@@ -58,7 +62,7 @@ def generate(
     model, tokenizer = load_model(**options)
     with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
         if file:
-            file.match(model=model.identity()["model"], image=digests)
+            file.match(**model.identity(), image=digests)
         more = {"begun": file.tokens if file else (), "prompt_cache_file": state, "prompt_progress_callback": progress}
         with closing(stream_generate(model, tokenizer, prompt, **settings | more)) as stream:
             recorded = file.recording(stream) if file else stream
@@ -85,7 +89,7 @@ def _take_prompt(options: dict[str, Any], known: bool) -> dict[str, Any]:
         raise click.UsageError("There is no prompt. Give --prompt or --prompt-file, or pipe it in.")
     given = {"prompt": text, "system_prompt": options.pop("system_prompt")}
     given["ignore_chat_template"] = options.pop("ignore_chat_template") or None
-    given["image"] = [str(image.expanduser().absolute()) for image in options.pop("image")] or None
+    given["image"] = [str(expanded(image).absolute()) for image in options.pop("image")] or None
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -153,7 +157,7 @@ def _recording(model: "Model", path: Path | None) -> Iterator[None]:
         yield
         return
     try:
-        file = path.expanduser().open("w", encoding="utf-8")
+        file = expanded(path).open("w", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write the trace {path}: {error.strerror}.") from error
     with file, model.observing(Recorder(file, list(model.experts.store.banks))):

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import together
+from mlx_kimi.paths import expanded
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COUNT = click.IntRange(min=0)
@@ -42,7 +43,7 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
     Stops(given.get("stop"))
     if options["prompt_cache_file"]:
-        check_place(options["prompt_cache_file"].expanduser())
+        check_place(expanded(options["prompt_cache_file"]))
     return given
 
 

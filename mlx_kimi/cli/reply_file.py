@@ -4,29 +4,34 @@ import fcntl
 import json
 import os
 import secrets
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mlx_kimi import durable
 from mlx_kimi.errors import InputError
+from mlx_kimi.paths import expanded
 
 if TYPE_CHECKING:
     from mlx_kimi.decoding.loop import Step
 
 FORMAT_VERSION = 1
-_MAY_CHANGE = ("max_tokens", "max_thinking_tokens")
+_MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # images are matched by their content
 
 
 class ReplyFile:
     """The record is a line of JSON, and then a line for each token. A token goes there before its text is written."""
 
     def __init__(self, path: Path, resume: bool) -> None:
-        self._path = path.expanduser()
+        from mlx_kimi.decoding.state_file import check_place
+
+        self._path = expanded(path)
         self._record = self._path.with_name(f"{self._path.name}.resume")
         self._head: dict[str, Any] = {}
         self.tokens: list[int] = []
-        if self._path.is_dir() or not os.access(self._path.parent, os.W_OK):
+        check_place(self._path)
+        if not os.access(self._path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
         if resume and self._record.exists():
             self._read()
@@ -45,6 +50,10 @@ class ReplyFile:
         before = self._head["request"]
         if changed := [name for name, value in given.items() if name not in _MAY_CHANGE and before.get(name) != value]:
             raise InputError(f"{self._path} was begun with another --{changed[0].replace('_', '-')}. Leave it out.")
+        if 0 < given.get("max_tokens", -1) <= len(self.tokens):
+            warnings.warn(
+                f"The reply has {len(self.tokens)} tokens already. Raise --max-tokens, or leave it out.", stacklevel=2
+            )
         return {name: value for name, value in before.items() if name != "max_tokens"} | given
 
     def match(self, **facts: object) -> None:

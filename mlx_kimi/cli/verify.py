@@ -28,5 +28,6 @@ def verify(model: str, source: str | None, as_json: bool) -> None:
         print(f"{verdict} {report['tensors']:,} tensors and {report['experts']:,} experts. {sums}")
     if problems := report["problems"]:
         raise click.ClickException(
-            f"{len(problems):,} bad, starting with: {problems[0]} Download, copy or convert it again."
+            f"{len(problems):,} bad, starting with: {problems[0]} "
+            "Copy each bad file again, or delete it and repeat its download or conversion."
         )

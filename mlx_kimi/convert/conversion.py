@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
 from mlx_kimi.kernels.check import self_check
+from mlx_kimi.paths import expanded
 from mlx_kimi.runner import Progress
+from mlx_kimi.text.tokenizer import IdsOnly
 from mlx_kimi.units import format_seconds, format_size
 
 _CLUTTER = (".DS_Store", "._", ".fseventsd", ".Spotlight-V100", ".Trashes", "lost+found")
@@ -46,7 +49,7 @@ class Run:
 
 @awake()
 def convert(model: str, out: Path, settings: Settings, run: Run) -> dict[str, Any]:
-    out = out.expanduser().absolute()
+    out = expanded(out).absolute()
     _refuse_folder(checkpoint.local_path(model), out)
     with ExitStack() as stack:
         work = out / WORK
@@ -96,8 +99,11 @@ class _Conversion:
             raise InputError(
                 f"Layer {unknown[0]} has no routed experts. Those are in {min(blueprint.banks)}-{max(blueprint.banks)}."
             )
-        if not settings.trunk_only:
-            text.open_tokenizer(source.folder, source.checkpoint.config, blueprint.vocab_size)
+        tokenizer = text.open_tokenizer(source.checkpoint.origin, source.checkpoint.config, blueprint.vocab_size)
+        if isinstance(tokenizer, IdsOnly) and not settings.trunk_only:
+            if run.reclaim != "off":
+                raise CheckpointError(f"{tokenizer.absent} Finish the download first. No shard was deleted.")
+            warnings.warn(f"{tokenizer.absent} The container will take only token ids.", stacklevel=2)
         self.companions = {} if settings.trunk_only else companions(source.checkpoint)
         journal.match_source(source.fingerprints(self.shards))
         for step in self._done():
@@ -171,6 +177,10 @@ class _Conversion:
             )
             if self.settings.trunk_only:
                 narrowed.remember(self.out)
+            if self.source.download and any(map(self.source.has, self.shards)):
+                self.run.say(
+                    f"Source shards remain in {self.source.folder}. Run this with --reclaim on to delete them."
+                )
 
     def report(self) -> dict[str, Any]:
         done = self._done()

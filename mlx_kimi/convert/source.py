@@ -35,6 +35,10 @@ class Source:
         if folder is None:
             durable.make_folder(self.folder)
             self.download = Download(model, self.folder)
+            if release.CONFIG not in self.download.files:
+                raise InputError(
+                    f"{model} is not a safetensors release. Fetch it with `mlx_kimi download`, and run it as it is."
+                )
             small = [*hub.TEXT_FILES, "LICENSE*"]
             self.download.fetch(n for n in self.download.files if "/" not in n and any(fnmatch(n, p) for p in small))
         if checkpoint.is_release(self.folder):

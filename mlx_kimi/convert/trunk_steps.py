@@ -10,7 +10,7 @@ import numpy as np
 
 from mlx_kimi import memory
 from mlx_kimi.assembly import Blueprint
-from mlx_kimi.checkpoint import Tensor, waste
+from mlx_kimi.checkpoint import Tensor, files, waste
 from mlx_kimi.config import is_kimi
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
@@ -18,7 +18,7 @@ from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.weights import row_blocks, squared
-from mlx_kimi.errors import InputError, UnsupportedError
+from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
 
 _SMALL = 65536  # a tensor with fewer weights stays float32, as in WASTE
@@ -51,8 +51,8 @@ class TrunkStep(Step):
                 parts = [np.ascontiguousarray(part).ravel().view(np.uint8) for part in _encode(weights, encoding)]
                 sums[:] += squared(_decoded(parts, encoding, weights.shape, shop) - weights), squared(weights)
                 if not np.isfinite(sums).all():
-                    raise UnsupportedError(
-                        f"{item.name} has weights too large for float16 scales. Use --trunk-bits stored."
+                    raise CheckpointError(
+                        f"{item.source.extents[0].path}: {item.name} has impossibly large weights. {files.AGAIN}"
                     )
                 held.append(parts[1:])
                 yield parts[0]
@@ -85,6 +85,8 @@ def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str
         small, encoding = math.prod(tensor.shape) < _SMALL, tensor.encoding
         if bits and name in least and not small:
             encoding = Symmetric(max(bits, least[name]))
+        elif not bits and not small and not isinstance(encoding, Dense):
+            raise InputError(f"A container cannot hold {name} as it is stored, in {encoding.name}. Use --trunk-bits 8.")
         elif not isinstance(encoding, Dense) or (bits and is_kimi(source.config)):
             encoding = Dense(mx.float32)
         yield name, tensor, Tensor(tensor.shape, encoding, ())

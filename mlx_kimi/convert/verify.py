@@ -1,6 +1,7 @@
 """Reading the whole of a model, and naming everything in it that is wrong."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import Expert, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import Dense
+from mlx_kimi.text.tokenizer import IdsOnly
 
 WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated weights have 1.4.
 
@@ -27,7 +29,9 @@ def verify(
 ) -> dict[str, Any]:
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
     own, chosen = checkpoint.require_local(model), kernels.select("auto")
-    text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
+    tokenizer = text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
+    if isinstance(tokenizer, IdsOnly):
+        warnings.warn(tokenizer.absent, stacklevel=2)
     audit = _Audit(own, None if source is None else checkpoint.require_local(source), chosen, found, progress)
     hashed = audit.hashes()
     checksums = audit.checksums(checkpoint.local_path(model) or own.folder)
@@ -42,7 +46,7 @@ def verify(
         "tensors": len(own.trunk) + len(own.vision),
         "experts": sum(bank.count for bank in own.banks.values()),
         "checksums": {"files": hashed, "experts": own.has_checksums, "trunk": checksums},
-        "errors": errors if source else {},
+        "errors": {part: error for part, error in errors.items() if error is not None},
     }
 
 
@@ -88,7 +92,7 @@ class _Audit:
                     raise CheckpointError(f"{folder / piece.file}: {name} fails its checksum.")
         return bool(pieces)
 
-    def trunk(self) -> float:
+    def trunk(self) -> float | None:
         sums, others = np.zeros(2), self.source.trunk | self.source.vision if self.source else {}
         for name, tensor in self._tensors.items():
             with self._noting():
@@ -110,13 +114,18 @@ class _Audit:
             self._advance(sum(extent.size for extent in tensor.extents))
         return _relative(sums)
 
-    def bank(self, bank: Bank) -> float:
+    def bank(self, bank: Bank) -> float | None:
         sums, other = np.zeros(2), self.source.banks.get(bank.layer) if self.source else None
         sizes = {(b.count, b.form.width, b.form.inner) if b else None for b in (bank, other)}
         if self.source and len(sizes) > 1:
             with self._noting():
                 raise CheckpointError(f"{self.source.folder} has no experts of this shape in layer {bank.layer}.")
             other = None
+        if not all(np.isfinite(np.asarray(book)).all() for book in bank.codebooks):
+            with self._noting():
+                raise CheckpointError(
+                    f"{self.own.folder / waste.CODEBOOKS}: those of layer {bank.layer} are not finite."
+                )
         for number in range(bank.count):
             with self._noting():
                 expert = Expert(bank, number, self.kernels)
@@ -155,5 +164,6 @@ class _Audit:
             self._found(self.problems[-1])
 
 
-def _relative(sums: np.ndarray) -> float:
-    return math.sqrt(sums[0] / max(sums[1], 1e-30))
+def _relative(sums: np.ndarray) -> float | None:
+    """None if nothing was compared."""
+    return math.sqrt(sums[0] / max(sums[1], 1e-30)) if sums.any() else None

@@ -23,10 +23,10 @@ def _checksum(array: mx.array) -> int:
     return zlib.crc32(memory.raw(array).data)
 
 
-def save(model: Model, path: Path) -> None:
-    """The newest run's. The attention caches are stored once, and KDA's states for each snapshot."""
+def save(model: Model, path: Path, keys: list[int]) -> None:
+    """Those of the run that `keys` is, if it has any. The attention caches are stored once, and KDA's states for each snapshot."""
     with model.lock:
-        if not (run := model.snapshots.newest_run()):
+        if not (run := model.snapshots.along(keys)):
             return
         longest, tree = run[-1], dict[str, Any]()
         tree["keys"] = mx.array(np.array(longest.keys[: longest.length], np.int64))
@@ -44,23 +44,25 @@ def save(model: Model, path: Path) -> None:
 
 
 def check_place(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
+    with durable.writing(path):
+        if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+            raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
 
 
-def restore(model: Model, path: Path, keys: list[int] | None = None) -> None:
-    """Takes the snapshots that serve `keys`, or all, as far as the plan has room. An absent file has none."""
+def restore(model: Model, path: Path, keys: list[int] | None = None) -> list[int]:
+    """Takes the snapshots that serve `keys`, or all, as far as the plan has room. Gives the file's keys, if any."""
     check_place(path)
     if not all(hasattr(layer, "prefix") for layer in model.make_cache()):
         raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
     if not path.exists() or not path.stat().st_size:
-        return
+        return []
     try:
         loaded: Any = mx.load(path, "safetensors", return_metadata=True)
         arrays, about = loaded[0], json.loads(loaded[1][_KEY])
         _refuse_another(about, model, path)
         with model.lock:
             _adopt(model, arrays, about, keys)
+        return arrays["keys"].tolist()
     except InputError:
         raise
     except (RuntimeError, ValueError, LookupError, TypeError, OSError) as error:

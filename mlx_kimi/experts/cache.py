@@ -45,13 +45,14 @@ Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
 
 
 class ExpertCache:
-    def __init__(self, store: ExpertStore, slots: int) -> None:
+    def __init__(self, store: ExpertStore, slot_sizes: Sequence[int]) -> None:
         self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
         self._expert_count = sum(bank.count for bank in store.banks.values())
         self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in store.banks.items()}
         self.observers: list[Observer] = []
-        self.pool = SlotPool(slots, slot_bytes(store.banks.values()))
-        self._policy = Policy(slots, list(store.banks), max(bank.count for bank in store.banks.values()))
+        self.pool = SlotPool(slot_sizes)
+        needs = {layer: slot_bytes(bank) for layer, bank in store.banks.items()}
+        self._policy = Policy(slot_sizes, needs, max(bank.count for bank in store.banks.values()))
         self._lookahead = Lookahead(list(store.banks))
         self._readers = Readers(store)
         self._stop_readers = weakref.finalize(self, self._readers.close)
@@ -163,7 +164,7 @@ class ExpertCache:
     def close(self) -> None:
         self._stop_readers()
         mx.synchronize()
-        self._reader, self.pool = None, SlotPool(0, 0)
+        self._reader, self.pool = None, SlotPool([])
 
     def _locate(self, slot: int) -> tuple[int, int, list[int]]:
         ((_, expert), offsets), (segment, start) = self._contents[slot], self.pool.place(slot)

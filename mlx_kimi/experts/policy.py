@@ -6,7 +6,7 @@ token, and of two that are as likely, the one whose layer is further off. The li
 of three averages of past use: over the last token or two, the last phrase, and the last page.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -18,12 +18,15 @@ Key = tuple[int, int]  # (layer, expert)
 
 
 class Policy:
-    def __init__(self, slots: int, layers: Sequence[int], experts: int) -> None:
+    def __init__(self, slot_sizes: Sequence[int], layers: Mapping[int, int], experts: int) -> None:
+        """`layers` gives the size of each one's experts. An expert can have any slot that is large enough."""
+        self._slot_sizes, self._expert_sizes = np.array(slot_sizes), layers
         self._turns = {layer: turn for turn, layer in enumerate(layers)}
         self._use = np.zeros((len(layers), len(HALF_LIVES), experts))
         self._likelihood = np.zeros((len(layers), experts))
+        self._ties = 1e-12 * np.arange(experts, 0, -1)  # NumPy would break them differently on each processor
         self._turn = 0
-        self.restore(slots, [])
+        self.restore(len(slot_sizes), [])
 
     def restore(self, slots: int, contents: Iterable[tuple[int, Key]]) -> None:
         """Starts again from these (slot, key) pairs, with nothing pinned. Past use is kept."""
@@ -45,18 +48,23 @@ class Policy:
             ages = np.arange(tokens)[::-1].repeat(top_k)
             for average, decay in zip(use, _DECAY, strict=True):
                 average += np.bincount(routes.ravel(), (1 - decay) * decay**ages, len(average))
-        self._likelihood[self._turn] = BLEND @ use
+        self._likelihood[self._turn] = BLEND @ use + self._ties
 
     def claim(self, keys: Sequence[Key]) -> list[int]:
-        """Pinned slots for as many of `keys` as can have one, in their order."""
-        count = len(keys) and min(len(keys), len(self.pinned) - int(np.count_nonzero(self.pinned)))
+        """Pinned slots for as many of `keys` as can have one, in their order. They are of one layer."""
+        if not keys:
+            return []
+        spare = self._slot_sizes[: len(self.pinned)] - self._expert_sizes[keys[0][0]]
+        barred = self.pinned | (spare < 0)
+        count = min(len(keys), len(barred) - int(np.count_nonzero(barred)))
         if count == 0:
             return []
         wait = ((self._held_turn - self._turn - 1) % len(self._turns) + 1) / len(self._turns)  # in tokens
         worth = self._likelihood[self._held_turn, self._held_expert] / (wait + 0.5)
         empty = np.flatnonzero(self._held_expert < 0)
-        worth[empty] = empty - len(worth)  # the lowest first, so that unused memory stays untouched
-        worth[self.pinned] = np.inf
+        # Those of just this size first, and then the lowest, so that unused memory stays untouched.
+        worth[empty] = empty - len(worth) * (1 + (spare[empty] == 0))
+        worth[barred] = np.inf
         slots = np.argpartition(worth, count - 1)[:count].tolist()
         for slot, key in zip(slots, keys, strict=False):
             self.forget(slot)

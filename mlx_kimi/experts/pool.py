@@ -1,5 +1,7 @@
 """The cache's memory: a few large arrays, allocated once and cut into slots."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 import numpy as np
 
@@ -12,18 +14,18 @@ PAGE = 16384
 class SlotPool:
     """Only reader threads write to it, and never through MLX: an assignment would move the array."""
 
-    def __init__(self, slots: int, slot_bytes: int) -> None:
-        self.slot_bytes = slot_bytes
+    def __init__(self, slot_sizes: Sequence[int]) -> None:
+        self.slot_sizes = slot_sizes
         self._committed = 0
         self.segments: list[mx.array] = []
         self._places: list[tuple[int, int]] = []
         self._bytes: list[np.ndarray] = []
-        for i, numbers in enumerate(np.array_split(range(slots), min(POOLS, slots)) if slots else []):
+        for i, sizes in enumerate(np.array_split(slot_sizes, min(POOLS, len(slot_sizes))) if slot_sizes else []):
             # Rows of one page, since MLX's dimensions are 32-bit; and one to spare, to align the first slot.
-            self.segments.append(memory.allocate((len(numbers) * slot_bytes // PAGE + 1, PAGE // 4), mx.uint32))
+            self.segments.append(memory.allocate((int(sizes.sum()) // PAGE + 1, PAGE // 4), mx.uint32))
             self._bytes.append(memory.raw(self.segments[i]))
             start = -memory.address(self._bytes[i]) % PAGE
-            self._places += [(i, start + n * slot_bytes) for n in range(len(numbers))]
+            self._places += [(i, start + offset) for offset in (sizes.cumsum() - sizes).tolist()]
 
     def __len__(self) -> int:
         return len(self._places)
@@ -38,7 +40,7 @@ class SlotPool:
 
     def view(self, slot: int) -> np.ndarray:
         segment, offset = self._places[slot]
-        return self._bytes[segment][offset : offset + self.slot_bytes]
+        return self._bytes[segment][offset : offset + self.slot_sizes[slot]]
 
     def commit(self, slots: int) -> None:
         """Has the system supply the first slots' memory now, and not a page at a time during reads."""

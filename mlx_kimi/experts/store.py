@@ -4,7 +4,7 @@ import ctypes
 import statistics
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +24,8 @@ def slot_size(size: int, reads: int) -> int:
     return round_up(size + 2 * BLOCK * reads, 4 * BLOCK)
 
 
-def slot_bytes(banks: Iterable[Bank]) -> int:
-    return max(slot_size(*bank.extent()) for bank in banks)
+def slot_bytes(bank: Bank) -> int:
+    return slot_size(*bank.extent())
 
 
 def _cost() -> float:

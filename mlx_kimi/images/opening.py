@@ -7,16 +7,17 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from mlx_kimi.errors import InputError
+from mlx_kimi.paths import expanded
 
 MOST_PIXELS, MOST_BYTES = 89_000_000, 2**29
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF")  # Pillow runs other programs for some others
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_AS_FILES_HAVE_IT = {"HSV": "RGB", "RGBa": "RGBA", "La": "LA"}
 _WITH_SIDE_IMAGES = ("MPO", "HEIF")  # depth maps and previews, which are no animation
 
 
@@ -36,7 +37,7 @@ def file_bytes(source: object) -> bytes:
     if str(source).startswith(("http://", "https://")):
         raise InputError(f"Images are not fetched. Download {source} and give its path.")
     try:
-        with Path(source).expanduser().open("rb") as file:
+        with expanded(source).open("rb") as file:
             data = file.read(MOST_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot read the image {source}: {getattr(error, 'strerror', error)}.") from error
@@ -85,6 +86,8 @@ def _parse(data: bytes, name: str) -> Image.Image:
 
 def _eight_bits(image: Image.Image, name: str) -> Image.Image:
     """Pillow narrows 16-bit colour itself, but would clip 16-bit grey to white."""
+    if image.mode in _AS_FILES_HAVE_IT:
+        return image.convert(_AS_FILES_HAVE_IT[image.mode])
     if not image.mode.startswith(("I", "F")):
         return image
     levels = np.asarray(image)

@@ -1,6 +1,7 @@
 """How well a model predicts a text, and how closely it follows a reference model."""
 
 import math
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.text import Tokenizer
+from mlx_kimi.units import format_size
 
 Loader = Callable[[], tuple[Model, Tokenizer]]
 
@@ -34,6 +36,14 @@ def predictions(model: Model, ids: list[int], window: int, progress: Progress) -
 def divergence(wanted: np.ndarray, got: np.ndarray) -> float:
     """KL(wanted ‖ got), in nats."""
     return float((np.exp(wanted) * (wanted - got)).sum(dtype=np.float64))
+
+
+def _require_room(size: int) -> None:
+    if size > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
+        raise InputError(
+            f"Holding the predictions takes {format_size(size)}, and {folder} has {format_size(free)} free. "
+            "Give --max-tokens, or set TMPDIR."
+        )
 
 
 @awake()
@@ -55,6 +65,8 @@ def evaluate(
         model, tokenizer = load()
         with model:
             ids, logs, vocabulary = tokens(tokenizer), [], model.vocab_size
+            if load_reference:
+                _require_room(4 * vocabulary * len(ids))
             for row, token in zip(predictions(model, ids, window, progress), ids[1:], strict=True):
                 logs.append(float(row[token]))
                 if load_reference:

@@ -31,7 +31,7 @@ def advice(sizes: Sizes, now: Forecast) -> str:
     if sizes.run is None:  # these would measure other kernels, which the end of a reply should not wait for
         changes[f"trunk_bits 4 ({TRUNK_QUALITY[4]})"] = needs, machine, replace(same, trunk_bits=4)
         vq3r = converted(needs, "vq3r", same.trunk_bits)
-        if vq3r.expert_bytes < 0.9 * needs.expert_bytes and needs.usage.state:  # containers hold Kimi models only
+        if vq3r.expert_bytes < 0.9 * needs.expert_bytes and needs.convertible:
             changes[f"a container with vq3r experts ({EXPERT_QUALITY['vq3r']})"] = vq3r, machine, same
     base = forecast(divide(needs, machine, same)).decode_tps
     plans = {name: divide(*change) for name, change in changes.items()}

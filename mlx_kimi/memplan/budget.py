@@ -32,7 +32,7 @@ def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
     if options.context is None:
         # Where every expert fits with room to spare, some of that room is free for the context too.
         unneeded = max(
-            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - demands.most_slots * demands.slot_bytes
+            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - demands.cache_bytes(demands.most_slots)
         )
         longest = min(demands.longest_context, MOST_CONTEXT)
         sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
@@ -40,11 +40,11 @@ def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
     for_snapshots = min(int(SNAPSHOT_SHARE * spare), MOST_SNAPSHOTS * demands.snapshot_bytes)
     sizes = replace(sizes, snapshots=for_snapshots // demands.snapshot_bytes)
     if options.expert_cache is None:
-        more = (spare - for_context - for_rows - for_snapshots) // demands.slot_bytes
-        return replace(sizes, slots=min(floor.slots + more, demands.most_slots))
+        more = spare - for_context - for_rows - for_snapshots
+        return replace(sizes, slots=demands.slots_in(floor.expert_cache_bytes + more))
     if options.expert_cache == "min":
         return sizes
-    slots = min(options.expert_cache // demands.slot_bytes, demands.most_slots)
+    slots = demands.slots_in(options.expert_cache)
     if slots < demands.least_slots:
         raise InputError(
             f"An expert_cache of {format_size(options.expert_cache)} is too small: this model needs "

@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.options import TRUNK_BITS
@@ -67,8 +69,10 @@ class Demands:
     top_k: int
     form: ExpertForm
     expert_bytes: int  # read for one, on average
-    slot_bytes: int
+    slot_bytes: int  # for the largest
     disk_bytes: int
+    smaller_slots: tuple[int, ...] = ()  # for each layer whose experts need less, the largest first
+    convertible: bool = False  # to a container that WASTE's format was made for
     table_weights: int = 0  # of the embedding table, which stays on disk
     tower: Tower = field(default_factory=Tower)
     source_bytes: int = 0  # of the model that this one would have to be converted from
@@ -135,3 +139,19 @@ class Demands:
     def least_slots(self) -> int:
         """The experts of one token in one layer."""
         return min(self.top_k, self.most_slots)
+
+    @cached_property
+    def slot_sizes(self) -> np.ndarray:
+        """A token's worth for each layer in turn, so that any cache has some of the largest, and a fair mix."""
+        by_layer = [*[self.slot_bytes] * (self.layers - len(self.smaller_slots)), *self.smaller_slots]
+        return np.resize(np.repeat(by_layer, self.top_k), self.most_slots)
+
+    @cached_property
+    def _slot_ends(self) -> np.ndarray:
+        return np.append(0, self.slot_sizes.cumsum())
+
+    def cache_bytes(self, slots: int) -> int:
+        return int(self._slot_ends[slots])
+
+    def slots_in(self, size: int) -> int:
+        return int(np.searchsorted(self._slot_ends, min(size, self._slot_ends[-1].item()), "right")) - 1

@@ -39,7 +39,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
     encoding = EXPERT_ENCODINGS.get({"bf16": "bfloat16"}.get(str(name).lower(), str(name).lower()))
     if encoding is None:
         raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
-    if encoding.name == demands.form.name:
+    if encoding.name == demands.form.name and not demands.smaller_slots:
         return demands
     form = replace(demands.form, gate=encoding, up=encoding, down=encoding)
     size, weights = form.nbytes, demands.weights
@@ -57,6 +57,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
         weights=weights,
         expert_bytes=size,
         slot_bytes=slot_size(size, 1),
+        smaller_slots=(),
         disk_bytes=rest + demands.most_slots * size,
         source_bytes=demands.source_bytes or demands.disk_bytes,
     )

@@ -46,7 +46,7 @@ def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> 
     """Bytes of uncached reads, made as the expert store makes them, at random places in files of these sizes."""
     read_size = min(round_up(read_size, BLOCK), max(sizes.values()))
     paths = [path for path, size in sizes.items() if size >= read_size][:16]
-    pool = SlotPool(readers.THREADS, round_up(read_size, PAGE))
+    pool = SlotPool([round_up(read_size, PAGE)] * readers.THREADS)
     slots = [pool.view(slot)[: round_up(read_size, BLOCK)] for slot in range(len(pool))]
     for slot in slots:
         slot.fill(0)  # so that the reads do not pay for first touching it

@@ -3,13 +3,13 @@
 import shutil
 from dataclasses import asdict
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from mlx_kimi.html_table import table
 from mlx_kimi.memplan.advice import advice
 from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
 from mlx_kimi.memplan.sizes import Sizes
+from mlx_kimi.paths import expanded
 from mlx_kimi.units import GB, GiB, format_seconds, format_size
 
 FORMAT_VERSION = 1
@@ -18,7 +18,7 @@ _SIZES = "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_byte
 
 def _free_disk(sizes: Sizes) -> int | None:
     """On the model's drive, or on the home folder's if the model is not here."""
-    folder = next(iter(sizes.demands.expert_files), Path("~").expanduser() / "model").parent
+    folder = next(iter(sizes.demands.expert_files), expanded("~") / "model").parent
     return shutil.disk_usage(folder).free if sizes.machine.chip is None and folder.is_dir() else None
 
 
@@ -47,7 +47,8 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
         "snapshots": f"{sizes.snapshots} states to continue from",
         "activations": f"{sizes.pass_rows:,} rows a pass",
         "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
-        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.name} experts",
+        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.name} experts"
+        + (f", smaller in {len(needs.smaller_slots)} layers" if needs.smaller_slots else ""),
     }
     notes["trunk"] += f", {8 * sizes.trunk_bytes / needs.trunk_weights:.1f} bits a weight"
     memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]

@@ -53,7 +53,7 @@ class Sizes:
 
     @property
     def expert_cache_bytes(self) -> int:
-        return self.slots * self.demands.slot_bytes
+        return self.demands.cache_bytes(self.slots)
 
     @property
     def activation_bytes(self) -> int:
@@ -106,7 +106,7 @@ class Sizes:
             "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens)),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
-            "expert cache": self.slots_in_use * needs.slot_bytes,
+            "expert cache": needs.cache_bytes(self.slots_in_use),
             "runtime": self.machine.held + _LATER_GROWTH + self.buffer_cache_bytes,
         }
 

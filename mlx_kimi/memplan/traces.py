@@ -13,6 +13,7 @@ import numpy as np
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.policy import Policy
 from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.paths import expanded
 
 FORMAT_VERSION = 1
 
@@ -38,7 +39,7 @@ class Recorder:
 def read(path: Path) -> np.ndarray:
     """Routes [tokens, layers, top_k]."""
     try:
-        data = path.expanduser().read_bytes()
+        data = expanded(path).read_bytes()
         lines = data.decode(json.detect_encoding(data)).splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read the trace {path}: {getattr(error, 'strerror', error)}.") from error
@@ -72,7 +73,7 @@ def check_model(routes: np.ndarray, demands: Demands, path: Path) -> None:
 
 def hits(routes: np.ndarray, experts: int, slots: int) -> np.ndarray:
     """The share of each token's experts that a cache would have, starting empty."""
-    policy, counts = Policy(slots, range(routes.shape[1]), experts), np.zeros(len(routes))
+    policy, counts = Policy([1] * slots, dict.fromkeys(range(routes.shape[1]), 1), experts), np.zeros(len(routes))
     for token, layers in enumerate(routes):
         for layer, chosen in enumerate(layers):
             policy.observe(layer, chosen[None])

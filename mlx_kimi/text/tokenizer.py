@@ -132,10 +132,10 @@ class IdsOnly(Tokenizer):
     """For a model that came without a tokenizer. It takes token ids, and writes them as <123>."""
 
     def __init__(self, absent: str, eos_token_ids: set[int]) -> None:
-        self._absent, self.eos_token_ids = absent, eos_token_ids
+        self.absent, self.eos_token_ids = absent, eos_token_ids
 
     def encode(self, text: str) -> list[int]:
-        raise CheckpointError(f"{self._absent} Copy it from the model's release, or give the prompt as token ids.")
+        raise CheckpointError(f"{self.absent} Copy it from the model's release, or give the prompt as token ids.")
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(f"<{i}>" for i in as_ids(ids))

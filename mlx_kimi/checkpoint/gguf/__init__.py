@@ -41,8 +41,8 @@ def _tokenizer(build: Build) -> dict[str, Any]:
 
 def read(paths: list[Path], mmproj: Path | None = None) -> Checkpoint:
     build = Build(paths)
-    name, folder = _architecture(build), paths[0].parent
     build.require_whole()
+    name, folder = _architecture(build), paths[0].parent
     with files.parsing(paths[0]):
         tensors = dict(build.tensors)
         banks = common.take_banks(tensors)

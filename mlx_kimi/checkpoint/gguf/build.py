@@ -59,8 +59,15 @@ class Build:
         self._start = 0 if self.raw and first.number == 0 else 1
         if first.number > 1:
             raise self._missing(self._start)
-        self.headers = {path: header.read(path) for path in ([files.joined(self.paths)] if self.raw else self.paths)}
-        self.keys: dict[str, Any] = next(iter(self.headers.values())).keys
+        lead = files.joined(self.paths) if self.raw else self.paths[0]
+        self.headers = {lead: header.read(lead)}
+        self.keys: dict[str, Any] = self.headers[lead].keys
+        self._unreadable: list[CheckpointError] = []
+        for path in () if self.raw else self.paths[1:]:
+            try:
+                self.headers[path] = header.read(path)
+            except CheckpointError as error:
+                self._unreadable.append(error)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -77,15 +84,18 @@ class Build:
         for number in range(self._start, self._start + min(count, len(numbers) + 1)):
             if number not in numbers:
                 raise self._missing(number)
+        if self._unreadable:
+            raise self._unreadable[0]
         if self.raw:
             self._require_sound_parts(*self.headers.values())
             return
         for i, (path, own) in enumerate(self.headers.items()):
             place = own.keys.get("split.no", 0), own.keys.get("split.count") or 1
             if place != (i, len(self.paths)):
+                own_number = place[0] + 1 if isinstance(place[0], int) else place[0]
                 raise CheckpointError(
-                    f"{path} is named as split {i + 1} of {len(self.paths)}, but its split.no is {place[0]!r} and its "
-                    f"split.count {place[1]!r}. {_IN_ORDER}"
+                    f"{path} is named as split {i + 1} of {len(self.paths)}, but its header says "
+                    f"{own_number!r} of {place[1]!r}. {_IN_ORDER}"
                 )
             if own.end > (size := files.size_of(path)):
                 raise files.too_short(path, size, own.end)
@@ -123,7 +133,7 @@ class Build:
             own = [
                 (name, t)
                 for name, t in self.tensors.items()
-                if t.extents[0].path == path and getattr(t.encoding, "halves", None)
+                if t.extents[0].path == path and isinstance(t.encoding, Ggml)
             ]
             for name, tensor in own[:: len(own) // 8 + 1]:
                 if not _has_sane_scales(tensor):
@@ -132,6 +142,8 @@ class Build:
 
 def _has_sane_scales(tensor: Tensor) -> bool:
     assert isinstance(tensor.encoding, Ggml)
-    extent, size, at = tensor.extents[0], tensor.encoding.size, tensor.encoding.halves[0]
+    extent, size, halves = tensor.extents[0], tensor.encoding.size, tensor.encoding.halves
     blocks = files.read(extent._replace(size=min(extent.size, 256 * size))).reshape(-1, size)
-    return bool((np.abs(blocks[:, at : at + 2].copy().view(np.float16)) < 1e4).all())
+    if tensor.encoding.label == "MXFP4":
+        return bool((blocks[:, 0] < 127 + 14).all())
+    return not halves or bool((np.abs(blocks[:, halves[0] : halves[0] + 2].copy().view(np.float16)) < 1e4).all())

@@ -12,7 +12,10 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
     keys.require("expert_group_count", 0, 1)
     keys.require("expert_weights_norm", True)
     keys.require("expert_gating_func", 4)  # the square root of a softplus
-    layers, hashed, limits = keys.count("block_count", 1024), keys["hash_layer_count"], keys.get("swiglu_clamp_exp", 0)
+    layers, hashed, limits = keys.count("block_count", 1024), keys["hash_layer_count"], keys["swiglu_clamp_exp"]
+    keys.require("swiglu_clamp_shexp", limits)
+    if absent := set(range(layers)) - banks.keys():
+        raise KeyError(f"blk.{min(absent)}.ffn_gate_exps.weight")
 
     def used(name: str) -> bool:
         """A layer that routes by token has no use for a bias."""
@@ -42,7 +45,7 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "qk_rope_head_dim": keys["rope.dimension_count"],
         "rope_theta": keys["rope.freq_base"],
         "compress_rope_theta": keys["attention.compress_rope_freq_base"],
-        "yarn_factor": keys.get("rope.scaling.factor", 1.0),
+        "yarn_factor": keys["rope.scaling.factor"],
         "yarn_context": keys.get("rope.scaling.original_context_length", 65536),
         "yarn_beta_fast": keys.get("rope.scaling.yarn_beta_fast", 32.0),
         "yarn_beta_slow": keys.get("rope.scaling.yarn_beta_slow", 1.0),

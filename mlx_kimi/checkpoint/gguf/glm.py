@@ -53,9 +53,21 @@ def _rope(keys: Keys) -> dict[str, Any]:
     }
 
 
+def _layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> int:
+    """Without the last ones that only draft, which a build may have dropped already."""
+    blocks, numbered = keys.count("block_count", 1024), {name: common.split_name(name)[0] or 0 for name in tensors}
+    for name, number in numbered.items():
+        if number >= blocks:
+            raise common.unknown(name, tensors[name])
+    layers = min((number for name, number in numbered.items() if ".nextn." in name), default=max(banks) + 1)
+    if not blocks - keys.get("nextn_predict_layers", 0) <= layers <= blocks:
+        raise ValueError(f"it has {layers} layers, and its block_count is {blocks}")
+    return layers
+
+
 def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     keys.require("expert_gating_func", 2)
-    layers = keys.count("block_count", 1024) - keys.get("nextn_predict_layers", 0)  # those only draft
+    layers = _layers(keys, tensors, banks)
     own = _own_indexers(keys, tensors, layers)
 
     def used(name: str) -> bool:
@@ -83,7 +95,7 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "rope_parameters": _rope(keys),
         "index_n_heads": keys["attention.indexer.head_count"],
         "index_head_dim": keys["attention.indexer.key_length"],
-        "index_topk": keys["attention.indexer.top_k"],
+        "index_topk": keys.count("attention.indexer.top_k", 2**31),
         "indexer_types": ["full" if has else "shared" for has in own],
         "first_k_dense_replace": min(banks),
         "intermediate_size": keys["feed_forward_length"],
@@ -91,7 +103,7 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         **GLM_ROUTING,
         "n_routed_experts": keys["expert_count"],
         "n_shared_experts": keys.get("expert_shared_count") or None,
-        "num_experts_per_tok": keys["expert_used_count"],
+        "num_experts_per_tok": keys.count("expert_used_count", keys["expert_count"]),
         "n_group": keys.get("expert_group_count") or 1,
         "topk_group": keys.get("expert_group_used_count") or 1,
         "norm_topk_prob": keys.get("expert_weights_norm", True),

@@ -37,15 +37,17 @@ def is_projector(name: str) -> bool:
     return "mmproj" in PurePosixPath(name).name.lower() and parse(name) is not None
 
 
+def _is_importance_matrix(name: str) -> bool:
+    """Builds that were made with one often say so too, beside their encoding."""
+    name = PurePosixPath(name).name.lower()
+    return "imatrix" in name and not re.search(r"q\d|fp4", name)
+
+
 def builds(names: Iterable[str]) -> dict[str, list[str]]:
     """Each build's files, in order. Projectors and importance matrices belong to none."""
     found: dict[str, list[tuple[Name, str]]] = {}
     for name in names:
-        if (
-            (own := parse(name))
-            and not is_projector(name)
-            and not re.match(r"imatrix|.*\.imatrix\.", PurePosixPath(name).name)
-        ):
+        if (own := parse(name)) and not is_projector(name) and not _is_importance_matrix(name):
             found.setdefault(own.build, []).append((own, name))
     return {build: [name for _, name in sorted(own)] for build, own in sorted(found.items())}
 

@@ -18,7 +18,43 @@ typedef struct {
   float *y;
 } GgmlMatvecs;
 
-INLINE void to_digits(const int planes, const float *x, Digits *out) {
+// Q2_K and Q4_K are multiplied transposed: each of a step's four octets belongs to another scale, and to the same one as
+// in the next steps. So several steps' products are added in 16 bits before they are scaled.
+INLINE int steps_per_scale(enum Ggml type) { return type == Q2_K ? 2 : type == Q4_K ? 4 : 1; }
+
+// Which of a block's 32 octets is the `o`th of step `s`.
+INLINE int octet_at(enum Ggml type, int s, int o) {
+  return type == Q2_K ? o % 2 * 16 + s / 2 * 4 + o / 2 * 2 + s % 2 : type == Q4_K ? o % 2 * 16 + o / 2 * 8 + s : 4 * s + o;
+}
+
+INLINE __m256i transposed_codes(enum Ggml type, const u8 *b, int s) {
+  const int run = steps_per_scale(type), next = run / 2;  // codes have `run` bits
+  const __m128i *at = (const __m128i *)(b + 16) + s % run / 2;
+  const __m256i first = type == Q2_K ? _mm256_loadu_si256((const __m256i *)at) : _mm256_loadu2_m128i(at + next, at);
+  const __m256i second = type == Q2_K ? _mm256_loadu_si256((const __m256i *)at + 1) : _mm256_loadu2_m128i(at + 3 * next, at + 2 * next);
+  const __m256i both = s % 2 ? _mm256_unpackhi_epi64(first, second) : _mm256_unpacklo_epi64(first, second);
+  return _mm256_srli_epi16(both, s / run * run) & _mm256_set1_epi8((1 << run) - 1);
+}
+
+// IQ2_XXS keeps seven signs of each octet, and the eighth is their parity. This gives a byte of signs for each octet.
+INLINE __m256i all_signs(const u8 *b) {
+  const __m256 first = _mm256_loadu_ps((const float *)(b + 2)), second = _mm256_loadu_ps((const float *)(b + 34));
+  const __m256i words = _mm256_permute4x64_epi64((__m256i)_mm256_shuffle_ps(first, second, 0xdd), 0xd8);
+  __m256i signs = {0};
+  UNROLL for (int o = 0; o < 4; o++) signs |= _mm256_slli_epi32(words, o) & _mm256_set1_epi32(127 << 8 * o);
+  const bytes32 folded = (bytes32)(signs ^ _mm256_srli_epi16(signs, 4)) & 15;
+  return signs | (__m256i)shuffled((bytes16){0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0} << 7, folded);
+}
+
+INLINE __m256i signed_grid(const u8 *b, int s, const uint64_t *table, const int32_t *signs) {
+  const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(signs[s]), (__m256i)EACH_OCTET(0x0101010101010101 * o));
+  __m256i rows[4], bit = _mm256_set1_epi64x(0x8040201008040201);
+  UNROLL for (int o = 0; o < 4; o++) rows[o] = _mm256_set1_epi64x(table[SIGN_ROWS + b[2 + 8 * s + o]]);
+  rows[0] = _mm256_blend_epi32(_mm256_blend_epi32(rows[0], rows[1], 0x0c), _mm256_blend_epi32(rows[2], rows[3], 0xc0), 0xf0);
+  return (__m256i)with_signs((bytes32)rows[0], (bytes32)_mm256_cmpeq_epi8(spread & bit, bit));
+}
+
+INLINE void to_digits(enum Ggml type, const int planes, const float *x, Digits *out) {
   __m256 largest = _mm256_set1_ps(1e-30f), bad = {0};
   for (int i = 0; i < 256; i += 8) {
     __m256 v = _mm256_loadu_ps(x + i);
@@ -37,6 +73,7 @@ INLINE void to_digits(const int planes, const float *x, Digits *out) {
     __m128i two = _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
     int32_t low = _mm_cvtsi128_si32(two), high = _mm_extract_epi32(two, 1);
     ((float *)out->sums)[2 * s] = low, ((float *)out->sums)[2 * s + 1] = high, ((float *)&out->pair_sums)[s] = low + high;
+    UNROLL for (int i = 0; i < 4; i++) whole[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(x + 8 * octet_at(type, s, i)) * inverse);
     UNROLL for (int p = 0; p < planes; p++) {
       __m256i digits[4];
       UNROLL for (int i = 0; i < 4; i++)
@@ -55,13 +92,24 @@ INLINE __m256 as_floats(bytes16 signed_bytes, int from) {
 INLINE __m256 block_products(enum Ggml type, const int planes, const u8 *b, const uint64_t *table, const Digits *x) {
   const Head head = head_of(type, b);
   const __m256i scales = _mm256_broadcastsi128_si256((__m128i)head.scale);
-  __m256i sums[3] = {0};
+  int32_t signs[8];
+  if (type == IQ2_XXS) {
+    _mm256_storeu_si256((__m256i *)signs, all_signs(b));
+    __asm__("" : "+m"(signs));  // a broadcast from memory is cheaper than one from a register
+  }
+  const int run = steps_per_scale(type);
+  __m256i sums[3] = {0}, unscaled[3];
   UNROLL for (int s = 0; s < 8; s++) {
-    const __m256i codes = (__m256i)codes_of(type, b, s, table);
-    const __m256i pick = _mm256_setr_m128i(_mm_set1_epi16(0x8000 + 2 * s), _mm_set1_epi16(0x8001 + 2 * s));
+    const __m256i codes = run > 1           ? transposed_codes(type, b, s)
+                          : type == IQ2_XXS ? signed_grid(b, s, table, signs)
+                                            : (__m256i)codes_of(type, b, s, table);
+    const __m256i pick = (__m256i)EACH_OCTET(0x0001000100010001ull * (0x8000 + octet_at(type, s, o) / 2));
     const __m256i scale = _mm256_shuffle_epi8(scales, pick);
     UNROLL for (int p = 0; p < planes; p++) {
-      sums[p] = _mm256_add_epi32(sums[p], _mm256_madd_epi16(_mm256_maddubs_epi16(codes, x->planes[s][p]), scale));
+      const __m256i products = _mm256_maddubs_epi16(codes, x->planes[s][p]);
+      unscaled[p] = s % run ? _mm256_add_epi16(unscaled[p], products) : products;
+      if (s % run < run - 1) continue;
+      sums[p] = _mm256_add_epi32(sums[p], _mm256_madd_epi16(unscaled[p], scale));
       __asm__("" : "+x"(sums[p]));  // or the sums are reordered, and spill
     }
   }
@@ -127,8 +175,8 @@ static int ggml_integer_matvecs(const Form *f, const Parts *parts, long count, c
   if (!digits) return 0;
   for (long i = 0; i < vectors * blocks; i++) {
     const float *inputs = x + i / blocks * x_stride + i % blocks * 256;
-    if (f->input_bits == 16) to_digits(2, inputs, digits + i);
-    else to_digits(3, inputs, digits + i);
+    if (f->input_bits == 16) to_digits(f->type, 2, inputs, digits + i);
+    else to_digits(f->type, 3, inputs, digits + i);
   }
   GgmlMatvecs job = {*f, parts, digits, x_stride ? blocks : 0, y};
   parallel_for(count * CEIL_DIV(f->rows, MATVEC_ROWS), ggml_integer_task, &job);
