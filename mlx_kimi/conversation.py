@@ -73,7 +73,7 @@ class Conversation:
     def _reply(
         self, history: list[dict[str, Any]], begun: list[int], options: dict[str, Any], replace_at: int = 0
     ) -> Steps:
-        """The conversation changes once the reply has `replace_at` tokens, so that an interrupt loses no earlier one."""
+        """The conversation changes once the reply has `replace_at` tokens, so an interrupt loses no earlier one."""
         settings = self.options | options
         if begun:
             settings = {name: value for name, value in settings.items() if name not in _SHAPING} | self._shape

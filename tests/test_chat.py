@@ -154,7 +154,7 @@ def test_a_killed_reply_resumes_to_the_same_end(tiny, tmp_path):
     assert "--resume" in refusal(*flags, "-p", "the rain", "-o", out)
     assert "another --prompt" in refusal(*flags, "-p", "the sun", "-o", out, "--resume")
     assert "another model" in refusal(*LONG, "-o", out, "--resume")
-    assert "another kv_bits" in refusal(*flags, "--kv-bits", "8", "-o", out, "--resume")
+    assert "another kv_bits" in refusal(*flags, "--kv-bits", "16", "-o", out, "--resume")
     for most in (50, 60):
         result = reported(*flags, "-m", most, "-o", out, "--resume")
     assert result["tokens"] == wanted["tokens"] and out.read_bytes().decode() == wanted["text"]

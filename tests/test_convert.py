@@ -171,7 +171,7 @@ def test_verify_names_each_bad_record(tiny, tmp_path):
 
 def test_verify_checks_codebooks_that_have_no_checksum(scratch_copy):
     patch_bytes((folder := scratch_copy("k3-vq3r")) / "codebooks.bin", 100, b"\xff" * 8)
-    assert "layer 1 are not finite" in refusal("verify", "--model", folder)
+    assert "layer 3 are not finite" in refusal("verify", "--model", folder)
 
 
 def test_evaluate(tiny, tmp_path, load):

@@ -124,7 +124,7 @@ def test_generation_and_the_size_of_the_cache(name, tmp_path, load):
     assert got == logits(model, IDS + got[:-1])[-len(got) :].argmax(axis=1).tolist()
     cache = model.make_cache()
     model(mx.zeros((1, 256), mx.int32), cache=cache)
-    config = CONFIGS[name]  # for a prompt, MLA expands one layer's latents to each head's keys and values
+    config = COMMON | CONFIGS[name]  # for a prompt, MLA expands one layer's latents to each head's keys and values
     expanded = 4 * config["num_attention_heads"] * (config.get("qk_nope_head_dim", 0) + config.get("v_head_dim", 0))
     assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.demands.usage.per_token - expanded) <= 1
 

@@ -24,7 +24,7 @@ def _checksum(array: mx.array) -> int:
 
 
 def save(model: Model, path: Path, keys: list[int]) -> None:
-    """Those of the run that `keys` is, if it has any. The attention caches are stored once, and KDA's states for each snapshot."""
+    """Those along `keys`, if there are any. Attention caches are stored once, and KDA's states for each snapshot."""
     with model.lock:
         if not (run := model.snapshots.along(keys)):
             return
