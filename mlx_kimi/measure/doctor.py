@@ -74,7 +74,8 @@ def workloads(shrink: int = 1) -> Iterator[Workload]:
     yield fixed("rms_norm", "", 3 * x.nbytes, x, normal(width), 1e-5)
     yield fixed("add", "", 3 * x.nbytes, x, x)
     yield fixed("combine", "", 9 * x.nbytes, normal(16, width // 2), normal(1, 16))
-    yield fixed("search", "", 32 * keys * 16, *samples.search(keys * 16, 8))
+    vectors = 2**16 // shrink**3
+    yield fixed("search", "", 32 * vectors, *samples.search(vectors, 8))
     yield fixed("route", "", 8 * 896, normal(1, 896), normal(896), 16, True, 1.0)
 
 
