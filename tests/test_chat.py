@@ -213,6 +213,4 @@ def test_the_files_of_a_reply(tmp_path):
     state = ["generate", "-p", "What is a river?", "--prompt-cache-file", tmp_path / "state"]
     assert "file of their own" in refusal(*state, "-o", tmp_path / "state")
     assert "cannot be a file" in refusal(*state, "-o", "~nobody of this name/answer")
-    reported(*state, "-m", "0")
-    result = reported(*state, "-m", "1")
-    assert result["cached_tokens"] == result["prompt_tokens"]
+    assert reported(*state, "-m", "0")["prompt_tokens"] == reported(*state, "-m", "1")["cached_tokens"] > 0

@@ -96,7 +96,7 @@ def test_space_is_checked_first(hub):
 
 
 def test_choosing_a_build():
-    shared = ["README.md", "mmproj-BF16.gguf"]
+    shared = ["README.md", "mmproj-BF16.gguf", "K3-imatrix.gguf"]
     builds = {
         "UD-IQ1_S": [f"UD-IQ1_S/K3-UD-IQ1_S-0000{i}-of-00002.gguf" for i in (1, 2)],
         "q2_k": ["K3-Q2_K.gguf.part-aa", "K3-Q2_K.gguf.part-ab"],

@@ -239,6 +239,8 @@ def swap(a, b):
         (1, lambda p: p[0].unlink(), "00001-of-00004"),
         (1, lambda p: p[2].unlink(), "00003-of-00004"),
         (1, lambda p: os.truncate(p[3], 3_000_000), "00004-of-00004.gguf is too short"),
+        (1, lambda p: os.truncate(p[3], 9), "00004-of-00004"),
+        (1, lambda p: swap(p[0], p[1]), "00001-of-00004.gguf is named as split 1 of 4, but its header says 2 of 4"),
         (1, lambda p: swap(p[1], p[2]), "00002-of-00004.gguf is named as split 2"),
     ],
 )

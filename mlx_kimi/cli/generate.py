@@ -43,7 +43,7 @@ def generate(
 ) -> None:
     """Generate a reply. The answer goes to stdout; reasoning and progress go to stderr."""
     from mlx_kimi import memory
-    from mlx_kimi.generate import stream_generate
+    from mlx_kimi.generate import size_prompt, stream_generate
 
     if resume and output is None:
         raise click.UsageError("--resume needs the --output that it is to continue.")
@@ -68,6 +68,8 @@ def generate(
             recorded = file.recording(stream) if file else stream
             steps = list(recorded) if as_json else _show(recorded)
     result = _result(model, steps)
+    if not steps:
+        result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **_shaping(settings)).tokens
     if as_json:  # the model is closed, so the forecast's measurements have its memory
         plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens")).as_dict()
         print(json.dumps({"format_version": 1, **result, "plan": plan, "peak_memory_bytes": memory.peak()}))
@@ -123,14 +125,17 @@ def _check_images(paths: list[str]) -> list[str]:
     return digests
 
 
+def _shaping(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in ("thinking", "thinking_effort", "max_image_tokens") if name in settings}
+
+
 def _size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
     from mlx_kimi.generate import size_prompt
     from mlx_kimi.loading import load_tokenizer
     from mlx_kimi.planning import plan
 
     planned = plan(**{name: options[name] for name in _PLAN_OPTIONS})
-    shaping = {name: settings[name] for name in ("thinking", "thinking_effort", "max_image_tokens") if name in settings}
-    size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **shaping)
+    size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **_shaping(settings))
     if as_json:
         print(
             json.dumps(
