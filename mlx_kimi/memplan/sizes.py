@@ -14,7 +14,7 @@ QUERY_BLOCK = 64  # rows that attend at a time: an absorbed query is three times
 PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
 MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
 
-_LATER_GROWTH = 24 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
+_LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
 
 
 @dataclass(frozen=True, repr=False)
