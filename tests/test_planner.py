@@ -53,7 +53,7 @@ def test_sizes_are_the_published_ones():
     )
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", ["kimi-k3", "kimi-linear"])  # the fixtures have no others
 def test_presets_are_the_released_configs(name):
     released = json.loads(shared("reference", name, "config.json").read_text())
     assert KimiConfig.from_dict(PRESETS[name][0]) == KimiConfig.from_dict(released)
