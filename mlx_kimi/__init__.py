@@ -11,12 +11,14 @@ from mlx_kimi.errors import (
     DownloadError,
     Error,
     InputError,
+    RankError,
     UnsupportedError,
     WriteError,
 )
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.loop import Step
+    from mlx_kimi.batch import BatchResponse, batch_generate, stream_batch
+    from mlx_kimi.decoding.reply import Step
     from mlx_kimi.generate import PromptSize, generate, size_prompt, stream_generate
     from mlx_kimi.loading import load, load_tokenizer
     from mlx_kimi.memplan import Plan
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from mlx_kimi.text import Tokenizer
 
 __all__ = [
+    "BatchResponse",
     "Chat",
     "CheckpointError",
     "DoesNotFitError",
@@ -36,10 +39,12 @@ __all__ = [
     "Model",
     "Plan",
     "PromptSize",
+    "RankError",
     "Step",
     "Tokenizer",
     "UnsupportedError",
     "WriteError",
+    "batch_generate",
     "generate",
     "load",
     "load_tokenizer",
@@ -48,16 +53,19 @@ __all__ = [
     "plot_memory",
     "plot_speed",
     "size_prompt",
+    "stream_batch",
     "stream_generate",
 ]
 
 _HOMES = {
+    "BatchResponse": "batch",
     "Chat": "notebook.chat",
     "Model": "runner",
     "Plan": "memplan",
     "PromptSize": "generate",
-    "Step": "decoding.loop",
+    "Step": "decoding.reply",
     "Tokenizer": "text",
+    "batch_generate": "batch",
     "generate": "generate",
     "load": "loading",
     "load_tokenizer": "loading",
@@ -66,6 +74,7 @@ _HOMES = {
     "plot_memory": "notebook.plots",
     "plot_speed": "notebook.plots",
     "size_prompt": "generate",
+    "stream_batch": "batch",
     "stream_generate": "generate",
 }
 

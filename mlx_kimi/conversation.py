@@ -12,7 +12,7 @@ from typing import Any
 from mlx_kimi import durable
 from mlx_kimi.checkpoint import files
 from mlx_kimi.decoding import state_file
-from mlx_kimi.decoding.loop import Step
+from mlx_kimi.decoding.reply import Step
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.generate import stream_generate
 from mlx_kimi.paths import expanded
@@ -117,8 +117,8 @@ class Conversation:
     def save(self, path: str | os.PathLike[str]) -> None:
         """The messages with their images, and beside them the model's state, as FILE.state."""
         file = expanded(path)
-        state_file.check_place(file)
-        state_file.check_place(state := _state_of(file))
+        durable.check_place(file)
+        durable.check_place(state := _state_of(file))
         if (file.exists() and file.stat().st_size) or state.exists():
             try:
                 _read(file)

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from mlx_kimi.errors import WriteError
+from mlx_kimi.errors import InputError, WriteError
 
 _F_FULLFSYNC = 51
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
@@ -24,6 +24,12 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         way_out = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the folder and its drive"
         raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}, then try again.") from error
+
+
+def check_place(path: Path) -> None:
+    with writing(path):
+        if (path.exists() and not path.is_file()) or not path.parent.is_dir():
+            raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
 
 
 def flush(descriptor: int) -> None:

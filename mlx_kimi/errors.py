@@ -27,3 +27,7 @@ class DownloadError(Error):
 
 class WriteError(Error):
     """A file could not be written: its drive is full, read-only or failing, or another process is writing there."""
+
+
+class RankError(Error):
+    """One of several Macs differs from the others, has failed or is gone."""

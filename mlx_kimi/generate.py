@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlx_kimi import drafting
 from mlx_kimi.awake import awake
 from mlx_kimi.decoding import state_file
-from mlx_kimi.decoding.context import Context
-from mlx_kimi.decoding.loop import Rules, Step, decode
+from mlx_kimi.decoding.loop import decode, prefill
+from mlx_kimi.decoding.pacing import Pacer
+from mlx_kimi.decoding.reply import Reply, Rules, Step
 from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, checked
 from mlx_kimi.decoding.stops import Stops
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan import Plan
+from mlx_kimi.memplan.sizes import MOST_DRAFT
 from mlx_kimi.paths import expanded
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.text.prompt import Prompt
@@ -44,6 +47,34 @@ def _encoded(
     return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
 
 
+def request(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: Request,
+    sample: Sampler,
+    max_tokens: int | None = None,
+    logprobs: bool = False,
+    stop: str | Sequence[str] | None = None,
+    max_thinking_tokens: int | None = None,
+    images: Sequence[object] | None = None,
+    max_image_tokens: int | None = None,
+    begun: Sequence[int] = (),
+    **chat_options: Any,
+) -> tuple[Prompt, Rules]:
+    """Checks and encodes what `stream_generate` is given."""
+    max_tokens = None if max_tokens == -1 else max_tokens
+    for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
+        checked(name, 0 if value is None else value, 0, whole=True)
+    stops, encoded = Stops(stop), _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
+    model.check_prompt(encoded.ids)
+    if begun := as_ids(begun):
+        model.check_prompt(begun)
+    reader = tokenizer.reader(chat_options if _is_chat(prompt) else None)
+    return encoded, Rules(
+        sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, begun, logprobs
+    )
+
+
 def stream_generate(
     model: Model,
     tokenizer: Tokenizer,
@@ -63,6 +94,9 @@ def stream_generate(
     images: Sequence[object] | None = None,
     max_image_tokens: int | None = None,
     begun: Sequence[int] = (),
+    draft: str | None = None,
+    draft_model: Any = None,
+    num_draft_tokens: int = MOST_DRAFT,
     prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_progress_callback: Progress | None = None,
     **chat_options: Any,
@@ -81,42 +115,51 @@ def stream_generate(
         images: For the prompt's pads or placeholders, in order. Messages can instead hold their images.
         max_image_tokens: A larger image is scaled down to this.
         begun: Tokens of a reply that was cut. They come again as the first steps, at no cost, and it goes on.
+        draft: "ngram" or "off". None: as the model was loaded. Drafts change the speed, and not the reply.
+        draft_model: Instead, a small model's folder or Hub id; what `mlx_lm.load` returns; or that model alone, if it
+            has this one's vocabulary.
+        num_draft_tokens: The longest draft. Each is only as long as promises to pay.
         prompt_cache_file: State is restored from it if it exists, and saved to it.
         prompt_progress_callback: Called with the prompt's new tokens done so far, and their total.
         chat_options: For chat messages, such as `thinking=False` or `tools`.
     """
-    max_tokens = None if max_tokens == -1 else max_tokens
-    for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
-        checked(name, value or 0, 0, whole=True)
-    sample, stops = Sampler(temp, top_p, top_k, min_p, seed, sampler, logits_processors), Stops(stop)
-    encoded = _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
-    reader = tokenizer.reader(chat_options if _is_chat(prompt) else None)
-    rules = Rules(
-        sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, as_ids(begun), logprobs
+    sample = Sampler(temp, top_p, top_k, min_p, seed, sampler, logits_processors)
+    encoded, rules = request(
+        model,
+        tokenizer,
+        prompt,
+        sample,
+        max_tokens,
+        logprobs,
+        stop,
+        max_thinking_tokens,
+        images,
+        max_image_tokens,
+        begun,
+        **chat_options,
     )
     path = None if prompt_cache_file is None else expanded(prompt_cache_file)
-    model.prepare(encoded.ids, max_tokens, [picture.tokens for picture in encoded.images.values()])
+    pacer = drafting.pacer(model, tokenizer, draft, draft_model, num_draft_tokens)
+    model.prepare(len(encoded.ids), rules.max_tokens, [picture.tokens for picture in encoded.images.values()])
     if path:
         state_file.restore(model, path, [*encoded.keys(), *rules.begun])
-    return _steps(model, encoded, rules, path, prompt_progress_callback)
+    return _steps(model, Reply(model, encoded, rules), pacer, path, prompt_progress_callback)
 
 
 def _steps(
-    model: Model, prompt: Prompt, rules: Rules, path: Path | None, progress: Progress | None
+    model: Model, reply: Reply, pacer: Pacer | None, path: Path | None, progress: Progress | None
 ) -> Generator[Step, None, None]:
-    run = prompt.keys()
     with awake():
         try:
-            if path and rules.max_tokens == 0:
-                Context(model, prompt).logits(progress)
-            for step in decode(model, prompt, rules, progress) if rules.max_tokens != 0 else ():
-                run.append(step.token)
+            if path and not reply.left:
+                prefill(model, reply.context, progress)
+            for step in decode(model, reply, pacer, progress):
                 if path and step.prompt_tps and not step.generation_tps and not step.finish_reason:
-                    state_file.save(model, path, run)  # so that a kill does not lose the prompt
+                    state_file.save(model, path, reply.context.keys)  # so that a kill does not lose the prompt
                 yield step
         finally:
             if path:
-                state_file.save(model, path, run)
+                state_file.save(model, path, reply.context.keys)
 
 
 def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:

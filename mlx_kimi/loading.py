@@ -5,27 +5,37 @@ import os
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 import mlx.core as mx
 
-from mlx_kimi import assembly, checkpoint, ipython, kernels, memory, text
+from mlx_kimi import assembly, checkpoint, drafting, ipython, kernels, memory, text
 from mlx_kimi.assembly.vision import load_tower
 from mlx_kimi.awake import awake
-from mlx_kimi.checkpoint import hashes, hub, narrowed
-from mlx_kimi.errors import DoesNotFitError
+from mlx_kimi.checkpoint import Checkpoint, copies, hashes, hub, narrowed
+from mlx_kimi.checkpoint.ranges import Share
+from mlx_kimi.errors import DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, ExpertStore
+from mlx_kimi.experts.readers import Readers
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.kernels.tuning import tune
 from mlx_kimi.memplan import Machine, Options, Plan, claims
-from mlx_kimi.memplan.budget import refusal
-from mlx_kimi.memplan.options import parse_dtype
+from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
+from mlx_kimi.memplan.options import MOST_BATCH, parse_count, parse_draft, parse_dtype
+from mlx_kimi.memplan.sizes import Sizes
+from mlx_kimi.paths import expanded
 from mlx_kimi.quants import Dense
+from mlx_kimi.ranks.helpers import Helpers, serve
+from mlx_kimi.ranks.link import Link, join
 from mlx_kimi.runner import Model, Origin, Progress
 from mlx_kimi.units import MB, format_size
 
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _SMALL = 200 * MB  # a model of which two copies do no harm
 _LOADED = weakref.WeakValueDictionary[Path, Model]()  # the newest from each folder
 
@@ -45,10 +55,16 @@ def load(
     kv_bits: str | int | None = None,
     vision: bool = False,
     mmproj: str | os.PathLike[str] | None = None,
+    mirror: Folders = (),
+    draft: str | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
+    batch: int = 1,
     confirm: hub.Confirm = hub.ask_at_terminal,
     progress: Progress | None = None,
 ) -> tuple[Model, text.Tokenizer]:
     """Loads a model's trunk, and leaves its experts on disk.
+
+    Under `mlx.launch` it returns on rank 0 alone. The others serve their experts until that closes, and then exit.
 
     Args:
         model: A safetensors checkpoint's folder, a container, a GGUF's folder or any of its files, a Hub id, or "demo".
@@ -64,50 +80,109 @@ def load(
         kv_bits: 8, 16 or 32, for the latent cache of a Kimi model. None: that of `dtype`.
         vision: Leaves room for the vision tower now. Otherwise the first image may take it from the expert cache.
         mmproj: A GGUF's projector. None: one that fits, beside the model or one folder up.
+        mirror: Folders with full or partial copies of the experts, on other drives.
+        draft: "ngram" or "off": how replies are drafted, unless one says otherwise.
+        draft_model: Instead, the folder or Hub id of a small model that mlx-lm runs.
+        batch: Leaves room for so many replies of `batch_generate`, each with a full context.
         confirm: Asked before a download of more than 20 GB.
         progress: Called with the trunk's bytes read so far, and their total.
     """
     options, activations = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), parse_dtype(dtype)
-    options = replace(options, vision=vision)
+    options = replace(options, vision=vision, drafts=parse_draft(draft, draft_model))
     chosen = kernels.select(backend, exact=activations == mx.float32 and dtype != "auto")
-    source = checkpoint.open_or_download(model, confirm, mmproj)
-    blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
-    for bank in blueprint.banks.values():
-        bank.probe()
-    store, demands = ExpertStore(blueprint.banks, io, verify), blueprint.demands()
-    if vision:
-        demands.require_tower()
-    if verify and not source.has_checksums:
-        warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=2)
-    tokenizer = text.open_tokenizer(source.origin, source.config, demands.vocab_size)
-
-    _close_earlier_copy(source.origin)
-    memory.trim()
     with ExitStack() as undo:
-        with claims.alone():
-            plan = Plan.make(demands, Machine.probe(chosen.backend), options)
-            _enforce(plan)
-            claim = claims.Holder(str(model), plan.peak_bytes - plan.machine.held)
-            undo.callback(claim.release)
-        tune(chosen, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
-        self_check(
-            chosen, blueprint.matrix_encodings(plan.trunk_bits), list({bank.form for bank in store.banks.values()})
+        if link := join():
+            undo.callback(link.close)
+        source = checkpoint.open_or_download(model, confirm, mmproj)
+        blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
+        demands, fingerprint = (
+            blueprint.demands().among(link.count if link else 1),
+            functools.cache(lambda: hashes.of_model(source)),
         )
-        cache = ExpertCache(store, demands.slot_sizes[: plan.slots].tolist())
-        undo.callback(cache.close)
+        if link:
+            asked = {"dtype": Dense(activations).name, "trunk_bits": options.trunk_bits, "kv_bits": options.kv_bits}
+            link.require_same(
+                {"version": version("mlx-kimi"), "model": fingerprint(), "context": options.context, **asked}
+            )
+        share = _share(source, link)
+        mirrors = {folder: copies.open_mirror(source, folder) for folder in _folders(mirror)}
+        options = replace(options, mirrors=len(mirrors), batch=parse_count(batch, "batch", MOST_BATCH))
+        if verify and not source.has_checksums:
+            warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=3)
+        store = ExpertStore(blueprint.banks, io, verify)
+
+        def claim_memory(make_plan: Callable[[Machine], Sizes]) -> tuple[Plan, claims.Holder, ExpertCache]:
+            memory.trim()
+            with claims.alone():
+                plan = Plan(**vars(make_plan(Machine.probe(chosen.backend))))
+                _enforce(plan)
+                claim = claims.Holder(str(model), plan.peak_bytes - plan.machine.held)
+                undo.callback(claim.release)
+            tune(chosen, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
+            self_check(
+                chosen, blueprint.matrix_encodings(plan.trunk_bits), list({b.form for b in store.banks.values()})
+            )
+            readers = Readers(source.folder, store, mirrors)
+            undo.callback(readers.close)
+            cache = ExpertCache(readers, demands.slot_sizes[: plan.slots].tolist(), share)
+            undo.callback(cache.close)
+            return plan, claim, cache
+
+        if link and link.rank:
+            rows = link.gather(None)[0]
+            _, _, cache = claim_memory(lambda machine: divide_for_helper(demands, machine, options, rows))
+            _help(link, cache, blueprint)
+        if vision:
+            demands.require_tower()
+        tokenizer = text.open_tokenizer(source.origin, source.config, demands.vocab_size)
+        small = None if draft_model is None else drafting.DraftModel.open(draft_model, confirm)
+        options = replace(options, draft_model_bytes=small.size if small else 0)
+        _close_earlier_copy(source.origin)
+        plan, claim, cache = claim_memory(lambda machine: divide(demands, machine, options))
+        if link:
+            link.gather(plan.pass_rows)
+            link.gather("ready")
+            cache.helpers = Helpers(link)
         if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
             saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
             blueprint = (
                 blueprint if saved is source else assembly.blueprint(saved, chosen, activations, options.kv_bits)
             )
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
+        settings = {"trunk_bits": plan.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
+        tower = functools.partial(load_tower, source, chosen, plan.trunk_bits)
+        loaded = Model(
+            network, cache, chosen, plan, claim, Origin(str(model), lambda: {"model": fingerprint(), **settings}, tower)
+        )
+        loaded.draft = small.filled(chosen) if small else draft
         undo.pop_all()
     memory.trim()
-    settings = {"trunk_bits": plan.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
-    identity = functools.cache(lambda: {"model": hashes.of_model(source), **settings})
-    origin = Origin(str(model), identity, functools.partial(load_tower, source, chosen, plan.trunk_bits))
-    loaded = _LOADED[source.origin.resolve()] = Model(network, cache, chosen, plan, claim, origin)
+    _LOADED[source.origin.resolve()] = loaded
     return loaded, tokenizer
+
+
+def _folders(given: Folders) -> list[Path]:
+    folders = [given] if isinstance(given, str | os.PathLike) else [] if given is None else given
+    if not isinstance(folders, list | tuple) or not all(isinstance(own, str | os.PathLike) and own for own in folders):
+        raise InputError(f"mirror must be a folder or a list of them, not {given!r}.")
+    return [expanded(folder).absolute() for folder in folders]
+
+
+def _share(source: Checkpoint, link: Link | None) -> Share:
+    """The experts that this process reads. Its files must have them."""
+    share = Share(link.rank, link.count, "") if link else Share(0, 1, "")
+    if source.share and source.share[:2] != share[:2]:
+        source.require_whole()
+    for bank in source.banks.values():
+        bank.probe(share.experts(bank.count).start)
+    return share
+
+
+def _help(link: Link, cache: ExpertCache, blueprint: assembly.Blueprint) -> NoReturn:
+    link.gather("ready")
+    serve(link, cache, blueprint.attach(cache))
+    print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)
+    raise SystemExit(0)
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:
@@ -138,6 +213,6 @@ def _enforce(plan: Plan) -> None:
             f"that is safe here.{plan.machine.holders()} Paging would make the model many times slower.",
             stacklevel=3,
         )
-    mx.set_cache_limit(plan.buffer_cache_bytes)
+    memory.limit_buffer_cache(plan.buffer_cache_bytes)
     if sys.platform == "darwin":  # memory that is not wired is paged out between tokens
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))

@@ -6,7 +6,9 @@ import math
 import mmap
 import os
 import sys
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -15,6 +17,9 @@ import psutil
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+# MLX changes its buffer cache only once every stream is idle, and waits for that with the GIL held. During a
+# collective with a rank that has gone silent, that would be for ever.
+in_collective = threading.Lock()
 
 _SMALL = 1 << 19  # below this, copying from NumPy beats a trip through MLX's scheduler
 _MADV_HUGEPAGE = 14
@@ -103,8 +108,22 @@ def peak() -> int:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
 
 
+def _unless_in_collective(action: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while in_collective.locked():
+        if time.monotonic() >= deadline:
+            return
+        time.sleep(0.001)
+    with in_collective:
+        action()
+
+
+def limit_buffer_cache(size: int) -> None:
+    _unless_in_collective(lambda: mx.set_cache_limit(size), 10)
+
+
 def trim() -> None:
     """Hands freed memory back to the system."""
-    mx.clear_cache()
+    _unless_in_collective(mx.clear_cache, 0)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)

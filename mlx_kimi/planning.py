@@ -1,19 +1,20 @@
 """`plan`: what a machine will do with a model, without loading or downloading it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from mlx_kimi import assembly, checkpoint, kernels
+from mlx_kimi import assembly, checkpoint, drafting, kernels
 from mlx_kimi.assembly.presets import PRESETS, preset, preset_name
 from mlx_kimi.checkpoint import Checkpoint, outline
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
 from mlx_kimi.memplan.encodings import converted
-from mlx_kimi.memplan.options import parse_dtype
+from mlx_kimi.memplan.options import MOST_BATCH, parse_count, parse_draft, parse_dtype
+from mlx_kimi.memplan.sizes import TOKENIZER
 from mlx_kimi.units import parse_speed
-
-_TOKENIZER = 700  # bytes for each token of the vocabulary, which a plan does not load
 
 
 def plan(
@@ -21,7 +22,8 @@ def plan(
     *,
     ram: str | int | None = None,
     mac: str | None = None,
-    disk_speed: str | float | None = None,
+    disk_speed: str | float | Sequence[str | float] | None = None,
+    machines: int = 1,
     experts: str | None = None,
     trunk_bits: str | int = "auto",
     context: str | int | None = None,
@@ -31,6 +33,9 @@ def plan(
     vision: bool = False,
     mmproj: str | os.PathLike[str] | None = None,
     dtype: str = "auto",
+    draft: str | None = None,
+    draft_model: str | os.PathLike[str] | None = None,
+    batch: int = 1,
     trace: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Sizes and forecast speeds, for this machine or for a Mac. The options that `load` has mean the same here.
@@ -41,13 +46,20 @@ def plan(
         ram: Plans for an idle Mac with this much memory. "64GB" is read as Apple means it: 64 GiB.
         mac: Plans for an idle Mac with this chip, such as "M4 Max". With `ram` alone it is an M5 Pro.
         disk_speed: In GB/s, or with a unit. None: measured here, or what is usual for that Mac.
+            In a list, those after the first are of drives with full mirrors.
+        machines: How many such machines divide the experts. The sizes are those of the first.
         experts: As if they were converted to "mxfp4", "vq3r", "vq4p", "vq2r", "q2_k", "affine4" and so on.
         vision: Leaves room for the vision tower.
         trace: Routes recorded by `generate --trace`, to forecast the hit rate from.
     """
     routes = None if trace is None else traces.read(Path(trace))
     options = replace(Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), vision=vision, routes=routes)
-    speed = None if disk_speed is None else parse_speed(disk_speed)
+    given: Any = disk_speed if isinstance(disk_speed, list | tuple) else [] if disk_speed is None else [disk_speed]
+    speed, mirrors = parse_speed(given[0]) if given else None, tuple(map(parse_speed, given[1:]))
+    options = replace(options, drafts=parse_draft(draft, draft_model), batch=parse_count(batch, "batch", MOST_BATCH))
+    options = replace(
+        options, mirrors=len(mirrors), draft_model_bytes=0 if draft_model is None else drafting.size(draft_model)
+    )
     machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
     demands = _demands(model, mmproj, dtype, options)
     if vision:
@@ -57,7 +69,8 @@ def plan(
     if experts is not None:
         demands = converted(demands, experts, options.trunk_bits)
     machine = machine or Machine.probe(kernels.select("auto").backend, speed)
-    return Plan.make(demands, replace(machine, held=machine.held + _TOKENIZER * demands.vocab_size), options)
+    machine = replace(machine, held=machine.held + TOKENIZER * demands.vocab_size, mirror_speeds=mirrors)
+    return Plan.make(demands.among(machines), machine, options)
 
 
 def _demands(

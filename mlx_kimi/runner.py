@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
@@ -16,6 +17,7 @@ from mlx_kimi import memory
 from mlx_kimi.errors import DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
+from mlx_kimi.experts.readers import DriveStats
 from mlx_kimi.html_table import table
 from mlx_kimi.images import Picture
 from mlx_kimi.kernels import Kernels, native
@@ -23,6 +25,7 @@ from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.claims import Holder
 from mlx_kimi.memplan.paging import PagingWatch
 from mlx_kimi.model.kimi import Images
+from mlx_kimi.model.stacked import Stacked
 from mlx_kimi.model.vision import Vision
 from mlx_kimi.snapshots import Snapshots
 from mlx_kimi.units import format_size
@@ -38,6 +41,15 @@ class Origin(NamedTuple):
     load_tower: Callable[[], Vision]
 
 
+class Feed(NamedTuple):
+    """One sequence's part of a pass."""
+
+    ids: Sequence[int]
+    cache: list[Any]
+    wanted: int = 1  # of its last rows, how many need logits
+    images: Images = ()
+
+
 class Model(nn.Module):
     def __init__(
         self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, claim: Holder, origin: Origin
@@ -47,6 +59,10 @@ class Model(nn.Module):
         self.name, self.identity, self._load_tower = origin
         self.vocab_size, self.snapshots = plan.demands.vocab_size, Snapshots()
         self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
+        self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
+        self.stacks = self.rewinds and getattr(network, "stacks", True)  # whether a pass can have several sequences
+        self.draft: Any = None  # "ngram" or a draft model, for replies that do not say
+        self.named_draft: Any = None  # the last draft model that a reply named
 
     @property
     def backend(self) -> str:
@@ -54,7 +70,16 @@ class Model(nn.Module):
 
     @property
     def stats(self) -> Stats:
-        return replace(self.experts.stats)
+        return sum(self.stats_by_rank, Stats())
+
+    @property
+    def stats_by_rank(self) -> list[Stats]:
+        return [replace(self.experts.stats), *(self.experts.helpers.stats if self.experts.helpers else ())]
+
+    @property
+    def drives(self) -> list[DriveStats]:
+        """The model's own, and then its mirrors."""
+        return self.experts.readers.stats()
 
     def make_cache(self) -> list[Any]:
         return self._open_network().make_cache()
@@ -64,30 +89,78 @@ class Model(nn.Module):
         ids = np.array(inputs)
         if ids.ndim != 2 or len(ids) != 1:
             raise InputError(f"The model takes token ids of shape [1, tokens], not {list(ids.shape)}.")
-        logits = mx.concatenate(self._passes(ids[0], self.make_cache() if cache is None else cache, False, None))[None]
-        mx.eval(logits)
+        cache = self.make_cache() if cache is None else cache
+        with self.lock:
+            passes = [self.run_pass([Feed(rows, cache, len(rows))])[0] for rows in self._cut(ids[0], cache)]
+        mx.eval(logits := mx.concatenate(passes)[None])
         return logits
 
-    def next_logits(
-        self, ids: Sequence[int], cache: list[Any], progress: Progress | None = None, images: Images = ()
-    ) -> mx.array:
-        """Logits [1, vocabulary] for the token after `ids`. With `images`, they must make one pass."""
-        return self._passes(np.array(ids), cache, True, progress, images)[-1]
+    def next_logits(self, ids: Sequence[int], cache: list[Any]) -> mx.array:
+        """Logits [1, vocabulary] for the token after `ids`."""
+        with self.lock:
+            for rows in self._cut(np.array(ids), cache):
+                (logits,) = self.run_pass([Feed(rows, cache)])
+        return logits
+
+    def run_pass(self, feeds: Sequence[Feed], progress: Callable[[float], None] | None = None) -> list[mx.array]:
+        """Once through the layers. Gives each feed's logits [wanted, vocabulary]. `progress` is told a share."""
+        counts, layers = [len(feed.ids) for feed in feeds], list(self.experts.store.banks)
+        ids, ends = [i for feed in feeds for i in feed.ids], list(accumulate(counts))
+        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]
+        images = [(end - len(f.ids) + at, rows) for f, end in zip(feeds, ends, strict=True) for at, rows in f.images]
+        caches = [feed.cache for feed in feeds]
+        cache = [Stacked(own, counts) for own in zip(*caches, strict=True)] if feeds[1:] else caches[0]
+
+        def report(layer: int, routes: np.ndarray) -> None:
+            if progress:
+                progress(layers.index(layer) / len(layers))
+
+        with self.lock, self.observing(report):
+            network = partial(self._open_network(), images=images) if images else self._open_network()
+            self._yield_to_paging()
+            with self.experts.one_pass():
+                logits = network(mx.array(ids), cache, np.array(wanted) if len(wanted) < len(ids) else None)
+                each = mx.split(logits, list(accumulate(f.wanted for f in feeds))[:-1]) if feeds[1:] else [logits]
+                mx.eval(each, [layer.state for own in caches for layer in own])
+            if len(ids) > len(wanted):
+                memory.trim()
+        return list(each)
 
     def pass_ends(self, start: int, end: int) -> list[int]:
         """As few passes as the plan allows, since each reads the experts anew."""
         count = -(-(end - start) // self.plan.pass_rows)
         return [start + (end - start) * (i + 1) // count for i in range(count)]
 
-    def prepare(self, ids: Sequence[int], max_tokens: int | None, image_tokens: Sequence[int] = ()) -> None:
-        """Checks a prompt, and takes the memory that its run may fill, so that a shortage shows before the reply."""
+    def check_prompt(self, ids: Sequence[int]) -> None:
+        self._open_network()
+        self._check(np.array(ids), [])
+
+    def prepare(self, prompt_tokens: int, max_tokens: int | None, image_tokens: Sequence[int] = ()) -> None:
+        """Takes the memory that a run may fill, so that a shortage shows before the reply."""
         with self.lock:
             self._open_network()
-            self._check(np.array(ids), [])
             if image_tokens:
                 self._make_room_for_image(max(image_tokens))
-            self.experts.commit(self.plan.for_run(len(ids), max_tokens).slots_in_use)
+            self.experts.commit(self.plan.for_run(prompt_tokens, max_tokens).slots_in_use)
             self._watch.restart()
+
+    def afford(self, plan: Plan, need: str, way_out: str) -> None:
+        """Adopts a plan with more in it. What the budget cannot spare comes from snapshots, or the expert cache."""
+        least, counts = plan.demands.least_slots, range(plan.snapshots, 0, -1)
+        choices = [plan, *(replace(plan, snapshots=count) for count in counts)]
+        choices += [replace(plan, slots=count) for count in self.experts.pool.sizes() if count >= least]
+        if (chosen := next((choice for choice in choices if choice.fits), None)) is None:
+            raise DoesNotFitError(
+                f"With {need} the model needs {format_size(plan.peak_bytes)}, and the budget is "
+                f"{format_size(plan.budget_bytes)}. {way_out}, or give a larger budget."
+            )
+        with self.lock:
+            while len(self.experts.pool) > chosen.slots:
+                self.experts.shrink(least)
+            self.plan = chosen
+        if chosen.slots < plan.slots:
+            size = format_size(chosen.expert_cache_bytes)
+            warnings.warn(f"The expert cache was cut to {size} to make room for {need}. {way_out}.", stacklevel=2)
 
     def see(self, picture: Picture) -> mx.array:
         """An image's rows of the prompt. The first image loads the tower."""
@@ -114,6 +187,7 @@ class Model(nn.Module):
         with self.lock:
             self.experts.close()
             self.snapshots.held.clear()
+            self.draft = self.named_draft = None
             for part in [self.pop(name) for name in ("network", "tower") if name in self]:
                 for module in part.modules():  # emptied, in case a traceback still refers to them
                     module.clear()
@@ -148,55 +222,15 @@ class Model(nn.Module):
         }
         return table(self.name + ("" if "network" in self else " (closed)"), rows.items())
 
-    def _passes(
-        self, ids: np.ndarray, cache: list[Any], last_only: bool, progress: Progress | None, images: Images = ()
-    ) -> list[mx.array]:
+    def _cut(self, ids: np.ndarray, cache: list[Any]) -> list[list[int]]:
         self._check(ids, cache)
-        layers = list(self.experts.store.banks)
-        logits: list[mx.array] = []
-        done = 0
-
-        def report(layer: int, routes: np.ndarray) -> None:
-            if progress:
-                progress(done + len(routes) * layers.index(layer) // len(layers), len(ids))
-
-        with self.lock, self.observing(report):
-            network = partial(self._open_network(), images=images) if images else self._open_network()
-            for rows in np.split(ids.astype(np.int32), self.pass_ends(0, len(ids))[:-1]):
-                self._yield_to_paging()
-                with self.experts.one_pass():
-                    logits = [*([] if last_only else logits), network(mx.array(rows), cache, last_only)]
-                    mx.eval(logits, [layer.state for layer in cache])
-                done += len(rows)
-                if len(rows) > 1:
-                    memory.trim()
-        if progress:
-            progress(len(ids), len(ids))
-        return logits
+        return [rows.tolist() for rows in np.split(ids, self.pass_ends(0, len(ids))[:-1])]
 
     def _make_room_for_image(self, tokens: int) -> None:
-        """What the budget has not got to spare comes from the expert cache, a segment at a time."""
         self.plan.demands.require_tower()
-        if tokens <= self.plan.image_tokens:
-            return
-        plan, least = replace(self.plan, image_tokens=tokens), self.plan.demands.least_slots
-        slots = next(
-            (count for count in self.experts.pool.sizes() if count >= least and replace(plan, slots=count).fits), None
-        )
-        if slots is None:
-            raise DoesNotFitError(
-                f"With an image of {tokens:,} tokens the model needs {format_size(plan.peak_bytes)}, and the budget is "
-                f"{format_size(plan.budget_bytes)}. Lower max_image_tokens, or load it with vision or a larger budget."
-            )
-        while len(self.experts.pool) > slots:
-            self.experts.shrink(least)
-        self.plan = replace(plan, slots=slots)
-        if slots < plan.slots:
-            warnings.warn(
-                f"The expert cache was cut to {format_size(self.plan.expert_cache_bytes)} to make room for images. "
-                "Loading with vision, or a lower max_image_tokens, would cost it less.",
-                stacklevel=2,
-            )
+        if tokens > self.plan.image_tokens:
+            way_out = "Load it with vision or lower max_image_tokens"
+            self.afford(replace(self.plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)
 
     def _yield_to_paging(self) -> None:
         if self._watch.paging() and self.experts.shrink(self.plan.demands.least_slots):

@@ -67,8 +67,10 @@ class Snapshots:
             self.add(replace(old, keys=keys, layers=layers, passing=False))
         return replace(self.held[-1], layers=cache)
 
-    def make_room(self, plan: Plan, keys: list[int], done: int, end: int, marks: Collection[int]) -> list[int]:
-        """Before a run's pass from `done` to `end`. Gives the marks within that pass that there is room for.
+    def make_room(
+        self, plan: Plan, room: int, keys: list[int], done: int, end: int, marks: Collection[int]
+    ) -> list[int]:
+        """Before a run's pass from `done` to `end`. Gives the marks within that pass that fit in `room` bytes.
 
         First to go are the run's earlier turns, then other runs, then its state before this pass, then its marks.
         """
@@ -82,9 +84,7 @@ class Snapshots:
         kept = sorted(self.held + planned, key=worth)[-MOST:]
         while kept:
             others = {id(s.keys): len(s.keys) for s in kept if s.keys is not keys}
-            if len(kept) * plan.demands.snapshot_bytes + sum(
-                map(plan.latent_bytes, others.values())
-            ) <= plan.snapshot_room(end):
+            if len(kept) * plan.demands.snapshot_bytes + sum(map(plan.latent_bytes, others.values())) <= room:
                 break
             del kept[0]
         self.held = [s for s in self.held if s in kept]

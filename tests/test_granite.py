@@ -39,3 +39,14 @@ def test_chat_ids_are_those_of_transformers():
 
 def test_the_readmes_budget_fits_a_mac_too():
     assert mlx_kimi.plan(GRANITE, mac="M1", budget="1.2GB", trunk_bits="stored").fits
+
+
+def test_ngram_drafts_read_less():
+    sentence = "The river runs past the old mill and down to the sea. "
+    flags = "--expert-cache 100MB --dtype float32 --ignore-chat-template --max-tokens 32 --json --draft"
+    plain, drafted = (
+        json.loads(command("generate", "--model", GRANITE, "-p", sentence * 2 + "The", *flags.split(), draft).stdout)
+        for draft in ("off", "ngram")
+    )
+    assert drafted["tokens"] == plain["tokens"]
+    assert drafted["experts"]["bytes_read"] < 0.8 * plain["experts"]["bytes_read"]

@@ -6,14 +6,16 @@ from dataclasses import replace
 
 import check_forecasts
 import make_hit_table
+import numpy as np
 import pytest
 from fake_hub import REPO, serving
-from support import IDS, ROOT, command, logits, shared
+from support import IDS, ROOT, command, logits, reported, shared
 
 import mlx_kimi
 from mlx_kimi.assembly.presets import PRESETS
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.memplan import Machine, Plan, hit_rates, machine, probes, traces
+from mlx_kimi.memplan.forecast import _busiest
 from mlx_kimi.units import GB, GiB
 
 K3_ON_64 = {"experts": "vq3r", "trunk_bits": 4, "ram": "64GiB", "disk_speed": 12.8, "context": 4096}
@@ -219,3 +221,23 @@ def test_the_shipped_hit_rates_are_what_the_script_computes():
 
 def test_the_docs_have_the_current_forecasts():
     assert check_forecasts.table() in (ROOT / "docs/planning.md").read_text()
+
+
+def test_drives_machines_batches_and_drafts():
+    one, mirrored, pair = k3(), k3(disk_speed=[12.8, 7.1, 7.1]), k3(machines=2)
+    drive = [plan.forecast.token_seconds["the drive"] for plan in (one, mirrored)]
+    assert drive[0] == pytest.approx((1 - one.hit_rate) * 1472 * one.demands.expert_bytes / 12.8e9)
+    assert 0.8 < drive[0] / drive[1] / (27 / 12.8) < 1  # whole experts do not divide evenly
+    assert one.decode_tps < pair.decode_tps < k3(machines=4).decode_tps < 4 * one.decode_tps
+    assert 0.5 < pair.disk_bytes / one.disk_bytes < 0.53 and pair.as_dict()["helper_expert_cache_bytes"] > 40e9
+    batch, drafts = k3(batch=8), k3(draft="ngram")
+    assert batch.lines["batch"] > 7 * (one.lines["KDA state"] + one.lines["latent cache"])
+    assert batch.expert_cache_bytes < one.expert_cache_bytes and batch.decode_tps > one.decode_tps
+    assert drafts.floor_bytes - one.floor_bytes == drafts.lines["drafts"] > one.lines["KDA state"]
+    flags = "plan --ram 64GiB --experts vq3r --disk-speed 12.8 --disk-speed 7.1 --machines 2 --batch 2 --draft ngram"
+    assert {"batch", "drafts", "mirrors"} < reported(*flags.split())["lines"].keys()
+
+
+def test_the_wait_for_the_busiest_machine_against_a_simulation():
+    counts = np.random.default_rng(0).multinomial(16, [0.3, 0.1, 0.1, 0.5], 40_000)[:, :3].max(axis=1)
+    assert np.abs(_busiest(16, [0.3, 0.1, 0.1]) - np.bincount(counts, minlength=17) / 40_000).max() < 0.01

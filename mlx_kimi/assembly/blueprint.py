@@ -116,9 +116,14 @@ class Blueprint(ABC):
                 )
             done += size
             progress(done, total)
+        self.attach(cache)
+        return self.network
+
+    def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
+        """The routed experts alone, by their layer."""
         for experts in self._streamed:
             experts.attach(cache)
-        return self.network
+        return {experts.layer: experts for experts in self._streamed}
 
     def _weight(self, parameter: Parameter) -> Weight:
         tensor = self._tensors[parameter.name]

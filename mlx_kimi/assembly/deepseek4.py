@@ -51,6 +51,7 @@ class DeepseekV4Blueprint(Blueprint):
             )
             + 2 * indexed * c.index_n_heads * c.index_head_dim // INDEXED_RATIO,
             index_per_token=(indexed * size * c.index_head_dim + 12 * sparse.RUN) // INDEXED_RATIO,
+            per_draft_row=4 * len(blocks) * (5 * c.head_dim + 4 * c.index_head_dim),
         )
 
     @property

@@ -86,6 +86,7 @@ class KimiBlueprint(Blueprint):
             attention_flops=2 * mla_layers * (index.heads * index.head_dim or heads * (latent + c.kv_lora_rank)),
             index_per_token=mla_layers * self.network.index_keys.nbytes(1, index.head_dim)
             + 12 * sparse.RUN * bool(c.indexing),
+            per_draft_row=4 * len(c.kda_layers) * c.kda_heads * (5 * c.kda_head_dim + 1),
         )
 
     @property

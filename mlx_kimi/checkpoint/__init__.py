@@ -2,10 +2,11 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import files, gguf, hub, narrowed, release, shards, waste
+from mlx_kimi.checkpoint import copies, files, gguf, hub, narrowed, release, shards, waste
 from mlx_kimi.checkpoint.gguf import build, header, names
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
@@ -55,7 +56,7 @@ def _is_container(folder: Path) -> bool:
 
 def is_release(folder: Path) -> bool:
     return (folder / release.CONFIG).exists() and not (
-        _is_container(folder) or (folder / WORK).exists() or gguf_files(folder)
+        _is_container(folder) or (folder / WORK).exists() or (folder / copies.MANIFEST).exists() or gguf_files(folder)
     )
 
 
@@ -74,7 +75,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     return files.read_json(folder / release.CONFIG) if (folder / release.CONFIG).exists() else {}
 
 
-def open_path(folder: Path, mmproj: Path | None = None) -> Checkpoint:
+def open_path(path: Path, mmproj: Path | None = None) -> Checkpoint:
+    share = copies.share_in(path if path.is_dir() else path.parent)
+    return replace(_read(path, mmproj), share=share) if share else _read(path, mmproj)
+
+
+def _read(folder: Path, mmproj: Path | None) -> Checkpoint:
     if paths := gguf_files(folder):
         return gguf.read(paths, mmproj)
     if mmproj and not (folder / narrowed.MANIFEST).exists():

@@ -77,6 +77,8 @@ def fingerprint(path: Path) -> str:
 
 def of_model(source: Checkpoint) -> str:
     """A fingerprint of its config and of all its weights' files, wherever they are."""
+    if source.share:
+        return source.share.model
     paths = {extent.path for tensor in (source.trunk | source.vision).values() for extent in tensor.extents}
     paths.update(*(bank.files() for bank in source.banks.values()))
     with ThreadPoolExecutor(8) as threads:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mlx_kimi.errors import InputError
 from mlx_kimi.quants import Encoding, Part
 
 T = TypeVar("T")
@@ -112,12 +113,23 @@ class Bank(ABC):
     def files(self) -> list[Path]:
         return [self.record(0).reads[0].path]
 
-    def probe(self) -> None:  # noqa: B027
-        """Raises if a glance shows that the file is not this bank."""
+    def probe(self, expert: int) -> None:  # noqa: B027
+        """Raises if a glance at one expert shows that the file is not this bank."""
 
     @abstractmethod
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         """Raises if the bytes just read are not this expert's, where the format can tell."""
+
+
+class Share(NamedTuple):
+    """The experts of one of several ranks."""
+
+    rank: int
+    ranks: int
+    model: str  # the fingerprint of the whole
+
+    def experts(self, count: int) -> range:
+        return range(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
 
 
 @dataclass
@@ -129,11 +141,19 @@ class Checkpoint:
     banks: dict[int, Bank]
     has_checksums: bool = False
     entry: Path | None = None  # the first file, where a folder can hold several models
+    share: Share | None = None  # if its files have holes for all other experts
 
     @property
     def origin(self) -> Path:
         """What opens it again."""
         return self.entry or self.folder
+
+    def require_whole(self) -> None:
+        if self.share:
+            raise InputError(
+                f"{self.folder} holds only the share of rank {self.share.rank} of {self.share.ranks}. "
+                "Give it to that rank of mlx.launch, or give the whole model."
+            )
 
     @staticmethod
     def divide(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -74,8 +74,8 @@ class WasteBank(Bank):
         body = b"".join(part.tobytes() for part in parts[0::2] + parts[1::2])
         return (HEADER.pack(*self.header_fields(expert), zlib.crc32(body)) + body).ljust(self.stride, b"\0")
 
-    def probe(self) -> None:
-        self.check_header(0, files.read(Extent(self.path, 0, HEADER.size)))
+    def probe(self, expert: int) -> None:
+        self.check_header(expert, files.read(Extent(self.path, expert * self.stride, HEADER.size)))
 
     def check_header(self, expert: int, record: np.ndarray) -> int:
         """Returns the checksum that the header states."""

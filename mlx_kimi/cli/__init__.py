@@ -2,7 +2,7 @@
 
 import click
 
-from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, inspect, plan, verify
+from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, inspect, mirror, plan, verify
 
 
 @click.group(
@@ -15,6 +15,7 @@ from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, gener
         doctor.doctor,
         download.download,
         convert.convert,
+        mirror.mirror,
         verify.verify,
         evaluate.evaluate,
     ],

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from mlx_kimi.text import Tokenizer
 
 DEMO = "demo"
+_OF_ONE_MACHINE = {"model", "budget", "expert_cache", "backend", "io", "verify", "mirror", "mmproj", "yes", "api_key"}
+_OF_ONE_MACHINE |= {"as_json", "output", "trace"}
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -64,6 +66,8 @@ memory_options = together(
     click.option("--dtype", metavar="auto|float32|bfloat16|float16", default="auto", help="Of the activations."),
     click.option("--vision", is_flag=True, help="Leave room for the vision tower from the start."),
     click.option("--mmproj", metavar="FILE", help="A GGUF's projector.  [default: beside it, or one folder up]"),
+    click.option("--draft", metavar="ngram|off", help="Guess tokens from the text so far.  [default: off]"),
+    click.option("--draft-model", metavar="FOLDER|ID", help="Guess them with a small model that mlx-lm runs."),
 )
 load_options = together(
     click.option(
@@ -75,6 +79,7 @@ load_options = together(
     memory_options,
     click.option("--backend", metavar="auto|metal|cpu|ops", default="auto", help="Which kernels to use."),
     click.option("--io", metavar="auto|direct|mmap", default="auto", help="How to read experts."),
+    click.option("--mirror", multiple=True, metavar="FOLDER", help="Experts on another drive. Can be repeated."),
     click.option("--verify", is_flag=True, help="Check each expert's checksum as it is read."),
     yes_option,
 )
@@ -128,10 +133,16 @@ def progress_bar(label: str, sizes: bool = False) -> Iterator["Progress"]:
 def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
     """From the values of `load_options`."""
     from mlx_kimi.loading import load
+    from mlx_kimi.ranks.link import join
 
+    if link := join():
+        flags = click.get_current_context().params.items()
+        link.require_same(
+            {f"--{name.replace('_', '-')}": value for name, value in flags if name not in _OF_ONE_MACHINE}
+        )
     if yes:
         options["confirm"] = lambda question: True
-    if options["model"] == DEMO:
+    if options["model"] == DEMO and not (link and link.rank):
         note(
             "This is the demo, a toy that knows a thousand words. For the real Kimi K3, see `mlx_kimi plan`, "
             "then `mlx_kimi download`, and give its folder as --model."

@@ -43,6 +43,7 @@ def evaluate(
             "trunk_bits": reference_trunk_bits,
             "kv_bits": None,
             "mmproj": None,
+            "mirror": (),
         }
         other = partial(load_model, **options | changes)
     with progress_bar("Predicting") as progress:

@@ -5,14 +5,15 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from mlx_kimi.cli import batch_file
 from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
-from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
+from mlx_kimi.cli.replies import call_text, harmless, joined, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import InputError
 from mlx_kimi.paths import expanded
@@ -20,15 +21,17 @@ from mlx_kimi.text_files import read_text
 from mlx_kimi.units import format_seconds, format_size
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.loop import Step
+    from mlx_kimi.decoding.reply import Step
     from mlx_kimi.runner import Model
 
-_PLAN_OPTIONS = ("model", "budget", "context", "expert_cache", "trunk_bits", "kv_bits", "dtype", "vision", "mmproj")
+_PLAN_OPTIONS = "model budget context expert_cache trunk_bits kv_bits dtype vision mmproj draft draft_model"
 
 
 @click.command(cls=Command)
 @click.option("--prompt", "-p", help="A user's turn in the model's chat format.  [default, or -: standard input]")
 @click.option("--prompt-file", type=Path, metavar="FILE", help="Take the prompt from there.")
+@click.option("--batch-file", type=Path, metavar="FILE", help="JSON lines of prompts, to be decoded together.")
+@click.option("--batch", type=click.IntRange(min=1), help="How many of those at a time.  [default: 8]")
 @click.option("--image", type=Path, multiple=True, metavar="FILE", help="Goes before the prompt. Can be repeated.")
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text.")
 @reply_options
@@ -50,9 +53,14 @@ def generate(
     written = [expanded(path).resolve() for path in (output, trace, options["prompt_cache_file"]) if path]
     if len(set(written)) < len(written):
         raise click.UsageError("--output, --trace and --prompt-cache-file each need a file of their own.")
+    if path := options.pop("batch_file"):
+        _batch(path, output, resume, options, {"dry_run": dry_run, "trace": trace})
+        return
+    if options.pop("batch"):
+        raise click.UsageError("--batch needs a --batch-file.")
     file = ReplyFile(output, resume) if output else None
     settings = take_settings(options) | _take_prompt(options, bool(file and file.has_request))
-    settings, state = file.request(settings) if file else settings, options.pop("prompt_cache_file")
+    settings, state = file.settings(settings) if file else settings, options.pop("prompt_cache_file")
     images = settings.get("image", [])
     prompt, options["vision"] = _as_prompt(settings), options["vision"] or bool(images)
     if dry_run:
@@ -71,10 +79,25 @@ def generate(
     if not steps:
         result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **_shaping(settings)).tokens
     if as_json:  # the model is closed, so the forecast's measurements have its memory
-        plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens")).as_dict()
-        print(json.dumps({"format_version": 1, **result, "plan": plan, "peak_memory_bytes": memory.peak()}))
+        plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens"))
+        own, *mirrors = (drive.bytes_per_second for drive in model.drives if not drive.dropped)
+        if mirrors and own and all(mirrors):
+            plan = replace(plan, machine=replace(plan.machine, disk_speed=own, mirror_speeds=tuple(mirrors)))
+        print(json.dumps({"format_version": 1, **result, "plan": plan.as_dict(), "peak_memory_bytes": memory.peak()}))
     else:
         note(_summary(model, result))
+
+
+def _batch(path: Path, output: Path | None, resume: bool, options: dict[str, Any], alone: dict[str, Any]) -> None:
+    settings = take_settings(options)
+    alone |= {name: options.pop(name) for name in ("prompt", "prompt_file", "image", "prompt_cache_file")}
+    alone |= {"draft_model": options["draft_model"], "draft": options["draft"] == "ngram"}
+    if given := [name for name, value in alone.items() if value]:
+        raise click.UsageError(f"--{given[0].replace('_', '-')} does not go with --batch-file.")
+    if settings.get("max_tokens") == 0:
+        raise click.UsageError("With --batch-file, --max-tokens must be at least 1.")
+    settings |= {name: value for name in ("system_prompt", "ignore_chat_template") if (value := options.pop(name))}
+    batch_file.run(path, output, resume, settings, options)
 
 
 def _take_prompt(options: dict[str, Any], known: bool) -> dict[str, Any]:
@@ -134,7 +157,7 @@ def _size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_jso
     from mlx_kimi.loading import load_tokenizer
     from mlx_kimi.planning import plan
 
-    planned = plan(**{name: options[name] for name in _PLAN_OPTIONS})
+    planned = plan(**{name: options[name] for name in _PLAN_OPTIONS.split()})
     size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **_shaping(settings))
     if as_json:
         print(
@@ -189,27 +212,27 @@ def _show(stream: Iterable["Step"]) -> list["Step"]:
 def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
     from mlx_kimi import memory
 
-    last = vars(steps[-1]) if steps else {"finish_reason": "length", "limit": "max_tokens"}
-    figures = ("finish_reason", "limit", "prompt_tokens", "cached_tokens", "prompt_tps", "generation_tps")
     return {
-        "text": "".join(step.text for step in steps),
-        "reasoning": "".join(step.reasoning for step in steps),
-        "tool_calls": [call for step in steps for call in step.tool_calls],
-        "tokens": [step.token for step in steps],
-        **{key: last.get(key, 0) for key in figures},
+        **joined(steps),
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),
+        "experts_by_rank": list(map(asdict, model.stats_by_rank)),
+        "drives": [drive._asdict() for drive in model.drives],
     }
 
 
 def _summary(model: "Model", r: dict[str, Any]) -> str:
     stats, cut = model.stats, f", cut by --{r['limit'].replace('_', '-')}" if r["limit"] else ""
     cached = f" ({r['cached_tokens']} cached)" if r["cached_tokens"] else ""
+    drafted = f" ({r['drafted_tokens']} drafted)" if r["drafted_tokens"] else ""
+    drives = [
+        f"\n{d.folder}: {format_size(d.bytes_read)} at {format_size(d.bytes_per_second)}/s." for d in model.drives
+    ]
     return (
         f"\n{model.plan.summary()}\n"
         f"Prompt: {r['prompt_tokens']} tokens{cached}, {r['prompt_tps']:.2f} tok/s. "
-        f"Reply: {len(r['tokens'])} tokens, {r['generation_tps']:.2f} tok/s{cut}.\n"
+        f"Reply: {len(r['tokens'])} tokens{drafted}, {r['generation_tps']:.2f} tok/s{cut}.\n"
         f"Experts: {stats.reused:,} reused, {stats.prefetched:,} prefetched, {stats.missed:,} missed, "
         f"{format_size(stats.bytes_read)} read. Peak memory: {format_size(r['peak_memory_bytes'])}."
-    )
+    ) + "".join(drives) * (len(drives) > 1)

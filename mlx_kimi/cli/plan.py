@@ -19,7 +19,14 @@ from mlx_kimi.units import format_size
 )
 @click.option("--ram", metavar="SIZE", help="Plan for an idle Mac with this much memory, not for this machine.")
 @click.option("--mac", metavar="CHIP", help='Plan for an idle Mac with this chip, such as "M4 Max".  [default: M5 Pro]')
-@click.option("--disk-speed", metavar="GB/S", help="Of the model's drive.  [default: measured, or the Mac's usual]")
+@click.option(
+    "--disk-speed",
+    metavar="GB/S",
+    multiple=True,
+    help="Of the model's drive; repeated, of its mirrors'.  [default: measured, or the Mac's usual]",
+)
+@click.option("--machines", type=int, default=1, help="How many such machines divide the experts.")
+@click.option("--batch", type=int, default=1, help="How many replies are decoded together.")
 @click.option(
     "--experts",
     metavar="ENCODING",

@@ -2,16 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from mlx_kimi.cli.common import together
+from mlx_kimi.durable import check_place
 from mlx_kimi.paths import expanded
+
+if TYPE_CHECKING:
+    from mlx_kimi.decoding.reply import Step
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COUNT = click.IntRange(min=0)
 _NAMES = "max_tokens max_thinking_tokens max_image_tokens thinking thinking_effort temp top_p top_k min_p seed stop"
+_NAMES += " num_draft_tokens"
 
 reply_options = together(
     click.option("--system-prompt", help="A system message to go first."),
@@ -26,6 +31,7 @@ reply_options = together(
     click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest."),
     click.option("--seed", type=int, help="Makes a sampled reply repeatable."),
     click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated."),
+    click.option("--num-draft-tokens", type=click.IntRange(1, 15), help="The longest draft.  [default: 15]"),
     click.option(
         "--prompt-cache-file", type=Path, metavar="FILE", help="Restore the model's state from it, and save it there."
     ),
@@ -35,7 +41,6 @@ reply_options = together(
 def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     """Those of `reply_options` that were given, for `stream_generate`. A mistake should not wait for the load."""
     from mlx_kimi.decoding.sampling import Sampler
-    from mlx_kimi.decoding.state_file import check_place
     from mlx_kimi.decoding.stops import Stops
 
     options["stop"] = list(options["stop"]) or None
@@ -45,6 +50,20 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     if options["prompt_cache_file"]:
         check_place(expanded(options["prompt_cache_file"]))
     return given
+
+
+def joined(steps: list["Step"]) -> dict[str, Any]:
+    """A whole reply, as JSON gives it."""
+    last = vars(steps[-1]) if steps else {"finish_reason": "length", "limit": "max_tokens"}
+    figures = ("finish_reason", "limit", "prompt_tokens", "cached_tokens", "prompt_tps", "generation_tps")
+    return {
+        "text": "".join(step.text for step in steps),
+        "reasoning": "".join(step.reasoning for step in steps),
+        "tool_calls": [call for step in steps for call in step.tool_calls],
+        "tokens": [step.token for step in steps],
+        **{key: last.get(key, 0) for key in figures},
+        "drafted_tokens": sum(step.from_draft for step in steps),
+    }
 
 
 def harmless(text: str) -> str:

@@ -47,6 +47,7 @@ class Source:
             self.checkpoint = release.assemble(self.folder, files.read_json(self.folder / release.CONFIG), entries)
         else:
             self.checkpoint = checkpoint.open_path(self.folder)
+            self.checkpoint.require_whole()
             if checkpoint.text_path(self.folder) != self.folder:
                 raise InputError(f"{self.folder} holds only a trunk. Convert from {self.checkpoint.origin}.")
             self.folder = self.checkpoint.folder

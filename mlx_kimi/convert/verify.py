@@ -29,6 +29,7 @@ def verify(
 ) -> dict[str, Any]:
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
     own, chosen = checkpoint.require_local(model), kernels.select("auto")
+    own.require_whole()
     tokenizer = text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
     if isinstance(tokenizer, IdsOnly):
         warnings.warn(tokenizer.absent, stacklevel=2)

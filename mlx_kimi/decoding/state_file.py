@@ -43,16 +43,10 @@ def save(model: Model, path: Path, keys: list[int]) -> None:
             mx.save_safetensors(file, arrays, {_KEY: json.dumps(about)})
 
 
-def check_place(path: Path) -> None:
-    with durable.writing(path):
-        if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-            raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
-
-
 def restore(model: Model, path: Path, keys: list[int] | None = None) -> list[int]:
     """Takes the snapshots that serve `keys`, or all, as far as the plan has room. Gives the file's keys, if any."""
-    check_place(path)
-    if not all(hasattr(layer, "prefix") for layer in model.make_cache()):
+    durable.check_place(path)
+    if not model.rewinds:
         raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
     if not path.exists() or not path.stat().st_size:
         return []
@@ -100,7 +94,8 @@ def _adopt(model: Model, arrays: dict[str, mx.array], about: dict[str, Any], key
         return
     if len(stored) > model.plan.context:
         raise InputError(f"The prompt cache holds {len(stored):,} tokens. Load the model with that context or more.")
-    lengths = [*model.snapshots.make_room(model.plan, stored, 0, len(stored), lengths[:-1]), lengths[-1]]
+    room = model.plan.snapshot_room(len(stored))
+    lengths = [*model.snapshots.make_room(model.plan, room, stored, 0, len(stored), lengths[:-1]), lengths[-1]]
     blanks = enumerate(model.make_cache())
     shared = {i: layer(own, f"shared/{i}", len(stored)) for i, own in blanks if not isinstance(own, RecurrentCache)}
     for n in lengths:

@@ -5,15 +5,17 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.experts.lookahead import Lookahead
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
-from mlx_kimi.experts.readers import Read, Readers
-from mlx_kimi.experts.store import ExpertStore, slot_bytes
+from mlx_kimi.experts.readers import THREADS, Read, Readers
+from mlx_kimi.experts.store import slot_bytes
 from mlx_kimi.html_table import table
 from mlx_kimi.units import format_size
 
@@ -33,6 +35,9 @@ class Stats:
     def hit_rate(self) -> float:
         return self.reused / max(1, self.reused + self.prefetched + self.missed)
 
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
     def __sub__(self, earlier: "Stats") -> "Stats":
         return Stats(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
 
@@ -45,24 +50,27 @@ Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
 
 
 class ExpertCache:
-    def __init__(self, store: ExpertStore, slot_sizes: Sequence[int]) -> None:
-        self.store, self.stats, self.seconds_waited = store, Stats(), 0.0
-        self._expert_count = sum(bank.count for bank in store.banks.values())
+    def __init__(self, readers: Readers, slot_sizes: Sequence[int], share: Share) -> None:
+        """It serves the experts of `share` alone. For the others, `helpers` is set."""
+        store = self.store = readers.store
+        self.readers, self.stats, self.seconds_waited = readers, Stats(), 0.0
+        self.helpers: Any = None
+        self._own = {layer: share.experts(bank.count) for layer, bank in store.banks.items()}
+        self._expert_count = sum(map(len, self._own.values()))
         self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in store.banks.items()}
         self.observers: list[Observer] = []
         self.pool = SlotPool(slot_sizes)
         needs = {layer: slot_bytes(bank) for layer, bank in store.banks.items()}
         self._policy = Policy(slot_sizes, needs, max(bank.count for bank in store.banks.values()))
-        self._lookahead = Lookahead(list(store.banks))
-        self._readers = Readers(store)
-        self._stop_readers = weakref.finalize(self, self._readers.close)
+        self._lookahead = Lookahead(self._own)
+        self._stop_readers = weakref.finalize(self, readers.close)
         # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
         # before its slot is written to, and added only once the read has succeeded.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
         self._recover()
 
     def _recover(self) -> None:
-        self._readers.abandon()
+        self.readers.abandon()
         mx.synchronize()
         self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
         self._reading: dict[Key, Read] = {}
@@ -103,8 +111,8 @@ class ExpertCache:
             observer(layer, routes)
         np.add.at(self.uses[layer], routes.ravel(), 1)
         self._policy.observe(layer, routes)
-        self._window = max(READ_AHEAD, routes.shape[1]) if len(routes) == 1 else READ_AHEAD
-        needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist()))]
+        self._window = max(READ_AHEAD, THREADS * len(self.readers), routes.shape[1] * (len(routes) == 1))
+        needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in self._own[layer]]
         self._lookahead.score(needed)
         for key in needed:
             if key not in self._policy.slot_of:
@@ -155,7 +163,7 @@ class ExpertCache:
         if kept < least:
             return False
         self._unsound = True
-        self._readers.abandon()
+        self.readers.abandon()
         self._contents = {slot: entry for slot, entry in self._contents.items() if slot < kept}
         self.pool.drop_segment()
         self._recover()
@@ -163,6 +171,8 @@ class ExpertCache:
 
     def close(self) -> None:
         self._stop_readers()
+        if self.helpers:
+            self.helpers.close()
         mx.synchronize()
         self._reader, self.pool = None, SlotPool([])
 
@@ -187,12 +197,12 @@ class ExpertCache:
         for key, slot in zip(keys, slots, strict=False):
             self._contents.pop(slot, None)
             self._reading[key] = Read(*key, slot, self.pool.view(slot))
-            self._readers.submit(self._reading[key])
+        self.readers.submit([self._reading[key] for key in keys[: len(slots)]])
         return keys[: len(slots)]
 
     def _collect(self, wait: bool) -> None:
         began = time.perf_counter()
-        reads = self._readers.finished(wait)
+        reads = self.readers.finished(wait)
         self.seconds_waited += time.perf_counter() - began if wait else 0.0
         for read in reads:
             key = read.layer, read.expert

@@ -35,15 +35,17 @@ class StreamedExperts(nn.Module):
 
     @property
     def wants_guesses(self) -> bool:
-        return self._cache.wants_guesses
+        return self._cache.wants_guesses or bool(self._cache.helpers)
 
-    def request(self, routes: np.ndarray, guess: mx.array | None = None) -> None:
+    def request(self, routes: np.ndarray, guess: mx.array | np.ndarray | None = None) -> None:
         """`guess` is at the next layer's choice for one token, [1, top_k], best first."""
-        self._cache.request(self.layer, routes, [] if guess is None else np.array(guess)[0].astype(int).tolist())
+        self._guess = () if guess is None else tuple(np.array(guess)[0].astype(int).tolist())
+        self._cache.request(self.layer, routes, self._guess)
 
     def outputs(self, x: mx.array, routes: np.ndarray, meanwhile: mx.array | None = None) -> mx.array:
         """Float32 [tokens · top_k, width]. Each output has its own row, so the order of arrival changes nothing."""
         mx.async_eval(x, meanwhile)
+        from_helpers = self._cache.helpers and self._cache.helpers.ask(self, x, routes, self._guess)
         out, flat = memory.allocate((routes.size, self.width), mx.float32), routes.ravel()
         for batch in self._cache.batches():
             jobs = [
@@ -53,4 +55,4 @@ class StreamedExperts(nn.Module):
             out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)
             mx.async_eval(out)
             self._cache.read_by(out)
-        return out
+        return from_helpers(out) if from_helpers else out

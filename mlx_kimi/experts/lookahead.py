@@ -1,6 +1,6 @@
 """Deciding which guesses at the next layer's experts are worth a read."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 
 from mlx_kimi.experts.policy import Key
@@ -13,8 +13,9 @@ LEAST_PRECISION = 0.5  # a wrong read can delay the right ones by as long as a r
 class Lookahead:
     """Scores guesses whether or not they are acted on, and acts only while they are mostly right."""
 
-    def __init__(self, layers: Sequence[int]) -> None:
-        self._following = dict(pairwise(layers))
+    def __init__(self, own: Mapping[int, range]) -> None:
+        """For each layer, the experts that are this machine's to read."""
+        self._own, self._following = own, dict(pairwise(own))
         self._pending: list[Key] = []
         self.precision = 0.7
 
@@ -25,5 +26,5 @@ class Lookahead:
 
     def worth_reading(self, layer: int, guess: Sequence[int], cached: Container[Key]) -> list[Key]:
         best = ((self._following[layer], expert) for expert in guess[: round(SHARE * len(guess))])
-        self._pending = [key for key in best if key not in cached][:MOST_READS]
+        self._pending = [key for key in best if key not in cached and key[1] in self._own[key[0]]][:MOST_READS]
         return self._pending if self.precision >= LEAST_PRECISION else []

@@ -1,18 +1,27 @@
-"""The threads that fill slots.
+"""The threads that fill slots, a few for each drive.
 
 An interrupt can land anywhere in the thread that owns the model, so that thread takes no lock that it
 could leave held: it uses only `SimpleQueue` and `with` on a plain lock, which are atomic.
 """
 
 import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 
-from mlx_kimi.experts.store import ExpertStore
+from mlx_kimi.checkpoint.copies import MirrorBank
+from mlx_kimi.experts.gauge import Gauge
+from mlx_kimi.experts.pool import SlotPool
+from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
 THREADS = 4
+_LOOK = 0.5  # seconds between looks at whether a mirror has stalled
 
 
 @dataclass(eq=False)
@@ -28,56 +37,158 @@ class Read:
     error: BaseException | None = None
 
 
-class Readers:
-    """Reads are begun in the order of their submission."""
+class DriveStats(NamedTuple):
+    folder: str
+    bytes_read: int
+    bytes_per_second: float  # lately, while it was busy
+    dropped: str | None  # why a mirror is no longer read
 
-    def __init__(self, store: ExpertStore) -> None:
-        self._store = store
-        self._waiting: SimpleQueue[tuple[Read, SimpleQueue[Read]] | None] = SimpleQueue()
-        self._finished: SimpleQueue[Read] = SimpleQueue()
-        self._busy = [threading.Lock() for _ in range(THREADS)]
+
+class Drive:
+    """Begins reads in the order of their submission."""
+
+    fault: str | None = None
+
+    def __init__(self, folder: Path, store: ExpertStore) -> None:
+        self.folder, self.store, self.gauge = folder, store, Gauge()
+        self.owed: dict[Read, SimpleQueue[Read]] = {}  # each read that it still has to hand back, and where to
+        self._waiting: SimpleQueue[Read | None] = SimpleQueue()
+        self._writing = [threading.Lock() for _ in range(THREADS)]  # held while a thread may write to a slot
         self._threads = [
-            threading.Thread(target=self._serve, args=(busy,), name="mlx_kimi reader", daemon=True)
-            for busy in self._busy
+            threading.Thread(target=self._serve, args=(number,), name="mlx_kimi reader", daemon=True)
+            for number in range(THREADS)
         ]
         for thread in self._threads:
             thread.start()
 
-    def submit(self, read: Read) -> None:
-        self._waiting.put((read, self._finished))
+    def holds(self, read: Read) -> bool:
+        return True
 
-    def finished(self, wait: bool) -> list[Read]:
-        reads = [self._finished.get()] if wait else []
-        try:
-            while True:
-                reads.append(self._finished.get_nowait())
-        except Empty:
-            return reads
+    def submit(self, read: Read, finished: SimpleQueue[Read]) -> None:
+        self.owed[read] = finished
+        self._waiting.put(read)
 
-    def abandon(self) -> None:
-        """Forgets every read. When this returns, none is writing to its slot, and none will."""
-        self._finished = SimpleQueue()
-        for busy in self._busy:
-            with busy:
+    def recall(self) -> list[Read]:
+        """Takes back the reads that it owes. When this returns, none is writing to its slot, and none will."""
+        owed, self.owed = self.owed, {}
+        for lock in self._writing:
+            with lock:
                 pass
+        return list(owed)
 
     def close(self) -> None:
-        self._finished = SimpleQueue()
+        self.recall()
         for _ in self._threads:
             self._waiting.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():  # the collector can run in any thread
-                thread.join()
-        self._store.close()
+                thread.join(_LOOK)  # a mirror's may be stuck for good
+        self.store.close()
 
-    def _serve(self, busy: threading.Lock) -> None:
-        while request := self._waiting.get():
-            read, finished = request
-            with busy:
-                if read.wanted and finished is self._finished and read.into is not None:
-                    try:
-                        read.offsets, read.size = self._store.read(read.layer, read.expert, read.into)
-                    except BaseException as error:  # the owner raises it; dying here would leave it waiting
-                        read.error = error
+    def _serve(self, number: int) -> None:
+        while read := self._waiting.get():
+            self._fill(read, number)
+
+    def _fill(self, read: Read, number: int) -> None:
+        with self._writing[number]:
+            if read in (owed := self.owed):
+                try:
+                    if read.wanted and read.into is not None:
+                        read.offsets, read.size = self._timed(read, read.into)
+                except BaseException as error:  # the owner raises it; dying here would leave it waiting
+                    read.error = error
                 read.into = None
-            finished.put(read)
+                owed.pop(read).put(read)
+
+    def _timed(self, read: Read, into: np.ndarray) -> tuple[list[int], int]:
+        began, size = self.gauge.begin(), 0
+        try:
+            offsets, size = self.store.read(read.layer, read.expert, into)
+            return offsets, size
+        finally:
+            self.gauge.end(began, size)
+
+
+class Mirror(Drive):
+    """Reads into buffers of its own and then copies, so that a read that never ends holds no slot."""
+
+    def __init__(self, folder: Path, banks: Mapping[int, MirrorBank]) -> None:
+        self._banks, self._buffers = banks, SlotPool([max(map(slot_bytes, banks.values()))] * THREADS)
+        self._views = [self._buffers.view(number) for number in range(THREADS)]
+        super().__init__(folder, ExpertStore(banks, "direct"))
+
+    def holds(self, read: Read) -> bool:
+        return self._banks[read.layer].holds(read.expert)
+
+    def close(self) -> None:
+        super().close()
+        self._buffers, self._views = SlotPool([]), []
+
+    def _fill(self, read: Read, number: int) -> None:
+        offsets, size, used = None, 0, slot_bytes(self._banks[read.layer])
+        try:
+            if read.wanted and read in self.owed and not self.fault:
+                offsets, size = self._timed(read, self._views[number])
+        except BaseException as error:  # the read counts as skipped, and goes to another drive
+            self.fault = self.fault or str(error)
+        with self._writing[number]:
+            if read in (owed := self.owed):
+                if offsets is not None and read.into is not None:
+                    read.into[:used], read.offsets, read.size = self._views[number][:used], offsets, size
+                read.into = None
+                owed.pop(read).put(read)
+
+
+class Readers:
+    def __init__(self, folder: Path, store: ExpertStore, mirrors: Mapping[Path, Mapping[int, MirrorBank]]) -> None:
+        self.store = store
+        self._drives = [Drive(folder, store), *(Mirror(*mirror) for mirror in mirrors.items())]
+        self._in_use = list(self._drives)
+        self._finished: SimpleQueue[Read] = SimpleQueue()
+
+    def __len__(self) -> int:
+        return len(self._in_use)
+
+    def submit(self, reads: Sequence[Read]) -> None:
+        """Each goes where it would end first, so that they all end together. Those with less choice go first."""
+        choices = {read: [drive for drive in self._in_use if drive.holds(read)] for read in reads}
+        for read in sorted(reads, key=lambda read: len(choices[read])):
+            drive = min(choices[read], key=lambda drive: drive.gauge.wait_for(len(drive.owed) + 1))
+            drive.submit(read, self._finished)
+
+    def finished(self, wait: bool) -> list[Read]:
+        reads = self._drop_faulty()
+        while wait and not reads:
+            try:
+                reads = [self._finished.get(timeout=_LOOK)]
+            except Empty:
+                reads = self._drop_faulty()
+        with suppress(Empty):
+            while True:
+                reads.append(self._finished.get_nowait())
+        return reads + self._drop_faulty()
+
+    def abandon(self) -> None:
+        """Forgets every read. When this returns, none is writing to its slot, and none will."""
+        self._finished = SimpleQueue()
+        for drive in self._drives:
+            drive.recall()
+
+    def stats(self) -> list[DriveStats]:
+        return [DriveStats(str(d.folder), d.gauge.bytes_read, d.gauge.speed, d.fault) for d in self._drives]
+
+    def close(self) -> None:
+        for drive in self._drives:
+            drive.close()
+
+    def _drop_faulty(self) -> list[Read]:
+        """Gives the reads of the mirrors that it drops, as skipped."""
+        skipped = []
+        for mirror in self._in_use[1:]:
+            if fault := mirror.fault or mirror.gauge.trouble():
+                mirror.fault = fault
+                self._in_use.remove(mirror)
+                skipped += mirror.recall()
+                mirror.store.close()  # so that its drive can be ejected
+                warnings.warn(f"The mirror {mirror.folder} is no longer used. {fault}", stacklevel=2)
+        return skipped

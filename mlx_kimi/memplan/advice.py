@@ -9,6 +9,7 @@ from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.units import GB, format_size
 
 _FASTEST_DISK = 13.7 * GB  # in a Mac
+_EXTERNAL_DISK = 7.1 * GB  # over Thunderbolt 5
 _WORTH_SAYING = 1.05
 
 
@@ -22,12 +23,15 @@ def advice(sizes: Sizes, now: Forecast) -> str:
         ", which takes more memory" if larger > machine.safe_budget else ""
     )
     faster = min(max(2 * now.disk_bytes_per_second, 7 * GB), _FASTEST_DISK)
+    mirrored = replace(machine, mirror_speeds=(*machine.mirror_speeds, min(now.disk_bytes_per_second, _EXTERNAL_DISK)))
     changes = {
         memory: (needs, machine, replace(same, budget=larger)),
         f"a drive that reads {faster / GB:.1f} GB/s": (needs, replace(machine, disk_speed=faster), same),
         "no expert_cache option": (needs, machine, replace(same, expert_cache=None)),
         "a context of 4096": (needs, machine, replace(same, context=min(4096, sizes.context))),
     }
+    if same.expert_cache is None:  # memory that is there already comes before a purchase
+        changes[f"a mirror on one more drive, of {mirrored.mirror_speeds[-1] / GB:.2g} GB/s"] = needs, mirrored, same
     if sizes.run is None:  # these would measure other kernels, which the end of a reply should not wait for
         changes[f"trunk_bits 4 ({TRUNK_QUALITY[4]})"] = needs, machine, replace(same, trunk_bits=4)
         vq3r = converted(needs, "vq3r", same.trunk_bits)

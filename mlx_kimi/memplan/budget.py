@@ -39,15 +39,27 @@ def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
     sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MOST_ROWS), ROWS_SHARE * spare)
     for_snapshots = min(int(SNAPSHOT_SHARE * spare), MOST_SNAPSHOTS * demands.snapshot_bytes)
     sizes = replace(sizes, snapshots=for_snapshots // demands.snapshot_bytes)
-    if options.expert_cache is None:
-        more = spare - for_context - for_rows - for_snapshots
-        return replace(sizes, slots=demands.slots_in(floor.expert_cache_bytes + more))
-    if options.expert_cache == "min":
+    return _with_cache(sizes, floor, spare - for_context - for_rows - for_snapshots)
+
+
+def divide_for_helper(demands: Demands, machine: Machine, options: Options, pass_rows: int) -> Sizes:
+    """For a rank other than the first. Beside the rows that it is sent, all its memory is expert cache."""
+    own = Options(options.budget, expert_cache=options.expert_cache, mirrors=options.mirrors)
+    budget = options.budget or machine.safe_budget
+    floor = Sizes(demands.of_helper(), machine, own, budget, pass_rows, None, pass_rows, demands.least_slots)
+    return _with_cache(floor, floor, max(0, budget - floor.peak_bytes))
+
+
+def _with_cache(sizes: Sizes, floor: Sizes, left: int) -> Sizes:
+    demands, asked = sizes.demands, sizes.options.expert_cache
+    if asked is None:
+        return replace(sizes, slots=demands.slots_in(floor.expert_cache_bytes + left))
+    if asked == "min":
         return sizes
-    slots = demands.slots_in(options.expert_cache)
+    slots = demands.slots_in(asked)
     if slots < demands.least_slots:
         raise InputError(
-            f"An expert_cache of {format_size(options.expert_cache)} is too small: this model needs "
+            f"An expert_cache of {format_size(asked)} is too small: this model needs "
             f'{format_size(floor.expert_cache_bytes)} for {demands.least_slots} experts. Give more, or "min".'
         )
     sizes = replace(sizes, slots=slots)
@@ -92,6 +104,11 @@ def remedies(sizes: Sizes) -> str:
     shorter = (n for n in (2**19, 2**17, 2**15, 4096, 1024, 256) if n < sizes.context)
     kinds = [
         {"expert_cache min": replace(sizes, slots=sizes.demands.least_slots)},
+        {
+            f"batch {n}": replace(sizes, options=replace(sizes.options, batch=n))
+            for n in range(sizes.options.batch - 1, 0, -1)
+        },
+        {"no drafts": replace(sizes, options=replace(sizes.options, drafts=False))},
         {"kv_bits 8": replace(sizes, demands=narrow)},
         {f"trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},
         {f"context {n}": replace(sizes, context=n, pass_rows=min(sizes.pass_rows, n)) for n in shorter},

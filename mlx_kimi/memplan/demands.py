@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
-from mlx_kimi.memplan.options import TRUNK_BITS
+from mlx_kimi.memplan.options import TRUNK_BITS, parse_count
 from mlx_kimi.quants import Affine, Encoding, Ggml
 
 
@@ -46,6 +46,7 @@ class Usage(NamedTuple):
     workspace: int  # of a pass, however many rows it has
     attention_flops: int  # for each token and each token before it
     index_per_token: int = 0  # of a sparse-attention indexer's keys, and of its scores
+    per_draft_row: int = 0  # kept until it is known whether the row stands
 
 
 class Tower(NamedTuple):
@@ -60,7 +61,7 @@ class Tower(NamedTuple):
 
 @dataclass(frozen=True)
 class Demands:
-    weights: tuple[Weight, ...]  # that stay in memory
+    weights: tuple[Weight, ...]  # that stay in memory; the last is the codebooks
     usage: Usage
     vocab_size: int
     longest_context: int
@@ -77,6 +78,7 @@ class Demands:
     tower: Tower = field(default_factory=Tower)
     source_bytes: int = 0  # of the model that this one would have to be converted from
     expert_files: dict[Path, int] = field(default_factory=dict)  # and their sizes; none if they are not here
+    machines: int = 1  # that divide the experts among them
 
     @cached_property
     def distinct_weights(self) -> Mapping[Weight, int]:
@@ -132,8 +134,25 @@ class Demands:
         return 2 * (self.trunk_weights - head)
 
     @property
-    def most_slots(self) -> int:
+    def all_experts(self) -> int:
         return self.layers * self.experts
+
+    @property
+    def most_slots(self) -> int:
+        """Of one machine."""
+        return self.layers * -(-self.experts // self.machines)
+
+    def among(self, machines: int) -> "Demands":
+        """Each row's outputs then pass through several buffers, on their way from one machine to another."""
+        machines = parse_count(machines, "machines", self.experts)
+        in_transit = 4 * self.form.width * (4 * self.top_k + 3 + machines) * (machines > 1)
+        return replace(self, machines=machines, usage=self.usage._replace(per_row=self.usage.per_row + in_transit))
+
+    def of_helper(self) -> "Demands":
+        """What a rank other than the first asks: it has no trunk and no context."""
+        per_row = 4 * ((self.top_k + 2) * self.form.width + 3 * self.form.inner)
+        alone = replace(self, weights=self.weights[-1:], usage=Usage(0, 0, 0, per_row, 0, 0, 0, 0))
+        return alone.among(self.machines)
 
     @property
     def least_slots(self) -> int:

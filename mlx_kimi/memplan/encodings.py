@@ -43,7 +43,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
         return demands
     form = replace(demands.form, gate=encoding, up=encoding, down=encoding)
     size, weights = form.nbytes, demands.weights
-    rest = demands.disk_bytes - demands.most_slots * demands.expert_bytes
+    rest = demands.disk_bytes - demands.all_experts * demands.expert_bytes
     if isinstance(encoding, VQ):
         size = round_up(HEADER.size + size, 4096)
         if not isinstance(demands.form.down, VQ):
@@ -58,7 +58,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
         expert_bytes=size,
         slot_bytes=slot_size(size, 1),
         smaller_slots=(),
-        disk_bytes=rest + demands.most_slots * size,
+        disk_bytes=rest + demands.all_experts * size,
         source_bytes=demands.source_bytes or demands.disk_bytes,
     )
 

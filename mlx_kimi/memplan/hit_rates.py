@@ -24,6 +24,7 @@ def hit_rate(demands: Demands, slots: int, routes: np.ndarray | None) -> tuple[f
     shape = [demands.layers, demands.experts, demands.top_k]
     if slots >= demands.most_slots:
         return 1.0, "every expert fits"
+    slots *= demands.machines  # a cache for a part of the experts does as well as a larger one for all
     rate, source = _from_curves(demands, shape, slots)
     if routes is None:
         return rate, source
@@ -42,7 +43,7 @@ def _from_curves(demands: Demands, shape: list[int], slots: int) -> tuple[float,
             )
             return float(np.interp(slots, curve["slots"], curve["hit_rates"])), source
     # What chance alone gives; and of the rest, what Kimi-Linear gains over chance from as many tokens' worth of slots.
-    linear, chance = _curves()["kimi-linear"], slots / demands.most_slots
+    linear, chance = _curves()["kimi-linear"], slots / demands.all_experts
     layers, experts, top_k = linear["shape"]
     alike = min(slots / demands.token_experts * layers * top_k, layers * experts / 2)
     its_chance = alike / (layers * experts)

@@ -66,6 +66,7 @@ class Machine:
     chip: Chip | None = None  # None for this machine, whose speeds are measured
     disk_speed: float | None = None  # bytes a second; None to measure it
     others: tuple[claims.Claim, ...] = ()  # models that are loaded here already
+    mirror_speeds: tuple[float, ...] = ()
 
     @classmethod
     def probe(cls, backend: str, disk_speed: float | None = None) -> "Machine":

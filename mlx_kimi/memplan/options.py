@@ -1,5 +1,6 @@
 """The user's choices that bear on memory, parsed and checked."""
 
+import numbers
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +12,7 @@ from mlx_kimi.units import parse_size, parse_tokens
 
 TRUNK_BITS = (8, 6, 5, 4)
 DTYPES = {"auto": mx.float32, "float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
+MOST_BATCH = 256
 Size = str | int
 
 
@@ -22,6 +24,10 @@ class Options:
     trunk_bits: int | Literal["auto", "stored"] = "auto"
     kv_bits: int | None = None
     vision: bool = False
+    drafts: bool = False
+    draft_model_bytes: int = 0
+    batch: int = 1  # replies that are decoded together
+    mirrors: int = 0
     routes: np.ndarray | None = field(default=None, compare=False)  # recorded ones, to forecast hits from
 
     @classmethod
@@ -56,6 +62,21 @@ def _trunk_bits(value: Size) -> int | Literal["auto", "stored"]:
         return int(value)
     why = "ruins K3's output" if str(value) in ("1", "2", "3") else "is unknown"
     raise InputError(f"trunk_bits {value!r} {why}. Choose from auto, stored, 8, 6, 5 and 4.")
+
+
+def parse_count(value: object, name: str, most: int) -> int:
+    if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
+    return int(value)
+
+
+def parse_draft(draft: object, draft_model: object) -> bool:
+    """Whether there is to be drafting."""
+    if draft not in (None, "off", "ngram"):
+        raise InputError(f"draft {draft!r} is unknown. Choose ngram or off, or give a draft_model.")
+    if draft is not None and draft_model is not None:
+        raise InputError("Give draft or draft_model, not both.")
+    return draft == "ngram" or draft_model is not None
 
 
 def parse_dtype(dtype: object) -> mx.Dtype:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlx_kimi.html_table import table
 from mlx_kimi.memplan.advice import advice
+from mlx_kimi.memplan.budget import divide_for_helper
 from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.paths import expanded
@@ -22,6 +23,10 @@ def _free_disk(sizes: Sizes) -> int | None:
     return shutil.disk_usage(folder).free if sizes.machine.chip is None and folder.is_dir() else None
 
 
+def _helper(sizes: Sizes) -> Sizes:
+    return divide_for_helper(sizes.demands, sizes.machine, sizes.options, sizes.pass_rows)
+
+
 def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
     needs = sizes.demands
     return {
@@ -31,6 +36,10 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
         "ram_bytes": sizes.machine.ram,
         "experts": needs.form.name,
         "cached_experts": sizes.slots,
+        "machines": needs.machines,
+        "helper_expert_cache_bytes": _helper(sizes).expert_cache_bytes if needs.machines > 1 else None,
+        "batch": sizes.options.batch,
+        "mirror_bytes_per_second": sizes.machine.mirror_speeds,
         "trunk_bits": sizes.trunk_bits or "stored",
         "converting_disk_bytes": needs.source_bytes + needs.disk_bytes,
         "free_disk_bytes": _free_disk(sizes),
@@ -45,6 +54,9 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
         "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
         "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
         "snapshots": f"{sizes.snapshots} states to continue from",
+        "batch": f"state and context for {sizes.options.batch - 1} more replies",
+        "drafts": "a state to go back to" + ", and the draft model" * bool(sizes.options.draft_model_bytes),
+        "mirrors": "their read buffers",
         "activations": f"{sizes.pass_rows:,} rows a pass",
         "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
         "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.name} experts"
@@ -66,9 +78,14 @@ def _remarks(sizes: Sizes, f: Forecast) -> list[str]:
     disk += f", and {format_size(needs.source_bytes + needs.disk_bytes)} while converting" if needs.source_bytes else ""
     disk += "" if free is None else f"; {format_size(free)} is free"
     paging = f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
-    return [f"Disk: {disk}. It reads {f.disk_bytes_per_second / GB:.3g} GB/s."] + [paging] * (
-        sizes.budget_bytes > sizes.machine.safe_budget
-    )
+    rates = " + ".join(f"{speed / GB:.3g}" for speed in (f.disk_bytes_per_second, *sizes.machine.mirror_speeds))
+    remarks = [f"Disk: {disk}. It reads {rates} GB/s{', with full mirrors' * bool(sizes.machine.mirror_speeds)}."]
+    if needs.machines > 1:
+        cache = format_size(_helper(sizes).expert_cache_bytes)
+        remarks += [
+            f"This is the first of {needs.machines} such machines. Each other has {cache} of cache, and no trunk."
+        ]
+    return remarks + [paging] * (sizes.budget_bytes > sizes.machine.safe_budget)
 
 
 def _speeds(sizes: Sizes, f: Forecast) -> tuple[str, dict[str, str]]:
@@ -76,7 +93,8 @@ def _speeds(sizes: Sizes, f: Forecast) -> tuple[str, dict[str, str]]:
     return f"Forecast, from {basis}:", {
         "hit rate": f"{f.hit_rate:.0%} ({f.hit_rate_source})",
         "decode": "{:.3g} tok/s ({:.2g} to {:.2g})".format(f.decode_tps, *f.decode_tps_range)
-        + f", {f.decode_tps_at_full_context:.2g} with the context full",
+        + f", {f.decode_tps_at_full_context:.2g} with the context full"
+        + f", for {sizes.options.batch} replies together" * (sizes.options.batch > 1),
         "prefill": "{:.3g} tok/s ({:.3g} to {:.3g})".format(f.prefill_tps, *f.prefill_tps_range),
         "load": format_seconds(f.load_seconds),
         "first token": f"{format_seconds(f.first_token_seconds)} for {min(PROMPT, sizes.context)} prompt tokens",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
@@ -13,6 +14,9 @@ CACHE_STEP = 256  # tokens by which attention caches grow
 QUERY_BLOCK = 64  # rows that attend at a time: an absorbed query is three times as wide as a plain one
 PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
 MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
+TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
+MOST_DRAFT = 15  # tokens
+DRAFT_WINDOW, DRAFT_ROWS = 2048, 64  # tokens that a draft model reads: in all, and at a time
 
 _LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
 
@@ -79,11 +83,19 @@ class Sizes:
     def latent_bytes(self, tokens: int) -> int:
         return round_up(tokens, CACHE_STEP) * (self.demands.usage.per_token + self.demands.usage.index_per_token)
 
-    def snapshot_room(self, tokens: int) -> int:
-        """While a run has so many tokens. Snapshots may borrow what its latent cache does not need yet."""
-        return (
-            self.snapshots * self.demands.snapshot_bytes + self.latent_bytes(self.context) - self.latent_bytes(tokens)
-        )
+    def sequence_bytes(self, tokens: int) -> int:
+        return self.demands.snapshot_bytes + self.latent_bytes(tokens)
+
+    def snapshot_room(self, *tokens: int) -> int:
+        """While runs have so many tokens each. Snapshots and runs borrow from each other what is not needed yet."""
+        planned = self.snapshots * self.demands.snapshot_bytes + self.options.batch * self.sequence_bytes(self.context)
+        return planned - sum(map(self.sequence_bytes, tokens))
+
+    @property
+    def draft_bytes(self) -> int:
+        """The state from before a draft, what its rows need to be taken back, their logits, and any draft model."""
+        rows = (1 + MOST_DRAFT) * (self.demands.usage.per_draft_row + 8 * self.demands.vocab_size)
+        return self.demands.usage.state + rows + self.options.draft_model_bytes if self.options.drafts else 0
 
     @property
     def buffer_cache_bytes(self) -> int:
@@ -93,17 +105,19 @@ class Sizes:
     @property
     def lines(self) -> dict[str, int]:
         """Memory by part. They add up to `peak_bytes`."""
-        needs = self.demands
+        needs, others = self.demands, (self.options.batch - 1) * self.sequence_bytes(self.context)
+        optional = {
+            "index keys": round_up(self._tokens, CACHE_STEP) * needs.usage.index_per_token,
+            "batch": others,
+            "drafts": self.draft_bytes,
+            "mirrors": self.options.mirrors * THREADS * needs.slot_bytes,
+        }
         return {
             "trunk": self.trunk_bytes,
             "KDA state": needs.usage.state,
             "latent cache": round_up(self._tokens, CACHE_STEP) * needs.usage.per_token,
-            **(
-                {"index keys": index}
-                if (index := round_up(self._tokens, CACHE_STEP) * needs.usage.index_per_token)
-                else {}
-            ),
-            "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens)),
+            **{name: size for name, size in optional.items() if size},
+            "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens) - others),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
             "expert cache": needs.cache_bytes(self.slots_in_use),
@@ -127,7 +141,9 @@ class Sizes:
 
     @property
     def disk_bytes(self) -> int:
-        return self.demands.disk_bytes
+        """Of one machine."""
+        needs = self.demands
+        return needs.disk_bytes - (needs.all_experts - needs.most_slots) * needs.expert_bytes
 
     def summary(self) -> str:
         trunk = "as stored" if self.trunk_bits is None else f"narrowed to {self.trunk_bits} bits"

@@ -35,11 +35,16 @@ class Speeds(NamedTuple):
     narrowing: float  # weights quantized
     layer_overhead: float
     read_overhead: float
+    mirrors: tuple[float, ...]  # as `disk`
+
+    @property
+    def drives(self) -> tuple[float, ...]:
+        return self.disk, *self.mirrors
 
 
 def speeds(sizes: Sizes) -> Speeds:
     needs, machine = sizes.demands, sizes.machine
-    rest = (20e9 if machine.backend == "metal" else 0.15e9, *_OVERHEAD[machine.backend])
+    rest = (20e9 if machine.backend == "metal" else 0.15e9, *_OVERHEAD[machine.backend], machine.mirror_speeds)
     if chip := machine.chip:
         # Assumed shares of the chip's limits. VQ is bound by its look-ups, not by memory.
         experts = chip.memory * GB * (0.25 if isinstance(needs.form.down, VQ) else 0.4)

@@ -20,6 +20,7 @@ from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.deepseek4_attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
+from mlx_kimi.model.stacked import apart, joined
 
 
 def add_mixer(module: nn.Module, name: str, outputs: int, scales: int) -> None:
@@ -63,9 +64,11 @@ class Block(Attention):
         self.ffn_gate_shexp, self.ffn_up_shexp = (Linear(width, c.n_shared_experts * inner, kernels) for _ in range(2))
         self.ffn_down_shexp = Linear(c.n_shared_experts * inner, width, kernels)
 
-    def __call__(self, streams: mx.array, ids: mx.array, caches: dict) -> mx.array:
+    def __call__(self, streams: mx.array, ids: mx.array, caches: dict[str, Any]) -> mx.array:
         x, logits = mixed(self, "hc_attn", streams)
-        streams = updated(self.config, streams, logits, self.attend(self.attn_norm(x).astype(self.dtype), caches))
+        sequences = apart(list(caches.values()), self.attn_norm(x).astype(self.dtype))
+        attended = [self.attend(rows, dict(zip(caches, own, strict=True))) for own, (rows,) in sequences]
+        streams = updated(self.config, streams, logits, joined(attended))
         x, logits = mixed(self, "hc_ffn", streams)
         return updated(self.config, streams, logits, self.mixture(self.ffn_norm(x).astype(self.dtype), ids))
 
@@ -97,11 +100,13 @@ class DeepseekV4(nn.Module):
         self.output = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
         self.cache_names = tuple(tuple(block.make_caches(dtype)) for block in self.blk)
 
-    def __call__(self, ids: mx.array, cache: list[Any], last_only: bool) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Any], wanted: np.ndarray | None) -> mx.array:
         streams, caches = mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1), iter(cache)
         for block, names in zip(self.blk, self.cache_names, strict=True):
             streams = block(streams, ids, dict(zip(names, islice(caches, len(names)), strict=True)))
-        return self.output(self.output_norm(mixed(self, "output_hc", streams[-1:] if last_only else streams)[0]))
+        return self.output(
+            self.output_norm(mixed(self, "output_hc", streams if wanted is None else streams[mx.array(wanted)])[0])
+        )
 
     def make_cache(self) -> list[Any]:
         cache = [own for block in self.blk for own in block.make_caches(self.dtype).values()]

@@ -2,13 +2,15 @@
 
 import importlib
 import importlib.util
+import inspect
 import re
 from collections.abc import Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
 from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
@@ -20,15 +22,16 @@ from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model import shared_indexers
 from mlx_kimi.model.layers import Embedding, Linear
+from mlx_kimi.model.stacked import Stacked
 
 
 class Head(Linear):
-    """The output layer, which for a prompt needs only the last row. A tied one is the embedding too."""
+    """The output layer, which needs only the rows that are wanted. A tied one is the embedding too."""
 
-    last_only = False
+    wanted: np.ndarray | None = None
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return super().__call__(x[:, -1:] if self.last_only and x.shape[1] > 1 else x)
+        return super().__call__(x if self.wanted is None else x[:, mx.array(self.wanted)])
 
     __call__ = as_linear
 
@@ -61,6 +64,9 @@ class GrowingCache(KVCache):
         other.restore([array[..., :length, :] for array in (self.keys, self.values)], length)
         return other
 
+    def rewind(self, length: int) -> None:
+        self.offset = length
+
     def restore(self, state: list[mx.array], offset: int) -> None:
         self.keys, self.values, self.offset = *state, offset
 
@@ -79,6 +85,10 @@ class GrowingCaches(CacheList):
     def prefix(self, length: int) -> "GrowingCaches":
         return GrowingCaches(*(cache.prefix(length) for cache in self.caches))
 
+    def rewind(self, length: int) -> None:
+        for cache in self.caches:
+            cache.rewind(length)
+
     def restore(self, state: list[list[mx.array]], offset: int) -> None:
         for cache, own in zip(self.caches, state, strict=True):
             cache.restore(own, offset)
@@ -90,6 +100,26 @@ def _growing(cache: Any) -> Any:
     return GrowingCache() if type(cache) is KVCache else cache
 
 
+def _is_usual(attention: nn.Module | None) -> bool:
+    return attention is not None and list(inspect.signature(attention.__call__).parameters) == ["x", "mask", "cache"]
+
+
+def _take_stacked(attention: nn.Module, turn: SimpleNamespace) -> None:
+    """Has it attend for one sequence after another, where a pass has several."""
+
+    class InTurn(type(attention)):  # type: ignore[misc]
+        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+            if not isinstance(cache, Stacked):
+                turn.sequence = 0
+                return super().__call__(x, mask, cache)
+            outs = []
+            for turn.sequence, (rows, own) in enumerate(zip(cache.rows, cache.caches, strict=True)):
+                outs.append(super().__call__(x[:, rows], mask[turn.sequence], own))
+            return mx.concatenate(outs, axis=1)
+
+    object.__setattr__(attention, "__class__", InTurn)
+
+
 class Hosted(nn.Module):
     """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
 
@@ -97,15 +127,20 @@ class Hosted(nn.Module):
         super().__init__()
         self.architecture = _private_copy(config.get("model_type"))
         self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
+        turn = SimpleNamespace(sequence=0)
         if "shared" in (kinds := config.get("indexer_types") or ()):
-            shared_indexers.share(self.inner.layers, kinds)
+            shared_indexers.share(self.inner.layers, kinds, turn)
+        attentions = [layer.get("self_attn") for layer in self.inner.layers]
+        self.stacks = all(map(_is_usual, attentions))
+        for attention in attentions if self.stacks else ():
+            _take_stacked(attention, turn)
         self.inner.eval()
 
-    def __call__(self, ids: mx.array, cache: list[Any], last_only: bool) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Any], wanted: np.ndarray | None) -> mx.array:
         for head in self.heads:
-            head.last_only = last_only
+            head.wanted = wanted
         logits = self.inner(ids[None], cache=cache)[0]
-        return logits[-1:] if last_only else logits
+        return logits if wanted is None or self.heads else logits[mx.array(wanted)]
 
     def make_cache(self) -> list[Any]:
         return list(map(_growing, make_prompt_cache(self.inner)))

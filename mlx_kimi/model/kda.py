@@ -11,6 +11,7 @@
 Everything between the projections is one kernel, which `kernels/kda.py` defines.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import mlx.core as mx
@@ -20,6 +21,7 @@ from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
 from mlx_kimi.model.layers import Linear, Weight
 from mlx_kimi.model.recurrent import RecurrentCache
+from mlx_kimi.model.stacked import apart, joined
 
 
 class KDACache(RecurrentCache):
@@ -58,16 +60,23 @@ class KDA(nn.Module):
             beta=self.b_proj(x),
             gate=self.g_proj(x) if config.use_full_rank_gate else self.g_b_proj(self.g_a_proj(x)),
         )
-        convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
-        weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
-        outs = []
-        for start, end in pairwise([0, *(mark - cache.offset for mark in cache.marked), len(x)]):
-            run = kda.Inputs(*(array[start:end] for array in inputs)) if end - start < len(x) else inputs
-            out, tail, state = self.kernels.kda(
-                run, weights, *cache.state, config.gate_lower_bound, config.rms_norm_eps
-            )
-            cache.state, cache.offset = (tail, state), cache.offset + end - start
-            outs.append(out)
+        outs = [out for (own,), rows in apart([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
+        return self.o_proj(joined(outs))
+
+    def _advance(self, cache: KDACache, inputs: kda.Inputs) -> Iterator[mx.array]:
+        """One sequence's outputs, in runs that end at its marks."""
+        before, first = cache.state, cache.offset
+        if cache.tentative:  # the inputs are a twenty-fifth of K3's state a token, and a replay needs no projection
+            cache.replay = lambda position: self._recur(inputs, 0, position - first, before)[1:]
+        for start, end in pairwise([0, *(mark - first for mark in cache.marked), len(inputs.q)]):
+            out, tail, state = self._recur(inputs, start, end, cache.state)
+            cache.state, cache.offset = (tail, state), first + end
             if cache.offset in cache.marked:
                 cache.marked[cache.offset] = cache.state
-        return self.o_proj(mx.concatenate(outs) if len(outs) > 1 else outs[0])
+            yield out
+
+    def _recur(self, inputs: kda.Inputs, start: int, end: int, state: tuple[mx.array, ...]) -> kda.Result:
+        run = kda.Inputs(*(array[start:end] for array in inputs)) if end - start < len(inputs.q) else inputs
+        convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
+        weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
+        return self.kernels.kda(run, weights, *state, self.config.gate_lower_bound, self.config.rms_norm_eps)

@@ -1,6 +1,6 @@
 """Kimi K3 and Kimi-Linear: one architecture, switched by its config. Names mirror the checkpoint's.
 
-Activations are [tokens, width], with no batch axis.
+Activations are [tokens, width], with no batch axis: see `stacked.py`.
 """
 
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from itertools import islice, pairwise
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import Kernels
@@ -83,10 +84,10 @@ class Kimi(nn.Module):
         self.model = Stack(config, kernels, dtype)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
 
-    def __call__(self, ids: mx.array, cache: list[Cache], last_only: bool, images: Images = ()) -> mx.array:
-        """Logits [tokens, vocabulary], or those of the last token alone."""
+    def __call__(self, ids: mx.array, cache: list[Cache], wanted: np.ndarray | None, images: Images = ()) -> mx.array:
+        """Logits [tokens, vocabulary], or those of the `wanted` rows alone."""
         hidden = self.model(ids, cache, images)
-        return self.lm_head(hidden[-1:] if last_only and len(ids) > 1 else hidden)
+        return self.lm_head(hidden if wanted is None else hidden[mx.array(wanted)])
 
     def make_cache(self) -> list[Cache]:
         config = self.config

@@ -27,6 +27,9 @@ class LatentCache:
         other.restore([[part[: rows - first] for part in page] for first, page in pages], length)
         return other
 
+    def rewind(self, length: int) -> None:
+        self.restore(self.state[: -(-(length // self.ratio) // PAGE)], length)
+
     def restore(self, state: list[list[mx.array]] | None, offset: int) -> None:
         self.state = state or []  # for each page, the parts of its encoding
         self.offset, self._rows = offset, offset // self.ratio

@@ -19,6 +19,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.model import sparse
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm
+from mlx_kimi.model.stacked import apart
 
 INNER_EPS = 1e-6  # of the two low-rank norms, whatever rms_norm_eps is
 
@@ -70,7 +71,8 @@ class MLA(nn.Module):
             self.g_proj = Linear(width, heads * config.v_head_dim, kernels)
         self.o_proj = Linear(heads * config.v_head_dim, width, kernels)
 
-    def __call__(self, x: mx.array, cache: LatentCache, index_keys: LatentCache | None = None) -> mx.array:
+    def __call__(self, x: mx.array, *caches: LatentCache) -> mx.array:
+        """The caches are of the latents and, in K3.1, of the indexer's keys."""
         config = self.config
         q_latent = self.q_a_layernorm(self.q_a_proj(x)) if config.q_lora_rank else x
         q = self.q_b_proj(q_latent) if config.q_lora_rank else self.q_proj(x)
@@ -78,12 +80,13 @@ class MLA(nn.Module):
         c, ks = mx.split(self.kv_a_proj_with_mqa(x), [config.kv_lora_rank], axis=-1)
         latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
         blocks: list[mx.array] = []
-        for block in cache.blocks(len(x)):
-            if blocks:
-                mx.eval(blocks[-1])  # so that only one block's temporaries are alive
-            cache.append(latents[block])
-            chosen = self.indexer(x[block], q_latent[block], index_keys) if index_keys else None
-            blocks.append(self._attend(q[block], cache, chosen))
+        for (cache, *index_keys), (own_x, own_q_latent, own_q, own_latents) in apart(caches, x, q_latent, q, latents):
+            for block in cache.blocks(len(own_x)):
+                if blocks:
+                    mx.eval(blocks[-1])  # so that only one block's temporaries are alive
+                cache.append(own_latents[block])
+                chosen = self.indexer(own_x[block], own_q_latent[block], *index_keys) if index_keys else None
+                blocks.append(self._attend(own_q[block], cache, chosen))
         out = mx.concatenate(blocks).reshape(len(x), -1)
         return self.o_proj(out * mx.sigmoid(self.g_proj(x)) if config.mla_use_output_gate else out)
 

@@ -1,6 +1,7 @@
-"""State that each token overwrites. It cannot be rewound, so it is kept at the positions that are asked for."""
+"""State that each token overwrites. It cannot be cut back, so a pass is told beforehand what will be asked of it."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, Self
 
 import mlx.core as mx
@@ -20,10 +21,17 @@ class RecurrentCache:
         other.restore(self.state if length == self.offset else self.marked[length], length)
         return other
 
+    def rewind(self, length: int) -> None:
+        """To a position within the last pass, which was tentative."""
+        assert self.replay
+        self.restore(self.state if length == self.offset else self.replay(length), length)
+
     def restore(self, state: Any, offset: int) -> None:
         self.state: tuple[mx.array, ...] = tuple(state)
         self.offset = offset
         self.marked: dict[int, Any] = {}  # positions within the next pass, at which it leaves its state here
+        self.tentative = False  # whether that pass leaves a `replay`, which gives the state at any of its positions
+        self.replay: Callable[[int], Any] | None = None
 
 
 class History(RecurrentCache):
@@ -34,8 +42,12 @@ class History(RecurrentCache):
 
     def extend(self, new: mx.array) -> mx.array:
         """Gives the rows that it held, and then the new ones."""
-        rows, held = mx.concatenate([self.state[0], new.astype(mx.float32)]), mx.arange(len(self.state[0]))
-        self.marked = {mark: (rows[held + (mark - self.offset)],) for mark in self.marked}  # copies, unlike slices
-        self.state, self.offset = (rows[held + len(new)],), self.offset + len(new)
+        rows, start = mx.concatenate([self.state[0], new.astype(mx.float32)]), self.offset
+
+        def at(position: int) -> tuple[mx.array]:
+            return (rows[mx.arange(len(rows) - len(new)) + (position - start)],)  # a copy, unlike a slice
+
+        self.marked, self.replay = {mark: at(mark) for mark in self.marked}, at if self.tentative else None
+        self.state, self.offset = at(start + len(new)), start + len(new)
         mx.async_eval(self.state, self.marked)
         return rows

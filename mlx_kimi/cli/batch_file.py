@@ -1,0 +1,111 @@
+"""`generate --batch-file`: prompts from JSON lines, and their replies as JSON lines, in the same order.
+
+With --output FILE, every token goes to FILE.resume as it comes, so a kill loses none, even of unfinished replies.
+"""
+
+import hashlib
+import json
+import secrets
+import sys
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlx_kimi import durable
+from mlx_kimi.cli.common import load_model, note, progress_bar
+from mlx_kimi.cli.replies import joined
+from mlx_kimi.cli.reply_file import Record
+from mlx_kimi.errors import InputError
+from mlx_kimi.text_files import read_text
+from mlx_kimi.units import format_size
+
+if TYPE_CHECKING:
+    from mlx_kimi.decoding.reply import Step
+
+_OWN = "max_tokens max_thinking_tokens max_image_tokens temp top_p top_k min_p seed stop"
+_CHAT = "thinking thinking_effort tools tool_choice response_format"
+_KEYS = ("id", "prompt", "messages", *_OWN.split(), *_CHAT.split())
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            given = json.loads(line)
+            given = {"prompt": given} if isinstance(given, str) else given
+            if not isinstance(given, dict) or ("prompt" in given) == ("messages" in given):
+                raise ValueError('it needs to be {"prompt": …} or {"messages": […]}')
+            if unknown := [key for key in given if key not in _KEYS]:
+                raise ValueError(f"the key {unknown[0]!r} is not one of {', '.join(_KEYS)}")
+            if given.get("max_tokens") == 0:
+                raise ValueError("max_tokens must be at least 1")
+            if not isinstance(given.get("prompt", ""), str) or not isinstance(given.get("messages", []), list):
+                raise ValueError("prompt must be text, and messages a list")
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number}, is not a prompt: {error}.") from error
+        lines.append(given)
+    if not lines:
+        raise InputError(f'{path} has no prompts. Give it a line for each, such as {{"prompt": "Hello"}}.')
+    return lines
+
+
+def _request(line: dict[str, Any], settings: dict[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
+    """A line's prompt and options. Each line has its own seed, so that equal prompts are sampled differently."""
+    own = settings | {"seed": (settings["seed"] + index) % 2**63} | line
+    system, raw, text = own.pop("system_prompt", None), own.pop("ignore_chat_template", False), own.pop("prompt", None)
+    messages = own.pop("messages", [{"role": "user", "content": text}])
+    own.pop("id", None)
+    if raw and text is not None:
+        return text, {name: value for name, value in own.items() if name not in ("thinking", "thinking_effort")}
+    return [{"role": "system", "content": system}] * (system is not None) + messages, own
+
+
+def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any], options: dict[str, Any]) -> None:
+    from mlx_kimi.batch import USUAL_BATCH, stream_batch
+
+    lines, record = _read(path), Record(output, resume, 2) if output else None
+    settings = record.request(settings, ()) if record else {"seed": secrets.randbits(62)} | settings
+    begun = defaultdict[int, list[int]](list)
+    for index, token in record.rows if record else ():
+        begun[index].append(token)
+    if record:
+        record.match(**{"batch file": hashlib.sha256(json.dumps(lines, sort_keys=True).encode()).hexdigest()})
+    prompts, each = zip(*(_request(line, settings, index) for index, line in enumerate(lines)), strict=True)
+    each = tuple(own | {"begun": begun[index]} for index, own in enumerate(each))
+    options["batch"] = min(options["batch"] or USUAL_BATCH, len(lines))
+    model, tokenizer = load_model(**options)
+    with model, ExitStack() as stack:
+        if record:
+            record.match(**model.identity())
+        stream = stack.enter_context(
+            closing(stream_batch(model, tokenizer, prompts, batch=options["batch"], each=each))
+        )
+        file, written = sys.stdout.buffer, 0
+        if record:
+            note_token, file = stack.enter_context(record.writing())
+            file.seek(0)
+            whole = [len(line) for line in file if line.endswith(b"\n")]
+            file.truncate(sum(whole))  # a line that a kill cut short
+            written = len(whole)
+        progress, began, new = stack.enter_context(progress_bar("Replying")), time.monotonic(), 0
+        steps = defaultdict[int, list["Step"]](list)
+        for index, step in stream:
+            if step.generation_tokens > len(begun[index]):
+                new += 1
+                if record:
+                    note_token(index, step.token)
+            if index >= written:
+                steps[index].append(step)
+            while written < len(lines) and steps[written] and steps[written][-1].finish_reason:
+                result = {"format_version": 1, "id": lines[written].get("id", written), **joined(steps.pop(written))}
+                with durable.writing(output or Path("standard output")):
+                    file.write(json.dumps(result).encode() + b"\n")
+                    file.flush()
+                progress(written := written + 1, len(lines))
+        each_token = format_size(model.stats.bytes_read / max(new, 1))
+        rate = new / (time.monotonic() - began)
+        note(f"{len(lines):,} replies, {new:,} new tokens. With prompts: {rate:.2f} tok/s, {each_token} read a token.")

@@ -1,0 +1,54 @@
+"""A drive's speed, measured on the reads that it is given."""
+
+import threading
+import time
+
+STALL = 5.0  # seconds without an answer
+SLOW_FACTOR, SLOW_SECONDS, SLOW_RUN = 4, 0.02, 8  # so many reads in a row, each this much slower than usual
+_AVERAGED = 16  # reads
+_TRIAL = 4  # reads before a drive is judged
+
+
+class Gauge:
+    """Reads that overlap share the drive, so each is charged its part of the time for which they do."""
+
+    def __init__(self) -> None:
+        self.bytes_read = 0
+        self._lock = threading.Lock()  # taken by readers alone
+        self._under_way, self._clock, self._changed = 0, 0.0, 0.0
+        self._count, self._seconds, self._size, self._slow = 0, 0.0, 0.0, 0
+
+    @property
+    def speed(self) -> float:
+        return self._size / self._seconds if self._seconds else 0.0
+
+    def wait_for(self, reads: int) -> float:
+        """Seconds. A drive that has not had its trial comes first, until it has."""
+        return reads * self._seconds if self._count >= _TRIAL else (reads + self._count - _TRIAL) * 1e-3
+
+    def trouble(self) -> str | None:
+        if self._under_way and time.perf_counter() - self._changed > STALL:
+            return f"It has not answered for {STALL:g} seconds."
+        return f"It has slowed to less than 1/{SLOW_FACTOR} of its speed." if self._slow >= SLOW_RUN else None
+
+    def begin(self) -> float:
+        with self._lock:
+            return self._change(1)
+
+    def end(self, began: float, size: int) -> None:
+        with self._lock:
+            seconds = self._change(-1) - began
+            self.bytes_read += size
+            slow = self._count >= _TRIAL and seconds > SLOW_FACTOR * self._seconds + SLOW_SECONDS
+            self._slow = self._slow + 1 if slow else 0
+            if size and not 0 < self._slow <= SLOW_RUN:  # a hiccup is not its speed
+                self._count += 1
+                self._seconds += (seconds - self._seconds) / min(self._count, _AVERAGED)
+                self._size += (size - self._size) / min(self._count, _AVERAGED)
+
+    def _change(self, by: int) -> float:
+        now = time.perf_counter()
+        self._clock += (now - self._changed) / self._under_way if self._under_way else 0.0
+        self._changed = now
+        self._under_way += by
+        return self._clock

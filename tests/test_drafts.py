@@ -1,0 +1,223 @@
+"""Drafts spare passes and change nothing else."""
+
+import json
+from collections import Counter
+from itertools import count, islice
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import synthetic_gguf
+from mlx.utils import tree_flatten
+from support import IDS, TOLERANCE, error, logits, passes, refusal, reported, shared
+from test_hosted import write
+
+import mlx_kimi
+from mlx_kimi import drafting
+from mlx_kimi.decoding import pacing
+from mlx_kimi.decoding.context import Context, advance
+from mlx_kimi.decoding.drafters import Ngrams, SmallModel
+from mlx_kimi.decoding.pacing import Guess, Pacer
+from mlx_kimi.decoding.reply import Reply
+from mlx_kimi.model import latent_cache
+from mlx_kimi.text.prompt import Prompt
+
+PLENTY = 2**40
+
+
+def steps(loaded, prompt=IDS, max_tokens=16, **options):
+    return list(mlx_kimi.stream_generate(*loaded, prompt, max_tokens, **options))
+
+
+def tokens(*arguments, **options):
+    return [step.token for step in steps(*arguments, **options)]
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Verifies all that a drafter offers, however dear."""
+
+    def draft(self, ids, most):
+        return [guess.token for guess in islice(self._drafter(ids), min(most, self._most))]
+
+    monkeypatch.setattr(Pacer, "draft", draft)
+    monkeypatch.setattr(Pacer, "learn", lambda *_: None)
+
+
+def guessing(monkeypatch, function):
+    monkeypatch.setattr(drafting, "Ngrams", lambda: lambda ids: (Guess(token, 1.0) for token in function(ids)))
+
+
+def check_every_acceptance(model, prompt, draft):
+    def arrays(context):
+        layers = [layer.prefix(context.done).state for layer in context.cache]
+        return [np.array(own) for _, own in tree_flatten(layers) if isinstance(own, mx.array) and own.any()]
+
+    def begun():
+        model.snapshots.held.clear()
+        advance(model, [context := Context(model, Prompt(prompt[:-1]))], PLENTY)
+        context.append(prompt[-1])
+        return context
+
+    plain = begun()
+    for accepted in range(len(draft) + 1):
+        advance(model, [plain], PLENTY)
+        advance(model, [drafted := begun()], PLENTY, draft)
+        for token in draft[:accepted]:
+            drafted.append(token)
+        before = model.stats
+        drafted.settle()
+        assert model.stats == before and drafted.done == plain.done == len(prompt) + accepted
+        assert error(drafted.logits, plain.logits) < TOLERANCE
+        assert all(error(a, b) < TOLERANCE for a, b in zip(arrays(drafted), arrays(plain), strict=True))
+        drafted.append(7)
+        advance(model, [drafted], PLENTY)
+        assert error(drafted.logits, logits(model, drafted.ids)[-1:]) < TOLERANCE
+        plain.append([*draft, 0][accepted])
+
+
+@pytest.mark.parametrize("name", ["k3-tiny", "k3-wide.waste", "kimi-linear-tiny"])
+def test_the_state_after_every_number_of_accepted_tokens(name, load):
+    check_every_acceptance(load(shared("fixtures", name), dtype="float32")[0], IDS[:6], IDS[6:21])
+
+
+def test_a_draft_is_taken_back_on_each_backend_and_across_pages(backend, tiny, load, monkeypatch):
+    for name in ("PAGE", "CACHE_STEP", "QUERY_BLOCK"):
+        monkeypatch.setattr(latent_cache, name, 8)
+    check_every_acceptance(load(tiny("brief"), backend=backend)[0], IDS[:7], IDS[7:10])
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "deepseek4", "glm"])
+def test_a_draft_is_taken_back_in_other_architectures(name, tmp_path, load):
+    make = getattr(synthetic_gguf, name, None)
+    path = synthetic_gguf.write(tmp_path / "a.gguf", make()) if make else write(tmp_path, name)
+    check_every_acceptance(load(path, dtype="float32")[0], IDS[:6], IDS[6:11])
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temp": 1.0, "seed": 3}])
+def test_the_reply_is_that_of_plain_decoding(sampling, tiny, load, always, monkeypatch):
+    loaded = load(tiny("k3"), expert_cache="min")
+    wanted = tokens(loaded, **sampling)
+    whole = [*IDS, *wanted]
+    guessing(monkeypatch, lambda ids: [*whole[len(ids) :][:3], 575])  # the fourth is wrong
+    with passes(loaded[0]) as rows:
+        got = steps(loaded, draft="ngram", **sampling)
+    assert [step.token for step in got] == wanted and rows == [5, 5, 5, 3]
+    assert [step.from_draft for step in got] == [False, True, True, True] * 3 + [False, True, True, False]
+    with passes(loaded[0]) as rows:
+        steps(loaded, whole, 1)
+    assert rows == [1]  # the snapshot is where the reply ended
+
+
+def test_a_reply_that_ends_within_a_draft(tiny, load, always, monkeypatch):
+    loaded = load(tiny("k3"))
+    wanted = tokens(loaded, temp=1.0, seed=1)
+    guessing(monkeypatch, lambda ids: wanted[len(ids) - len(IDS) :])
+    loaded[1].eos_token_ids.add(wanted[5])
+    assert tokens(loaded, draft="ngram", temp=1.0, seed=1) == wanted[:6]
+    assert steps(loaded, [*IDS, *wanted[:5], 9], 1)[0].cached_tokens == len(IDS) + 5
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_sampling_is_unbiased(broken, tiny, load, always, monkeypatch):
+    """The second token's distribution, against the model's own probabilities, when the likeliest is always drafted."""
+    loaded, draws = load(tiny("brief"), draft="ngram"), 250
+    first = tokens(loaded, IDS[:2], 1)[0]
+    scores = logits(loaded[0], [*IDS[:2], first])[-1]
+    best = np.argsort(-scores)[:3]
+    wanted = np.exp((scores[best] - scores.max()) / 2)
+    wanted *= draws / wanted.sum()
+    guessing(monkeypatch, lambda ids: [int(best[0])])
+    if broken:  # the usual mistake: a rejected token is drawn again from the whole distribution
+        choose = Reply._choose
+
+        def twice(self):
+            choice, context = choose(self), self.context
+            if context._draft and not context.foresaw(choice[0]):
+                return self._rules.sample(context.logits, [0] * 9, False)
+            return choice
+
+        monkeypatch.setattr(Reply, "_choose", twice)
+
+    def force(ids, logits):
+        return mx.where(mx.arange(logits.shape[1]) == first, 0, -mx.inf)[None] if len(ids) == 2 else logits
+
+    options = {"temp": 2.0, "top_k": 3, "logits_processors": [force]}
+    second = [
+        list(islice(mlx_kimi.stream_generate(*loaded, IDS[:2], 3, seed=s, **options), 2))[1] for s in range(draws)
+    ]
+    counts = Counter(step.token for step in second)
+    assert sum(step.from_draft for step in second) == counts[best[0]] > 0
+    chi_squared = sum((counts[token] - share) ** 2 / share for token, share in zip(best, wanted, strict=True))
+    assert (chi_squared > 13.8) == broken  # one chance in a thousand, with two degrees of freedom
+
+
+def test_ngrams_follow_the_longest_match():
+    def guessed(ids):
+        return [guess.token for guess in islice(Ngrams()(ids), 4)]
+
+    assert guessed([1, 2, 3, 4, 9, 3, 5, 2, 3]) == [4, 9, 3, 5]
+    assert guessed([8, 160000, 7, 160000]) == [7, 160000, 7, 160000]
+    assert guessed([1, 2, 3]) == guessed([1]) == []
+
+
+@pytest.mark.parametrize(
+    ("right", "row_cost", "least", "most"),
+    [(1.0, 0.3, 2.5, 4), (0.0, 0.3, 0.97, 1), (1.0, 1.5, 0.96, 1), (0.5, 0.66, 0.96, 1.05), (0.9, 0.3, 1.5, 3)],
+)
+def test_the_length_adapts_to_acceptance_and_to_cost(right, row_cost, least, most, monkeypatch):
+    """On a simulated clock, as multiples of plain decoding's speed."""
+    monkeypatch.setattr(pacing.time, "perf_counter", lambda: 0.0)
+    text = (np.random.default_rng(0).random(600) < right).astype(int).tolist()
+    pacer, done, seconds = Pacer(lambda ids: (Guess(1, 0.85) for _ in count()), 15, 16 / 896), 0, 0.0
+    while done < 500:
+        draft = pacer.draft([], 99)
+        got = text[done : done + 1 + [*text[done : done + len(draft)], 0].index(0)]
+        pacer.learn(got, cost := 1 + row_cost * len(draft))
+        done, seconds = done + len(got), seconds + cost
+    assert least <= done / seconds <= most
+
+
+def test_a_draft_model(tmp_path, load, always):
+    """The model drafts for itself, so every guess is right."""
+    loaded = load(write(tmp_path, "qwen3_moe"), draft_model=tmp_path)
+    wanted, theirs = tokens(loaded, draft="off"), mlx_lm.load(str(tmp_path))
+    theirs[0].set_dtype(mx.float32)
+    assert loaded[0].plan.lines["drafts"] > (tmp_path / "model.safetensors").stat().st_size
+    for given in (None, theirs, theirs[0], tmp_path):
+        got = steps(loaded, draft_model=given, num_draft_tokens=4)
+        assert [step.token for step in got] == wanted and sum(step.from_draft for step in got) >= 8
+
+
+def test_a_draft_model_with_another_vocabulary(tmp_path):
+    """It writes the rest of a sentence in bytes, and the guesses are the demo's tokens for that."""
+    large, own = mlx_kimi.load_tokenizer("demo"), mlx_kimi.load_tokenizer(write(tmp_path, "granitemoe"))
+    sentence = "A river is a large natural stream of water, and 你好 is not."
+    script, wanted = own.encode(sentence), large.encode(sentence)
+
+    class Reciter:
+        def make_cache(self):
+            return [mlx_lm.models.cache.KVCache()]
+
+        def __call__(self, ids, cache):
+            cache[0].update_and_fetch(*[mx.zeros((1, 1, ids.shape[1], 1))] * 2)
+            return 30 * mx.eye(320)[[*script, *script][cache[0].offset]][None, None]
+
+    drafter = SmallModel(Reciter(), own, large, 10**6)
+    for done in (2, 3, 6, 1):
+        assert [guess.token for guess in islice(drafter(wanted[:done]), 5)] == wanted[done:][:5]
+
+
+def test_the_command(tiny, tmp_path, always):
+    flags = ["generate", "-p", "What is a river? What is a river?", "-m", "12"]
+    plain, by_ngram = reported(*flags), reported(*flags, "--draft", "ngram")
+    by_model = reported(*flags, "--draft-model", write(tmp_path, "granitemoe"))
+    assert plain["tokens"] == by_ngram["tokens"] == by_model["tokens"]
+    assert "drafts" in by_ngram["plan"]["lines"] and "drafts" not in plain["plan"]["lines"]
+    assert "ngram or off" in refusal(*flags, "--draft", "medusa")
+    assert "not both" in refusal(*flags, "--draft", "ngram", "--draft-model", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"model_file": "own.py"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text("raise SystemExit(99)")
+    assert "cannot run the draft model" in refusal(*flags, "--draft-model", tmp_path)

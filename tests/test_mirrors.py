@@ -1,0 +1,121 @@
+"""Mirrors add their speed to the model's drive, and no fault of theirs reaches a reply."""
+
+import errno
+import os
+import shutil
+import threading
+import time
+
+import numpy as np
+import pytest
+import synthetic_gguf
+from support import IDS, logits, patch_bytes, refusal, reported
+from test_gguf import TINY, cut
+from throttle import throttled
+
+import mlx_kimi
+from mlx_kimi.experts import gauge
+from mlx_kimi.experts.methods import DirectFile
+
+CHUNKS = [9, 1, 1, 1, 4, 1]
+
+
+def fill(model, out, *flags):
+    return reported("mirror", "--model", model, "--out", out, *flags)
+
+
+@pytest.mark.parametrize("name", ["k3", "k3-misaligned", "k3-vq3r", "gguf"])
+def test_logits_are_bit_identical_with_full_and_partial_mirrors(name, tiny, tmp_path, load):
+    if name == "gguf":
+        folder = cut(synthetic_gguf.write(tmp_path / "model/a.gguf", synthetic_gguf.antirez(TINY)), 300_001)[0].parent
+    else:
+        folder = tiny(name)
+    whole = fill(folder, tmp_path / "whole")
+    size = whole["expert_bytes"] // 2
+    half = fill(folder, tmp_path / "a half", "--size", size)
+    assert whole["experts"] == whole["all_experts"] and 0 < half["expert_bytes"] <= size
+    mirrors = [tmp_path / "whole", tmp_path / "a half", shutil.copytree(folder, tmp_path / "plain")]
+    model, _ = load(folder, mirror=mirrors, expert_cache="min")
+    assert np.array_equal(logits(model, IDS, CHUNKS), logits(load(folder)[0], IDS, CHUNKS))
+    assert all(drive.bytes_read and not drive.dropped for drive in model.drives)
+    assert model.plan.lines["mirrors"] > 0
+
+
+def test_filling_goes_on_and_complements(tiny, tmp_path):
+    folder, record = tiny("k3-vq3r"), (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
+
+    def held(name):
+        return [set(own) for own in mlx_kimi.checkpoint.copies.Manifest.read(tmp_path / name).checksums.values()]
+
+    assert fill(folder, tmp_path / "a", "--size", 7 * record)["experts"] == 7 and list(map(len, held("a"))) == [3, 2, 2]
+    result = fill(folder, tmp_path / "a", "--size", 18 * record)
+    assert result["experts"] == 18 and result["disk_bytes"] <= 18 * record + 2**14
+    fill(folder, tmp_path / "b", "--size", 18 * record, "--beside", tmp_path / "a")
+    assert all(a | b == set(range(12)) for a, b in zip(held("a"), held("b"), strict=True))
+    (tmp_path / "b/experts-L2.bin").unlink()
+    assert fill(folder, tmp_path / "b")["experts"] == 36
+    assert (tmp_path / "b/experts-L2.bin").read_bytes() == (folder / "experts-L2.bin").read_bytes()
+    assert "another model" in refusal("mirror", "--model", tiny("k3"), "--out", tmp_path / "a")
+    assert "not empty" in refusal("mirror", "--model", folder, "--out", tmp_path)
+    assert "Give it as --mirror" in refusal("generate", "--model", tmp_path / "a", "-p", "hi")
+
+
+def test_reads_are_divided_by_speed(tiny, tmp_path, load):
+    folder = tiny("k3-vq3r")
+    mirrors = [shutil.copytree(folder, tmp_path / name) for name in "ab"]
+    model, _ = load(folder, mirror=mirrors, expert_cache=12 * 16384, io="direct")
+    with throttled({folder: 8e5, **dict.fromkeys(mirrors, 4e5)}):
+        logits(model, IDS * 8, [42])
+    shares = np.array([drive.bytes_read for drive in model.drives]) / model.stats.bytes_read
+    assert (np.array([0.5, 0.25, 0.25]) / shares).min() >= 0.85  # the share of their sum that this division allows
+
+
+def test_a_mirror_of_another_model_is_refused(tiny, tmp_path, load):
+    other = mlx_kimi.checkpoint.DEMO
+    fill(tiny("brief-other"), tmp_path / "filled")
+    for name, mirror in [
+        ("brief", tiny("brief-other")),
+        ("brief", tmp_path / "filled"),
+        ("k3-vq3r", tiny("k3-vq4p")),
+        ("k3-vq3r", other),
+        ("k3", other),
+    ]:
+        with pytest.raises(mlx_kimi.InputError, match="another model"):
+            load(tiny(name), mirror=mirror)
+    for mirror, cause in [(tmp_path / "none", "does not exist"), (tiny("k3"), "own folder"), (3, "must be a folder")]:
+        with pytest.raises(mlx_kimi.InputError, match=cause):
+            load(tiny("k3"), mirror=mirror)
+
+
+@pytest.mark.parametrize("fault", ["rot", "rot in a plain copy", "unplugged", "short", "slow", "stuck"])
+def test_a_faulty_mirror_is_dropped_and_the_reply_goes_on(fault, tiny, tmp_path, load, monkeypatch):
+    folder, mirror = tiny("k3" if fault == "rot" else "k3-vq3r"), tmp_path / "mirror"
+    shutil.copytree(folder, mirror) if "plain" in fault else fill(folder, mirror)
+    wanted = mlx_kimi.generate(*load(folder), IDS, 24)
+    model, tokenizer = load(folder, mirror=mirror, expert_cache="min", io="direct")
+    read, failing, freed = DirectFile.read, [], threading.Event()
+
+    def faulty(file, extent, blocks):
+        ours = extent.path.is_relative_to(mirror)
+        if failing and ours and fault == "unplugged":
+            raise OSError(errno.ENXIO, "Device not configured")
+        if failing and ours and fault in ("slow", "stuck"):
+            freed.wait(0.15 if fault == "slow" else 60)
+        time.sleep(0.004 * (not ours))  # so that the mirror is in demand
+        read(file, extent, blocks)
+
+    monkeypatch.setattr(DirectFile, "read", faulty)
+    monkeypatch.setattr(gauge, "STALL", 0.3 if fault == "stuck" else 60)
+    steps = mlx_kimi.stream_generate(model, tokenizer, IDS, 24)
+    text = next(steps).text + next(steps).text
+    failing.append(True)
+    for path in (path for path in mirror.iterdir() if path.suffix in (".bin", ".safetensors")):
+        for at in range(100, path.stat().st_size, 1024) if "rot" in fault else ():
+            patch_bytes(path, at, b"\x01\x02")
+        if fault == "short":
+            os.truncate(path, 100)
+    cause = {"unplugged": "not configured", "short": "too short", "slow": "slowed", "stuck": "not answered"}
+    with pytest.warns(UserWarning, match=f"mirror .* no longer used.*{cause.get(fault, 'checksum')}") as warned:
+        text += "".join(step.text for step in steps)
+    freed.set()
+    assert text == wanted and len(warned) == 1 and model.drives[1].dropped

@@ -1,0 +1,93 @@
+"""Real ranks on this machine, over MLX's ring."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from support import refusal, reported
+
+FLAGS = ["-p", "the rain", "-m", "8", "--expert-cache", "min", "--no-thinking", "--json"]
+COMMAND = [sys.executable, "-m", "mlx_kimi"]
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def ranks(tmp_path, *lines):
+    """With the variables that mlx.launch sets, but without it, since it would kill the survivors itself."""
+    (hosts := tmp_path / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in free_ports(len(lines))]))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        started = []
+        for rank, line in enumerate(lines):
+            env = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts)}
+            started.append(stack.enter_context(subprocess.Popen(list(map(str, line)), env=env, **pipes)))
+            stack.callback(started[-1].kill)
+        yield started
+
+
+def test_two_under_mlx_launch(tiny):
+    launch = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "-p", str(free_ports(1)[0]), "--"]
+    line = [*launch, *COMMAND, "generate", "--model", tiny("k3"), *FLAGS]
+    done = subprocess.run(line, stdin=subprocess.PIPE, capture_output=True, text=True, timeout=120)
+    got, wanted = json.loads(done.stdout), reported("generate", "--model", tiny("k3"), *FLAGS)
+    assert got["tokens"] == wanted["tokens"] and "Rank 1 has finished" in done.stderr and "WARN" not in done.stderr
+    needed = [sum(own.values()) - own["bytes_read"] for own in (wanted["experts"], *got["experts_by_rank"])]
+    assert needed[0] == needed[1] + needed[2] and min(needed) > needed[0] / 4
+
+
+SCRIPT = """
+import sys, mlx.core as mx, numpy as np, mlx_kimi
+model, tokenizer = mlx_kimi.load(sys.argv[1], expert_cache="min")
+np.save(sys.argv[2], model(mx.arange(30)[None]))
+print(mlx_kimi.batch_generate(model, tokenizer, ["a", "the rain"], 5).token_ids)
+"""
+
+
+def test_three_that_have_only_their_shares(tiny, tmp_path):
+    """A read of another's expert would find a hole, and fail."""
+    shares = [tmp_path / f"share {rank}" for rank in range(3)]
+    for rank, share in enumerate(shares):
+        result = reported("mirror", "--model", tiny("k3-vq3r"), "--out", share, "--share", f"{rank}/3")
+        assert result["experts"] == result["all_experts"] / 3
+    bank = (shares[1] / "experts-L1.bin").read_bytes()
+    assert not any(bank[: len(bank) // 3]) and any(bank)
+    with ranks(tmp_path, *([sys.executable, "-c", SCRIPT, own, tmp_path / "three"] for own in shares)) as started:
+        alone = subprocess.run([sys.executable, "-c", SCRIPT, tiny("k3-vq3r"), tmp_path / "one"], capture_output=True)
+        outputs = [process.communicate(timeout=120) for process in started]
+    assert [process.returncode for process in started] == [0] * 3, outputs
+    assert [out for out, _ in outputs] == [alone.stdout.decode(), "", ""]
+    assert (tmp_path / "three.npy").read_bytes() == (tmp_path / "one.npy").read_bytes()
+    for command in (["generate", "-p", "hi"], ["verify"]):
+        assert "share of rank 1 of 3" in refusal(*command, "--model", shares[1])
+
+
+@pytest.mark.parametrize(("other", "cause"), [(["brief-other"], "model"), (["brief", "--dtype", "float16"], "--dtype")])
+def test_ranks_that_differ_refuse_to_start(other, cause, tiny, tmp_path):
+    lines = [[*COMMAND, "generate", *FLAGS, "--model", tiny(own[0]), *own[1:]] for own in (["brief"], other)]
+    with ranks(tmp_path, *lines) as started:
+        for process in started:
+            out, err = process.communicate(timeout=120)
+            assert (process.returncode, out) == (1, "") and f"Ranks 0 and 1 differ in their {cause}" in err
+
+
+@pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_rank_that_dies_ends_the_others(victim, how, tiny, tmp_path):
+    """A stopped process closes no socket, like a Mac whose cable is pulled."""
+    impatient = "from mlx_kimi.ranks import link; link.join(); link.SILENCE = 4; from mlx_kimi.cli import main; main()"
+    line = [sys.executable, "-c", impatient, "generate", "--model", tiny("brief"), "-p", "a", "--ignore-chat-template"]
+    with ranks(tmp_path, *[line] * (3 if victim == 2 else 2)) as started:
+        assert started[0].stdout.read(1)
+        started.pop(victim).send_signal(how)
+        for process in started:
+            _, err = process.communicate(timeout=60)
+            assert process.returncode == 1 and "has lost another rank" in err and "Traceback" not in err
