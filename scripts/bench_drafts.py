@@ -1,11 +1,17 @@
 """Granite with 100 MB of expert cache: drafts against plain decoding, in turn, and a batch against one by one.
 
 python scripts/bench_drafts.py [ROUNDS] [DRAFT_MODEL]
+
+With a draft model the drive is slowed to 0.5 GB/s, so that a token takes over a second, as K3's does.
 """
 
 import statistics
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
+
+from throttle import throttled
 
 import mlx_kimi
 from mlx_kimi.memplan.machine import processor_name
@@ -26,7 +32,7 @@ WORK = {
 TOPICS = ["the sea", "prime numbers", "baking bread", "the Moon", "jazz", "volcanoes", "chess", "honey bees"]
 
 model, tokenizer = mlx_kimi.load(
-    "ibm-granite/granite-3.1-1b-a400m-instruct", expert_cache="100MB", dtype="float32", context=512
+    "ibm-granite/granite-3.1-1b-a400m-instruct", expert_cache="100MB", dtype="float32", context=512, io="direct"
 )
 
 
@@ -46,6 +52,9 @@ rounds, drafter = (
     int(sys.argv[1]) if sys.argv[1:] else 3,
     {"draft_model": sys.argv[2]} if sys.argv[2:] else {"draft": "ngram"},
 )
+slowly = ExitStack()
+if sys.argv[2:]:
+    slowly.enter_context(throttled({Path("/"): 500e6}))
 for name, text in WORK.items():
     pairs = [(run(text, 48, draft="off"), run(text, 48, **drafter)) for _ in range(rounds)]
     speeds, sizes = ([drafted[i] / plain[i] for plain, drafted in pairs] for i in (1, 2))

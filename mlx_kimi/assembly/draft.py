@@ -4,6 +4,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
@@ -11,7 +12,7 @@ from mlx_lm.utils import load_model
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan.sizes import CACHE_STEP, DRAFT_ROWS, DRAFT_WINDOW, TOKENIZER
-from mlx_kimi.model.hosted import TiedEmbedding
+from mlx_kimi.model.hosted import Head, TiedEmbedding
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense, Matrix
 
@@ -37,9 +38,10 @@ def fill_draft(network: nn.Module, kernels: Kernels) -> None:
     for path, module in network.named_modules() if kernels.backend == "cpu" else ():
         if type(module) in (nn.Linear, nn.Embedding):
             rows, cols = module.weight.shape
-            new = (Linear if isinstance(module, nn.Linear) else TiedEmbedding)(cols, rows, kernels)
+            kind = TiedEmbedding if isinstance(module, nn.Embedding) else Head if path.endswith("lm_head") else Linear
+            new = kind(cols, rows, kernels)
             new.hold(Matrix(Dense(module.weight.dtype), rows, cols, (mx.contiguous(module.weight),)))
-            new.dtype = mx.float32
+            new.dtype, new.wanted = mx.float32, np.array([-1])
             if "bias" in module:
                 new.bias = module.bias
             ours.append((path, new))

@@ -54,9 +54,11 @@ class Pacer:
             kind, dearness = self._length.bit_length(), passing / self._plain_seconds / self._usual(self._length)
             self._dearness[kind] = (self._dearness.get(kind, dearness) + dearness) / 2
             gain = len(tokens) - seconds / self._plain_seconds
-        else:
-            self._plain_seconds += (passing - self._plain_seconds) * (0.25 if self._plain_seconds else 1)
+        elif self._plain_seconds:
+            self._plain_seconds += (passing - self._plain_seconds) / 4
             gain = -self._drafting_seconds / self._plain_seconds
+        else:  # a draft model has just read the prompt, which says nothing of what drafts will cost
+            self._plain_seconds, gain = passing, 0.0
         self._credit = min(self._credit + gain + INCOME, MOST_CREDIT)
 
     def _cost(self, length: int) -> float:
