@@ -59,7 +59,9 @@ def size(name: Name) -> int:
         return open_draft(folder)[1]
 
 
-def pacer(model: Model, tokenizer: text.Tokenizer, draft: str | None, given: Any, most: int) -> Pacer | None:
+def pacer(
+    model: Model, tokenizer: text.Tokenizer, draft: str | None = None, given: Any = None, most: int = MOST_DRAFT
+) -> Pacer | None:
     """For one reply. If the plan has no room for it yet, room is made."""
     parse_draft(draft, given)
     most, chosen = parse_count(most, "num_draft_tokens", MOST_DRAFT), draft or model.draft

@@ -110,9 +110,7 @@ def locked(folder: Path, work: str) -> Iterator[None]:
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
-                raise WriteError(
-                    f"Another download or conversion is already using {folder}. Let it end before you {work}."
-                ) from error
+                raise WriteError(f"Another process is already using {folder}. Let it end before you {work}.") from error
         yield
     finally:
         os.close(descriptor)

@@ -3,16 +3,16 @@
 import os
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from mlx_kimi import drafting
 from mlx_kimi.awake import awake
-from mlx_kimi.decoding import state_file
 from mlx_kimi.decoding.loop import decode, prefill
 from mlx_kimi.decoding.pacing import Pacer
 from mlx_kimi.decoding.reply import Reply, Rules, Step
 from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, checked
+from mlx_kimi.decoding.state_file import StateFile
+from mlx_kimi.decoding.state_folder import StateFolder
 from mlx_kimi.decoding.stops import Stops
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan import Plan
@@ -23,10 +23,31 @@ from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 
 Request = str | Sequence[int] | Sequence[Message]
+States = StateFile | StateFolder | None
+DEEPEST = 64
+MOST_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
 
 
 def _is_chat(prompt: Request) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+
+
+def _characters(value: object) -> int:
+    """Of all the text in it, images aside."""
+    total, left = 0, [(value, 0)]
+    while left:
+        value, depth = left.pop()
+        if depth > DEEPEST:
+            raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
+        if isinstance(value, Mapping):
+            value = [*value, *(item for key, item in value.items() if key not in ("image", "image_url"))]
+        total += len(value) if isinstance(value, str) else 0
+        left += (
+            [(item, depth + 1) for item in value if not isinstance(item, int)]
+            if isinstance(value, list | tuple)
+            else []
+        )
+    return total
 
 
 def _encoded(
@@ -65,6 +86,11 @@ def request(
     max_tokens = None if max_tokens == -1 else max_tokens
     for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
         checked(name, 0 if value is None else value, 0, whole=True)
+    if (length := _characters([prompt, chat_options])) > MOST_CHARACTERS * model.plan.context:
+        raise InputError(
+            f"The prompt has {length:,} characters, but the context is {model.plan.context} tokens. "
+            "Shorten it, or load the model with a larger context."
+        )
     stops, encoded = Stops(stop), _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
     model.check_prompt(encoded.ids)
     if begun := as_ids(begun):
@@ -138,28 +164,35 @@ def stream_generate(
         begun,
         **chat_options,
     )
-    path = None if prompt_cache_file is None else expanded(prompt_cache_file)
+    states = None if prompt_cache_file is None else StateFile(model, expanded(prompt_cache_file))
     pacer = drafting.pacer(model, tokenizer, draft, draft_model, num_draft_tokens)
-    model.prepare(len(encoded.ids), rules.max_tokens, [picture.tokens for picture in encoded.images.values()])
-    if path:
-        state_file.restore(model, path, [*encoded.keys(), *rules.begun])
-    return _steps(model, Reply(model, encoded, rules), pacer, path, prompt_progress_callback)
+    return run(model, encoded, rules, pacer, states, prompt_progress_callback)
+
+
+def run(
+    model: Model, prompt: Prompt, rules: Rules, pacer: Pacer | None, states: States, progress: Progress | None = None
+) -> Generator[Step, None, None]:
+    """Takes the memory and restores the state at once. The rest waits for the first step to be asked for."""
+    model.prepare(len(prompt.ids), rules.max_tokens, [picture.tokens for picture in prompt.images.values()])
+    if states:
+        states.restore([*prompt.keys(), *rules.begun])
+    return _steps(model, Reply(model, prompt, rules), pacer, states, progress)
 
 
 def _steps(
-    model: Model, reply: Reply, pacer: Pacer | None, path: Path | None, progress: Progress | None
+    model: Model, reply: Reply, pacer: Pacer | None, states: States, progress: Progress | None
 ) -> Generator[Step, None, None]:
     with awake():
         try:
-            if path and not reply.left:
+            if states and not reply.left:
                 prefill(model, reply.context, progress)
             for step in decode(model, reply, pacer, progress):
-                if path and step.prompt_tps and not step.generation_tps and not step.finish_reason:
-                    state_file.save(model, path, reply.context.keys)  # so that a kill does not lose the prompt
+                if states and step.prompt_tps and not step.generation_tps and not step.finish_reason:
+                    states.save(reply.context.keys)  # so that a kill does not lose the prompt
                 yield step
         finally:
-            if path:
-                state_file.save(model, path, reply.context.keys)
+            if states:
+                states.save(reply.context.keys)
 
 
 def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:

@@ -40,7 +40,7 @@ def chat(text: str) -> list[dict[str, str]]:
     return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
 
 
-def run(text: str, count: int, **options: Any) -> tuple[list[int], float, int]:
+def run(text: str, count: int, **options: Any) -> tuple[Any, ...]:
     """Tokens, their rate, and the bytes read for prompt and reply."""
     model.snapshots.held.clear()
     before, steps = model.stats, list(mlx_kimi.stream_generate(model, tokenizer, chat(text), count, **options))

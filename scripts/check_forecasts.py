@@ -4,6 +4,7 @@ python scripts/check_forecasts.py
 """
 
 from dataclasses import replace
+from typing import Any
 
 import mlx_kimi
 from mlx_kimi.units import GB
@@ -60,5 +61,17 @@ def table() -> str:
     return "\n".join(lines)
 
 
+def scaling_table() -> str:
+    """K3 on several Macs and drives."""
+    lines = ["| Each Mac | Macs | One drive | Two | Three |", "|---" * 5 + "|"]
+    for mac, own in (("M5 Pro, 64 GiB", 12.8), ("M5 Max, 128 GiB", 13.7)):
+        for machines in (1, 2, 4):
+            options: Any = {"mac": mac, "experts": "vq3r", "context": 4096, "machines": machines}
+            ours = [mlx_kimi.plan("kimi-k3", disk_speed=[own, *[7.1] * n], **options).forecast for n in range(3)]
+            cells = ["{:.2f} ({:.2f}–{:.2f})".format(f.decode_tps, *f.decode_tps_range) for f in ours]
+            lines.append(f"| {mac} | {machines} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 if __name__ == "__main__":
-    print(table())
+    print(table(), scaling_table(), sep="\n\n")

@@ -12,6 +12,7 @@ from test_hosted import write
 
 import mlx_kimi
 from mlx_kimi.cli import batch_file
+from mlx_kimi.decoding import loop
 from mlx_kimi.memplan import sizes
 
 PROMPTS = [IDS[i : 2 * i + 1] for i in range(8)]
@@ -69,7 +70,7 @@ def test_replies_join_and_leave_and_prompts_span_passes(tiny, load):
 
 def test_a_batch_that_outgrows_its_memory(tiny, load, monkeypatch):
     monkeypatch.setattr(sizes, "CACHE_STEP", 1)
-    monkeypatch.setattr(mlx_kimi.decoding.loop, "_HEADROOM", 0)
+    monkeypatch.setattr(loop, "_HEADROOM", 0)
     model, _ = loaded = load(tiny("brief"), context=64)
     plan = replace(model.plan, snapshots=1)
     model.plan = replace(plan, budget_bytes=plan.peak_bytes)

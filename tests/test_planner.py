@@ -221,6 +221,7 @@ def test_the_shipped_hit_rates_are_what_the_script_computes():
 
 def test_the_docs_have_the_current_forecasts():
     assert check_forecasts.table() in (ROOT / "docs/planning.md").read_text()
+    assert check_forecasts.scaling_table() in (ROOT / "docs/faster.md").read_text()
 
 
 def test_drives_machines_batches_and_drafts():

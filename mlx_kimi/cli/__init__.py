@@ -2,13 +2,27 @@
 
 import click
 
-from mlx_kimi.cli import bench, chat, convert, doctor, download, evaluate, generate, inspect, mirror, plan, verify
+from mlx_kimi.cli import (
+    bench,
+    chat,
+    convert,
+    doctor,
+    download,
+    evaluate,
+    generate,
+    inspect,
+    mirror,
+    plan,
+    server,
+    verify,
+)
 
 
 @click.group(
     commands=[
         generate.generate,
         chat.chat,
+        server.server,
         plan.plan,
         inspect.inspect,
         bench.bench,

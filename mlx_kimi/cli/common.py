@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 DEMO = "demo"
 _OF_ONE_MACHINE = {"model", "budget", "expert_cache", "backend", "io", "verify", "mirror", "mmproj", "yes", "api_key"}
-_OF_ONE_MACHINE |= {"as_json", "output", "trace"}
+_OF_ONE_MACHINE |= {"as_json", "output", "trace", "host", "port", "state_dir"}
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: the options of a reply, and how its parts are written."""
+"""What `generate`, `chat` and `server` share: the options of a reply, and how its parts are written."""
 
 import re
 from pathlib import Path
@@ -18,8 +18,7 @@ _COUNT = click.IntRange(min=0)
 _NAMES = "max_tokens max_thinking_tokens max_image_tokens thinking thinking_effort temp top_p top_k min_p seed stop"
 _NAMES += " num_draft_tokens"
 
-reply_options = together(
-    click.option("--system-prompt", help="A system message to go first."),
+sampling_options = together(
     click.option("--thinking/--no-thinking", default=None, help="Whether the model reasons first. K3 does by default."),
     click.option("--thinking-effort", type=click.Choice(["low", "high", "max"]), help="[default: max]"),
     click.option("--max-thinking-tokens", type=_COUNT, help="After so many, close the reasoning and answer."),
@@ -29,6 +28,10 @@ reply_options = together(
     click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this."),
     click.option("--top-k", type=int, help="Sample from this many tokens."),
     click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest."),
+)
+reply_options = together(
+    click.option("--system-prompt", help="A system message to go first."),
+    sampling_options,
     click.option("--seed", type=int, help="Makes a sampled reply repeatable."),
     click.option("--stop", multiple=True, help="End the answer before this string. Can be repeated."),
     click.option("--num-draft-tokens", type=click.IntRange(1, 15), help="The longest draft.  [default: 15]"),
@@ -43,11 +46,11 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     from mlx_kimi.decoding.sampling import Sampler
     from mlx_kimi.decoding.stops import Stops
 
-    options["stop"] = list(options["stop"]) or None
-    given = {name: value for name in _NAMES.split() if (value := options.pop(name)) is not None}
+    options["stop"] = list(options.get("stop", ())) or None
+    given = {name: value for name in _NAMES.split() if (value := options.pop(name, None)) is not None}
     Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
     Stops(given.get("stop"))
-    if options["prompt_cache_file"]:
+    if options.get("prompt_cache_file"):
         check_place(expanded(options["prompt_cache_file"]))
     return given
 

@@ -33,6 +33,8 @@ class Step:
     generation_tokens: int
     generation_tps: float  # of the passes after the prompt's; 0 on the first step
     from_draft: bool  # whether a draft had this token
+    in_answer: bool  # whether it is part of the answer's text, and not a marker, reasoning or a tool call
+    tool_call_parts: tuple[dict[str, Any], ...]  # what calls gained, in the shape of OpenAI's streamed deltas
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Reply:
         rules, reader, count = self._rules, self._rules.reader, self._most - self.left + 1
         self._thought += reader.thinking
         ended, last = token in rules.end_ids, self.left == 1
+        in_answer = not ended and reader.in_answer(token)
         new = Delta() if ended else reader.add(token)
         if ended or last:
             new = new.then(reader.finish())
@@ -106,4 +109,6 @@ class Reply:
             generation_tokens=count,
             generation_tps=(self.chosen - 1) / self.seconds if self.chosen > 1 else 0.0,
             from_draft=from_draft,
+            in_answer=in_answer,
+            tool_call_parts=new.tool_call_parts,
         )

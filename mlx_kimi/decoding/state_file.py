@@ -2,8 +2,10 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -17,6 +19,18 @@ from mlx_kimi.snapshots import Snapshot
 
 FORMAT_VERSION = 1
 _KEY = "mlx_kimi"
+_THERE = mx.array(0)  # stands for logits that are in a file, since a lazy array would keep the file open
+
+
+class StateFile(NamedTuple):
+    model: Model
+    path: Path
+
+    def restore(self, keys: list[int]) -> None:
+        restore(self.model, self.path, keys)
+
+    def save(self, keys: list[int]) -> None:
+        save(self.model, self.path, keys)
 
 
 def _checksum(array: mx.array) -> int:
@@ -50,13 +64,28 @@ def restore(model: Model, path: Path, keys: list[int] | None = None) -> list[int
         raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
     if not path.exists() or not path.stat().st_size:
         return []
+    with _opened(model, path) as (arrays, about), model.lock:
+        _adopt(model, arrays, about, keys)
+        return arrays["keys"].tolist()
+
+
+def contents(model: Model, path: Path) -> list[Snapshot]:
+    """Without their layers. Nothing large is read."""
+    with _opened(model, path) as (arrays, about):
+        return _outlines(arrays["keys"].tolist(), arrays, about)
+
+
+def _outlines(keys: list[int], arrays: dict[str, mx.array], about: dict[str, Any]) -> list[Snapshot]:
+    return [Snapshot(keys, n, [], _THERE if f"at{n}/logits" in arrays else None) for n in about["lengths"]]
+
+
+@contextmanager
+def _opened(model: Model, path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     try:
         loaded: Any = mx.load(path, "safetensors", return_metadata=True)
-        arrays, about = loaded[0], json.loads(loaded[1][_KEY])
+        about = json.loads(loaded[1][_KEY])
         _refuse_another(about, model, path)
-        with model.lock:
-            _adopt(model, arrays, about, keys)
-        return arrays["keys"].tolist()
+        yield loaded[0], about
     except InputError:
         raise
     except (RuntimeError, ValueError, LookupError, TypeError, OSError) as error:
@@ -87,7 +116,7 @@ def _adopt(model: Model, arrays: dict[str, mx.array], about: dict[str, Any], key
         return blank
 
     stored = read("keys").tolist()
-    wanted = [Snapshot(stored, length, [], arrays.get(f"at{length}/logits")) for length in about["lengths"]]
+    wanted = _outlines(stored, arrays, about)
     lengths = [s.length for s in wanted if s.length <= model.plan.context and (keys is None or s.serves(keys))]
     known = [s.length for s in model.snapshots.held if s.serves(stored if keys is None else keys)]
     if not lengths or lengths[-1] <= max(known, default=0):

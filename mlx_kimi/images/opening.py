@@ -3,10 +3,11 @@
 import base64
 import binascii
 import io
+import math
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -48,17 +49,28 @@ def file_bytes(source: object) -> bytes:
 
 def open_image(source: object) -> Image.Image:
     is_path = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
-    name = f"The image {source}" if is_path else "The image"
+    with _decoding(name := f"The image {source}" if is_path else "The image"):
+        image = source if isinstance(source, Image.Image) else _parse(file_bytes(source), name)
+        if not 0 < image.width * image.height <= MOST_PIXELS:
+            raise InputError(f"{name} has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}.")
+        image.load()
+        with suppress(Exception):  # damaged EXIF data is no reason to refuse the pixels
+            image = ImageOps.exif_transpose(image)
+        return _eight_bits(image, name)
+
+
+def pixels_in(data: bytes) -> int:
+    """From its header alone."""
+    with _decoding("The image"):
+        return math.prod(_parse(data, "The image").size)
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd EXIF data, and about sizes that are checked below
-            image = source if isinstance(source, Image.Image) else _parse(file_bytes(source), name)
-            if not 0 < image.width * image.height <= MOST_PIXELS:
-                raise InputError(f"{name} has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}.")
-            image.load()
-            with suppress(Exception):  # damaged EXIF data is no reason to refuse the pixels
-                image = ImageOps.exif_transpose(image)
-            return _eight_bits(image, name)
+            warnings.simplefilter("ignore")  # about odd EXIF data, and about sizes that we check ourselves
+            yield
     except InputError:
         raise
     except Image.DecompressionBombError as error:

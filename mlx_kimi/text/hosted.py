@@ -109,7 +109,7 @@ class ThinkingReader(DecodingReader):
     """For a model that reasons between two tokens, the first of which its template may have written."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int], opens: int, closes: int, thinking: bool) -> None:
-        super().__init__(tokenizer, hidden)
+        super().__init__(tokenizer, {*hidden, opens, closes})
         self._opens, self._closes, self._thinking = opens, closes, thinking
 
     @property

@@ -14,8 +14,24 @@ from mlx_kimi.text.tokenizer import Delta, Reader
 _LONGEST_TAG = 1024  # bytes; past this, the model has left a tag unfinished and is writing text
 
 
-def _call(call_id: str, name: str, arguments: str) -> tuple[dict[str, Any]]:
-    return ({"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}},)
+class _Calls:
+    """Tells of tool calls as they grow, in the shape of OpenAI's streamed deltas, and of each when it is whole."""
+
+    def __init__(self) -> None:
+        self._index, self._head, self._arguments = -1, dict[str, Any](), ""
+
+    def begin(self, call_id: str, name: str) -> Delta:
+        self._index, self._arguments = self._index + 1, ""
+        self._head = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
+        return Delta(tool_call_parts=({"index": self._index, **self._head},))
+
+    def grow(self, arguments: str) -> Delta:
+        """To these, which start with those so far."""
+        new, self._arguments = arguments[len(self._arguments) :], arguments
+        return Delta(tool_call_parts=({"index": self._index, "function": {"arguments": new}},) if new else ())
+
+    def end(self) -> Delta:
+        return Delta(tool_calls=(self._head | {"function": self._head["function"] | {"arguments": self._arguments}},))
 
 
 class TextReader(Reader):
@@ -38,8 +54,11 @@ class TextReader(Reader):
 class LinearReader(TextReader):
     def __init__(self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str]) -> None:
         super().__init__(token_bytes)
-        self._markers, self._among_calls = markers, False
+        self._markers, self._among_calls, self._calls = markers, False, _Calls()
         self._call: list[str] = []  # its id, and then its arguments
+
+    def in_answer(self, token: int) -> bool:
+        return token not in self._markers and not self._among_calls
 
     def add(self, token: int) -> Delta:
         if (marker := self._markers.get(token)) is None:
@@ -49,14 +68,14 @@ class LinearReader(TextReader):
             self._among_calls, self._call = marker != CALLS_END, [""] * (marker == CALL_BEGIN)
         elif marker == ARGUMENTS and len(call) == 1:
             call.append("")
-        if marker != CALL_END or len(call) != 2:
-            return held
-        name = re.sub(r"^functions\.|:\d+$", "", call[0].strip())
-        return Delta(tool_calls=_call(call[0].strip(), name, call[1]))
+            return self._calls.begin(call[0].strip(), re.sub(r"^functions\.|:\d+$", "", call[0].strip()))
+        return held.then(self._calls.end()) if marker == CALL_END and len(call) == 2 else held
 
     def _place(self, text: str) -> Delta:
         if self._call:
             self._call[-1] += text
+        if len(self._call) == 2:
+            return self._calls.grow(self._call[1])
         return Delta() if self._among_calls else Delta(text=text)
 
 
@@ -70,12 +89,16 @@ class K3Reader(TextReader):
         self._markers, self._to_answer = markers, to_answer
         self._inside = "think" if thinking else "response"
         self._opened_by, self._tag = "", b""
+        self._calls = _Calls()
         self._tool: str | None = None
         self._arguments: list[tuple[dict[str, str], list[str]]] = []  # the attributes and the text of each
 
     @property
     def thinking(self) -> bool:
         return self._inside == "think"
+
+    def in_answer(self, token: int) -> bool:
+        return self._inside in ("response", "message") and not self._opened_by and token not in self._markers
 
     def end_of_thinking(self) -> list[int]:
         ending = self._opened_by == CLOSE and b"think".startswith(self._tag)
@@ -102,34 +125,45 @@ class K3Reader(TextReader):
     def _meet(self, tag: str, opens: bool) -> Delta:
         name, pairs = tag.strip().partition(" ")[0], re.findall(r'(\w+)="([^"]*)"', tag)
         attributes = {key: value.replace("&quot;", '"').replace("&amp;", "&") for key, value in pairs}
+        new = Delta()
         if name in ("argument", "json") and self._tool is not None:
             self._inside = "argument" if opens else "call"
-            if opens:
+            if opens and ((name == "argument" and "key" in attributes) or not self._arguments):
                 self._arguments.append((attributes if name == "argument" else {}, []))
+            elif opens:  # a whole object, where there are members already
+                self._inside = "call"
+            new = self._calls.grow(self._joined()) if self._tool else new
         elif name in ("think", "response", "tools", "call", "message"):
-            whole = self._tool and (self._inside == "call" or (name, opens) == ("call", False))
-            calls = _call(f"call_{secrets.token_hex(12)}", self._tool or "", self._joined()) if whole else ()
+            if self._tool and (self._inside == "call" or (name, opens) == ("call", False)):
+                self._inside = "call"
+                new = self._calls.grow(self._joined(whole=True)).then(self._calls.end())
             self._inside = name if opens else "tools" if name == "call" else "response"
             self._tool, self._arguments = attributes.get("tool", "") if self._inside == "call" else None, []
-            return Delta(tool_calls=calls)
-        return Delta()
+            if self._tool:
+                new = new.then(self._calls.begin(f"call_{secrets.token_hex(12)}", self._tool))
+        return new
 
-    def _joined(self) -> str:
-        """As a JSON object, with each value as the model wrote it, so that the next prompt repeats its very tokens."""
+    def _joined(self, whole: bool = False) -> str:
+        """As much of a JSON object as is certain, with each value as the model wrote it, so that the next prompt
+        repeats its very tokens. Only a string is certain before its end: anything else may turn out not to be JSON.
+        """
         members = []
-        for attributes, pieces in self._arguments:
-            value = "".join(pieces)
+        for i, (attributes, pieces) in enumerate(self._arguments, 1):
+            value, is_string = "".join(pieces), attributes.get("type", "string") == "string"
             if "key" not in attributes:
                 return value
-            if attributes.get("type", "string") == "string" or not _is_json(value):
+            if self._inside == "argument" and i == len(self._arguments):
+                value = json.dumps(value, ensure_ascii=False)[:-1] if is_string else ""
+            elif is_string or not _is_json(value):
                 value = json.dumps(value, ensure_ascii=False)
             members.append(f"{json.dumps(attributes['key'], ensure_ascii=False)}: {value}")
-        return f"{{{', '.join(members)}}}"
+        return "{" + ", ".join(members) + "}" * whole if members or whole else ""
 
     def _place(self, text: str) -> Delta:
         if self._inside == "argument":
             self._arguments[-1][1].append(text)
-        if self._inside in ("argument", "call", "tools"):
+            return self._calls.grow(self._joined()) if self._tool else Delta()
+        if self._inside in ("call", "tools"):
             return Delta()
         return Delta(reasoning=text) if self.thinking else Delta(text=text)
 

@@ -1,15 +1,16 @@
 """What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import takewhile
-from operator import eq
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.snapshots import common_length
 from mlx_kimi.text.prompt import Prompt
 
 Message = Mapping[str, Any]
@@ -21,9 +22,10 @@ class Delta(NamedTuple):
     reasoning: str = ""
     text: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()
+    tool_call_parts: tuple[dict[str, Any], ...] = ()
 
     def then(self, later: "Delta") -> "Delta":
-        return Delta(self.reasoning + later.reasoning, self.text + later.text, self.tool_calls + later.tool_calls)
+        return Delta(*map(add, self, later))
 
 
 class Reader(ABC):
@@ -40,6 +42,10 @@ class Reader(ABC):
     def thinking(self) -> bool:
         return False
 
+    def in_answer(self, token: int) -> bool:
+        """Whether, if it came next, it would be part of the answer's text."""
+        return not self.thinking
+
     def end_of_thinking(self) -> list[int]:
         """The tokens that would close the reasoning and begin the answer, if the model is reasoning."""
         return []
@@ -47,6 +53,7 @@ class Reader(ABC):
 
 class Tokenizer(ABC):
     eos_token_ids: set[int]
+    follows: Set[str] = frozenset()  # of tools, tool_choice and response_format, those that work as in OpenAI's API
     chat_defaults: Mapping[str, Any]  # the model's own choice of chat options, where the caller makes none
 
     @abstractmethod
@@ -55,6 +62,9 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.decode([token]).encode()
 
     @abstractmethod
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]: ...
@@ -71,7 +81,7 @@ class Tokenizer(ABC):
         for count in landmarks(messages):
             with suppress(InputError):  # a template may refuse a conversation that has no user
                 start = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
-                marks.append(len(list(takewhile(bool, map(eq, start, ids)))))
+                marks.append(common_length(start, ids))
         return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, marks)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
@@ -154,6 +164,9 @@ class DecodingReader(Reader):
         self._tokenizer, self._hidden = tokenizer, set(hidden)
         self._shown: list[int] = []
         self._held: list[int] = []
+
+    def in_answer(self, token: int) -> bool:
+        return token not in self._hidden and not self.thinking
 
     def add(self, token: int) -> Delta:
         if token in self._hidden:

@@ -1,0 +1,177 @@
+"""The routes."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from mlx_kimi.errors import Error
+from mlx_kimi.server import parsing
+from mlx_kimi.server.answers import Answer, Piece
+from mlx_kimi.server.guard import Access, Guard
+from mlx_kimi.server.problems import Problem
+from mlx_kimi.server.worker import Event, Job, Worker, log
+
+LARGEST_BODY = 32 * 2**20
+HEARTBEAT = 1.0  # seconds
+_RETRY_AFTER = 10
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, Any]) -> FastAPI:
+    name, started = parsing.public_name(worker.model), int(time.time())
+    parser = ThreadPoolExecutor(1, "mlx_kimi parser")  # one request's images at a time, and never in the event loop
+    in_hand = 0
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        worker.close()
+        parser.shutdown(cancel_futures=True)
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+
+    def described() -> dict[str, Any]:
+        lengths = dict.fromkeys(("context_length", "max_model_len"), worker.model.plan.context)
+        return {"id": name, "object": "model", "created": started, "owned_by": "mlx_kimi", **lengths}
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", "busy": worker.busy, "waiting": len(worker.waiting)}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [described()]}
+
+    @app.get("/v1/models/{wanted:path}")
+    async def model(wanted: str) -> dict[str, Any]:
+        parsing.check_name(worker.model, f"/{wanted}")
+        return described()
+
+    async def complete(request: Request) -> Response:
+        nonlocal in_hand
+        data, chat = await _body(request), "chat" in request.url.path
+        if in_hand > queue:
+            problem = Problem(f"{queue} requests are waiting already. Try again later.", status=429, code="queue_full")
+            return problem.response({"Retry-After": str(_RETRY_AFTER)})
+
+        def leave() -> None:
+            nonlocal in_hand
+            in_hand -= 1
+
+        in_hand += 1
+        try:
+            arguments = data, chat, worker.model, worker.tokenizer, defaults
+            asked = await asyncio.get_running_loop().run_in_executor(parser, parsing.parse, *arguments)
+        except BaseException:
+            leave()
+            raise
+        return _Reply(worker, asked, hashlib.sha256(b"%d" % chat + data).digest(), name, leave)
+
+    for path in ("/v1/chat/completions", "/v1/completions"):
+        app.post(path)(complete)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = Problem(f"{error.detail}: {request.method} {request.url.path}.", status=error.status_code)
+        problem = Problem.of(error)
+        log.info("Refused a request with %d%s.", problem.status, f", for {problem.param!r}" * bool(problem.param))
+        return problem.response()
+
+    for kind in (Error, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Guard, access=access)
+    app.add_middleware(CORSMiddleware, list(access.origins), ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+    return app
+
+
+async def _body(request: Request) -> bytes:
+    too_large, data = Problem(f"The body is larger than the limit of {LARGEST_BODY:,} bytes.", status=413), bytearray()
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise too_large
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > LARGEST_BODY:
+            raise too_large
+    return bytes(data)
+
+
+class _Reply(Response):
+    """Waits in line, passes on what the model says, and notices at once if the client leaves."""
+
+    def __init__(self, worker: Worker, asked: parsing.Asked, digest: bytes, name: str, leave: Any) -> None:
+        super().__init__()
+        self._worker, self._answer, self._leave, self._events = (
+            worker,
+            Answer(asked, name),
+            leave,
+            asyncio.Queue[Event](),
+        )
+        loop, put = asyncio.get_running_loop(), self._events.put_nowait
+        self._job = Job(asked, digest, lambda event: loop.call_soon_threadsafe(put, event))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def until_it_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        self._worker.submit(self._job)
+        answering = self._stream(send) if self._job.asked.stream else self._whole(scope, receive, send)
+        tasks = [asyncio.create_task(own) for own in (answering, until_it_leaves())]
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                with suppress(OSError):  # the connection
+                    task.result()
+        except asyncio.CancelledError:  # the server is stopping, and the client sees its connection close
+            pass
+        finally:
+            self._worker.withdraw(self._job)
+            self._leave()
+            for task in tasks:
+                task.cancel()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        while isinstance(event := await self._events.get(), Piece):
+            self._answer.add(event)
+        response = (
+            event.response() if event else Response(json.dumps(self._answer.whole()), media_type="application/json")
+        )
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def say(chunk: object, more: bool = True) -> None:
+            text = chunk if isinstance(chunk, str) else json.dumps(chunk)
+            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        chunk: object = self._answer.opening()
+        while True:
+            if chunk:
+                await say(chunk)
+                due = asyncio.get_running_loop().time() + HEARTBEAT
+            try:
+                async with asyncio.timeout_at(due):
+                    event = await self._events.get()
+            except TimeoutError:
+                chunk = self._answer.empty()  # data, since some clients do not count a comment as a sign of life
+                continue
+            if not isinstance(event, Piece):
+                break
+            chunk = self._answer.add(event)
+        for chunk in [event.body()] if event else self._answer.closing():
+            await say(chunk)
+        await say("[DONE]", more=False)
