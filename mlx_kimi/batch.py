@@ -11,7 +11,7 @@ from mlx_kimi.decoding.reply import Reply, Step
 from mlx_kimi.decoding.sampling import Sampler
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts import Stats
-from mlx_kimi.generate import Request, request
+from mlx_kimi.generate import Request, keeping, request
 from mlx_kimi.memplan.options import MOST_BATCH, parse_count
 from mlx_kimi.runner import Model
 from mlx_kimi.text.tokenizer import Tokenizer
@@ -109,13 +109,18 @@ def batch_generate(
     options.pop("return_token_ids", None)  # programs written for mlx-lm ask for what is always given here
     before, stream = model.stats, stream_batch(model, tokenizer, prompts, max_tokens, **options)
     steps: list[list[Step]] = [[] for _ in prompts]
-    for index, step in stream:
-        steps[index].append(step)
+    with keeping(lambda: _response(steps, model.stats - before, "error")):
+        for index, step in stream:
+            steps[index].append(step)
+    return _response(steps, model.stats - before, "length")
+
+
+def _response(steps: list[list[Step]], stats: Stats, unfinished: str) -> BatchResponse:
     return BatchResponse(
         texts=["".join(step.text for step in own) for own in steps],
         reasoning=["".join(step.reasoning for step in own) for own in steps],
         tool_calls=[[call for step in own for call in step.tool_calls] for own in steps],
         token_ids=[[step.token for step in own] for own in steps],
-        finish_reasons=[(own and own[-1].finish_reason) or "length" for own in steps],
-        stats=model.stats - before,
+        finish_reasons=[(own and own[-1].finish_reason) or unfinished for own in steps],
+        stats=stats,
     )

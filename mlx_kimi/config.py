@@ -1,6 +1,5 @@
 """The settings of a Kimi text model, read from a release's config.json."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -202,7 +201,7 @@ class Keys:
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         value = self.get(key, (int, float), default)
-        if value is not None and not math.isfinite(value):
+        if value is not None and not abs(value) < 1e30:
             raise self._bad(key)
         return None if value is None else float(value)
 

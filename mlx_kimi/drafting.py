@@ -34,8 +34,8 @@ class DraftModel:
         from mlx_kimi.assembly.draft import open_draft  # importing mlx-lm takes seconds
 
         folder = _here(name) or hub.download(str(name), hub.MODEL_FILES, confirm)
-        network, size = open_draft(folder)
-        tokenizer = text.open_tokenizer(folder, checkpoint.read_config(folder), 2**24)
+        network, size, vocab_size = open_draft(folder)
+        tokenizer = text.open_tokenizer(folder, checkpoint.read_config(folder), vocab_size)
         return cls(network, None if isinstance(tokenizer, IdsOnly) else tokenizer, name, size)
 
     def filled(self, kernels: Kernels) -> "DraftModel":

@@ -7,13 +7,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from mlx_kimi.errors import InputError, WriteError
 
 _F_FULLFSYNC = 51
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.ENOLCK)
 
 
 @contextmanager
@@ -76,11 +77,11 @@ def publish(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole."""
     with writing(path):
         try:
-            with draft_of(path).open("wb") as file:
+            with open(draft_of(path), "wb", opener=partial(os.open, mode=mode)) as file:
                 yield file
                 file.flush()
                 flush(file.fileno())
@@ -100,6 +101,18 @@ def as_json(value: object) -> bytes:
     return json.dumps(value, indent=1, sort_keys=True).encode() + b"\n"
 
 
+def take_lock(descriptor: int) -> bool:
+    """False if another process has it. Some network drives have no locks, and there everyone gets one."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF):  # which is NFS's answer for a folder
+            raise
+    return True
+
+
 @contextmanager
 def locked(folder: Path, work: str) -> Iterator[None]:
     """One process at a time. The lock is on the folder itself, so it ends with its holder and leaves no file."""
@@ -107,10 +120,8 @@ def locked(folder: Path, work: str) -> Iterator[None]:
         descriptor = os.open(folder, os.O_RDONLY)
     try:
         with writing(folder):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise WriteError(f"Another process is already using {folder}. Let it end before you {work}.") from error
+            if not take_lock(descriptor):
+                raise WriteError(f"Another process is already using {folder}. Let it end before you {work}.")
         yield
     finally:
         os.close(descriptor)

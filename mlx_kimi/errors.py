@@ -1,8 +1,12 @@
 """Every expected failure. A message names the cause and the way out."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of all that mlx_kimi raises on purpose."""
+
+    partial: Any = None  # what `generate` or `batch_generate` would have returned, had the reply ended here
 
 
 class InputError(Error, ValueError):

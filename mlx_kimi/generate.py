@@ -1,12 +1,14 @@
 """`generate`, `stream_generate` and `size_prompt`. Also runs as a command: `python -m mlx_kimi.generate`."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from mlx_kimi import drafting
 from mlx_kimi.awake import awake
+from mlx_kimi.checkpoint.files import DEEPEST
 from mlx_kimi.decoding.loop import decode, prefill
 from mlx_kimi.decoding.pacing import Pacer
 from mlx_kimi.decoding.reply import Reply, Rules, Step
@@ -14,7 +16,7 @@ from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, check
 from mlx_kimi.decoding.state_file import StateFile
 from mlx_kimi.decoding.state_folder import StateFolder
 from mlx_kimi.decoding.stops import Stops
-from mlx_kimi.errors import InputError
+from mlx_kimi.errors import Error, InputError
 from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.sizes import MOST_DRAFT
 from mlx_kimi.paths import expanded
@@ -24,7 +26,6 @@ from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 
 Request = str | Sequence[int] | Sequence[Message]
 States = StateFile | StateFolder | None
-DEEPEST = 64
 MOST_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
 
 
@@ -40,7 +41,8 @@ def _characters(value: object) -> int:
         if depth > DEEPEST:
             raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
         if isinstance(value, Mapping):
-            value = [*value, *(item for key, item in value.items() if key not in ("image", "image_url"))]
+            image = next((key for key in ("image", "image_url") if value.get("type") == key), None)
+            value = [*value, *(item for key, item in value.items() if key != image)]
         total += len(value) if isinstance(value, str) else 0
         left += (
             [(item, depth + 1) for item in value if not isinstance(item, int)]
@@ -196,8 +198,24 @@ def _steps(
 
 
 def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:
-    """The whole answer, without the model's reasoning. The options are those of `stream_generate`."""
-    return "".join(step.text for step in stream_generate(model, tokenizer, prompt, max_tokens, **options))
+    """The whole answer, without the model's reasoning. The options are those of `stream_generate`.
+
+    If it fails or is interrupted on the way, the exception's `partial` has the answer so far.
+    """
+    steps, pieces = stream_generate(model, tokenizer, prompt, max_tokens, **options), list[str]()
+    with keeping(lambda: "".join(pieces)), closing(steps):
+        for step in steps:
+            pieces.append(step.text)
+    return "".join(pieces)
+
+
+@contextmanager
+def keeping(so_far: Callable[[], object]) -> Iterator[None]:
+    try:
+        yield
+    except (Error, KeyboardInterrupt) as error:
+        error.partial = so_far()  # type: ignore[union-attr]
+        raise
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import sys
 import warnings
 import weakref
@@ -174,7 +175,9 @@ def _share(source: Checkpoint, link: Link | None) -> Share:
     if source.share and source.share[:2] != share[:2]:
         source.require_whole()
     for bank in source.banks.values():
-        bank.probe(share.experts(bank.count).start)
+        own = share.experts(bank.count)
+        for expert in (own[0], own[-1]):  # a download reserves its space as zeros, and fills it from the start
+            bank.probe(expert)
     return share
 
 
@@ -215,4 +218,6 @@ def _enforce(plan: Plan) -> None:
         )
     memory.limit_buffer_cache(plan.buffer_cache_bytes)
     if sys.platform == "darwin":  # memory that is not wired is paged out between tokens
+        if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 15:
+            warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=3)
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))

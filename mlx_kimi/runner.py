@@ -1,5 +1,6 @@
 """The model that `load` returns: a network, its expert cache and its plan, used by one caller at a time."""
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi import memory
-from mlx_kimi.errors import DoesNotFitError, InputError
+from mlx_kimi.errors import CheckpointError, DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
 from mlx_kimi.experts.readers import DriveStats
@@ -124,6 +125,11 @@ class Model(nn.Module):
                 mx.eval(each, [layer.state for own in caches for layer in own])
             if len(ids) > len(wanted):
                 memory.trim()
+        if not math.isfinite(native.floats(logits).max()):
+            raise CheckpointError(
+                f"The logits of {self.name} are not finite: its weights are damaged, or float16 overflowed. "
+                "`mlx_kimi verify` names the file, if it is one."
+            )
         return list(each)
 
     def pass_ends(self, start: int, end: int) -> list[int]:
@@ -158,6 +164,7 @@ class Model(nn.Module):
             while len(self.experts.pool) > chosen.slots:
                 self.experts.shrink(least)
             self.plan = chosen
+            memory.trim()
         if chosen.slots < plan.slots:
             size = format_size(chosen.expert_cache_bytes)
             warnings.warn(f"The expert cache was cut to {size} to make room for {need}. {way_out}.", stacklevel=2)

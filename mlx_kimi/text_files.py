@@ -2,6 +2,9 @@
 
 import codecs
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlx_kimi.errors import InputError
@@ -34,3 +37,22 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise InputError(f"{name} holds zero bytes: it is not text, or is UTF-16 without a mark. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def as_plain_utf8(folder: Path) -> Iterator[Path]:
+    """For libraries that fail on a byte-order mark: the folder, or a stand-in whose text files have none."""
+
+    def marked(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+    paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    if not (changed := {p for p in paths if p.suffix in (".json", ".jinja", ".txt") and p.is_file() and marked(p)}):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in paths:
+            own = Path(scratch, path.name)
+            own.write_text(read_text(path), "utf-8") if path in changed else own.symlink_to(path.absolute())
+        yield Path(scratch)

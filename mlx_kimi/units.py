@@ -17,7 +17,7 @@ _BYTES = {"b": 1, **_BINARY, **_DECIMAL}
 def _scaled(value: object, units: dict[str, int]) -> float | None:
     """A number times its unit, or None if `value` is not such a thing."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return float(value) * units[""]
+        return float(value) * units[""] if abs(value) < 2**64 else None  # type: ignore[operator]
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
     if not match or match[2].lower() not in units:
         return None

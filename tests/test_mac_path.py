@@ -116,7 +116,7 @@ def test_dispatches_and_waits_of_a_k3_layer(kind, design, most, load, metal, tmp
         config = text_config(layers, {"num_heads": 64, "head_dim": 128}, **sizes | {"attn_res_block_size": 12})
         model, _ = load(write_container(tmp_path / layers, config))
         vars(model.kernels).update(experts=experts.metal, linear=tuning.DESIGNS["linear"][design])
-        monkeypatch.setattr(model.experts._readers, "finished", all_at_once(model.experts))
+        monkeypatch.setattr(model.experts.readers, "finished", all_at_once(model.experts))
         totals.append(one_token(model, monkeypatch))
     layer = totals[1] - totals[0]
     print(kind, design, dict(layer))
@@ -125,7 +125,7 @@ def test_dispatches_and_waits_of_a_k3_layer(kind, design, most, load, metal, tmp
 
 def all_at_once(cache):
     """So that the count does not depend on how the reads happen to finish."""
-    finished = cache._readers.finished
+    finished = cache.readers.finished
 
     def wait_for_all(wait):
         reads = []

@@ -49,7 +49,7 @@ def test_filling_goes_on_and_complements(tiny, tmp_path):
 
     assert fill(folder, tmp_path / "a", "--size", 7 * record)["experts"] == 7 and list(map(len, held("a"))) == [3, 2, 2]
     result = fill(folder, tmp_path / "a", "--size", 18 * record)
-    assert result["experts"] == 18 and result["disk_bytes"] <= 18 * record + 2**14
+    assert result["experts"] == 18 and result["disk_bytes"] <= 18 * record + 2**14  # its files have no holes
     fill(folder, tmp_path / "b", "--size", 18 * record, "--beside", tmp_path / "a")
     assert all(a | b == set(range(12)) for a, b in zip(held("a"), held("b"), strict=True))
     (tmp_path / "b/experts-L2.bin").unlink()

@@ -5,6 +5,7 @@ import http.client
 import io
 import json
 import random
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -145,7 +146,16 @@ def test_other_errors(demo):
         status, text, _ = raw(demo, body=body)
         assert (status, json.loads(text)["error"]["type"]) == (400, "invalid_request_error")
     assert raw(demo, Content_Length=str(2**40))[0] == 413
-    harmless = {"n": 1, "user": "me", "store": False, "presence_penalty": 0.0, "stop": None, "tools": []}
+    harmless = {
+        "n": 1,
+        "user": "me",
+        "store": False,
+        "presence_penalty": 0.0,
+        "stop": None,
+        "top_p": 1,
+        "top_k": -1,
+        "tools": [],
+    }
     assert said(demo, extra_body=harmless) == said(demo)
 
 
@@ -247,6 +257,7 @@ def test_a_tool_call_makes_the_round_trip(scripted):
         assert calls == [("write", {"text": 'a "long"\n你好 line', "sizes": [1, 2]})] * 2
     results = [{"role": "tool", "tool_call_id": call.id, "content": "[[Done.]]"} for call in whole.message.tool_calls]
     assert said(scripted, [*asking, whole.message, *results], tools=TOOLS) == "Done."
+    assert ask(scripted, asking, tools=TOOLS, tool_choice="none").choices[0].message.tool_calls is None
     assert len(ask(scripted, asking, tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
 
 
@@ -272,16 +283,19 @@ def test_a_reply_that_is_cut_inside_a_character(scripted):
 
 
 def test_a_short_timeout_gets_through_by_retrying(scripted):
-    """The prompt takes two seconds and the reply one and a half, and neither is done twice."""
+    """The prompt takes two seconds and the reply one and a half."""
     text, client = "one two three four five six seven eight", scripted.client.with_options(timeout=0.6)
-    for attempt in range(12):  # noqa: B007
+    for attempt in range(40):
         try:
-            reply = ask(scripted, f"slowly [[{text}]]", client)
+            reply = ask(scripted, f"slowly [[{text}]]", client, logprobs=True)
             break
         except openai.APITimeoutError:
-            pass
+            if attempt == 4:  # these push its snapshots out, while its first tokens are remembered
+                for i in range(13):
+                    ask(scripted, f"{i} [[a]]", max_tokens=1)
     assert attempt > 1 and reply.choices[0].message.content == text
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens
+    assert "".join(entry.token for entry in reply.choices[0].logprobs.content) == text
 
 
 def test_a_stream_is_kept_alive_and_the_queue_is_bounded(scripted):
@@ -312,3 +326,12 @@ def test_an_exception_fails_one_request(scripted):
         list(ask(scripted, "explode", stream=True))
     assert "secret" not in str(raised.value) and "ZeroDivisionError" in scripted.log()
     assert said(scripted, "[[Fine.]]") == "Fine."
+
+
+def test_clients_are_told_when_it_stops():
+    with serving(scripted=True) as server, ask(server, "slowly", stream=True) as stream:
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(stream)
+        server.process.wait(30)
+        assert "Traceback" not in server.log() and "ASGI" not in server.log()

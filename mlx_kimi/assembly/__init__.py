@@ -14,6 +14,11 @@ __all__ = ["Blueprint", "blueprint"]
 
 
 def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None) -> Blueprint:
+    with checkpoint.naming_its_config():
+        return _of_its_kind(checkpoint, kernels, dtype, kv_bits)
+
+
+def _of_its_kind(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None) -> Blueprint:
     if is_kimi(checkpoint.config):
         return KimiBlueprint(checkpoint, kernels, dtype, kv_bits)
     if kv_bits is not None:

@@ -15,12 +15,14 @@ from mlx_kimi.memplan.sizes import CACHE_STEP, DRAFT_ROWS, DRAFT_WINDOW, TOKENIZ
 from mlx_kimi.model.hosted import Head, TiedEmbedding
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense, Matrix
+from mlx_kimi.text_files import as_plain_utf8
 
 
-def open_draft(folder: Path) -> tuple[nn.Module, int]:
-    """The network, whose weights are not read yet, and the bytes that it takes when it runs."""
+def open_draft(folder: Path) -> tuple[nn.Module, int, int]:
+    """The network, whose weights are not read yet, the bytes that it takes when it runs, and its vocabulary's size."""
     try:
-        network, _ = load_model(folder, lazy=True)
+        with as_plain_utf8(folder) as plain:
+            network, _ = load_model(plain, lazy=True)
         cache = make_prompt_cache(network)
         vocab_size = network(mx.zeros((1, CACHE_STEP), mx.int32), cache=cache).shape[-1]  # a graph that is never run
     except Exception as error:  # mlx-lm's code, on files that nobody has checked
@@ -28,7 +30,7 @@ def open_draft(folder: Path) -> tuple[nn.Module, int]:
         raise UnsupportedError(f"mlx-lm cannot run the draft model {folder} ({reason}). Choose another.") from error
     weights = sum(array.nbytes for _, array in tree_flatten(network.parameters()))
     caches = 4 * sum(layer.nbytes for layer in cache) * DRAFT_WINDOW // CACHE_STEP  # two copies, perhaps as float32
-    return network, weights + caches + (8 * DRAFT_ROWS + TOKENIZER) * vocab_size
+    return network, weights + caches + (8 * DRAFT_ROWS + TOKENIZER) * vocab_size, vocab_size
 
 
 def fill_draft(network: nn.Module, kernels: Kernels) -> None:

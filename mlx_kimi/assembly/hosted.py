@@ -9,8 +9,8 @@ import mlx.nn as nn
 
 from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
-from mlx_kimi.config import text_config
-from mlx_kimi.errors import Error, UnsupportedError
+from mlx_kimi.config import Keys, text_config
+from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
 from mlx_kimi.memplan import Usage
@@ -31,6 +31,8 @@ class HostedBlueprint(Blueprint):
         self._dtype, self._derived = dtype, dict[str, mx.array]()
         self._blanks = {name: mx.zeros(tensor.shape) for name, tensor in checkpoint.trunk.items()}
         model_type = checkpoint.config.get("model_type")
+        if Keys(text_config(checkpoint.config)).count("num_hidden_layers", 1) > len(checkpoint.trunk):
+            raise CheckpointError("The model's config has more layers than it has tensors. Restore its own config.")
         try:
             network = Hosted(checkpoint.config)
             self._trace(network)

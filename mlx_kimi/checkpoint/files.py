@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,8 @@ from mlx_kimi.errors import CheckpointError, InputError
 AGAIN = "Download or copy it again."
 LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
 _LFS_POINTER = b"version https://git-lfs"
-_LARGEST_TEXT = 2**28  # K3's index is 60 MB
+LARGEST_TEXT = 2**28  # K3's index is 60 MB
+MOST_VALUES, DEEPEST = 2**21, 64  # in a JSON file. That index has 497,220
 _LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
 
@@ -90,6 +92,8 @@ def parsing(path: Path) -> Iterator[None]:
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:
     """The file that an index or a manifest names. It may be a link, as in the Hub's cache, but no way out."""
+    if "\0" in name or name.encode(errors="replace").decode() != name:
+        raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {AGAIN}")
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {AGAIN}")
     return folder / name
@@ -97,10 +101,13 @@ def inside(folder: Path, name: str, listed_in: Path) -> Path:
 
 def size_of(path: Path) -> int:
     """The size of a file that has real content."""
-    with reading(path), path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-        return os.fstat(file.fileno()).st_size
+    with reading(path):
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # opening a pipe would never end
+            raise OSError("it is not a regular file")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return status.st_size
 
 
 def too_short(path: Path, size: int, needed: int) -> CheckpointError:
@@ -108,15 +115,28 @@ def too_short(path: Path, size: int, needed: int) -> CheckpointError:
 
 
 def read_small(path: Path) -> bytes:
-    if size_of(path) > _LARGEST_TEXT:
-        raise CheckpointError(f"{path} is larger than the limit of {_LARGEST_TEXT:,} bytes. {AGAIN}")
+    if size_of(path) > LARGEST_TEXT:
+        raise CheckpointError(f"{path} is larger than the limit of {LARGEST_TEXT:,} bytes. {AGAIN}")
     with reading(path):
         return path.read_bytes()
 
 
+def parse_json(data: bytes) -> Any:
+    """From bytes, so that byte-order marks are understood. Values are counted first: each takes memory to parse."""
+    if sum(map(data.count, (b",", b"[", b"{"))) > MOST_VALUES:
+        raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
+    with suppress(RecursionError):
+        level = [value := json.loads(data)]
+        for _ in range(DEEPEST + 1):
+            inside = (own.values() if type(own) is dict else own for own in level if type(own) in (dict, list))
+            if not (level := [item for items in inside for item in items if type(item) in (dict, list)]):
+                return value
+    raise ValueError(f"it is nested deeper than the limit of {DEEPEST} levels")
+
+
 def read_json(path: Path, kind: type = dict) -> Any:
     with parsing(path):
-        value = json.loads(read_small(path))  # from bytes, so that byte-order marks are understood
+        value = parse_json(read_small(path))
         if not isinstance(value, kind):
             raise TypeError(f"it holds a JSON {type(value).__name__}")
     return value

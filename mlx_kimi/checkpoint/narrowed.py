@@ -12,6 +12,7 @@ from mlx_kimi.checkpoint import files, hashes
 from mlx_kimi.checkpoint.ranges import Checkpoint, Extent, Tensor
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.quants import Affine
+from mlx_kimi.quants.affine import GROUPS
 
 MANIFEST, TRUNK = "narrowed.json", "trunk.bin"
 FORMAT_VERSION = 1
@@ -46,6 +47,14 @@ def apply(source: Checkpoint, folder: Path) -> Checkpoint:
         for entry in manifest["trunk"]:
             own, encoding = trunk[entry["name"]], Affine(entry["bits"], entry["group"])
             extents, end = [], entry["off"]
+            whole = all(type(entry[key]) is int and entry[key] >= 0 for key in ("bits", "group", "off"))
+            if (
+                not whole
+                or encoding.bits not in (4, 5, 6, 8)
+                or encoding.group not in GROUPS
+                or own.cols % encoding.group
+            ):
+                raise ValueError(f"{entry['name']} cannot have those bits, group and offset")
             for part in encoding.parts(own.rows, own.cols):
                 extents.append(Extent(folder / TRUNK, end, part.nbytes))
                 end += part.nbytes

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mlx_kimi.errors import InputError
+from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
 from mlx_kimi.quants import Encoding, Part
 
 T = TypeVar("T")
@@ -142,6 +143,17 @@ class Checkpoint:
     has_checksums: bool = False
     entry: Path | None = None  # the first file, where a folder can hold several models
     share: Share | None = None  # if its files have holes for all other experts
+    config_file: str = "config.json"
+
+    @contextmanager
+    def naming_its_config(self) -> Iterator[None]:
+        """The checks of a config know its keys, and not its file."""
+        try:
+            yield
+        except (CheckpointError, UnsupportedError) as error:
+            if str(self.folder) in str(error):
+                raise
+            raise type(error)(f"{self.entry or self.folder / self.config_file}: {error}") from error
 
     @property
     def origin(self) -> Path:

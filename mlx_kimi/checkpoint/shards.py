@@ -3,7 +3,6 @@
 The safetensors package maps a whole file and gives no offsets, so the header is parsed here.
 """
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatch
@@ -30,10 +29,17 @@ class Entry(NamedTuple):
 
 def entries(folder: Path, known: Mapping[Path, tuple[bytes, int]] | None = None) -> Iterator[tuple[str, Entry]]:
     """Every tensor of the checkpoint, a shard at a time. Shards whose `header_text` is `known` need not be there."""
+    homes: dict[str, Path] = {}
     for path, promised in listed(folder, [path.name for path in known or ()]).items():
         header = parse_header(path, *(known[path] if known else header_text(path)))
         if absent := [name for name in promised if name not in header]:
             raise CheckpointError(f"{path} lacks {absent[0]}, which {INDEX} places there. {files.AGAIN}")
+        if promised and (unlisted := header.keys() - promised):
+            raise CheckpointError(f"{path} has {min(unlisted)}, which {INDEX} does not place there. {files.AGAIN}")
+        if twice := [name for name in header if homes.setdefault(name, path) != path]:
+            raise CheckpointError(f"{homes[twice[0]]} and {path} both have {twice[0]}. Remove the one that is stale.")
+        if len(homes) > files.MOST_VALUES:
+            raise CheckpointError(f"With {path}, the model has more than the limit of {files.MOST_VALUES:,} tensors.")
         yield from header.items()
 
 
@@ -55,7 +61,10 @@ def listed(folder: Path, elsewhere: Iterable[str]) -> dict[Path, list[str]]:
 def header_length(path: Path, start: bytes, size: int) -> int:
     length = int.from_bytes(start, "little")
     if not 2 <= length <= LARGEST_HEADER:
-        raise CheckpointError(f"{path} has no safetensors header: it is unfinished or damaged. {files.AGAIN}")
+        raise CheckpointError(
+            f"{path} has no safetensors header within the limit of {LARGEST_HEADER:,} bytes: it is unfinished or "
+            f"damaged. {files.AGAIN}"
+        )
     if 8 + length > size:
         raise files.too_short(path, size, 8 + length)
     return length
@@ -71,7 +80,7 @@ def header_text(path: Path) -> tuple[bytes, int]:
 def parse_header(path: Path, text: bytes, size: int) -> dict[str, Entry]:
     header, start, needed = {}, 8 + len(text), 0
     with files.parsing(path):
-        for name, entry in json.loads(text).items():
+        for name, entry in files.parse_json(text).items():
             if name == "__metadata__":
                 continue
             if entry["dtype"] not in _DTYPES:
@@ -80,7 +89,7 @@ def parse_header(path: Path, text: bytes, size: int) -> dict[str, Entry]:
                     "Use a bfloat16, MXFP4 or MLX-quantized checkpoint."
                 )
             dtype, shape, (begin, end) = _DTYPES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
-            whole = all(type(n) is int and n >= 0 for n in (*shape, begin))
+            whole = all(type(n) is int and n > 0 for n in shape) and type(begin) is type(end) is int and begin >= 0
             if not whole or end - begin != math.prod(shape) * dtype.size:
                 raise ValueError(f"the shape {list(shape)} of {name} does not match its bytes")
             header[name] = Entry(dtype, shape, Extent(path, start + begin, end - begin))

@@ -41,7 +41,8 @@ def read(folder: Path) -> Checkpoint:
                 f"{path} describes a {config.get('model_type')!r} model. "
                 "Of WASTE's containers, mlx_kimi runs those of Kimi K3 and Kimi-Linear only."
             )
-        model, quant = None if own else KimiConfig.from_dict(config), manifest["expert_quant"]
+        with Checkpoint(folder, config, {}, {}, {}, config_file=MANIFEST).naming_its_config():
+            model, quant = None if own else KimiConfig.from_dict(config), manifest["expert_quant"]
         encoding = Mxfp4() if own and quant["fmt"] == "MXFP4" else _expert_encoding(quant, path)
 
         def form(entry: dict[str, Any]) -> ExpertForm:
@@ -54,7 +55,7 @@ def read(folder: Path) -> Checkpoint:
         size = files.size_of(folder / TRUNK)
         tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
         banks = {int(layer): _bank(int(layer), entry, form(entry), path) for layer, entry in manifest["layers"].items()}
-        return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True)
+        return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True, config_file=MANIFEST)
 
 
 def release_config(manifest: dict[str, Any]) -> dict[str, Any]:

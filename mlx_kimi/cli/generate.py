@@ -15,7 +15,7 @@ from mlx_kimi.cli import batch_file
 from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
 from mlx_kimi.cli.replies import call_text, harmless, joined, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
-from mlx_kimi.errors import InputError
+from mlx_kimi.errors import Error, InputError
 from mlx_kimi.paths import expanded
 from mlx_kimi.text_files import read_text
 from mlx_kimi.units import format_seconds, format_size
@@ -74,7 +74,7 @@ def generate(
         more = {"begun": file.tokens if file else (), "prompt_cache_file": state, "prompt_progress_callback": progress}
         with closing(stream_generate(model, tokenizer, prompt, **settings | more)) as stream:
             recorded = file.recording(stream) if file else stream
-            steps = list(recorded) if as_json else _show(recorded)
+            steps = _collect(recorded) if as_json else _show(recorded)
     result = _result(model, steps)
     if not steps:
         result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **_shaping(settings)).tokens
@@ -190,6 +190,19 @@ def _recording(model: "Model", path: Path | None) -> Iterator[None]:
         raise InputError(f"Cannot write the trace {path}: {error.strerror}.") from error
     with file, model.observing(Recorder(file, list(model.experts.store.banks))):
         yield
+
+
+def _collect(stream: Iterable["Step"]) -> list["Step"]:
+    """A reply that fails on the way is still printed, as far as it came."""
+    steps: list[Step] = []
+    try:
+        steps.extend(stream)
+    except (Error, KeyboardInterrupt) as error:
+        if steps:
+            failure = {"finish_reason": "error", "error": str(error) or "Interrupted."}
+            print(json.dumps({"format_version": 1, **joined(steps), **failure}))
+        raise
+    return steps
 
 
 def _show(stream: Iterable["Step"]) -> list["Step"]:

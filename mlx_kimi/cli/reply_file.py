@@ -1,6 +1,5 @@
 """`generate --output FILE`: the answer as it comes, and in FILE.resume all that is needed to go on after a kill."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -64,10 +63,8 @@ class Record:
             self._record.open("ab", buffering=0) as record,
             self._path.open("a+b") as file,
         ):
-            try:
-                fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise InputError(f"Another process is writing {self._path}. Let it end first.") from error
+            if not durable.take_lock(record.fileno()):
+                raise InputError(f"Another process is writing {self._path}. Let it end first.")
             record.truncate(self._size if self.rows else 0)  # a line that a kill cut short
             if not self.rows:
                 record.write(json.dumps({"format_version": FORMAT_VERSION, **self._head}).encode() + b"\n")

@@ -45,10 +45,8 @@ def server(
     """Keep a model loaded behind OpenAI's API. The options of a reply are defaults for requests."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise UnsupportedError("The server needs FastAPI and uvicorn. Install mlx-kimi[server].")
-    import uvicorn
-
     from mlx_kimi.decoding.state_folder import StateFolder
-    from mlx_kimi.server.app import make_app
+    from mlx_kimi.server.app import Server, make_app
     from mlx_kimi.server.guard import Access, is_loopback
     from mlx_kimi.server.worker import Worker, log
 
@@ -71,12 +69,11 @@ def server(
         worker = Worker(model, tokenizer, StateFolder(model, state_dir, cap) if state_dir else None, log_prompts)
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         log.setLevel(logging.INFO)
-        app = make_app(worker, access, queue, defaults)
-        config = uvicorn.Config(app, log_level="warning", ws="none", proxy_headers=False, timeout_graceful_shutdown=1)
+        running = Server(make_app(worker, access, queue, defaults), worker)
         _listen(listener)
         address = f"[{host}]" if ":" in host else host
         note(f"{model.plan.summary()}\nServing at http://{address}:{listener.getsockname()[1]}/v1")
-        uvicorn.Server(config).run([listener])
+        running.run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:
@@ -99,8 +96,7 @@ def _listen(listener: socket.socket) -> None:
 
 
 def _take_folder(folder: Path, stack: ExitStack) -> None:
-    with durable.writing(folder):
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # states hold their prompts
+    durable.make_folder(folder)
     if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write in {folder}. Give another --state-dir.")
     stack.enter_context(durable.locked(folder, "keep states there"))

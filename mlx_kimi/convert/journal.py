@@ -1,6 +1,7 @@
 """What a conversion has finished, and the bytes that it wrote. An entry is made only once those are on the device."""
 
 import os
+import sys
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,7 +27,7 @@ class Piece(NamedTuple):
         path, crc = folder / self.file, 0
         if not self.is_there(folder):
             return False
-        if hasattr(os, "posix_fadvise"):  # on macOS, it was written past the cache
+        if sys.platform == "linux":  # on macOS, it was written past the cache
             with files.reading(path), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         for block in hashes.blocks(Extent(path, self.offset, self.size)):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import InputError, WriteError
 from mlx_kimi.units import format_size
 
+_HOLE = 2**26  # APFS fills those of less than about 32 MiB
 _BLOCK = 4096  # a file's space is taken in these
 
 
@@ -40,6 +42,10 @@ def fill(
         done, total = 0, sum(len(wanted[layer]) * _cost(bank) for layer, bank in source.banks.items())
         rest = [] if manifest.finished or not share else _all_but_experts(source)
         total += sum(extent.size for extent in rest)
+        if (share or beside or (size and source.entry)) and total > _HOLE and not _keeps_holes(folder):
+            raise WriteError(
+                f"The drive of {folder} keeps no holes in files, which this copy needs. Format it as APFS."
+            )
         if total > (free := shutil.disk_usage(folder).free):
             raise WriteError(f"{format_size(total)} is to be copied, and {folder} has {format_size(free)} free.")
         _save(folder, manifest)
@@ -80,6 +86,13 @@ def _begin(source: Checkpoint, folder: Path, share: tuple[int, int] | None) -> M
     lost = {path for path in _paths(source) if not copies.place_in(folder, source, path).exists()}
     kept = {layer: own for layer, own in found.checksums.items() if not lost & {*source.banks[layer].files()}}
     return Manifest(model, share, found.finished and not lost, kept)  # so deleting a damaged file repairs it
+
+
+def _keeps_holes(folder: Path) -> bool:
+    with durable.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
+        os.pwrite(file.fileno(), b"1", _HOLE)
+        durable.flush(file.fileno())
+        return 512 * os.fstat(file.fileno()).st_blocks < _HOLE // 2
 
 
 def _cost(bank: Bank) -> int:

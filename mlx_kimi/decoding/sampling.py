@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
 
 OutsideSampler = Callable[[mx.array], mx.array]  # from log-probabilities [1, vocabulary]
@@ -22,9 +22,9 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
 
 def checked(name: str, value: object, low: float, high: float = math.inf, whole: bool = False) -> None:
     kind = numbers.Integral if whole else numbers.Real
-    if not isinstance(value, kind) or not low <= float(value) <= high or math.isinf(value):
+    if not isinstance(value, kind) or not low <= value <= min(high, 2**64):  # type: ignore[operator]
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InputError(f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r}.")
+        raise InputError(f"{name} must be a {'whole ' if whole else ''}number {span}, not {value!r:.40}.")
 
 
 class Sampler:
@@ -42,7 +42,7 @@ class Sampler:
         checked("top_p", top_p, 0, 1)
         checked("top_k", top_k, 0, whole=True)
         checked("min_p", min_p, 0, 1)
-        checked("seed", seed or 0, 0, 2**63, whole=True)
+        checked("seed", 0 if seed is None else seed, 0, 2**63, whole=True)
         if outside is not None and (not callable(outside) or (temp, top_p, top_k, min_p, seed) != (0, 1, 0, 0, None)):
             raise InputError(
                 "sampler must be a function, and replaces temp, top_p, top_k, min_p and seed. Leave those out."
@@ -59,11 +59,6 @@ class Sampler:
     def __call__(self, logits: mx.array, ids: list[int], with_logprobs: bool) -> tuple[int, mx.array | None]:
         """The token after `ids`, from logits [1, vocabulary]. As in mlx-lm, log-probabilities follow the processors."""
         scores = native.floats(logits)[0]
-        if not math.isfinite(scores.max()):
-            raise CheckpointError(
-                "The model's logits are not finite: its weights are damaged, or float16 overflowed. "
-                "Load it with verify and with dtype float32."
-            )
         for process in self._processors:  # on a copy, since they write into it, and a snapshot holds the original
             scores = native.floats(process(mx.array(ids), mx.array(scores)[None])).ravel()
             if not math.isfinite(scores.max()):

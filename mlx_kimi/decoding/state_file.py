@@ -53,7 +53,7 @@ def save(model: Model, path: Path, keys: list[int]) -> None:
         arrays = {name: value for name, value in tree_flatten(tree) if isinstance(value, mx.array)}
         about = {"format_version": FORMAT_VERSION, **model.identity(), "lengths": [s.length for s in run]}
         about["crc32"] = {name: _checksum(array) for name, array in arrays.items()}
-        with durable.replacing(path) as file:
+        with durable.replacing(path, 0o600) as file:  # it holds the prompt
             mx.save_safetensors(file, arrays, {_KEY: json.dumps(about)})
 
 
@@ -88,7 +88,7 @@ def _opened(model: Model, path: Path) -> Iterator[tuple[dict[str, Any], dict[str
         yield loaded[0], about
     except InputError:
         raise
-    except (RuntimeError, ValueError, LookupError, TypeError, OSError) as error:
+    except (RuntimeError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, OSError) as error:
         raise InputError(
             f"{path} is not a prompt cache of mlx_kimi, or is damaged ({error}). Delete it, or give another file."
         ) from error

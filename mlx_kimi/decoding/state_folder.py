@@ -27,9 +27,12 @@ class StateFolder:
     def __init__(self, model: Model, folder: Path, cap: int) -> None:
         self._model, self._folder, self._cap = model, folder, cap
         self._known: dict[Path, list[Snapshot]] = {}  # this model's, without their layers
-        for path in folder.glob(_OURS):
-            with suppress(Error):  # another model's, or damaged. It goes when its turn comes
+        for path in (paths := list(folder.glob(_OURS))):
+            with suppress(Error):
                 self._known[path] = state_file.contents(model, path)
+        if others := len(paths) - len(self._known):
+            why = "are of another model or other settings, or damaged. They go when room is needed"
+            warnings.warn(f"{others} of the {len(paths)} states in {folder} {why}.", stacklevel=2)
         with durable.writing(folder):
             for path in folder.glob(durable.draft_of(Path(_OURS)).name):
                 path.unlink()
@@ -62,6 +65,7 @@ class StateFolder:
             )
         elif (path := self._folder / f"{name}.state") not in self._known:
             with self._or_without(path), durable.writing(path):
+                durable.make_folder(self._folder)
                 self._make_room(size)
                 state_file.save(model, path, keys)
                 for earlier, snapshots in list(self._known.items()):  # of this conversation

@@ -4,6 +4,7 @@ An interrupt can land anywhere in the thread that owns the model, so that thread
 could leave held: it uses only `SimpleQueue` and `with` on a plain lock, which are atomic.
 """
 
+import resource
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
 THREADS = 4
+_OPEN_FILES = 4096
 _LOOK = 0.5  # seconds between looks at whether a mirror has stalled
 
 
@@ -139,9 +141,18 @@ class Mirror(Drive):
                 owed.pop(read).put(read)
 
 
+def _allow_open_files() -> None:
+    """Each drive keeps a file open for each layer, and macOS starts a process with a limit of 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
+
+
 class Readers:
     def __init__(self, folder: Path, store: ExpertStore, mirrors: Mapping[Path, Mapping[int, MirrorBank]]) -> None:
         self.store = store
+        _allow_open_files()
         self._drives = [Drive(folder, store), *(Mirror(*mirror) for mirror in mirrors.items())]
         self._in_use = list(self._drives)
         self._finished: SimpleQueue[Read] = SimpleQueue()

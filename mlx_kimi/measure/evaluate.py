@@ -13,7 +13,7 @@ import numpy as np
 from mlx_kimi import durable
 from mlx_kimi.awake import awake
 from mlx_kimi.decoding.sampling import log_softmax
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.text import Tokenizer
@@ -26,10 +26,7 @@ def predictions(model: Model, ids: list[int], window: int, progress: Progress) -
     """Log-probabilities, float32 [vocabulary], for each token but the first. Each window starts with no context."""
     for start in range(0, len(ids) - 1, window):
         inputs = ids[start : min(start + window, len(ids) - 1)]
-        for row in native.floats(model(mx.array(inputs)[None]))[0]:
-            if not math.isfinite(row.max()):
-                raise CheckpointError("The model's logits are not finite. Check it with `mlx_kimi verify`.")
-            yield log_softmax(row)
+        yield from map(log_softmax, native.floats(model(mx.array(inputs)[None]))[0])
         progress(start + len(inputs), len(ids) - 1)
 
 

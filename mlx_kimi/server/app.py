@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import json
+import socket
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -37,13 +39,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
     parser = ThreadPoolExecutor(1, "mlx_kimi parser")  # one request's images at a time, and never in the event loop
     in_hand = 0
 
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        yield
-        worker.close()
-        parser.shutdown(cancel_futures=True)
-
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = FastAPI(openapi_url=None)
 
     def described() -> dict[str, Any]:
         lengths = dict.fromkeys(("context_length", "max_model_len"), worker.model.plan.context)
@@ -51,7 +47,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "busy": worker.busy, "waiting": len(worker.waiting)}
+        return {"status": "ok", "busy": worker.current is not None, "waiting": len(worker.waiting)}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -59,7 +55,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
 
     @app.get("/v1/models/{wanted:path}")
     async def model(wanted: str) -> dict[str, Any]:
-        parsing.check_name(worker.model, f"/{wanted}")
+        parsing.check_name(worker.model, wanted)
         return described()
 
     async def complete(request: Request) -> Response:
@@ -88,7 +84,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Problem(f"{error.detail}: {request.method} {request.url.path}.", status=error.status_code)
-        problem = Problem.of(error)
+        problem = Problem("The client left.", status=499) if isinstance(error, ClientDisconnect) else Problem.of(error)
         log.info("Refused a request with %d%s.", problem.status, f", for {problem.param!r}" * bool(problem.param))
         return problem.response()
 
@@ -113,7 +109,9 @@ async def _body(request: Request) -> bytes:
 class _Reply(Response):
     """Waits in line, passes on what the model says, and notices at once if the client leaves."""
 
-    def __init__(self, worker: Worker, asked: parsing.Asked, digest: bytes, name: str, leave: Any) -> None:
+    def __init__(
+        self, worker: Worker, asked: parsing.Asked, digest: bytes, name: str, leave: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._worker, self._answer, self._leave, self._events = (
             worker,
@@ -136,8 +134,6 @@ class _Reply(Response):
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
                 with suppress(OSError):  # the connection
                     task.result()
-        except asyncio.CancelledError:  # the server is stopping, and the client sees its connection close
-            pass
         finally:
             self._worker.withdraw(self._job)
             self._leave()
@@ -175,3 +171,20 @@ class _Reply(Response):
         for chunk in [event.body()] if event else self._answer.closing():
             await say(chunk)
         await say("[DONE]", more=False)
+
+
+class Server(uvicorn.Server):
+    """Its clients are told when it stops, and the state of the reply in hand is saved."""
+
+    def __init__(self, app: FastAPI, worker: Worker) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app, log_level="warning", ws="none", lifespan="off", proxy_headers=False, timeout_graceful_shutdown=2
+            )
+        )
+        self._worker = worker
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stop()
+        await super().shutdown(sockets)
+        self._worker.close()

@@ -27,10 +27,11 @@ _EFFORTS = {
     "max": "max",
 }
 _NOTES = ("user", "metadata", "store", "service_tier", "safety_identifier", "prediction")
-_NOTES_ON_CACHING = ("prompt_cache_key", "prompt_cache_retention", "cache_prompt")
+_MORE_NOTES = ("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "usage", "timings_per_token")
 _NEUTRAL: dict[str, object] = {  # the one value of each that is honoured
     **{"n": 1, "best_of": 1, "echo": False, "suffix": "", "modalities": ["text"], "verbosity": "medium"},
     **{"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "logit_bias": {}},
+    **{"repeat_penalty": 1, "functions": [], "include_reasoning": True},
 }
 _KIND_NAMES = {bool: "true or false", int: "a whole number", str: "a string", list: "a list", dict: "an object"}
 
@@ -43,7 +44,7 @@ class Asked:
     stream: bool
     include_usage: bool
     top_logprobs: int | None  # None: no log-probabilities at all
-    one_call: bool  # whether the reply ends with its first tool call
+    most_calls: int | None  # 1: the reply ends with its first tool call. 0: before it
 
 
 class _Body:
@@ -64,6 +65,10 @@ class _Body:
             raise self.bad(name, f"must be a {'whole ' * whole}number {span}")
         return value
 
+    def require(self, name: str, neutral: object) -> None:
+        if self.left.pop(name, neutral) != neutral:
+            raise self.bad(name, f"is supported only as {json.dumps(neutral)}")
+
     def inner(self, name: str) -> "_Body":
         return _Body(self.take(name, dict, default={}), f"{name}.")
 
@@ -82,7 +87,7 @@ def public_name(model: Model) -> str:
 
 def check_name(model: Model, name: str) -> None:
     """Clients send any label. What looks like a path or a Hub id has to be this model's."""
-    if "/" in name and PurePosixPath(name).name.lower() != public_name(model).lower():
+    if "/" in name.removeprefix("openai/") and PurePosixPath(name).name.lower() != public_name(model).lower():
         message = f"The model {name!r:.100} is not the one that this server has, which is {public_name(model)!r}."
         raise Problem(message, "model", 404, "model_not_found")
 
@@ -94,20 +99,18 @@ def parse(data: bytes, chat: bool, model: Model, tokenizer: Tokenizer, defaults:
     except (ValueError, RecursionError, AttributeError) as error:
         raise Problem("The body must be a JSON object.") from error
     check_name(model, body.take("model", str, default=""))
-    for name in (*_NOTES, *_NOTES_ON_CACHING):
+    for name in (*_NOTES, *_MORE_NOTES):
         body.left.pop(name, None)
     for name, neutral in _NEUTRAL.items():
-        if body.left.pop(name, neutral) != neutral:
-            raise body.bad(name, f"is supported only as {json.dumps(neutral)}")
+        body.require(name, neutral)
     stream, usage = body.take("stream", bool, default=False), body.inner("stream_options").take("include_usage", bool)
     sample, options = _sampler(body, defaults), dict[str, Any](stop=_stops(body))
-    limits = [body.number(name, -1, 2**63, whole=True) for name in ("max_completion_tokens", "max_tokens")]
-    if 0 in limits:
-        raise body.bad(
-            "max_tokens" if limits[0] else "max_completion_tokens" if limits[0] == 0 else "max_tokens",
-            "must be at least 1",
-        )
-    limit = next((own for own in limits if own), defaults.get("max_tokens", None if chat else 16))
+    limits = {name: body.number(name, -1, 2**63, whole=True) for name in ("max_completion_tokens", "max_tokens")}
+    for name in (name for name, own in limits.items() if own == 0):
+        raise body.bad(name, "must be at least 1")
+    limit = next(filter(None, limits.values()), defaults.get("max_tokens", None if chat else 16))
+    most_calls = None if body.take("parallel_tool_calls", bool, default=True) else 1
+    most_calls = 0 if body.left.get("tool_choice") == "none" else most_calls
     if chat:
         prompt, count = rebuilt(body.left.pop("messages", None)), body.number("top_logprobs", 0, MOST_LOGPROBS, True)
         top = count or 0 if body.take("logprobs", bool) else None
@@ -117,14 +120,15 @@ def parse(data: bytes, chat: bool, model: Model, tokenizer: Tokenizer, defaults:
         options["max_image_tokens"] = defaults.get("max_image_tokens")
     else:
         prompt, top = _raw_prompt(body), body.number("logprobs", 0, MOST_LOGPROBS, whole=True)
-    one_call = not body.take("parallel_tool_calls", bool, default=True)
     body.finish()
     try:
         encoded, rules = request(model, tokenizer, prompt, sample, limit, top is not None, **options)
+        if encoded.images:
+            model.plan.demands.require_tower()
     except InputError as error:
         code = "context_length_exceeded" if "the context is" in str(error) else None
         raise Problem(str(error), "messages" if chat else "prompt", code=code) from error
-    return Asked(chat, encoded, rules, stream, bool(usage), top, one_call)
+    return Asked(chat, encoded, rules, stream, bool(usage), top, most_calls)
 
 
 def _raw_prompt(body: _Body) -> Any:
@@ -137,17 +141,16 @@ def _raw_prompt(body: _Body) -> Any:
 
 def _sampler(body: _Body, defaults: Mapping[str, Any]) -> Sampler:
     """A seed or a filter means nothing to a greedy reply, so it implies OpenAI's default temperature."""
-    given = {name: body.number(name, 0, 1) for name in ("top_p", "min_p")}
-    given |= {"top_k": body.number("top_k", -1, 2**63, True), "seed": body.number("seed", -(2**63), 2**64, True)}
-    given = {name: value for name, value in given.items() if value is not None}
-    own = {name: defaults[name] for name in ("top_p", "top_k", "min_p") if name in defaults} | given
-    own["top_k"] = 1 if own.get("top_p") == 0 else max(0, own.get("top_k", 0))
-    temp, seed = body.number("temperature", 0, 100), own.pop("seed", None)
-    return Sampler(
-        defaults.get("temp", float(bool(own["top_k"] or given))) if temp is None else temp,
-        seed=seed and seed % 2**63,
-        **own,
-    )
+
+    def number(name: str, low: int, high: int, neutral: float) -> Any:
+        value = body.number(name, low, high, whole=name == "top_k")
+        return defaults.get(name, neutral) if value is None else value
+
+    top_p, top_k, min_p = number("top_p", 0, 1, 1), max(0, number("top_k", -1, 2**63, 0)), number("min_p", 0, 1, 0)
+    temp, seed = body.number("temperature", 0, 100), body.number("seed", -(2**63), 2**64, whole=True)
+    if temp is None:
+        temp = defaults.get("temp", float((top_p, top_k, min_p, seed) != (1, 0, 0, None)))
+    return Sampler(temp, top_p, 1 if top_p == 0 else top_k, min_p, seed and seed % 2**63)
 
 
 def _stops(body: _Body) -> list[str]:
@@ -159,29 +162,32 @@ def _stops(body: _Body) -> list[str]:
 
 
 def _thinking(body: _Body, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """In OpenAI's words, Moonshot's, OpenRouter's or vLLM's."""
+    """In the words of OpenAI, Moonshot, OpenRouter or vLLM. If any of them turns it off, it is off."""
     options = {
         name: defaults[name] for name in ("thinking", "thinking_effort", "max_thinking_tokens") if name in defaults
     }
     reasoning, template = body.inner("reasoning"), body.inner("chat_template_kwargs")
-    for owner, name in ((reasoning, "effort"), (body, "reasoning_effort")):
-        if (effort := owner.take(name, str)) is not None:
-            if effort not in _EFFORTS:
-                raise owner.bad(name, f"must be one of {', '.join(_EFFORTS)}")
-            options |= (
-                {"thinking": True, "thinking_effort": _EFFORTS[effort]} if _EFFORTS[effort] else {"thinking": False}
-            )
-    if isinstance(body.left.get("thinking"), dict):
-        if (switch := body.left["thinking"]) not in ({"type": "enabled"}, {"type": "disabled"}):
-            raise body.bad("thinking", 'must be {"type": "enabled"} or {"type": "disabled"}')
-        body.left["thinking"] = switch["type"] == "enabled"
+    thinking = body.inner("thinking") if isinstance(body.left.get("thinking"), dict) else _Body({})
     switches = [owner.take(name, bool) for owner in (template, body) for name in ("enable_thinking", "thinking")]
-    for switch in (reasoning.take("enabled", bool), *switches):
-        options |= {} if switch is None else {"thinking": switch}
-    if (most := body.number("max_thinking_tokens", 0, 2**63, whole=True)) is not None:
-        options["max_thinking_tokens"] = most
-    reasoning.finish()
-    template.finish()
+    switches.append(reasoning.take("enabled", bool))
+    if (kind := thinking.take("type", str)) not in (None, "enabled", "disabled"):
+        raise thinking.bad("type", "must be enabled or disabled")
+    switches.append(kind and kind == "enabled")
+    for owner, name in ((reasoning, "effort"), (body, "reasoning_effort")):
+        if (effort := owner.take(name, str)) not in (None, *_EFFORTS):
+            raise owner.bad(name, f"must be one of {', '.join(_EFFORTS)}")
+        switches.append(effort and effort != "none")
+        options |= {"thinking_effort": _EFFORTS[effort]} if _EFFORTS.get(effort) else {}
+    if given := [switch for switch in switches if switch is not None]:
+        options["thinking"] = all(given)
+    for owner, name in ((thinking, "budget_tokens"), (reasoning, "max_tokens"), (body, "max_thinking_tokens")):
+        if (most := owner.number(name, 0, 2**63, whole=True)) is not None:
+            options["max_thinking_tokens"] = most
+    reasoning.take("summary", str)  # all of the reasoning is given
+    for owner, name, usual in ((reasoning, "exclude", False), (thinking, "keep", "all")):
+        owner.require(name, usual)
+    for owner in (reasoning, template, thinking):
+        owner.finish()
     return options
 
 
@@ -215,5 +221,8 @@ def _format(body: _Body, tokenizer: Tokenizer) -> dict[str, Any]:
     if "response_format" not in tokenizer.follows:
         raise body.bad("response_format", "is not supported for this model")
     if schema.get("strict"):
-        raise body.bad("response_format", "cannot be strict: the model is asked for it, and nothing enforces it")
+        raise body.bad(
+            "response_format",
+            "cannot be strict: the model is asked for it, and nothing enforces it. Set strict to false",
+        )
     return {"response_format": wanted}

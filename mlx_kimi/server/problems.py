@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse
 
 from mlx_kimi.errors import DoesNotFitError, Error, InputError, UnsupportedError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class Problem(Error):
@@ -23,7 +23,7 @@ class Problem(Error):
         return cls(str(error) if isinstance(error, Error) else "The server failed. Its log says how.", status=500)
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self, headers: dict[str, str] | None = None) -> JSONResponse:

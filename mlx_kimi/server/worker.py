@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from queue import SimpleQueue
@@ -15,7 +15,7 @@ from mlx_kimi.decoding.state_folder import StateFolder
 from mlx_kimi.errors import Error
 from mlx_kimi.generate import run
 from mlx_kimi.runner import Model
-from mlx_kimi.server.answers import Piece, logprobs_of
+from mlx_kimi.server.answers import Json, Piece, logprobs_of
 from mlx_kimi.server.parsing import Asked
 from mlx_kimi.server.problems import Problem
 from mlx_kimi.snapshots import common_length
@@ -24,6 +24,7 @@ from mlx_kimi.text import Tokenizer
 GRACE = 15.0  # seconds for which a prompt whose client has left keeps others waiting, in case that client retries
 _REMEMBERED = 4  # cut replies
 log = logging.getLogger("mlx_kimi.server")
+Choice = tuple[int, Json | None]  # a token, and its log-probabilities
 Event = Piece | Problem | None  # None ends a reply
 
 
@@ -34,7 +35,7 @@ class Job:
     tell: Callable[[Event], object]  # called in the model's thread
     left: bool = False  # its client
     number: int = field(default_factory=count(1).__next__)
-    tokens: list[int] = field(default_factory=list)
+    chosen: list[Choice] = field(default_factory=list)
 
 
 class _AbandonedError(Exception):
@@ -45,8 +46,9 @@ class Worker:
     def __init__(self, model: Model, tokenizer: Tokenizer, states: StateFolder | None, log_prompts: bool) -> None:
         self.model, self.tokenizer, self._states, self._log_prompts = model, tokenizer, states, log_prompts
         self.waiting: list[Job] = []
-        self.busy, self._closing = False, False
-        self._cut: dict[bytes, list[int]] = {}  # the tokens of whole replies whose clients did not wait, by request
+        self.current: Job | None = None
+        self._closing = False
+        self._cut: dict[bytes, list[Choice]] = {}  # the tokens of whole replies whose clients did not wait, by request
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="mlx_kimi model", daemon=True)
@@ -56,11 +58,21 @@ class Worker:
         with self._lock:
             self.waiting = [*self.waiting, job]
         self._bell.put(None)
+        if self._closing:
+            self.stop()
 
     def withdraw(self, job: Job) -> None:
         job.left = True
         with self._lock:
             self.waiting = [own for own in self.waiting if own is not job]
+
+    def stop(self) -> None:
+        """Tells every client."""
+        with self._lock:
+            self._closing, jobs = True, [self.current, *self.waiting]
+        for job in filter(None, jobs):
+            job.tell(Problem("The server is stopping.", status=503))
+        self._bell.put(None)
 
     def close(self) -> None:
         """Waits for the state of the reply in hand to be saved."""
@@ -72,45 +84,51 @@ class Worker:
         while not self._closing:
             self._bell.get()
             with self._lock:
-                jobs, self.waiting, self.busy = self.waiting[:1], self.waiting[1:], bool(self.waiting)
-            if jobs:
-                self._try(jobs.pop())
-            self.busy = False
+                self.current, *self.waiting = self.waiting or [None]  # type: ignore[assignment]
+            if self.current:
+                self._try(self.current)
+            self.current = None
 
     def _try(self, job: Job) -> None:
         try:
             self._reply(job)
         except _AbandonedError:
-            log.info("Request %d: its client left, after %d tokens.", job.number, len(job.tokens))
-            if job.tokens and not job.asked.stream and job.asked.top_logprobs is None:
-                self._cut = dict([*self._cut.items(), (job.digest, job.tokens)][-_REMEMBERED:])
+            why = "the server is stopping" if self._closing else "its client left"
+            log.info("Request %d: %s, after %d tokens.", job.number, why, len(job.chosen))
+            if job.chosen and not job.asked.stream:
+                self._cut = dict([*self._cut.items(), (job.digest, job.chosen)][-_REMEMBERED:])
         except BaseException as error:
             log.error("Request %d failed: %s", job.number, error, exc_info=not isinstance(error, Error))
-            job.tell(Problem.of(error.with_traceback(None)))
+            with suppress(RuntimeError):  # the event loop has ended
+                job.tell(Problem.of(error.with_traceback(None)))
 
     def _reply(self, job: Job) -> None:
         asked, model, keys = job.asked, self.model, job.asked.prompt.keys()
-        job.tokens = self._cut.pop(job.digest, [])
-        rules, pacer = replace(asked.rules, begun=list(job.tokens)), drafting.pacer(model, self.tokenizer)
-        with closing(run(model, asked.prompt, rules, pacer, self._states)) as steps, model.observing(self._watch(job)):
+        job.chosen = self._cut.pop(job.digest, [])
+        rules = replace(asked.rules, begun=[token for token, _ in job.chosen])
+        steps = run(model, asked.prompt, rules, drafting.pacer(model, self.tokenizer), self._states)
+        with closing(steps), model.observing(self._watch(job, keys)):
             self._log_prompt(job, keys)
             for step in steps:
-                job.tokens += [step.token] * (step.generation_tokens > len(job.tokens))
-                if job.left or self._closing:
+                if step.generation_tokens > len(job.chosen):
+                    job.chosen.append((step.token, logprobs_of(step, asked.top_logprobs, self.tokenizer)))
+                if self._closing or (job.left and len(job.chosen) > len(rules.begun)):
                     raise _AbandonedError
-                job.tell(Piece(replace(step, logprobs=None), logprobs_of(step, asked.top_logprobs, self.tokenizer)))
-                if step.finish_reason or (asked.one_call and step.tool_calls):
+                barred = asked.most_calls == 0 and bool(step.tool_call_parts)
+                told = replace(step, logprobs=None, tool_call_parts=() if barred else step.tool_call_parts)
+                job.tell(Piece(told, job.chosen[step.generation_tokens - 1][1]))
+                if step.finish_reason or barred or (asked.most_calls == 1 and step.tool_calls):
                     self._log_reply(job, step)
                     job.tell(None)
                     return
 
-    def _watch(self, job: Job) -> Callable[..., None]:
+    def _watch(self, job: Job, keys: list[int]) -> Callable[..., None]:
         """Looks at each layer. Decoding ends at once; a prompt goes on, unless others wait who have no use for it."""
-        keys, wanted_at = job.asked.prompt.keys(), time.monotonic()
+        begun, wanted_at = len(job.chosen), time.monotonic()
 
         def look(*_: object) -> None:
             nonlocal wanted_at
-            if self._closing or (job.left and job.tokens):
+            if self._closing or (job.left and len(job.chosen) > begun):
                 raise _AbandonedError
             waiting = self.waiting
             if not job.left or any(2 * common_length(keys, own.asked.prompt.keys()) > len(keys) for own in waiting):
@@ -127,7 +145,7 @@ class Worker:
         common, whole = max(
             ((n := common_length(keys, own), n in (len(own), len(keys))) for own in runs), default=(0, True)
         )
-        parting = "" if whole else f" It leaves its saved prefix at token {common:,}."
+        parting = "" if whole or not common else f" It leaves its saved prefix at token {common:,}."
         log.info("Request %d: %s prompt tokens, %s cached.%s", job.number, f"{len(keys):,}", f"{saved:,}", parting)
         if self._log_prompts:
             parts = [

@@ -20,6 +20,8 @@ def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | No
     tokenizer, defaults = _of_its_kind(folder, config, vocab_size), config.get("chat_defaults") or {}
     if not isinstance(defaults, dict):
         raise CheckpointError(f'The chat_defaults of {folder} must be an object, such as {{"thinking": false}}.')
+    if vocab_size is not None:
+        tokenizer.check_model(config, vocab_size)
     tokenizer.chat_defaults = defaults
     return tokenizer
 
@@ -32,7 +34,7 @@ def _of_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | None) -> T
         if is_kimi(config):
             ranks, names = from_gguf.kimi_vocabulary(keys)
             images = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
-            return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, vocab_size, images)
+            return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, images)
     from mlx_kimi.text.hosted import HostedTokenizer
 
     return HostedTokenizer(partial(from_gguf.hosted, keys, path), path, stop_ids)
@@ -48,7 +50,7 @@ def _of_its_kind(folder: Path, config: Mapping[str, Any], vocab_size: int | None
             vocabulary = kimi.Vocabulary(
                 ranks, kimi.parse_ranks(files.read_small(ranks)), *kimi.read_special_names(folder)
             )
-        return kimi.KimiTokenizer(vocabulary, stop_ids, vocab_size, partial(Preprocessor.read, folder))
+        return kimi.KimiTokenizer(vocabulary, stop_ids, partial(Preprocessor.read, folder))
     if not is_kimi(config) and any(
         (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
     ):

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, Error, InputError
 from mlx_kimi.text.tokenizer import (
     DecodingReader,
@@ -19,14 +20,19 @@ from mlx_kimi.text.tokenizer import (
     as_ids,
     as_text,
     checked_messages,
+    foreign,
     text_parts,
 )
+from mlx_kimi.text_files import as_plain_utf8
 
 
 def from_folder(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    for path in folder.glob("[!.]*.json"):
+        files.size_of(path)  # which names a Git LFS pointer
+    with as_plain_utf8(folder) as plain:
+        return AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
 
 
 class HostedTokenizer(Tokenizer):
@@ -41,11 +47,18 @@ class HostedTokenizer(Tokenizer):
             raise CheckpointError(
                 f"Cannot read the tokenizer files in {folder} ({reason}). Download them again."
             ) from error
+        self._folder = folder
         added = self._inner.added_tokens_decoder.items()
         self._special = {i for i, token in added if token.special}
         self._markers = {t.content: i for i, t in added if t.special or re.fullmatch(r"<.+>|\[.+\]", t.content)}
         self._marker = re.compile("|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)")
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
+
+    def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
+        """Models pad their vocabulary, and tokenizers add a few tokens that their model lacks."""
+        if not 0.9 * vocab_size - 256 <= len(self._inner) <= vocab_size + 16:
+            path = self._folder / "tokenizer.json" if (self._folder / "tokenizer.json").exists() else self._folder
+            raise foreign(path, f"it has {len(self._inner):,} tokens, and the model {vocab_size:,}")
 
     @cached_property
     def _unmarked(self) -> Any:

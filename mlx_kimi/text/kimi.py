@@ -16,7 +16,7 @@ from mlx_kimi.images import Picture, Preprocessor
 from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.reply import K3Reader, LinearReader, TextReader
-from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages
+from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages, foreign
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
 SPECIAL_TOKENS = 256
@@ -89,15 +89,15 @@ class KimiTokenizer(Tokenizer):
         self,
         vocabulary: Vocabulary,
         eos_token_ids: set[int],
-        vocab_size: int | None,
         images: Callable[[], Preprocessor],
     ) -> None:
         (path, ranks, self._names_file, names), self._images = vocabulary, images
+        self._ranks_file = path
         self.first_special, self.vocab_size = len(ranks), len(ranks) + SPECIAL_TOKENS
         special = range(self.first_special, self.vocab_size)
-        if (vocab_size or self.vocab_size) < self.first_special or any(i not in special for i in names):
+        if any(i not in special for i in names):
             raise CheckpointError(
-                f"{path} has {len(ranks):,} tokens, which does not suit this model or its {self._names_file.name}. "
+                f"{path} has {len(ranks):,} tokens, which does not suit its {self._names_file.name}. "
                 "It is short, or another model's. Copy it from the model's release."
             )
         self._special_bytes = {i: names.get(i, f"<|reserved_token_{i}|>").encode() for i in special}
@@ -107,6 +107,15 @@ class KimiTokenizer(Tokenizer):
         self.follows = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
         ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
+
+    def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
+        """K3 and Kimi-Linear share their ranks, and give the special tokens different meanings."""
+        first = config.get("bos_token_id")
+        if not self.first_special <= vocab_size < self.vocab_size + 128 or first not in (None, self.first_special):
+            raise foreign(self._ranks_file, f"it has {self.vocab_size:,} tokens, and the model {vocab_size:,}")
+        is_k3 = config.get("model_type") != "kimi_linear"
+        if is_k3 != self._is_k3 and (self._is_k3 or linear_format.END_OF_TURN in self.special_tokens):
+            raise foreign(self._names_file, f"it names the chat markers of {'Kimi-Linear' if is_k3 else 'K3'}")
 
     def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
         """Marker strings stay ordinary text, unless `allow_special_tokens`. Nothing is added, not even a BOS."""

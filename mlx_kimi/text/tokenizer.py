@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import takewhile
 from operator import add
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +64,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
 
+    def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:  # noqa: B027
+        """Raises if it is plainly another model's."""
+
     def token_bytes(self, token: int) -> bytes:
         return self.decode([token]).encode()
 
@@ -90,6 +94,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def reader(self, options: Mapping[str, Any] | None) -> Reader:
         """For a reply to a chat with these options, or with None for the continuation of raw text."""
+
+
+def foreign(path: Path, sign: str) -> CheckpointError:
+    return CheckpointError(f"{path} is another model's tokenizer: {sign}. Copy it from the model's release.")
 
 
 def as_ids(ids: Iterable[int]) -> list[int]:
