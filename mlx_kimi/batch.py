@@ -56,10 +56,13 @@ def stream_batch(
         raise InputError("prompts must be a list, even of one.")
     limits: Any = max_tokens if isinstance(max_tokens, list | tuple) else [max_tokens] * len(prompts)
     each = [{}] * len(prompts) if each is None else each
+    if not isinstance(each, list | tuple) or not all(isinstance(own, Mapping) for own in each):
+        raise InputError("each must be a list, with a dict of options for each prompt.")
     if not len(limits) == len(each) == len(prompts):
         raise InputError(f"There are {len(prompts)} prompts. A list for max_tokens or each needs as many items.")
-    planned = model.plan.options.batch
-    most = (planned if planned > 1 else USUAL_BATCH) if batch is None else parse_count(batch, "batch", MOST_BATCH)
+    most = (
+        (model.batch if model.batch > 1 else USUAL_BATCH) if batch is None else parse_count(batch, "batch", MOST_BATCH)
+    )
     replies = []
     for index, (prompt, limit, own) in enumerate(zip(prompts, limits, each, strict=True)):
         try:
@@ -106,7 +109,8 @@ def batch_generate(
     **options: Any,
 ) -> BatchResponse:
     """The whole replies. The options are those of `stream_batch`."""
-    options.pop("return_token_ids", None)  # programs written for mlx-lm ask for what is always given here
+    for name in ("return_token_ids", "verbose"):  # mlx-lm's. Ids are always given, and nothing is printed
+        options.pop(name, None)
     before, stream = model.stats, stream_batch(model, tokenizer, prompts, max_tokens, **options)
     steps: list[list[Step]] = [[] for _ in prompts]
     with keeping(lambda: _response(steps, model.stats - before, "error")):

@@ -90,7 +90,7 @@ def _given(model: Model, given: Any) -> DraftModel:
         model.named_draft = small.filled(model.kernels)
         return small
     parts = given if isinstance(given, tuple) and len(given) == 2 else (given,)
-    if not isinstance(parts[0], nn.Module):
+    if not isinstance(parts[0], nn.Module) or isinstance(parts[0], Model):
         raise InputError(f"draft_model must be a folder, a Hub id or a model of mlx-lm, not {type(given).__name__}.")
     return DraftModel(*parts)
 

@@ -1,6 +1,5 @@
 """`load`: the one place where the parts are put together."""
 
-import functools
 import os
 import platform
 import sys
@@ -9,30 +8,29 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import mlx.core as mx
 
 from mlx_kimi import assembly, checkpoint, drafting, ipython, kernels, memory, text
 from mlx_kimi.assembly.vision import load_tower
 from mlx_kimi.awake import awake
-from mlx_kimi.checkpoint import Checkpoint, copies, hashes, hub, narrowed
+from mlx_kimi.checkpoint import copies, hashes, hub, narrowed
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, ExpertStore
 from mlx_kimi.experts.readers import Readers
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.kernels.tuning import tune
-from mlx_kimi.memplan import Machine, Options, Plan, claims
+from mlx_kimi.memplan import Demands, Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
-from mlx_kimi.memplan.options import MOST_BATCH, parse_count, parse_draft, parse_dtype
+from mlx_kimi.memplan.options import parse_dtype
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.paths import expanded
 from mlx_kimi.quants import Dense
-from mlx_kimi.ranks.helpers import Helpers, serve
-from mlx_kimi.ranks.link import Link, join
+from mlx_kimi.ranks import start
+from mlx_kimi.ranks.link import join
 from mlx_kimi.runner import Model, Origin, Progress
 from mlx_kimi.units import MB, format_size
 
@@ -88,77 +86,52 @@ def load(
         confirm: Asked before a download of more than 20 GB.
         progress: Called with the trunk's bytes read so far, and their total.
     """
-    options, activations = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), parse_dtype(dtype)
-    options = replace(options, vision=vision, drafts=parse_draft(draft, draft_model))
+    options = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits, vision, draft, draft_model, batch)
+    activations, folders = parse_dtype(dtype), _folders(mirror)
     chosen = kernels.select(backend, exact=activations == mx.float32 and dtype != "auto")
+    settings = {"trunk_bits": options.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
     with ExitStack() as undo:
         if link := join():
             undo.callback(link.close)
         source = checkpoint.open_or_download(model, confirm, mmproj)
         blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
-        demands, fingerprint = (
-            blueprint.demands().among(link.count if link else 1),
-            functools.cache(lambda: hashes.of_model(source)),
-        )
-        if link:
-            asked = {"dtype": Dense(activations).name, "trunk_bits": options.trunk_bits, "kv_bits": options.kv_bits}
-            link.require_same(
-                {"version": version("mlx-kimi"), "model": fingerprint(), "context": options.context, **asked}
-            )
-        share = _share(source, link)
-        mirrors = {folder: copies.open_mirror(source, folder) for folder in _folders(mirror)}
-        options = replace(options, mirrors=len(mirrors), batch=parse_count(batch, "batch", MOST_BATCH))
+        share = start.take_share(link, source, settings)
+        demands, store = blueprint.demands().among(share.ranks), ExpertStore(blueprint.banks, io, verify)
         if verify and not source.has_checksums:
             warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=3)
-        store = ExpertStore(blueprint.banks, io, verify)
-
-        def claim_memory(make_plan: Callable[[Machine], Sizes]) -> tuple[Plan, claims.Holder, ExpertCache]:
-            memory.trim()
-            with claims.alone():
-                plan = Plan(**vars(make_plan(Machine.probe(chosen.backend))))
-                _enforce(plan)
-                claim = claims.Holder(str(model), plan.peak_bytes - plan.machine.held)
-                undo.callback(claim.release)
-            tune(chosen, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
-            self_check(
-                chosen, blueprint.matrix_encodings(plan.trunk_bits), list({b.form for b in store.banks.values()})
-            )
-            readers = Readers(source.folder, store, mirrors)
-            undo.callback(readers.close)
-            cache = ExpertCache(readers, demands.slot_sizes[: plan.slots].tolist(), share)
-            undo.callback(cache.close)
-            return plan, claim, cache
+        readers = Readers(source.folder, store, {folder: copies.open_mirror(source, folder) for folder in folders})
+        undo.callback(readers.close)
+        options = replace(options, mirrors=len(folders))
 
         if link and link.rank:
-            rows = link.gather(None)[0]
-            _, _, cache = claim_memory(lambda machine: divide_for_helper(demands, machine, options, rows))
-            _help(link, cache, blueprint)
+            sizes = partial(divide_for_helper, demands, options=options, pass_rows=start.rows_to_expect(link))
+            cache = _expert_cache(_claim(str(model), chosen, sizes, undo)[0], demands, blueprint, readers, share, undo)
+            start.help_until_the_end(link, cache, blueprint.attach(cache))
+
         if vision:
             demands.require_tower()
         tokenizer = text.open_tokenizer(source.origin, source.config, demands.vocab_size)
         small = None if draft_model is None else drafting.DraftModel.open(draft_model, confirm)
         options = replace(options, draft_model_bytes=small.size if small else 0)
         _close_earlier_copy(source.origin)
-        plan, claim, cache = claim_memory(lambda machine: divide(demands, machine, options))
-        if link:
-            link.gather(plan.pass_rows)
-            link.gather("ready")
-            cache.helpers = Helpers(link)
+        plan, claim = _claim(str(model), chosen, partial(divide, demands, options=options), undo)
+        cache = _expert_cache(plan, demands, blueprint, readers, share, undo)
+        cache.helpers = link and start.lead(link, plan.pass_rows)
+
         if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
             saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
-            blueprint = (
-                blueprint if saved is source else assembly.blueprint(saved, chosen, activations, options.kv_bits)
-            )
+            if saved is not source:
+                blueprint = assembly.blueprint(saved, chosen, activations, options.kv_bits)
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
-        settings = {"trunk_bits": plan.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
-        tower = functools.partial(load_tower, source, chosen, plan.trunk_bits)
-        loaded = Model(
-            network, cache, chosen, plan, claim, Origin(str(model), lambda: {"model": fingerprint(), **settings}, tower)
+        origin = Origin(
+            str(model),
+            lambda: {"model": hashes.of_model(source), **settings, "trunk_bits": plan.trunk_bits},
+            partial(load_tower, source, chosen, plan.trunk_bits),
         )
+        loaded = _LOADED[source.origin.resolve()] = Model(network, cache, chosen, plan, claim, origin)
         loaded.draft = small.filled(chosen) if small else draft
+        memory.trim()
         undo.pop_all()
-    memory.trim()
-    _LOADED[source.origin.resolve()] = loaded
     return loaded, tokenizer
 
 
@@ -166,26 +139,32 @@ def _folders(given: Folders) -> list[Path]:
     folders = [given] if isinstance(given, str | os.PathLike) else [] if given is None else given
     if not isinstance(folders, list | tuple) or not all(isinstance(own, str | os.PathLike) and own for own in folders):
         raise InputError(f"mirror must be a folder or a list of them, not {given!r}.")
-    return [expanded(folder).absolute() for folder in folders]
+    return list(dict.fromkeys(expanded(folder).absolute() for folder in folders))
 
 
-def _share(source: Checkpoint, link: Link | None) -> Share:
-    """The experts that this process reads. Its files must have them."""
-    share = Share(link.rank, link.count, "") if link else Share(0, 1, "")
-    if source.share and source.share[:2] != share[:2]:
-        source.require_whole()
-    for bank in source.banks.values():
-        own = share.experts(bank.count)
-        for expert in (own[0], own[-1]):  # a download reserves its space as zeros, and fills it from the start
-            bank.probe(expert)
-    return share
+def _claim(
+    name: str, chosen: kernels.Kernels, sizes: Callable[[Machine], Sizes], undo: ExitStack
+) -> tuple[Plan, claims.Holder]:
+    """Plans for this machine as it is now, and tells other loads."""
+    memory.trim()
+    with claims.alone():
+        plan = Plan(**vars(sizes(Machine.probe(chosen.backend))))
+        _enforce(plan)
+        claim = claims.Holder(name, plan.peak_bytes - plan.machine.held)
+        undo.callback(claim.release)
+    return plan, claim
 
 
-def _help(link: Link, cache: ExpertCache, blueprint: assembly.Blueprint) -> NoReturn:
-    link.gather("ready")
-    serve(link, cache, blueprint.attach(cache))
-    print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)
-    raise SystemExit(0)
+def _expert_cache(
+    plan: Plan, demands: Demands, blueprint: assembly.Blueprint, readers: Readers, share: Share, undo: ExitStack
+) -> ExpertCache:
+    """The kernels are tried first, while its memory is free for their samples."""
+    forms = list({bank.form for bank in blueprint.banks.values()})
+    tune(blueprint.kernels, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
+    self_check(blueprint.kernels, blueprint.matrix_encodings(plan.trunk_bits), forms)
+    cache = ExpertCache(readers, demands.slot_sizes[: plan.slots].tolist(), share)
+    undo.callback(cache.close)
+    return cache
 
 
 def load_tokenizer(model: str | os.PathLike[str]) -> text.Tokenizer:

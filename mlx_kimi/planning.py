@@ -12,7 +12,7 @@ from mlx_kimi.checkpoint import Checkpoint, outline
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
 from mlx_kimi.memplan.encodings import converted
-from mlx_kimi.memplan.options import MOST_BATCH, parse_count, parse_draft, parse_dtype
+from mlx_kimi.memplan.options import parse_dtype
 from mlx_kimi.memplan.sizes import TOKENIZER
 from mlx_kimi.units import parse_speed
 
@@ -53,13 +53,11 @@ def plan(
         trace: Routes recorded by `generate --trace`, to forecast the hit rate from.
     """
     routes = None if trace is None else traces.read(Path(trace))
-    options = replace(Options.parse(budget, context, expert_cache, trunk_bits, kv_bits), vision=vision, routes=routes)
     given: Any = disk_speed if isinstance(disk_speed, list | tuple) else [] if disk_speed is None else [disk_speed]
     speed, mirrors = parse_speed(given[0]) if given else None, tuple(map(parse_speed, given[1:]))
-    options = replace(options, drafts=parse_draft(draft, draft_model), batch=parse_count(batch, "batch", MOST_BATCH))
-    options = replace(
-        options, mirrors=len(mirrors), draft_model_bytes=0 if draft_model is None else drafting.size(draft_model)
-    )
+    options = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits, vision, draft, draft_model, batch)
+    small = 0 if draft_model is None else drafting.size(draft_model)
+    options = replace(options, mirrors=len(mirrors), draft_model_bytes=small, routes=routes)
     machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
     demands = _demands(model, mmproj, dtype, options)
     if vision:

@@ -62,6 +62,7 @@ class Model(nn.Module):
         self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
         self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
         self.stacks = self.rewinds and getattr(network, "stacks", True)  # whether a pass can have several sequences
+        self.batch = plan.options.batch  # as it was loaded; a batch may raise the plan's
         self.draft: Any = None  # "ngram" or a draft model, for replies that do not say
         self.named_draft: Any = None  # the last draft model that a reply named
 

@@ -1,6 +1,7 @@
 """Reading a user's text file, however their editor saved it."""
 
 import codecs
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _MARKS = (
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes \\n. "-" is standard input."""
     name = "Standard input" if str(path) == "-" else str(path)
+    if str(path) == "-" and "MLX_RANK" in os.environ:
+        raise InputError("Under mlx.launch, standard input never ends. Give --prompt, or a file.")
     try:
         if str(path) == "-":
             data = sys.stdin.buffer.read(LARGEST + 1)

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
-from support import IDS, edit_json, logits, patch_bytes
+from support import IDS, contents, edit_json, logits, patch_bytes, reported
+from test_hosted import write
 
 import mlx_kimi
 
@@ -159,7 +161,7 @@ def test_weights_that_give_nan(scratch_copy, load):
         e for e in json.loads((folder / "manifest.json").read_text())["trunk"] if "1.input_layernorm" in e["name"]
     )
     patch_bytes(folder / "trunk.bin", entry["off"], np.float32("nan").tobytes())
-    with pytest.raises(mlx_kimi.CheckpointError, match="not finite"):
+    with pytest.raises(mlx_kimi.CheckpointError, match=r"k3-vq3r are not finite"):
         mlx_kimi.generate(*load(folder), IDS)
 
 
@@ -181,3 +183,54 @@ def test_folders_as_people_have_them(scratch_copy, tiny, load, tmp_path, monkeyp
 def test_no_model_there(tmp_path):
     assert "does not exist" in refusal(tmp_path / "absent")
     assert "neither config.json nor manifest.json" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["k3", "k3-vq3r", "granitemoe"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_text_file_with_a_mark_and_crlf_in_a_read_only_folder(name, encoding, tiny, load, tmp_path):
+    (clean := tmp_path / "clean").mkdir()
+    clean = write(clean, name) if name == "granitemoe" else tiny(name)
+    folder = shutil.copytree(clean, tmp_path / unicodedata.normalize("NFD", "mon modèle [1]"))
+    for path in list(folder.iterdir()):
+        if path.suffix == ".json":
+            path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n")
+        elif path.suffix == ".model":
+            path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+        (folder / f"._{path.name}").write_bytes(b"\0\5\26\7\xff")
+    (folder / ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
+    before = contents(folder)
+    folder.chmod(0o555)
+    flags = ["generate", "-p", "the rain", "-m", "4", "--model"]
+    assert reported(*flags, folder)["tokens"] == reported(*flags, clean)["tokens"] and contents(folder) == before
+    folder.chmod(0o755)
+
+
+def test_an_index_that_disagrees_with_its_shards(scratch_copy):
+    folder = scratch_copy("k3")
+    edit_json(folder / INDEX, lambda i: i["weight_map"].pop(next(k for k, v in i["weight_map"].items() if v == SHARD)))
+    assert re.search(f"{SHARD} has .*{INDEX} does not place there", refusal(folder))
+    (folder / INDEX).unlink()
+    shutil.copy(folder / SHARD, folder / "model copy.safetensors")
+    assert re.search(f"model copy.safetensors and .*{SHARD} both have", refusal(folder))
+
+
+@pytest.mark.parametrize(("name", "file"), [("k3", "config.json"), ("k3-vq3r", "manifest.json")])
+def test_a_config_that_asks_for_rotary_attention(name, file, scratch_copy):
+    folder = scratch_copy(name)
+    edit_json(folder / file, lambda c: (c.get("text_config") or c["config"]).update(mla_use_nope=False))
+    assert re.search(f"{file}: .*mla_use_nope = False", refusal(folder))
+
+
+def test_a_tokenizer_from_another_model(scratch_copy, tmp_path):
+    folder = scratch_copy("k3")
+    names = folder / "tokenizer_config.json"
+    names.write_text(names.read_text().replace("<|open|>", "<|im_end|>"))
+    assert "tokenizer_config.json is another model's tokenizer" in refusal(folder)
+    folder = shutil.copytree(mlx_kimi.checkpoint.DEMO, tmp_path / "demo")
+    for name in ("tokenizer.model", "specials.json"):
+        shutil.copy(scratch_copy("k3-vq3r" if name[0] == "t" else "k3-vq4p") / name, folder)
+    assert "tokenizer.model is another model's tokenizer" in refusal(folder)
+    (hosted := tmp_path / "hosted").mkdir()
+    extra = {f"word{i}": 259 + i for i in range(200)}
+    edit_json(write(hosted, "granitemoe") / "tokenizer.json", lambda t: t["model"]["vocab"].update(extra))
+    assert "tokenizer.json is another model's tokenizer" in refusal(hosted)

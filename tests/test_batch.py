@@ -31,6 +31,7 @@ def ids(replies):
 def test_eight_share_their_passes_and_their_reads(tiny, load):
     loaded = load(tiny("k3-vq3r"), expert_cache="min")
     wanted, read_alone = alone(loaded, PROMPTS, 6), loaded[0].stats.bytes_read
+    mlx_kimi.batch_generate(*loaded, PROMPTS[:2], 1)  # which must not set the size of the next
     with passes(loaded[0]) as rows:
         got = mlx_kimi.batch_generate(*loaded, PROMPTS, max_tokens=6)
     assert got.token_ids == ids(wanted) and got.texts == ["".join(s.text for s in steps) for steps in wanted]
@@ -137,8 +138,16 @@ def test_the_command_and_resuming_it(tmp_path, monkeypatch):
     done = invoke("generate", "--batch-file", source, "-o", out, "--resume")
     assert replies(out.read_text()) == wanted and int(done.stderr.split("replies, ")[1].split()[0]) < 9
     assert "0 new tokens" in invoke(*flags, "-o", out, "--resume").stderr and replies(out.read_text()) == wanted
+    out.write_text(out.read_text().partition("\n")[2])
+    assert "has been edited" in refusal(*flags, "-o", out, "--resume")
     source.write_text('"another"')
     assert "another batch file" in refusal(*flags, "-o", out, "--resume")
-    for bad, cause in [("{", "line 2"), ('{"promt": "a"}', "line 2"), ('{"prompt": "a", "n": 2}', "'n'")]:
+    for bad, cause in [
+        ("{", "line 2"),
+        ('{"prompt": "a", "temp": -1}', "line 2"),
+        ('{"messages": [5]}', "line 2"),
+        ('{"promt": "a"}', "line 2"),
+        ('{"prompt": "a", "n": 2}', "'n'"),
+    ]:
         source.write_text(f'"fine"\n{bad}')
         assert cause in refusal(*flags)

@@ -188,6 +188,9 @@ def test_a_draft_model(tmp_path, load, always):
     for given in (None, theirs, theirs[0], tmp_path):
         got = steps(loaded, draft_model=given, num_draft_tokens=4)
         assert [step.token for step in got] == wanted and sum(step.from_draft for step in got) >= 8
+    theirs[0].model.norm = None
+    with pytest.warns(UserWarning, match="draft model failed"):
+        assert tokens(loaded, draft_model=theirs) == wanted
 
 
 def test_a_draft_model_with_another_vocabulary(tmp_path):

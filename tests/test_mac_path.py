@@ -1,23 +1,32 @@
 """What only runs on a Mac, with the platform faked and the GPU emulated."""
 
 import ctypes
+import errno
 import fcntl
 import io
 import json
+import os
+import platform
 import re
+import runpy
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import mlx.core as mx
+import psutil
 import pytest
 import reference
 from conftest import ON_A_MAC
 from mlx.utils import tree_flatten
-from support import IDS, K3, TOLERANCE, error, logits
+from support import IDS, K3, ROOT, TOLERANCE, error, invoke, logits, reported
 from synthetic import text_config, write_container
 
-from mlx_kimi import memory, user_cache
+import mlx_kimi
+from mlx_kimi import durable, memory, user_cache
+from mlx_kimi.experts import methods
 from mlx_kimi.kernels import experts, gpu, tuning
+from mlx_kimi.memplan import paging
 from mlx_kimi.units import GB, MiB
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="the rest of the suite takes these paths there")
@@ -134,3 +143,54 @@ def all_at_once(cache):
         return reads
 
     return wait_for_all
+
+
+def refuse(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_a_macs_network_drive(tiny, tmp_path, load, monkeypatch):
+    """It has no uncached reads, no full flush and no locks. This Mac has no caffeinate either."""
+    wanted, flushed = reported("generate", "--model", tiny("brief"), "-p", "a", "-m", "3")["tokens"], []
+    model, _ = load(tiny("brief"), io="mmap")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(memory, "_mac_usage", lambda pid: [100 * MiB] * 64)
+    monkeypatch.setattr(paging, "paged_out", int)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2 * GB})
+    monkeypatch.setattr(mx, "set_wired_limit", int)
+    monkeypatch.setattr(fcntl, "fcntl", refuse(errno.ENOTSUP))
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOTSUP))
+    monkeypatch.setattr(os, "fsync", flushed.append)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert not methods.can_populate() and logits(model, IDS).any()
+    assert reported("mirror", "--model", tiny("brief"), "--out", tmp_path / "mirror")["experts"] == 8 and flushed
+    flags = ["generate", "--model", tiny("brief"), "-p", "a", "-m", "3", "--mirror", tmp_path / "mirror"]
+    monkeypatch.setattr(platform, "mac_ver", lambda: ("14.7", (), ""))
+    done = invoke(*flags, "-o", tmp_path / "out", "--json")
+    assert json.loads(done.stdout)["tokens"] == wanted and "macOS 15" in done.stderr
+    monkeypatch.setattr(fcntl, "fcntl", refuse(errno.EIO))
+    with pytest.raises(mlx_kimi.WriteError, match="Input/output"):
+        durable.write(tmp_path / "file", b"")
+
+
+def test_the_compressor_counts_as_paging(monkeypatch):
+    def sysctlbyname(name, value, *_):
+        ctypes.cast(value, ctypes.POINTER(ctypes.c_uint64))[0] = 7 * GB
+
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(used=GB))
+    monkeypatch.setattr(memory, "libc", SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert paging.paged_out() == 8 * GB
+    memory.trim()  # with no malloc_trim
+
+
+def test_a_mac_builds_no_c(monkeypatch):
+    calls = []
+    fake = SimpleNamespace(Extension=lambda *_, **__: None, setup=lambda **options: calls.append(options))
+    monkeypatch.setitem(sys.modules, "setuptools", fake)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    runpy.run_path(ROOT / "setup.py")
+    assert calls == [{}]

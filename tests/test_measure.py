@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from conftest import ON_A_MAC
 from support import command
 
 import mlx_kimi
@@ -36,9 +37,10 @@ def small_doctor(monkeypatch):
     return lambda *flags: CliRunner().invoke(main, ["doctor", *map(str, flags)])
 
 
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("metal", marks=[pytest.mark.slow] * (not ON_A_MAC))], indirect=True
+)
 def test_doctor_covers_every_kernel(backend, small_doctor, tmp_path):
-    if backend == "ops":
-        pytest.skip("doctor examines the fast forms")
     report = json.loads(small_doctor("--drive", tmp_path, "--json").stdout)
     assert report["ok"] and report["backend"] == backend and report["disk_bytes_per_second"] > 0
     assert {row["operation"] for row in report["speeds"]} == set(kernels.OPERATIONS)

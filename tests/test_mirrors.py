@@ -2,9 +2,11 @@
 
 import errno
 import os
+import resource
 import shutil
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,8 +55,9 @@ def test_filling_goes_on_and_complements(tiny, tmp_path):
     fill(folder, tmp_path / "b", "--size", 18 * record, "--beside", tmp_path / "a")
     assert all(a | b == set(range(12)) for a, b in zip(held("a"), held("b"), strict=True))
     (tmp_path / "b/experts-L2.bin").unlink()
+    patch_bytes(tmp_path / "b/experts-L1.bin", 11 * record + 99, b"rot")
     assert fill(folder, tmp_path / "b")["experts"] == 36
-    assert (tmp_path / "b/experts-L2.bin").read_bytes() == (folder / "experts-L2.bin").read_bytes()
+    assert all(path.read_bytes() == (tmp_path / "b" / path.name).read_bytes() for path in folder.glob("experts-*"))
     assert "another model" in refusal("mirror", "--model", tiny("k3"), "--out", tmp_path / "a")
     assert "not empty" in refusal("mirror", "--model", folder, "--out", tmp_path)
     assert "Give it as --mirror" in refusal("generate", "--model", tmp_path / "a", "-p", "hi")
@@ -119,3 +122,24 @@ def test_a_faulty_mirror_is_dropped_and_the_reply_goes_on(fault, tiny, tmp_path,
         text += "".join(step.text for step in steps)
     freed.set()
     assert text == wanted and len(warned) == 1 and model.drives[1].dropped
+
+
+def test_a_drive_is_not_written_off(monkeypatch):
+    """On a simulated clock: it wakes slowly, and later it is passed over for a while."""
+    now, own = [0.0], gauge.Gauge()
+    monkeypatch.setattr(gauge, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    for seconds in (0.5, 0.002, 0.002, 0.002, 0.002, 0.4, 0.002):
+        began = own.begin()
+        now[0] += seconds
+        own.end(began, 1000)
+    assert own.wait_for(1) == pytest.approx(0.002) and not own.trouble()
+    now[0] += 2
+    assert own.wait_for(1) == 0 < own.wait_for(2)
+
+
+def test_more_files_than_a_mac_lets_a_process_open(tiny, load):
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    load(tiny("brief"))
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 96 * 4
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)

@@ -58,7 +58,7 @@ def test_a_prompt_warms_the_cache_and_does_not_flush_it(tiny, load):
 
 
 def test_guesses_are_followed_only_while_they_are_right():
-    ahead, guess = Lookahead([1, 4]), list(range(16))
+    ahead, guess = Lookahead(dict.fromkeys([1, 4], range(16))), list(range(16))
     assert ahead.worth_reading(1, guess, {(4, 1)}) == [(4, 0), (4, 2), (4, 3), (4, 4)]
     for needed, followed in (([], False), ([(4, expert) for expert in guess], True)):
         for _ in range(20):

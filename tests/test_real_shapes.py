@@ -18,6 +18,8 @@ from mlx_kimi import assembly, checkpoint, kernels, memory
 from mlx_kimi.experts import ExpertStore, slot_bytes
 from mlx_kimi.experts.pool import SlotPool
 
+pytestmark = pytest.mark.xdist_group("real shapes")  # whose headers take a while to write and to read
+
 
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):

@@ -112,12 +112,13 @@ def test_an_image_is_matched_by_its_content(seeing, load, tmp_path):
 
 def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(seeing, load):
     model, tokenizer = load(seeing)
+    model.plan = replace(model.plan, snapshots=1)  # or some of those would go instead
     needed, slots = replace(model.plan, image_tokens=4).peak_bytes, model.plan.slots
     model.plan = replace(model.plan, budget_bytes=needed - model.plan.expert_cache_bytes)
     with pytest.raises(mlx_kimi.DoesNotFitError, match="max_image_tokens"):
         mlx_kimi.generate(model, tokenizer, asking(RGB), 1)
     model.plan = replace(model.plan, budget_bytes=needed - 1)
-    with pytest.warns(UserWarning, match="room for images"):
+    with pytest.warns(UserWarning, match="room for an image"):
         mlx_kimi.generate(model, tokenizer, asking(RGB), 1)
     assert model.plan.fits and len(model.experts.pool) == model.plan.slots == slots * 3 // 4
 

@@ -27,7 +27,9 @@ def open_draft(folder: Path) -> tuple[nn.Module, int, int]:
         vocab_size = network(mx.zeros((1, CACHE_STEP), mx.int32), cache=cache).shape[-1]  # a graph that is never run
     except Exception as error:  # mlx-lm's code, on files that nobody has checked
         reason = " ".join(str(error).split())[:200]
-        raise UnsupportedError(f"mlx-lm cannot run the draft model {folder} ({reason}). Choose another.") from error
+        raise UnsupportedError(
+            f"mlx-lm cannot run the draft model {folder} ({reason}). Give a small model in safetensors."
+        ) from error
     weights = sum(array.nbytes for _, array in tree_flatten(network.parameters()))
     caches = 4 * sum(layer.nbytes for layer in cache) * DRAFT_WINDOW // CACHE_STEP  # two copies, perhaps as float32
     return network, weights + caches + (8 * DRAFT_ROWS + TOKENIZER) * vocab_size, vocab_size

@@ -76,8 +76,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def open_path(path: Path, mmproj: Path | None = None) -> Checkpoint:
-    share = copies.share_in(path if path.is_dir() else path.parent)
-    return replace(_read(path, mmproj), share=share) if share else _read(path, mmproj)
+    part, source = copies.share_in(path if path.is_dir() else path.parent), _read(path, mmproj)
+    return replace(source, share=part.share, fingerprint=part.model) if part else source
 
 
 def _read(folder: Path, mmproj: Path | None) -> Checkpoint:

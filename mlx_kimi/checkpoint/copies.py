@@ -25,7 +25,7 @@ Checksums = dict[int, dict[int, int]]  # by layer and expert
 
 class Manifest(NamedTuple):
     model: str  # the fingerprint of the whole
-    share: tuple[int, int] | None  # a rank, and the count of ranks
+    share: Share | None
     finished: bool
     checksums: Checksums
 
@@ -39,10 +39,10 @@ class Manifest(NamedTuple):
         with files.parsing(path):
             layers = {int(n): {int(e): int(crc) for e, crc in own.items()} for n, own in stored["checksums"].items()}
             rank, count = map(int, stored["share"] or (0, 0))
-            return cls(str(stored["model"]), (rank, count) if count else None, bool(stored["finished"]), layers)
+            return cls(str(stored["model"]), Share(rank, count) if count else None, bool(stored["finished"]), layers)
 
 
-def share_in(folder: Path) -> Share | None:
+def share_in(folder: Path) -> Manifest | None:
     """For a folder that is given as the model. None if it is a whole one."""
     if (manifest := Manifest.read(folder)) is None:
         return None
@@ -50,7 +50,7 @@ def share_in(folder: Path) -> Share | None:
         raise InputError(f"{folder} is a mirror, which has experts only. Give it as --mirror, beside its model.")
     if not manifest.finished:
         raise CheckpointError(f"The share in {folder} is unfinished. Run its mirror command again.")
-    return Share(*manifest.share, manifest.model)
+    return manifest
 
 
 def checksum(data: Iterable[np.ndarray]) -> int:
@@ -92,7 +92,8 @@ class MirrorBank(Bank):
             sound = False
         if not sound:
             path = self.record(expert).reads[0].path
-            raise CheckpointError(f"Expert {expert} of layer {self.layer} in {path} fails its checksum. {files.AGAIN}")
+            way_out = "Copy it again." if self.checksums is None else "Run mlx_kimi.mirror again to repair it."
+            raise CheckpointError(f"Expert {expert} of layer {self.layer} in {path} fails its checksum. {way_out}")
 
 
 def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:

@@ -77,10 +77,11 @@ def fingerprint(path: Path) -> str:
 
 def of_model(source: Checkpoint) -> str:
     """A fingerprint of its config and of all its weights' files, wherever they are."""
-    if source.share:
-        return source.share.model
+    if source.fingerprint:
+        return source.fingerprint
     paths = {extent.path for tensor in (source.trunk | source.vision).values() for extent in tensor.extents}
     paths.update(*(bank.files() for bank in source.banks.values()))
     with ThreadPoolExecutor(8) as threads:
         parts = [json.dumps(source.config, sort_keys=True), *sorted(threads.map(fingerprint, paths))]
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+    source.fingerprint = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+    return source.fingerprint

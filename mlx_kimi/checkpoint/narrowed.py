@@ -61,7 +61,7 @@ def apply(source: Checkpoint, folder: Path) -> Checkpoint:
             if end > size:
                 raise files.too_short(folder / TRUNK, size, end)
             trunk[entry["name"]] = Tensor(own.shape, encoding, tuple(extents))
-    return replace(source, trunk=trunk)
+    return replace(source, trunk=trunk, fingerprint=source.share and source.fingerprint)
 
 
 def remember(folder: Path) -> None:

@@ -31,9 +31,7 @@ class Tensor:
     shape: tuple[int, ...]
     encoding: Encoding
     extents: tuple[Extent, ...]  # one for each part of the encoding
-    restore: Callable[[Any], Any] | None = (
-        None  # undoes a writer's change: to a small tensor, or to a matrix's row order
-    )
+    restore: Callable[[Any], Any] | None = None  # undoes a writer's change, to a small tensor or to the rows' order
 
     @property
     def rows(self) -> int:
@@ -127,7 +125,6 @@ class Share(NamedTuple):
 
     rank: int
     ranks: int
-    model: str  # the fingerprint of the whole
 
     def experts(self, count: int) -> range:
         return range(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
@@ -143,6 +140,7 @@ class Checkpoint:
     has_checksums: bool = False
     entry: Path | None = None  # the first file, where a folder can hold several models
     share: Share | None = None  # if its files have holes for all other experts
+    fingerprint: str | None = None  # of the whole model, once it is known
     config_file: str = "config.json"
 
     @contextmanager

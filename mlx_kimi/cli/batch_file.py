@@ -11,11 +11,11 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from mlx_kimi import durable
 from mlx_kimi.cli.common import load_model, note, progress_bar
-from mlx_kimi.cli.replies import joined
+from mlx_kimi.cli.replies import check_settings, joined
 from mlx_kimi.cli.reply_file import Record
 from mlx_kimi.errors import InputError
 from mlx_kimi.text_files import read_text
@@ -30,6 +30,8 @@ _KEYS = ("id", "prompt", "messages", *_OWN.split(), *_CHAT.split())
 
 
 def _read(path: Path) -> list[dict[str, Any]]:
+    from mlx_kimi.text.tokenizer import checked_messages
+
     lines = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
@@ -41,12 +43,14 @@ def _read(path: Path) -> list[dict[str, Any]]:
                 raise ValueError('it needs to be {"prompt": …} or {"messages": […]}')
             if unknown := [key for key in given if key not in _KEYS]:
                 raise ValueError(f"the key {unknown[0]!r} is not one of {', '.join(_KEYS)}")
+            check_settings(given)
+            checked_messages(given.get("messages", []))
             if given.get("max_tokens") == 0:
                 raise ValueError("max_tokens must be at least 1")
-            if not isinstance(given.get("prompt", ""), str) or not isinstance(given.get("messages", []), list):
-                raise ValueError("prompt must be text, and messages a list")
+            if not isinstance(given.get("prompt", ""), str):
+                raise ValueError("prompt must be text")
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {number}, is not a prompt: {error}.") from error
+            raise InputError(f"{path}, line {number}, is not a prompt: {str(error).rstrip('.')}.") from error
         lines.append(given)
     if not lines:
         raise InputError(f'{path} has no prompts. Give it a line for each, such as {{"prompt": "Hello"}}.')
@@ -62,6 +66,20 @@ def _request(line: dict[str, Any], settings: dict[str, Any], index: int) -> tupl
     if raw and text is not None:
         return text, {name: value for name, value in own.items() if name not in ("thinking", "thinking_effort")}
     return [{"role": "system", "content": system}] * (system is not None) + messages, own
+
+
+def _count_written(file: BinaryIO, lines: list[dict[str, Any]], output: Path | None) -> int:
+    file.seek(0)
+    whole = [text for text in file if text.endswith(b"\n")]
+    starts = (json.dumps(_head(line, i))[:-1].encode() + b"," for i, line in enumerate(lines))
+    if len(whole) > len(lines) or not all(map(bytes.startswith, whole, starts)):
+        raise InputError(f"{output} has been edited, and resuming would lose that. Move it away, then resume.")
+    file.truncate(sum(map(len, whole)))  # a line that a kill cut short
+    return len(whole)
+
+
+def _head(line: dict[str, Any], index: int) -> dict[str, Any]:
+    return {"format_version": 1, "id": line.get("id", index)}
 
 
 def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any], options: dict[str, Any]) -> None:
@@ -87,10 +105,7 @@ def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any],
         file, written = sys.stdout.buffer, 0
         if record:
             note_token, file = stack.enter_context(record.writing())
-            file.seek(0)
-            whole = [len(line) for line in file if line.endswith(b"\n")]
-            file.truncate(sum(whole))  # a line that a kill cut short
-            written = len(whole)
+            written = _count_written(file, lines, output)
         progress, began, new = stack.enter_context(progress_bar("Replying")), time.monotonic(), 0
         steps = defaultdict[int, list["Step"]](list)
         for index, step in stream:
@@ -101,7 +116,7 @@ def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any],
             if index >= written:
                 steps[index].append(step)
             while written < len(lines) and steps[written] and steps[written][-1].finish_reason:
-                result = {"format_version": 1, "id": lines[written].get("id", written), **joined(steps.pop(written))}
+                result = _head(lines[written], written) | joined(steps.pop(written))
                 with durable.writing(output or Path("standard output")):
                     file.write(json.dumps(result).encode() + b"\n")
                     file.flush()

@@ -1,9 +1,11 @@
 """What the commands share: `load`'s options, how failures are reported, and progress bars."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,8 +17,6 @@ if TYPE_CHECKING:
     from mlx_kimi.text import Tokenizer
 
 DEMO = "demo"
-_OF_ONE_MACHINE = {"model", "budget", "expert_cache", "backend", "io", "verify", "mirror", "mmproj", "yes", "api_key"}
-_OF_ONE_MACHINE |= {"as_json", "output", "trace", "host", "port", "state_dir"}
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -34,6 +34,11 @@ class Command(click.Command):
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             try:
+                if "io" in ctx.params:  # it loads a model
+                    from mlx_kimi.cli.ranks import take_part
+
+                    names = (option.name or "" for option in load_options(click.Command("")).params)  # type: ignore[attr-defined]
+                    take_part(ctx.params, partial(load_model, **{name: ctx.params[name] for name in names}))
                 return super().invoke(ctx)
             except Error as error:
                 raise click.ClickException(str(error)) from error
@@ -133,16 +138,10 @@ def progress_bar(label: str, sizes: bool = False) -> Iterator["Progress"]:
 def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
     """From the values of `load_options`."""
     from mlx_kimi.loading import load
-    from mlx_kimi.ranks.link import join
 
-    if link := join():
-        flags = click.get_current_context().params.items()
-        link.require_same(
-            {f"--{name.replace('_', '-')}": value for name, value in flags if name not in _OF_ONE_MACHINE}
-        )
     if yes:
         options["confirm"] = lambda question: True
-    if options["model"] == DEMO and not (link and link.rank):
+    if options["model"] == DEMO and os.environ.get("MLX_RANK", "0") == "0":
         note(
             "This is the demo, a toy that knows a thousand words. For the real Kimi K3, see `mlx_kimi plan`, "
             "then `mlx_kimi download`, and give its folder as --model."

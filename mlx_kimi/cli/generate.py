@@ -94,6 +94,8 @@ def _batch(path: Path, output: Path | None, resume: bool, options: dict[str, Any
     alone |= {"draft_model": options["draft_model"], "draft": options["draft"] == "ngram"}
     if given := [name for name, value in alone.items() if value]:
         raise click.UsageError(f"--{given[0].replace('_', '-')} does not go with --batch-file.")
+    if options["system_prompt"] and options["ignore_chat_template"]:
+        raise click.UsageError("--system-prompt needs the chat format. Leave out --ignore-chat-template.")
     if settings.get("max_tokens") == 0:
         raise click.UsageError("With --batch-file, --max-tokens must be at least 1.")
     settings |= {name: value for name in ("system_prompt", "ignore_chat_template") if (value := options.pop(name))}

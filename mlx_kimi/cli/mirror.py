@@ -29,14 +29,15 @@ def _share(context: click.Context, parameter: click.Parameter, value: str | None
 def mirror(
     model: str, out: Path, size: str | None, beside: tuple[Path, ...], share: tuple[int, int] | None, as_json: bool
 ) -> None:
-    """Copy experts to another drive, for --mirror. Run it again to continue, or with a larger size."""
+    """Copy experts to another drive, for --mirror. Run it again to continue, to repair it, or with a larger size."""
+    from mlx_kimi.checkpoint.ranges import Share
     from mlx_kimi.convert.mirror import fill
 
     if share and (size or beside):
         raise click.UsageError("--share decides which experts are copied. Leave out --size and --beside.")
     most = None if size is None else parse_size(size, "size")
     with progress_bar("Copying", sizes=True) as progress:
-        r = fill(model, expanded(out).absolute(), most, list(map(expanded, beside)), share, progress)
+        r = fill(model, expanded(out).absolute(), most, list(map(expanded, beside)), share and Share(*share), progress)
     if most and r["disk_bytes"] > 1.1 * most + 10 * MB:
         note(f"Warning: it takes {format_size(r['disk_bytes'])}: it was larger before, or its drive keeps no holes.")
     use = f"Give it as --model to rank {share[0]}." if share else "Give it as --mirror."

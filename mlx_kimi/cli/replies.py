@@ -43,16 +43,19 @@ reply_options = together(
 
 def take_settings(options: dict[str, Any]) -> dict[str, Any]:
     """Those of `reply_options` that were given, for `stream_generate`. A mistake should not wait for the load."""
-    from mlx_kimi.decoding.sampling import Sampler
-    from mlx_kimi.decoding.stops import Stops
-
     options["stop"] = list(options.get("stop", ())) or None
-    given = {name: value for name in _NAMES.split() if (value := options.pop(name, None)) is not None}
-    Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
-    Stops(given.get("stop"))
+    check_settings(given := {name: value for name in _NAMES.split() if (value := options.pop(name, None)) is not None})
     if options.get("prompt_cache_file"):
         check_place(expanded(options["prompt_cache_file"]))
     return given
+
+
+def check_settings(given: dict[str, Any]) -> None:
+    from mlx_kimi.decoding.sampling import Sampler
+    from mlx_kimi.decoding.stops import Stops
+
+    Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
+    Stops(given.get("stop"))
 
 
 def joined(steps: list["Step"]) -> dict[str, Any]:

@@ -62,7 +62,7 @@ def server(
         raise InputError("--max-tokens must be at least 1.")
     with ExitStack() as stack:
         listener = stack.enter_context(_bound(host, port))
-        if state_dir and os.environ.get("MLX_RANK", "0") == "0":
+        if state_dir:
             _take_folder(state_dir := expanded(state_dir).absolute(), stack)
         model, tokenizer = load_model(**options)
         stack.enter_context(model)

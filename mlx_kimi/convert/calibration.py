@@ -101,7 +101,7 @@ def _recording(model: Model, experts: StreamedExperts, latent: bool, sums: dict[
     def recorded(x: Any, routes: np.ndarray, **options: Any) -> Any:
         rows, new = native.floats(x), {}
         if latent:
-            new["inputs"] = np.square(rows).mean(axis=0) * len(rows)
+            new["inputs"] = np.square(rows).sum(axis=0)
         if not (experts.activation.up_cap or experts.activation.limit):
             others = np.arange(len(rows)) % max(1, len(rows) // _OTHER_TOKENS) == 1
             new["hidden"] = np.array(

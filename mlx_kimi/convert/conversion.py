@@ -99,12 +99,7 @@ class _Conversion:
             raise InputError(
                 f"Layer {unknown[0]} has no routed experts. Those are in {min(blueprint.banks)}-{max(blueprint.banks)}."
             )
-        tokenizer = text.open_tokenizer(source.checkpoint.origin, source.checkpoint.config, blueprint.vocab_size)
-        if isinstance(tokenizer, IdsOnly) and not settings.trunk_only:
-            if run.reclaim != "off":
-                raise CheckpointError(f"{tokenizer.absent} Finish the download first. No shard was deleted.")
-            warnings.warn(f"{tokenizer.absent} The container will take only token ids.", stacklevel=2)
-        self.companions = {} if settings.trunk_only else companions(source.checkpoint)
+        self.companions = {} if settings.trunk_only else self._companions(blueprint.vocab_size)
         journal.match_source(source.fingerprints(self.shards))
         for step in self._done():
             if not run.dry_run:
@@ -199,6 +194,14 @@ class _Conversion:
             and manifests.waste_reads(self.source.checkpoint, self.settings),
             "peak_memory_bytes": memory.peak(),
         }
+
+    def _companions(self, vocab_size: int) -> dict[str, bytes]:
+        source = self.source.checkpoint
+        if isinstance(tokenizer := text.open_tokenizer(source.origin, source.config, vocab_size), IdsOnly):
+            if self.run.reclaim != "off":
+                raise CheckpointError(f"{tokenizer.absent} Finish the download first. No shard was deleted.")
+            warnings.warn(f"{tokenizer.absent} The container will take only token ids.", stacklevel=2)
+        return companions(source)
 
     def _done(self) -> list[Step]:
         return [step for step in self.steps if step.name in self.journal]

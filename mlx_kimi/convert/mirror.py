@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, copies, files, hashes
 from mlx_kimi.checkpoint.copies import Manifest
 from mlx_kimi.checkpoint.ranges import Share
-from mlx_kimi.errors import InputError, WriteError
+from mlx_kimi.errors import CheckpointError, InputError, WriteError
 from mlx_kimi.units import format_size
 
 _HOLE = 2**26  # APFS fills those of less than about 32 MiB
@@ -28,10 +29,10 @@ def fill(
     folder: Path,
     size: int | None,
     beside: Sequence[Path],
-    share: tuple[int, int] | None,
+    share: Share | None,
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
-    """It can be run again, to continue or with a larger `size`. A layer's experts count once they are on the drive."""
+    """It can be run again, to continue, to repair or with a larger `size`. Experts count once they are on the drive."""
     source = checkpoint.require_local(model)
     if share:
         source.require_whole()
@@ -40,7 +41,7 @@ def fill(
         manifest = _begin(source, folder, share)
         wanted = _choose(source, manifest, size, others)
         done, total = 0, sum(len(wanted[layer]) * _cost(bank) for layer, bank in source.banks.items())
-        rest = [] if manifest.finished or not share else _all_but_experts(source)
+        rest = _all_but_experts(source) if share else []
         total += sum(extent.size for extent in rest)
         if (share or beside or (size and source.entry)) and total > _HOLE and not _keeps_holes(folder):
             raise WriteError(
@@ -72,7 +73,7 @@ def fill(
     }
 
 
-def _begin(source: Checkpoint, folder: Path, share: tuple[int, int] | None) -> Manifest:
+def _begin(source: Checkpoint, folder: Path, share: Share | None) -> Manifest:
     model, found = hashes.of_model(source), Manifest.read(folder)
     ours = durable.draft_of(folder / copies.MANIFEST)
     if found is None and any(not path.name.startswith(".") and path != ours for path in folder.iterdir()):
@@ -81,11 +82,20 @@ def _begin(source: Checkpoint, folder: Path, share: tuple[int, int] | None) -> M
         raise InputError(
             f"{folder} holds {'another share' if found.model == model else 'another model'}. Give a new folder."
         )
-    if not found:
-        return Manifest(model, share, False, {})
-    lost = {path for path in _paths(source) if not copies.place_in(folder, source, path).exists()}
-    kept = {layer: own for layer, own in found.checksums.items() if not lost & {*source.banks[layer].files()}}
-    return Manifest(model, share, found.finished and not lost, kept)  # so deleting a damaged file repairs it
+    checksums = found.checksums if found else {}
+    for layer, bank in source.banks.items():
+        checksums[layer] = {
+            e: crc for e, crc in checksums.get(layer, {}).items() if _stored(source, folder, bank, e) == crc
+        }
+    return Manifest(model, share, False, checksums)
+
+
+def _stored(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int | None:
+    """The checksum of what the copy holds."""
+    pieces = (piece for read in bank.record(expert).reads for piece in files.pieces(read))
+    with suppress(CheckpointError):
+        return copies.checksum(files.read(p._replace(path=copies.place_in(folder, source, p.path))) for p in pieces)
+    return None
 
 
 def _keeps_holes(folder: Path) -> bool:
@@ -109,7 +119,7 @@ def _choose(
     """
     queues = {}
     for layer, bank in source.banks.items():
-        part = Share(*manifest.share, "") if manifest.share else source.share
+        part = manifest.share or source.share
         absent = set(part.experts(bank.count) if part else range(bank.count)) - manifest.checksums.get(layer, {}).keys()
         order = {e: (sum(other[layer].holds(e) for other in others), bank.record(e).reads[0].offset) for e in absent}
         queues[layer] = sorted(absent, key=order.__getitem__)

@@ -104,8 +104,7 @@ def release(folder: Path, name: str) -> None:
         warnings.warn(f"Other links lead to the bytes of {folder / name}, so deleting it frees no space.", stacklevel=2)
     lines = ["# format_version 1", *sorted(files.reclaimed(folder) | {name}), ""]
     durable.write(folder / files.LEDGER, "\n".join(lines).encode())
-    for link in reversed(
-        _own(folder / name)
-    ):  # the bytes first, so that after a kill the link still leads a rerun here
+    # The bytes first, so that after a kill the link still leads a rerun here.
+    for link in reversed(_own(folder / name)):
         with durable.writing(link), suppress(FileNotFoundError):
             link.unlink()

@@ -74,9 +74,8 @@ def _decoded(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...]
     rows, cols = shape
     arrays = (memory.from_bytes(data, *part) for data, part in zip(parts, encoding.parts(rows, cols), strict=True))
     matrix = Matrix(encoding, rows, cols, tuple(arrays))
-    return np.asarray(shop.kernels.unpack(encoding.to_affine(matrix) if isinstance(encoding, Symmetric) else matrix))[
-        :, :cols
-    ]
+    matrix = encoding.to_affine(matrix) if isinstance(encoding, Symmetric) else matrix
+    return np.asarray(shop.kernels.unpack(matrix))[:, :cols]
 
 
 def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:

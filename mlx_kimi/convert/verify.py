@@ -98,9 +98,8 @@ class _Audit:
         for name, tensor in self._tensors.items():
             with self._noting():
                 blocks, other = row_blocks(name, tensor, self.kernels), others.get(name)
-                if (
-                    self.source is None or tensor.restore or name.endswith(("k_b_proj.weight", "v_b_proj.weight"))
-                ):  # no like
+                rearranged = tensor.restore or name.endswith(("k_b_proj.weight", "v_b_proj.weight"))
+                if self.source is None or rearranged:  # there is nothing to compare it with
                     for _ in blocks:
                         pass
                 elif other is None or math.prod(other.shape) != math.prod(tensor.shape):

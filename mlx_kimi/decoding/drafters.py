@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Iterator
 from itertools import count, cycle, takewhile
 from typing import Any
@@ -50,7 +51,13 @@ class SmallModel:
             self._start = len(ids) - DRAFT_WINDOW // 4
         recent = ids[self._start :]
         guesses = self._through_text(recent) if self._own else self._continue(recent)
-        return takewhile(lambda guess: guess.token < self._vocab_size, guesses)
+        try:
+            yield from takewhile(
+                lambda guess: guess.token < self._vocab_size, guesses if self._network is not None else ()
+            )
+        except Exception as error:  # mlx-lm's code. The reply does not depend on it
+            self._network = None
+            warnings.warn(f"The draft model failed, so the reply goes on without drafts: {error}", stacklevel=2)
 
     def _through_text(self, ids: list[int]) -> Iterator[Guess]:
         """The last word is held back, since its tokens depend on how it ends."""

@@ -1,7 +1,6 @@
 """The expert cache: hands a layer its experts as they become ready, and reads those that it lacks."""
 
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -63,7 +62,6 @@ class ExpertCache:
         needs = {layer: slot_bytes(bank) for layer, bank in store.banks.items()}
         self._policy = Policy(slot_sizes, needs, max(bank.count for bank in store.banks.values()))
         self._lookahead = Lookahead(self._own)
-        self._stop_readers = weakref.finalize(self, readers.close)
         # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
         # before its slot is written to, and added only once the read has succeeded.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
@@ -170,7 +168,7 @@ class ExpertCache:
         return True
 
     def close(self) -> None:
-        self._stop_readers()
+        self.readers.close()
         if self.helpers:
             self.helpers.close()
         mx.synchronize()

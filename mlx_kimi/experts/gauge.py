@@ -1,12 +1,14 @@
 """A drive's speed, measured on the reads that it is given."""
 
+import statistics
 import threading
 import time
 
 STALL = 5.0  # seconds without an answer
 SLOW_FACTOR, SLOW_SECONDS, SLOW_RUN = 4, 0.02, 8  # so many reads in a row, each this much slower than usual
 _AVERAGED = 16  # reads
-_TRIAL = 4  # reads before a drive is judged
+_TRIAL = 5  # reads before a drive is judged, by their median: the first may have to wake it
+_RETRIAL = 50  # a drive that is passed over gets a read after this many times its own time for one, or after a second
 
 
 class Gauge:
@@ -17,6 +19,7 @@ class Gauge:
         self._lock = threading.Lock()  # taken by readers alone
         self._under_way, self._clock, self._changed = 0, 0.0, 0.0
         self._count, self._seconds, self._size, self._slow = 0, 0.0, 0.0, 0
+        self._trial: list[float] = []
 
     @property
     def speed(self) -> float:
@@ -24,7 +27,9 @@ class Gauge:
 
     def wait_for(self, reads: int) -> float:
         """Seconds. A drive that has not had its trial comes first, until it has."""
-        return reads * self._seconds if self._count >= _TRIAL else (reads + self._count - _TRIAL) * 1e-3
+        if self._count < _TRIAL:
+            return (reads + self._count - _TRIAL) * 1e-3
+        return 0.0 if reads == 1 and self._is_stale() else reads * self._seconds
 
     def trouble(self) -> str | None:
         if self._under_way and time.perf_counter() - self._changed > STALL:
@@ -33,6 +38,8 @@ class Gauge:
 
     def begin(self) -> float:
         with self._lock:
+            if self._is_stale():  # so that the next reads count for more
+                self._count = min(self._count, _TRIAL)
             return self._change(1)
 
     def end(self, began: float, size: int) -> None:
@@ -45,6 +52,12 @@ class Gauge:
                 self._count += 1
                 self._seconds += (seconds - self._seconds) / min(self._count, _AVERAGED)
                 self._size += (size - self._size) / min(self._count, _AVERAGED)
+                if len(self._trial) < _TRIAL:
+                    self._trial.append(seconds)
+                    self._seconds = statistics.median(self._trial)
+
+    def _is_stale(self) -> bool:
+        return not self._under_way and time.perf_counter() - self._changed > max(1, _RETRIAL * self._seconds)
 
     def _change(self, by: int) -> float:
         now = time.perf_counter()

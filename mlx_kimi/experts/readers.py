@@ -7,6 +7,7 @@ could leave held: it uses only `SimpleQueue` and `with` on a plain lock, which a
 import resource
 import threading
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,6 +61,8 @@ class Drive:
             threading.Thread(target=self._serve, args=(number,), name="mlx_kimi reader", daemon=True)
             for number in range(THREADS)
         ]
+
+    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
@@ -83,7 +86,7 @@ class Drive:
         for _ in self._threads:
             self._waiting.put(None)
         for thread in self._threads:
-            if thread is not threading.current_thread():  # the collector can run in any thread
+            if thread.is_alive() and thread is not threading.current_thread():  # the collector can run in any thread
                 thread.join(_LOOK)  # a mirror's may be stuck for good
         self.store.close()
 
@@ -149,12 +152,21 @@ def _allow_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
 
 
+def _close_all(drives: Sequence[Drive]) -> None:
+    for drive in drives:
+        drive.close()
+
+
 class Readers:
     def __init__(self, folder: Path, store: ExpertStore, mirrors: Mapping[Path, Mapping[int, MirrorBank]]) -> None:
         self.store = store
         _allow_open_files()
-        self._drives = [Drive(folder, store), *(Mirror(*mirror) for mirror in mirrors.items())]
+        self._drives: list[Drive] = []
+        self.close = weakref.finalize(self, _close_all, self._drives)  # before any thread starts
+        self._drives += [Drive(folder, store), *(Mirror(*mirror) for mirror in mirrors.items())]
         self._in_use = list(self._drives)
+        for drive in self._drives:
+            drive.start()
         self._finished: SimpleQueue[Read] = SimpleQueue()
 
     def __len__(self) -> int:
@@ -187,10 +199,6 @@ class Readers:
 
     def stats(self) -> list[DriveStats]:
         return [DriveStats(str(d.folder), d.gauge.bytes_read, d.gauge.speed, d.fault) for d in self._drives]
-
-    def close(self) -> None:
-        for drive in self._drives:
-            drive.close()
 
     def _drop_faulty(self) -> list[Read]:
         """Gives the reads of the mirrors that it drops, as skipped."""

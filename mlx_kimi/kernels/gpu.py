@@ -155,10 +155,8 @@ def vq_lookup(
     """As `matvec`, for VQ3R jobs of one row and one matrix. With two codebooks, each serves half of the jobs."""
     headers, defines = decoder(*shape)
     table, count = job_table(jobs, 1)
-    splits, inputs = (
-        4,
-        _product_inputs(shape[0], x, table, pools, codebooks),
-    )  # split, so that a large GPU has enough groups
+    splits = 4  # so that a large GPU has enough groups
+    inputs = _product_inputs(shape[0], x, table, pools, codebooks)
     grid = (splits * -(-shape[1] // (4 * THREADS)), count)
     (y,) = launch(
         "vq_lookup", {**defines, "SPLITS": splits}, inputs, {"y": (splits, count, shape[1])}, grid, headers=headers

@@ -38,6 +38,10 @@ class Options:
         expert_cache: Size | None,
         trunk_bits: Size,
         kv_bits: Size | None,
+        vision: bool = False,
+        draft: object = None,
+        draft_model: object = None,
+        batch: int = 1,
     ) -> "Options":
         if kv_bits is not None and str(kv_bits) not in ("8", "16", "32"):
             raise InputError(f"kv_bits {kv_bits!r} is unknown. Choose 8, 16 or 32.")
@@ -50,6 +54,9 @@ class Options:
             cache,
             _trunk_bits(trunk_bits),
             None if kv_bits is None else int(kv_bits),
+            vision,
+            drafts=parse_draft(draft, draft_model),
+            batch=parse_count(batch, "batch", MOST_BATCH),
         )
 
 

@@ -55,7 +55,8 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
         "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
         "snapshots": f"{sizes.snapshots} states to continue from",
         "batch": f"state and context for {sizes.options.batch - 1} more replies",
-        "drafts": "a state to go back to" + ", and the draft model" * bool(sizes.options.draft_model_bytes),
+        "drafts": "their gain is not forecast; a state to go back to"
+        + ", and the draft model" * bool(sizes.options.draft_model_bytes),
         "mirrors": "their read buffers",
         "activations": f"{sizes.pass_rows:,} rows a pass",
         "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",

@@ -28,7 +28,7 @@ def _unpack(message: np.ndarray, *types: type) -> list[np.ndarray]:
 
 
 def _rows_of(rank: int, link: Link, experts: int, routes: np.ndarray) -> np.ndarray:
-    own = Share(rank, link.count, "").experts(experts)
+    own = Share(rank, link.count).experts(experts)
     return np.flatnonzero((own.start <= routes) & (routes < own.stop))
 
 

@@ -84,7 +84,7 @@ class Worker:
         while not self._closing:
             self._bell.get()
             with self._lock:
-                self.current, *self.waiting = self.waiting or [None]  # type: ignore[assignment]
+                self.current, self.waiting = next(iter(self.waiting), None), self.waiting[1:]
             if self.current:
                 self._try(self.current)
             self.current = None

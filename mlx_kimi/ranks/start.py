@@ -1,0 +1,45 @@
+"""What the ranks settle while they load."""
+
+import sys
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import NoReturn
+
+from mlx_kimi.checkpoint import Checkpoint, hashes
+from mlx_kimi.checkpoint.ranges import Share
+from mlx_kimi.experts import ExpertCache, StreamedExperts
+from mlx_kimi.ranks.helpers import Helpers, serve
+from mlx_kimi.ranks.link import Link
+from mlx_kimi.units import format_size
+
+
+def take_share(link: Link | None, source: Checkpoint, settings: Mapping[str, object]) -> Share:
+    """The experts that this process reads, which on one machine are all. Its files must have them."""
+    share = Share(link.rank, link.count) if link else Share(0, 1)
+    if link:
+        link.require_same({"version": version("mlx-kimi"), "model": hashes.of_model(source), **settings})
+    if source.share not in (None, share):
+        source.require_whole()
+    for bank in source.banks.values():
+        own = share.experts(bank.count)
+        for expert in (*own[:1], *own[-1:]):  # a download reserves its space as zeros, and fills it from the start
+            bank.probe(expert)
+    return share
+
+
+def lead(link: Link, pass_rows: int) -> Helpers:
+    """Returns once every other rank has its cache."""
+    link.gather(pass_rows)
+    link.gather("ready")
+    return Helpers(link)
+
+
+def rows_to_expect(link: Link) -> int:
+    return link.gather(None)[0]
+
+
+def help_until_the_end(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
+    link.gather("ready")
+    serve(link, cache, layers)
+    print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)
+    raise SystemExit(0)

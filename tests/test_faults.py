@@ -1,0 +1,206 @@
+"""Drives that fail, interrupts at any point, and long use. Each has a slow form of the full size."""
+
+import asyncio
+import errno
+import gc
+import os
+import random
+import sys
+import threading
+from contextlib import contextmanager
+from itertools import islice
+
+import mlx.core as mx
+import psutil
+import pytest
+from support import IDS, invoke, reported
+
+import mlx_kimi
+from mlx_kimi import memory
+from mlx_kimi.checkpoint import files
+from mlx_kimi.decoding import state_file
+from mlx_kimi.experts import ExpertStore, methods
+from mlx_kimi.memplan import claims
+from mlx_kimi.runner import Model
+
+SAMPLING = {"temp": 1.0, "seed": 2}
+
+
+def small_or_slow(small, large):
+    return pytest.mark.parametrize("count", [small, pytest.param(large, marks=pytest.mark.slow)])
+
+
+@contextmanager
+def failing(fault, folder, monkeypatch):
+    """By both ways of reading, with any open file."""
+
+    def give_eio(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        if fault == "short":
+            whole = {path: path.read_bytes() for path in folder.glob("experts-*")}
+            for path in whole:
+                os.truncate(path, 100)
+        else:
+            patch.setattr(os, "preadv", give_eio)
+            patch.setattr(methods.MappedFile, "_advise", lambda *_: (methods.ctypes.set_errno(errno.EFAULT), -1)[1])
+        if fault == "gone":
+            folder.rename(away := folder.with_name("away"))
+        yield
+        if fault == "gone":
+            away.rename(folder)
+        for path, data in whole.items() if fault == "short" else ():
+            path.unlink()  # a drive that comes back has new files
+            path.write_bytes(data)
+
+
+@pytest.mark.parametrize("method", ["mmap", "direct"] if methods.can_populate() else ["direct"])
+@pytest.mark.parametrize(("fault", "cause"), [("gone", "reconnect"), ("short", "too short"), ("eio", "Input/output")])
+def test_a_drive_that_fails_in_a_reply_and_comes_back(fault, cause, method, scratch_copy, load, monkeypatch):
+    model, tokenizer = loaded = load(folder := scratch_copy("k3-vq3r"), expert_cache="min")
+    wanted = list(mlx_kimi.stream_generate(*loaded, IDS, 9, **SAMPLING))
+    model.experts.store.method = method  # whichever "auto" settled on
+    steps = mlx_kimi.stream_generate(*loaded, IDS, 9, **SAMPLING)
+    begun = [next(steps).token for _ in range(4)]
+    with failing(fault, folder, monkeypatch), pytest.raises(mlx_kimi.CheckpointError, match=f"k3-vq3r.*{cause}"):
+        next(steps)
+    again = mlx_kimi.generate(model, tokenizer, IDS, 9, begun=begun, **SAMPLING)
+    assert again == "".join(step.text for step in wanted)
+
+
+def test_the_text_so_far_is_kept(load, monkeypatch, tmp_path):
+    loaded, run_pass, passes = load("demo"), Model.run_pass, []
+    chat, flags = [{"role": "user", "content": "What is a river?"}], ["generate", "-p", "What is a river?"]
+    wanted = mlx_kimi.generate(*loaded, chat, 4)
+    loaded[0].snapshots.held.clear()
+
+    def fifth_fails(*arguments):
+        passes.append(1)
+        if len(passes) % 5 == 0:
+            with monkeypatch.context() as patch:
+                patch.setattr(ExpertStore, "read", lambda *_: files.size_of(tmp_path / "bank"))
+                patch.setattr(files, "read", lambda *_: files.size_of(tmp_path / "bank"))
+                return run_pass(*arguments)
+        return run_pass(*arguments)
+
+    monkeypatch.setattr(Model, "run_pass", fifth_fails)
+    for call, prompt, text in ((mlx_kimi.generate, chat, str), (mlx_kimi.batch_generate, [chat], lambda r: r.texts[0])):
+        with pytest.raises(mlx_kimi.CheckpointError, match="bank is missing") as raised:
+            call(*loaded, prompt)
+        assert text(raised.value.partial) == wanted
+        loaded[0].snapshots.held.clear()
+    for more in (["--json"], ["-o", tmp_path / "out"]):
+        done = invoke(*flags, *more)
+        assert done.exit_code == 1 and wanted in done.stdout and "bank is missing" in done.stderr
+    assert (tmp_path / "out").read_text() == wanted
+    monkeypatch.undo()
+    assert reported(*flags, "-o", tmp_path / "out", "--resume")["text"] == reported(*flags)["text"]
+
+
+def interrupted(work, at):
+    """Where Python looks for signals: as a function starts, and as a call into C returns. Gives the points passed."""
+    passed = 0
+
+    def count(frame, event, _):
+        nonlocal passed
+        if event in ("call", "c_return") and (passed := passed + 1) == at:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(count)
+        work()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return passed
+
+
+def resources():
+    gc.collect()
+    memory.trim()
+    return threading.active_count(), psutil.Process().num_fds(), len(claims.current())
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt within a finalizer
+@small_or_slow(8, 150)
+@pytest.mark.parametrize("phase", ["load", "prefill", "decode", "drafts", "save"])
+def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
+    folder, path, prompt = tiny("brief"), tmp_path / "state", [*IDS[:4], *IDS[:4], *IDS[:3]]
+    model, _ = loaded = load(folder, expert_cache="min")
+    wanted = mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING, prompt_cache_file=path)
+
+    def prefill():
+        model.snapshots.held.clear()
+        mlx_kimi.generate(*loaded, prompt, 1)
+
+    work = {
+        "load": lambda: mlx_kimi.load(folder, expert_cache="min"),
+        "prefill": prefill,
+        "decode": lambda: mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING),
+        "drafts": lambda: mlx_kimi.generate(
+            *loaded, prompt, 6, begun=IDS[3:4], draft="ngram", logits_processors=[repeat]
+        ),
+        "save": lambda: state_file.save(model, path, prompt),
+    }[phase]
+    before, points, choose = resources(), interrupted(work, 0), random.Random(0)
+    for _ in range(count):
+        interrupted(work, choose.randint(1, points))
+        assert [own.name for own in tmp_path.iterdir()] == ["state"] and state_file.contents(model, path)
+        assert mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING) == wanted
+        model.prepare(1, 1)  # which waits for guesses that are still being read
+        assert not model.experts._policy.pinned.any()
+    assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
+    threads, files_open, claimed = resources()
+    assert (threads, claimed) == (before[0] + 4, before[2] + 1) and files_open <= before[1] + 12
+
+
+def repeat(ids, logits):
+    """So that drafts are right."""
+    return mx.where(mx.arange(logits.shape[1]) == ids[-4], 0, -mx.inf)[None]
+
+
+@small_or_slow(8, 100)
+def test_loads_and_closes_leak_nothing(count, tiny):
+    def after(loads):
+        for _ in range(loads):
+            with (loaded := mlx_kimi.load(tiny("k3-vq3r")))[0]:
+                mlx_kimi.generate(*loaded, IDS, 2)
+        del loaded
+        return resources(), psutil.Process().num_threads(), mx.get_active_memory(), memory.held()
+
+    early, late = after(3), after(count)
+    print(early, late)
+    assert late[0] == early[0] and late[1] <= early[1] and late[2] <= early[2] and late[3] < early[3] + 8 * 2**20
+
+
+@small_or_slow(200, 20_000)
+def test_tokens_leak_nothing(count, tiny, load):
+    def after(tokens):
+        for seed in range(tokens // 100):
+            steps = list(mlx_kimi.stream_generate(*loaded, [seed % 256, 1], 100, temp=1.0, seed=seed, draft="ngram"))
+            assert len(steps) == 100
+        loaded[0].snapshots.held.clear()
+        return resources(), mx.get_active_memory(), memory.held()
+
+    loaded = load(tiny("brief"), expert_cache="min", io="direct")
+    loaded[1].eos_token_ids.clear()
+    early, late = after(100), after(count)
+    print(early, late)
+    assert late[0] == early[0] and late[1] <= early[1] + 2**16 and late[2] < early[2] + 8 * 2**20
+
+
+def test_any_thread_and_two_calls_at_once(tiny, load):
+    async def main():
+        loaded = await asyncio.to_thread(load, tiny("k3"), expert_cache="min")
+        calls = (asyncio.to_thread(mlx_kimi.generate, *loaded, IDS[:n], 8, **SAMPLING) for n in sizes)
+        texts, steps = await asyncio.gather(*calls), mlx_kimi.stream_generate(*loaded, IDS, 8, **SAMPLING)
+        pieces = []
+        for _ in range(8):  # each step in a thread of its own, which then ends
+            (thread := threading.Thread(target=lambda: pieces.extend(step.text for step in islice(steps, 1)))).start()
+            thread.join()
+        return [*texts, "".join(pieces)]
+
+    sizes, alone = [3, 9, 9, 21], load(tiny("k3"))
+    assert asyncio.run(main()) == [mlx_kimi.generate(*alone, IDS[:n], 8, **SAMPLING) for n in [*sizes, 21]]

@@ -1,0 +1,101 @@
+"""The public names, signatures, flags, routes and JSON keys. A release may only add to them."""
+
+import dataclasses
+import inspect
+import json
+from types import SimpleNamespace
+
+from fake_hub import REPO, serving
+from support import ROOT, command, invoke, reported
+from test_measure import small_doctor  # noqa: F401
+
+import mlx_kimi
+from mlx_kimi.cli import main
+from mlx_kimi.memplan import probes
+from mlx_kimi.server.app import make_app
+from mlx_kimi.server.guard import Access
+
+MEMBERS = {
+    "Model": "__call__ make_cache close __enter__ plan stats stats_by_rank drives backend name",
+    "Tokenizer": "encode decode apply_chat_template eos_token_ids",
+    "Plan": "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_bytes disk_bytes context lines "
+    "hit_rate decode_tps prefill_tps forecast as_dict",
+    "Chat": "__init__ __call__ send send_results resume retry reset save load messages",
+}
+
+
+def signature(function):
+    """Without types, and with a function's name for a default that is one."""
+    parameters = [
+        own.replace(
+            annotation=own.empty, default=own.default.__name__ if inspect.isfunction(own.default) else own.default
+        )
+        for own in inspect.signature(function).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def python_names(model, tokenizer):
+    examples = {"Model": model, "Tokenizer": tokenizer, "Plan": model.plan, "Chat": mlx_kimi.Chat(model, tokenizer)}
+    for name in mlx_kimi.__all__:
+        value = getattr(mlx_kimi, name)
+        if name in MEMBERS:
+            for member in MEMBERS[name].split():
+                own = getattr(examples[name], member)
+                yield f"{name}.{member}{signature(own) if inspect.ismethod(own) else ''}"
+        elif inspect.isfunction(value):
+            yield name + signature(value)
+        elif dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        else:
+            yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
+    yield from (f"Model.stats.{name}" for name in [*vars(model.stats), "hit_rate"] if hasattr(model.stats, name))
+    yield from (f"Plan.forecast.{name}" for name in vars(model.plan.forecast))
+    app = make_app(SimpleNamespace(model=model), Access(None, True, (), ()), 0, {})
+    yield from (f"{method} {route.path}" for route in app.routes for method in route.methods)
+
+
+def keys(name, value):
+    """Tables that are keyed by data, such as by layer, are not followed."""
+    for key, own in value.items():
+        yield f"{name}.{key}"
+        inner = own[0] if isinstance(own, list) and own else own
+        if isinstance(inner, dict) and key not in ("layer_errors", "errors", "device", "versions", "lines", "plan"):
+            yield from keys(f"{name}.{key}", inner)
+
+
+def json_keys(model, tmp_path):
+    (text := tmp_path / "text").write_text('"the rain"\n')
+    lines = {
+        "generate": ["-p", "a", "-m", "1"],
+        "generate --dry-run": ["-p", "a"],
+        "plan": ["--ram", "8GB"],
+        "inspect": [],
+        "verify": [],
+        "evaluate": ["--text", text, "--reference", model],
+        "bench": ["-p", "2", "-g", "1", "-n", "1"],
+        "convert": ["--out", tmp_path / "container", "--dry-run"],
+        "mirror": ["--out", tmp_path / "mirror"],
+    }
+    for name, flags in lines.items():
+        yield from keys(f"{name} --json ", reported(*name.split(), "--model", model, *flags))
+    yield from keys("doctor --json ", reported("doctor", "--drive", tmp_path))
+    yield from keys("generate --batch-file ", json.loads(invoke("generate", "--batch-file", text, "-m", "1").stdout))
+    with serving(model, tmp_path / "cache") as hub:
+        done = command("download", "--model", REPO, "--out", tmp_path / "copy", "--json", env=hub.environment)
+    yield from keys("download --json ", json.loads(done.stdout))
+
+
+def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, small_doctor):  # noqa: F811
+    for probe in ("memory_speed", "product_speed", "disk_speed"):
+        monkeypatch.setattr(probes, probe, lambda *_: 1e9)
+    flags = (
+        f"{name} {flag}"
+        for name, own in main.commands.items()
+        for option in own.params
+        for flag in option.opts + option.secondary_opts
+    )
+    found = sorted({*python_names(*load(tiny("brief"))), *flags, *json_keys(tiny("brief"), tmp_path)})
+    (new := tmp_path / "interface.txt").write_text("\n".join([*found, ""]))
+    pinned = (ROOT / "tests/data/interface.txt").read_text().splitlines()
+    assert found == pinned, f"If nothing was taken away, copy {new} over it."

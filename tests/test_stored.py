@@ -1,0 +1,78 @@
+"""What earlier releases stored still opens. `scripts/make_stored_samples.py` wrote the archives."""
+
+import fcntl
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import ROOT, invoke, reported
+
+import mlx_kimi
+from mlx_kimi import checkpoint, user_cache
+from mlx_kimi.checkpoint import narrowed
+from mlx_kimi.checkpoint.download import Download
+from mlx_kimi.kernels import tuning
+from mlx_kimi.memplan import claims
+
+REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1", "-m", "6", "--model"]
+
+
+@pytest.fixture(params=sorted(ROOT.glob("tests/data/stored-*.tar.xz")), ids=lambda path: path.name)
+def wanted(request, tmp_path, monkeypatch):
+    """Each model's tokens, with the samples in the working folder."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return json.loads(Path("wanted.json").read_text())
+
+
+def test_models_and_their_copies(wanted):
+    for name, tokens in wanted.items():
+        assert reported(*REPLY, name)["tokens"] == tokens
+    assert reported("verify", "--model", "container", "--source", "release")["checksums"]["trunk"]
+    mirrored = reported(*REPLY, "release", "--mirror", "mirror", "--mirror", "share", "--expert-cache", "min")
+    assert mirrored["tokens"] == wanted["release"] and not any(drive["dropped"] for drive in mirrored["drives"])
+    assert checkpoint.open_path(Path("share")).share == (1, 2)
+    assert narrowed.saved_for(checkpoint.open_path(Path("release"))) == {4: Path("trunk")}
+
+
+def test_unfinished_work(wanted):
+    assert "config.json" in Download("owner/name", Path("release")).files
+    assert checkpoint.files.reclaimed(Path("consumed"))
+    finish = "convert --model release --out unfinished --experts mxfp4 --trunk-bits stored"
+    assert reported(*finish.split(), "--dry-run")["steps_done"] == 1 and reported(*finish.split())["finished"]
+    assert reported(*REPLY, "unfinished")["tokens"] == wanted["own-container"]
+    reply = reported("generate", "--model", "release", "-o", "reply", "--resume", "-m", "6")
+    assert reply["tokens"] == wanted["release"]
+    replies = Path("replies").read_text()
+    Path("replies").write_text("")
+    done = invoke("generate", "--model", "release", "--batch-file", "batch", "-o", "replies", "--resume")
+    assert "0 new tokens" in done.stderr
+    tokens = [
+        [json.loads(line)["tokens"] for line in text.splitlines()] for text in (replies, Path("replies").read_text())
+    ]
+    assert tokens[0] == tokens[1]
+
+
+def test_states_conversations_and_traces(wanted, load):
+    reply = reported(*REPLY, "release", "--prompt-cache-file", "state")
+    assert reply["tokens"] == wanted["release"] and reply["cached_tokens"] == reply["prompt_tokens"]
+    model, tokenizer = load("release")
+    (chat := mlx_kimi.Chat(model, tokenizer, max_tokens=3)).load("chat")
+    assert model.snapshots.held and chat.resume() == mlx_kimi.generate(
+        *load("release"), chat.messages[:1], 6, thinking=False
+    )
+    assert "trace" in mlx_kimi.plan("release", ram="8GB", expert_cache="min", trace="trace").forecast.hit_rate_source
+
+
+def test_the_users_cache(wanted, monkeypatch):
+    with Path("claim.json").rename(user_cache.folder() / "claims/own.json").open() as claim:
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        assert [own.model for own in claims.current()] == ["release"]
+    (key,) = json.loads((user_cache.folder() / "tuning.json").read_text())["choices"]
+    device, _, release = key.removesuffix(" linear case").partition(" MLX ")
+    monkeypatch.setattr(tuning.mx, "device_info", lambda: {"device_name": device})
+    monkeypatch.setattr(tuning, "version", lambda _: release)
+    assert tuning._fastest("linear", ["case"], pytest.fail) is tuning.DESIGNS["linear"]["mlx"]
