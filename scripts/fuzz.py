@@ -32,7 +32,7 @@ from mlx_kimi.checkpoint.gguf import header
 from mlx_kimi.cli import main as command
 from mlx_kimi.server import parsing
 from mlx_kimi.text import linear_format
-from mlx_kimi.text.reply import LinearReader
+from mlx_kimi.text.reply_readers import LinearReader
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 8, 31, 32, 255, 256, 4096, 2**16, 2**23, 2**31 - 1, 2**31, 2**32, 2**63, 2**64, -(2**40)]
 VALUES: list[Any] = [

@@ -125,11 +125,11 @@ def test_the_command_and_resuming_it(tmp_path, monkeypatch):
     assert wanted[0][:2] == ("first", reported("generate", "-p", lines[0]["prompt"], "-m", "9")["tokens"])
     assert [own[0] for own in wanted] == ["first", 1, 2] and len(wanted[1][1]) == 3
     with monkeypatch.context() as patch:
-        calls, joined = [], batch_file.joined
+        calls, as_result = [], batch_file.as_result
         patch.setattr(
             batch_file,
-            "joined",
-            lambda s: (_ for _ in ()).throw(KeyboardInterrupt) if calls else calls.append(1) or joined(s),
+            "as_result",
+            lambda s: (_ for _ in ()).throw(KeyboardInterrupt) if calls else calls.append(1) or as_result(s),
         )
         assert invoke(*flags, "-o", out).exit_code == 130
     out.write_text(out.read_text() + '{"cut sho')

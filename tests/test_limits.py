@@ -98,3 +98,9 @@ def test_a_state_whose_checksums_have_no_names(tmp_path, load):
     mx.save_safetensors(other := tmp_path / "other.safetensors", arrays, {"mlx_kimi": json.dumps(about)})
     with pytest.raises(mlx_kimi.InputError, match="damaged"):
         mlx_kimi.generate(*load("demo"), "a", 1, prompt_cache_file=other)
+
+
+def test_a_special_token_whose_name_is_half_a_character(scratch_copy):
+    path = scratch_copy("brief") / "tokenizer_config.json"
+    path.write_text(path.read_text().replace("[BOS]", "\\ud800"))
+    assert mlx_kimi.load_tokenizer(path.parent).decode([320]) == "\ufffd"

@@ -13,9 +13,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import click
+
 from mlx_kimi import durable
 from mlx_kimi.cli.common import load_model, note, progress_bar
-from mlx_kimi.cli.replies import check_settings, joined
+from mlx_kimi.cli.replies import as_result, check_settings, take_settings
 from mlx_kimi.cli.reply_file import Record
 from mlx_kimi.errors import InputError
 from mlx_kimi.text_files import read_text
@@ -82,9 +84,26 @@ def _head(line: dict[str, Any], index: int) -> dict[str, Any]:
     return {"format_version": 1, "id": line.get("id", index)}
 
 
-def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any], options: dict[str, Any]) -> None:
+def _take_settings(options: dict[str, Any], alone: dict[str, Any]) -> dict[str, Any]:
+    """`alone` are flags that need a single prompt."""
+    settings = take_settings(options)
+    alone |= {name: options.pop(name) for name in ("prompt", "prompt_file", "image", "prompt_cache_file")}
+    alone |= {"draft_model": options["draft_model"], "draft": options["draft"] == "ngram"}
+    if given := [name for name, value in alone.items() if value]:
+        raise click.UsageError(f"--{given[0].replace('_', '-')} does not go with --batch-file.")
+    if options["system_prompt"] and options["ignore_chat_template"]:
+        raise click.UsageError("--system-prompt needs the chat format. Leave out --ignore-chat-template.")
+    if settings.get("max_tokens") == 0:
+        raise click.UsageError("With --batch-file, --max-tokens must be at least 1.")
+    return settings | {
+        name: value for name in ("system_prompt", "ignore_chat_template") if (value := options.pop(name))
+    }
+
+
+def run(path: Path, output: Path | None, resume: bool, options: dict[str, Any], alone: dict[str, Any]) -> None:
     from mlx_kimi.batch import USUAL_BATCH, stream_batch
 
+    settings = _take_settings(options, alone)
     lines, record = _read(path), Record(output, resume, 2) if output else None
     settings = record.request(settings, ()) if record else {"seed": secrets.randbits(62)} | settings
     begun = defaultdict[int, list[int]](list)
@@ -116,7 +135,7 @@ def run(path: Path, output: Path | None, resume: bool, settings: dict[str, Any],
             if index >= written:
                 steps[index].append(step)
             while written < len(lines) and steps[written] and steps[written][-1].finish_reason:
-                result = _head(lines[written], written) | joined(steps.pop(written))
+                result = _head(lines[written], written) | as_result(steps.pop(written))
                 with durable.writing(output or Path("standard output")):
                     file.write(json.dumps(result).encode() + b"\n")
                     file.flush()

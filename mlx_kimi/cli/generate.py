@@ -1,6 +1,5 @@
 """mlx_kimi.generate"""
 
-import hashlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,20 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_kimi.cli import batch_file
+from mlx_kimi.cli import batch_file, prompts
 from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
-from mlx_kimi.cli.replies import call_text, harmless, joined, reply_options, take_settings
+from mlx_kimi.cli.replies import as_result, call_text, harmless, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.paths import expanded
-from mlx_kimi.text_files import read_text
-from mlx_kimi.units import format_seconds, format_size
+from mlx_kimi.units import format_size
 
 if TYPE_CHECKING:
     from mlx_kimi.decoding.reply import Step
     from mlx_kimi.runner import Model
-
-_PLAN_OPTIONS = "model budget context expert_cache trunk_bits kv_bits dtype vision mmproj draft draft_model"
 
 
 @click.command(cls=Command)
@@ -54,19 +50,19 @@ def generate(
     if len(set(written)) < len(written):
         raise click.UsageError("--output, --trace and --prompt-cache-file each need a file of their own.")
     if path := options.pop("batch_file"):
-        _batch(path, output, resume, options, {"dry_run": dry_run, "trace": trace})
+        batch_file.run(path, output, resume, options, {"dry_run": dry_run, "trace": trace})
         return
     if options.pop("batch"):
         raise click.UsageError("--batch needs a --batch-file.")
     file = ReplyFile(output, resume) if output else None
-    settings = take_settings(options) | _take_prompt(options, bool(file and file.has_request))
+    settings = take_settings(options) | prompts.take(options, bool(file and file.has_request))
     settings, state = file.settings(settings) if file else settings, options.pop("prompt_cache_file")
     images = settings.get("image", [])
-    prompt, options["vision"] = _as_prompt(settings), options["vision"] or bool(images)
+    prompt, options["vision"] = prompts.as_request(settings), options["vision"] or bool(images)
     if dry_run:
-        _size(prompt, settings, options, as_json)
+        prompts.print_size(prompt, settings, options, as_json)
         return
-    digests = _check_images(images)
+    digests = prompts.check_images(images)
     model, tokenizer = load_model(**options)
     with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
         if file:
@@ -77,7 +73,7 @@ def generate(
             steps = _collect(recorded) if as_json else _show(recorded)
     result = _result(model, steps)
     if not steps:
-        result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **_shaping(settings)).tokens
+        result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **prompts.shaping(settings)).tokens
     if as_json:  # the model is closed, so the forecast's measurements have its memory
         plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens"))
         own, *mirrors = (drive.bytes_per_second for drive in model.drives if not drive.dropped)
@@ -86,97 +82,6 @@ def generate(
         print(json.dumps({"format_version": 1, **result, "plan": plan.as_dict(), "peak_memory_bytes": memory.peak()}))
     else:
         note(_summary(model, result))
-
-
-def _batch(path: Path, output: Path | None, resume: bool, options: dict[str, Any], alone: dict[str, Any]) -> None:
-    settings = take_settings(options)
-    alone |= {name: options.pop(name) for name in ("prompt", "prompt_file", "image", "prompt_cache_file")}
-    alone |= {"draft_model": options["draft_model"], "draft": options["draft"] == "ngram"}
-    if given := [name for name, value in alone.items() if value]:
-        raise click.UsageError(f"--{given[0].replace('_', '-')} does not go with --batch-file.")
-    if options["system_prompt"] and options["ignore_chat_template"]:
-        raise click.UsageError("--system-prompt needs the chat format. Leave out --ignore-chat-template.")
-    if settings.get("max_tokens") == 0:
-        raise click.UsageError("With --batch-file, --max-tokens must be at least 1.")
-    settings |= {name: value for name in ("system_prompt", "ignore_chat_template") if (value := options.pop(name))}
-    batch_file.run(path, output, resume, settings, options)
-
-
-def _take_prompt(options: dict[str, Any], known: bool) -> dict[str, Any]:
-    """Those of the flags that make up the prompt that were given."""
-    text, path = options.pop("prompt"), options.pop("prompt_file")
-    if text is not None and path is not None:
-        raise click.UsageError("Give --prompt or --prompt-file, not both.")
-    if text == "-" or (text is None and path is None and not known and not sys.stdin.isatty()):
-        path = Path("-")
-    if path is not None:
-        text = read_text(path)
-        text = text if options["ignore_chat_template"] else text.removesuffix("\n")  # a file's last line has an end
-    if not known and (text is None or (path and not text.strip())):
-        raise click.UsageError("There is no prompt. Give --prompt or --prompt-file, or pipe it in.")
-    given = {"prompt": text, "system_prompt": options.pop("system_prompt")}
-    given["ignore_chat_template"] = options.pop("ignore_chat_template") or None
-    given["image"] = [str(expanded(image).absolute()) for image in options.pop("image")] or None
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def _as_prompt(settings: dict[str, Any]) -> Any:
-    """Takes the prompt's flags out of `settings`."""
-    text, system, images = settings.pop("prompt"), settings.pop("system_prompt", None), settings.pop("image", [])
-    if settings.pop("ignore_chat_template", False):
-        if system is not None or images:
-            raise click.UsageError(
-                "--system-prompt and --image need the chat format. Leave out --ignore-chat-template."
-            )
-        for name in ("thinking", "thinking_effort"):
-            settings.pop(name, None)
-        return text
-    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-    return [
-        {"role": role, "content": content}
-        for role, content in (("system", system), ("user", parts))
-        if content is not None
-    ]
-
-
-def _check_images(paths: list[str]) -> list[str]:
-    """Their hashes. A bad one should not wait for the load."""
-    digests = []
-    for path in paths:
-        from mlx_kimi.images.opening import file_bytes, open_image
-
-        open_image(path)
-        digests.append(hashlib.sha256(file_bytes(path)).hexdigest())
-    return digests
-
-
-def _shaping(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings[name] for name in ("thinking", "thinking_effort", "max_image_tokens") if name in settings}
-
-
-def _size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
-    from mlx_kimi.generate import size_prompt
-    from mlx_kimi.loading import load_tokenizer
-    from mlx_kimi.planning import plan
-
-    planned = plan(**{name: options[name] for name in _PLAN_OPTIONS.split()})
-    size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **_shaping(settings))
-    if as_json:
-        print(
-            json.dumps(
-                {
-                    "format_version": 1,
-                    "prompt_tokens": size.tokens,
-                    "image_tokens": size.image_tokens,
-                    "fits": size.fits,
-                    "seconds": size.seconds,
-                }
-            )
-        )
-        return
-    images = f" ({' + '.join(f'{count:,}' for count in size.image_tokens)} of images)" if size.image_tokens else ""
-    print(f"{size.tokens:,} tokens{images}, {'within' if size.fits else 'beyond'} the context of {planned.context:,}.")
-    print(f"Forecast: {format_seconds(size.seconds)} to the first token, once the model is loaded.")
 
 
 @contextmanager
@@ -202,7 +107,7 @@ def _collect(stream: Iterable["Step"]) -> list["Step"]:
     except (Error, KeyboardInterrupt) as error:
         if steps:
             failure = {"finish_reason": "error", "error": str(error) or "Interrupted."}
-            print(json.dumps({"format_version": 1, **joined(steps), **failure}))
+            print(json.dumps({"format_version": 1, **as_result(steps), **failure}))
         raise
     return steps
 
@@ -228,7 +133,7 @@ def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
     from mlx_kimi import memory
 
     return {
-        **joined(steps),
+        **as_result(steps),
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),

@@ -58,7 +58,7 @@ def check_settings(given: dict[str, Any]) -> None:
     Stops(given.get("stop"))
 
 
-def joined(steps: list["Step"]) -> dict[str, Any]:
+def as_result(steps: list["Step"]) -> dict[str, Any]:
     """A whole reply, as JSON gives it."""
     last = vars(steps[-1]) if steps else {"finish_reason": "length", "limit": "max_tokens"}
     figures = ("finish_reason", "limit", "prompt_tokens", "cached_tokens", "prompt_tps", "generation_tps")

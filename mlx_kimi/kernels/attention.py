@@ -88,20 +88,8 @@ def cpu(
     visible = np.arange(keys - tokens + 1, keys + 1) if mask else np.full(tokens, keys)
     visible = np.tile(visible.astype(np.int32), heads // groups)
     y, into = native.output(1, heads, tokens, v.shape[3])
-    queries, log_sums = (
-        native.floats(q).reshape(groups, -1, width),
-        np.empty((groups, len(visible)), np.float32),
-    )
-    attend(
-        library,
-        queries,
-        rows_of(k)[0],
-        rows_of(v)[0],
-        visible,
-        scale,
-        into.reshape(groups, len(visible), -1),
-        log_sums,
-    )
+    queries, out = native.floats(q).reshape(groups, -1, width), into.reshape(groups, len(visible), -1)
+    attend(library, queries, rows_of(k)[0], rows_of(v)[0], visible, scale, out, np.empty(out.shape[:2], np.float32))
     return native.as_type(y, q.dtype)
 
 

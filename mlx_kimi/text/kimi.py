@@ -15,7 +15,7 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.images import Picture, Preprocessor
 from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.reply import K3Reader, LinearReader, TextReader
+from mlx_kimi.text.reply_readers import K3Reader, LinearReader, TextReader
 from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages, foreign
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
@@ -100,7 +100,7 @@ class KimiTokenizer(Tokenizer):
                 f"{path} has {len(ranks):,} tokens, which does not suit its {self._names_file.name}. "
                 "It is short, or another model's. Copy it from the model's release."
             )
-        self._special_bytes = {i: names.get(i, f"<|reserved_token_{i}|>").encode() for i in special}
+        self._special_bytes = {i: as_text(names.get(i, f"<|reserved_token_{i}|>")).encode() for i in special}
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
         self._marker = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
