@@ -111,7 +111,7 @@ def test_bad_input(prompts, options, cause, tiny, load):
 def test_the_command_and_resuming_it(tmp_path, monkeypatch):
     lines = [
         {"id": "first", "prompt": "What is a river?", "temp": 0},
-        {"messages": [{"role": "user", "content": "What is a dog?"}], "max_tokens": 3},
+        {"messages": [{"role": "user", "content": "What is a dog?"}], "max_tokens": 3, "prompt": None},
         "What is\u2028a tree?",
     ]
     source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"

@@ -41,6 +41,8 @@ def _read(path: Path) -> list[dict[str, Any]]:
         try:
             given = json.loads(line)
             given = {"prompt": given} if isinstance(given, str) else given
+            if isinstance(given, dict):  # a table that is exported has nulls for its empty cells
+                given = {key: value for key, value in given.items() if value is not None}
             if not isinstance(given, dict) or ("prompt" in given) == ("messages" in given):
                 raise ValueError('it needs to be {"prompt": …} or {"messages": […]}')
             if unknown := [key for key in given if key not in _KEYS]:

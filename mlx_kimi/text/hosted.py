@@ -56,7 +56,7 @@ class HostedTokenizer(Tokenizer):
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
         """Models pad their vocabulary, and tokenizers add a few tokens that their model lacks."""
-        if not 0.9 * vocab_size - 256 <= len(self._inner) <= vocab_size + 16:
+        if not 0.9 * vocab_size - 2048 <= len(self._inner) <= vocab_size + 16:
             path = self._folder / "tokenizer.json" if (self._folder / "tokenizer.json").exists() else self._folder
             raise foreign(path, f"it has {len(self._inner):,} tokens, and the model {vocab_size:,}")
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tiktoken
 
 from mlx_kimi.checkpoint import files
+from mlx_kimi.config import text_config
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.images import Picture, Preprocessor
 from mlx_kimi.text import chat, k3_format, linear_format
@@ -110,8 +111,10 @@ class KimiTokenizer(Tokenizer):
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
         """K3 and Kimi-Linear share their ranks, and give the special tokens different meanings."""
-        first = config.get("bos_token_id")
-        if not self.first_special <= vocab_size < self.vocab_size + 128 or first not in (None, self.first_special):
+        # A model may pad its vocabulary, so where the config says where the special tokens lie, that decides.
+        ids = [own.get(f"{end}_token_id") for own in (config, text_config(config)) for end in ("bos", "eos")]
+        misplaced = any(type(i) is int and i < vocab_size and not 0 <= i - self.first_special < 16 for i in ids)
+        if vocab_size < self.first_special or (misplaced and vocab_size != self.vocab_size):
             raise foreign(self._ranks_file, f"it has {self.vocab_size:,} tokens, and the model {vocab_size:,}")
         is_k3 = config.get("model_type") != "kimi_linear"
         if is_k3 != self._is_k3 and (self._is_k3 or linear_format.END_OF_TURN in self.special_tokens):
