@@ -8,7 +8,7 @@ import sys
 import fuzz
 import mlx.core as mx
 import pytest
-from support import edit_json, reported
+from support import edit_json, invoke, reported
 from test_bad_files import INDEX, SHARD, refusal
 
 import mlx_kimi
@@ -104,3 +104,11 @@ def test_a_special_token_whose_name_is_half_a_character(scratch_copy):
     path = scratch_copy("brief") / "tokenizer_config.json"
     path.write_text(path.read_text().replace("[BOS]", "\\ud800"))
     assert mlx_kimi.load_tokenizer(path.parent).decode([320]) == "\ufffd"
+
+
+@pytest.mark.parametrize("request_", [{"seed": {}}, {"seed": None}, {}])
+def test_a_batchs_record_without_a_seed(request_, tmp_path):
+    (tmp_path / "batch").write_text('"a"')
+    (tmp_path / "out.resume").write_text(json.dumps({"format_version": 1, "request": request_}) + "\n")
+    done = invoke("generate", "--batch-file", tmp_path / "batch", "-o", tmp_path / "out", "--resume")
+    assert done.exit_code == 1 and "Cannot resume" in done.stderr

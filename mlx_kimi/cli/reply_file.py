@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from mlx_kimi import durable
+from mlx_kimi.cli.replies import check_settings
 from mlx_kimi.errors import InputError
 from mlx_kimi.paths import expanded
 
@@ -78,6 +79,12 @@ class Record:
                 self._head, self.rows = json.loads(lines[0]), [tuple(map(int, line.split())) for line in lines[1:]]
                 if self._head.pop("format_version") != FORMAT_VERSION or not isinstance(self._head["request"], dict):
                     raise ValueError("another version wrote it")
+                request = self._head["request"]
+                if not {"seed", *["prompt"] * (columns == 1)} <= {
+                    name for name, own in request.items() if own is not None
+                }:
+                    raise ValueError("its request is incomplete")
+                check_settings(request)
                 if any(len(row) != columns for row in self.rows):
                     raise ValueError(f"it is not the record of {'one reply' if columns == 1 else 'a batch'}")
         except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:

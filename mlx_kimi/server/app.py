@@ -91,7 +91,8 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, access=access)
-    app.add_middleware(CORSMiddleware, list(access.origins), ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+    allowed: Any = {"allow_origins": list(access.origins), "allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+    app.add_middleware(CORSMiddleware, **allowed, expose_headers=["Retry-After"])
     return app
 
 
