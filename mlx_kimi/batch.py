@@ -11,8 +11,9 @@ from mlx_kimi.decoding.reply import Reply, Step
 from mlx_kimi.decoding.sampling import Sampler
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts import Stats
-from mlx_kimi.generate import Request, keeping, request
+from mlx_kimi.generate import attaching_partial
 from mlx_kimi.memplan.options import MOST_BATCH, parse_count
+from mlx_kimi.requests import Request, encode_request
 from mlx_kimi.runner import Model
 from mlx_kimi.text.tokenizer import Tokenizer
 
@@ -69,21 +70,21 @@ def stream_batch(
             replies.append(_reply(model, tokenizer, prompt, {"max_tokens": limit, **options, **own}))
         except InputError as error:
             raise InputError(f"Prompt {index + 1} of {len(prompts)}: {error}") from error
-    return _steps(model, replies, _make_room(model, replies, min(most, len(replies))))
+    return _steps(model, replies, min(most, len(replies)))
 
 
 def _reply(model: Model, tokenizer: Tokenizer, prompt: Request, options: dict[str, Any]) -> Reply:
     if alone := [name for name in _ALONE if options.pop(name, None) not in (None, "off")]:
         raise InputError(f"{alone[0]} is for one reply at a time. Leave it out.")
     sample = Sampler(**{_SAMPLING[name]: options.pop(name) for name in _SAMPLING.keys() & options.keys()})
-    encoded, rules = request(model, tokenizer, prompt, sample, **options)
+    encoded, rules = encode_request(model, tokenizer, prompt, sample, **options)
     if encoded.images:
         model.prepare(len(encoded.ids), 0, [picture.tokens for picture in encoded.images.values()])
     return Reply(model, encoded, rules, alone=False)
 
 
 def _make_room(model: Model, replies: list[Reply], most: int) -> int:
-    """Takes what the budget has to spare, and nothing from the expert cache."""
+    """Borrows what the budget has to spare, and nothing from the expert cache."""
     if most > 1 and not model.stacks:
         warnings.warn("This model's kind of cache cannot share a pass, so the prompts run one by one.", stacklevel=3)
         return 1
@@ -97,8 +98,11 @@ def _make_room(model: Model, replies: list[Reply], most: int) -> int:
 
 
 def _steps(model: Model, replies: list[Reply], most: int) -> Generator[tuple[int, Step], None, None]:
-    with awake():
-        yield from decode_together(model, replies, most)
+    try:
+        with awake():
+            yield from decode_together(model, replies, _make_room(model, replies, most))
+    finally:
+        model.plan = replace(model.plan, options=replace(model.plan.options, batch=model.batch))
 
 
 def batch_generate(
@@ -113,7 +117,7 @@ def batch_generate(
         options.pop(name, None)
     before, stream = model.stats, stream_batch(model, tokenizer, prompts, max_tokens, **options)
     steps: list[list[Step]] = [[] for _ in prompts]
-    with keeping(lambda: _response(steps, model.stats - before, "error")):
+    with attaching_partial(lambda: _response(steps, model.stats - before, "error")):
         for index, step in stream:
             steps[index].append(step)
     return _response(steps, model.stats - before, "length")

@@ -24,7 +24,12 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
     "attention_bias": (False, None),
     "mlp_bias": (False, None),
     "sliding_window": (None,),
+    "scoring_func": ("sigmoid", None),
+    "n_group": (1, None),
+    "swiglu_limit": (None,),
+    "final_logit_softcapping": (None,),
 }
+_SUPPORTED_IN_KDA = {"use_short_conv": True, "allow_neg_eigval": False}
 _SUPPORTED_IN_DSA = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
 
 
@@ -138,6 +143,10 @@ class KimiConfig:
             moe_renormalize=text.get("moe_renormalize", bool, True),
             routed_scaling_factor=text.number("routed_scaling_factor", 1.0),
         )
+        if result.rms_norm_eps <= 0:
+            raise CheckpointError(
+                "The model's config has an rms_norm_eps that is not positive. Restore its own config."
+            )
         if result.num_experts_per_token > result.num_experts:
             raise CheckpointError("The model's config has num_experts_per_token above num_experts. Lower it.")
         if result.gate_lower_bound is not None and result.gate_lower_bound >= 0:
@@ -160,8 +169,9 @@ def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> N
     asked = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
     if config.get("model_type") not in _MODEL_TYPES:
         asked.append(("model_type", config.get("model_type")))
-    dsa = Keys(text).get("dsa_config", dict, {})
-    asked += [(key, dsa[key]) for key, value in _SUPPORTED_IN_DSA.items() if dsa.get(key, value) != value]
+    for name, supported in (("dsa_config", _SUPPORTED_IN_DSA), ("linear_attn_config", _SUPPORTED_IN_KDA)):
+        own = Keys(text).get(name, dict, {})
+        asked += [(key, own[key]) for key, value in supported.items() if own.get(key, value) != value]
     names = Keys(config).get("architectures", list, [])
     asked += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
     if text.get("num_key_value_heads") not in (None, text.get("num_attention_heads")):

@@ -13,6 +13,10 @@ class InputError(Error, ValueError):
     """An argument, a prompt or a message that cannot be used."""
 
 
+class ContextError(InputError):
+    """A prompt that is longer than the context."""
+
+
 class CheckpointError(Error):
     """A model file that is missing, damaged or unreadable."""
 

@@ -1,106 +1,29 @@
 """`generate`, `stream_generate` and `size_prompt`. Also runs as a command: `python -m mlx_kimi.generate`."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from mlx_kimi import drafting
 from mlx_kimi.awake import awake
-from mlx_kimi.checkpoint.files import DEEPEST
 from mlx_kimi.decoding.loop import decode, prefill
 from mlx_kimi.decoding.pacing import Pacer
 from mlx_kimi.decoding.reply import Reply, Rules, Step
-from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler, checked
+from mlx_kimi.decoding.sampling import OutsideSampler, Processor, Sampler
 from mlx_kimi.decoding.state_file import StateFile
 from mlx_kimi.decoding.state_folder import StateFolder
-from mlx_kimi.decoding.stops import Stops
-from mlx_kimi.errors import Error, InputError
+from mlx_kimi.errors import Error
 from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.sizes import MOST_DRAFT
 from mlx_kimi.paths import expanded
+from mlx_kimi.requests import Request, encode_prompt, encode_request
 from mlx_kimi.runner import Model, Progress
 from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
+from mlx_kimi.text.tokenizer import Tokenizer
 
-Request = str | Sequence[int] | Sequence[Message]
 States = StateFile | StateFolder | None
-MOST_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
-
-
-def _is_chat(prompt: Request) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
-
-
-def _characters(value: object) -> int:
-    """Of all the text in it, images aside."""
-    total, left = 0, [(value, 0)]
-    while left:
-        value, depth = left.pop()
-        if depth > DEEPEST:
-            raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
-        if isinstance(value, Mapping):
-            image = next((key for key in ("image", "image_url") if value.get("type") == key), None)
-            value = [*value, *(item for key, item in value.items() if key != image)]
-        total += len(value) if isinstance(value, str) else 0
-        left += (
-            [(item, depth + 1) for item in value if not isinstance(item, int)]
-            if isinstance(value, list | tuple)
-            else []
-        )
-    return total
-
-
-def _encoded(
-    tokenizer: Tokenizer,
-    prompt: Any,
-    images: Sequence[object] | None,
-    max_image_tokens: int | None,
-    options: dict[str, Any],
-) -> Prompt:
-    checked("max_image_tokens", 1 if max_image_tokens is None else max_image_tokens, 1, whole=True)
-    if not isinstance(images, list | tuple | None):
-        raise InputError("images must be a list, even of one.")
-    if _is_chat(prompt):
-        return tokenizer.chat_prompt(prompt, options, images, max_image_tokens)
-    if options:
-        raise InputError(f"{next(iter(options))} is not an option for a prompt of text or ids.")
-    ids = tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
-    return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
-
-
-def request(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: Request,
-    sample: Sampler,
-    max_tokens: int | None = None,
-    logprobs: bool = False,
-    stop: str | Sequence[str] | None = None,
-    max_thinking_tokens: int | None = None,
-    images: Sequence[object] | None = None,
-    max_image_tokens: int | None = None,
-    begun: Sequence[int] = (),
-    **chat_options: Any,
-) -> tuple[Prompt, Rules]:
-    """Checks and encodes what `stream_generate` is given."""
-    max_tokens = None if max_tokens == -1 else max_tokens
-    for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
-        checked(name, 0 if value is None else value, 0, whole=True)
-    if (length := _characters([prompt, chat_options])) > MOST_CHARACTERS * model.plan.context:
-        raise InputError(
-            f"The prompt has {length:,} characters, but the context is {model.plan.context} tokens. "
-            "Shorten it, or load the model with a larger context."
-        )
-    stops, encoded = Stops(stop), _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
-    model.check_prompt(encoded.ids)
-    if begun := as_ids(begun):
-        model.check_prompt(begun)
-    reader = tokenizer.reader(chat_options if _is_chat(prompt) else None)
-    return encoded, Rules(
-        sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, begun, logprobs
-    )
 
 
 def stream_generate(
@@ -152,7 +75,7 @@ def stream_generate(
         chat_options: For chat messages, such as `thinking=False` or `tools`.
     """
     sample = Sampler(temp, top_p, top_k, min_p, seed, sampler, logits_processors)
-    encoded, rules = request(
+    encoded, rules = encode_request(
         model,
         tokenizer,
         prompt,
@@ -189,7 +112,7 @@ def _steps(
             if states and not reply.left:
                 prefill(model, reply.context, progress)
             for step in decode(model, reply, pacer, progress):
-                if states and step.prompt_tps and not step.generation_tps and not step.finish_reason:
+                if states and reply.chosen == 1 and reply.left and step.prompt_tps:
                     states.save(reply.context.keys)  # so that a kill does not lose the prompt
                 yield step
         finally:
@@ -203,14 +126,14 @@ def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: in
     If it fails or is interrupted on the way, the exception's `partial` has the answer so far.
     """
     steps, pieces = stream_generate(model, tokenizer, prompt, max_tokens, **options), list[str]()
-    with keeping(lambda: "".join(pieces)), closing(steps):
+    with attaching_partial(lambda: "".join(pieces)), closing(steps):
         for step in steps:
             pieces.append(step.text)
     return "".join(pieces)
 
 
 @contextmanager
-def keeping(so_far: Callable[[], object]) -> Iterator[None]:
+def attaching_partial(so_far: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     except (Error, KeyboardInterrupt) as error:
@@ -237,7 +160,7 @@ def size_prompt(
 ) -> PromptSize:
     """Runs nothing. With a `Plan` and `load_tokenizer`, it needs no loaded model either."""
     plan = model if isinstance(model, Plan) else model.plan
-    encoded = _encoded(tokenizer, prompt, images, max_image_tokens, chat_options)
+    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
     count, each = len(encoded.ids), tuple(picture.tokens for picture in encoded.images.values())
     return PromptSize(count, each, count <= plan.context, plan.prompt_seconds(count, each))
 

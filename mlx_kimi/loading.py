@@ -127,6 +127,7 @@ def load(
             str(model),
             lambda: {"model": hashes.of_model(source), **settings, "trunk_bits": plan.trunk_bits},
             partial(load_tower, source, chosen, plan.trunk_bits),
+            blueprint.require_finite,
         )
         loaded = _LOADED[source.origin.resolve()] = Model(network, cache, chosen, plan, claim, origin)
         loaded.draft = small.filled(chosen) if small else draft

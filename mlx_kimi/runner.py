@@ -15,7 +15,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi import memory
-from mlx_kimi.errors import CheckpointError, DoesNotFitError, InputError
+from mlx_kimi.errors import CheckpointError, ContextError, DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
 from mlx_kimi.experts.readers import DriveStats
@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     name: str
     identity: Callable[[], dict[str, Any]]  # all that its state depends on
     load_tower: Callable[[], Vision]
+    require_finite_trunk: Callable[[], None]  # its error names the file
 
 
 class Feed(NamedTuple):
@@ -57,7 +58,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
-        self.name, self.identity, self._load_tower = origin
+        self.name, self.identity, self._load_tower, self._require_finite_trunk = origin
         self.vocab_size, self.snapshots = plan.demands.vocab_size, Snapshots()
         self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
         self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
@@ -126,11 +127,7 @@ class Model(nn.Module):
                 mx.eval(each, [layer.state for own in caches for layer in own])
             if len(ids) > len(wanted):
                 memory.trim()
-        if not math.isfinite(native.floats(logits).max()):
-            raise CheckpointError(
-                f"The logits of {self.name} are not finite: its weights are damaged, or float16 overflowed. "
-                "`mlx_kimi verify` names the file, if it is one."
-            )
+        self._require_sense(native.floats(logits))
         return list(each)
 
     def pass_ends(self, start: int, end: int) -> list[int]:
@@ -170,7 +167,7 @@ class Model(nn.Module):
             size = format_size(chosen.expert_cache_bytes)
             warnings.warn(f"The expert cache was cut to {size} to make room for {need}. {way_out}.", stacklevel=2)
 
-    def see(self, picture: Picture) -> mx.array:
+    def embed_image(self, picture: Picture) -> mx.array:
         """An image's rows of the prompt. The first image loads the tower."""
         with self.lock:
             self._open_network()
@@ -196,6 +193,7 @@ class Model(nn.Module):
             self.experts.close()
             self.snapshots.held.clear()
             self.draft = self.named_draft = None
+            self._require_finite_trunk = lambda: None  # it held the experts' codebooks
             for part in [self.pop(name) for name in ("network", "tower") if name in self]:
                 for module in part.modules():  # emptied, in case a traceback still refers to them
                     module.clear()
@@ -230,6 +228,16 @@ class Model(nn.Module):
         }
         return table(self.name + ("" if "network" in self else " (closed)"), rows.items())
 
+    def _require_sense(self, logits: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            high, low = logits.max(), logits.min()
+        if not math.isfinite(high) or high == low:
+            self._require_finite_trunk()
+            raise CheckpointError(
+                f"The logits of {self.name} are {'all alike' if high == low else 'not finite (NaN)'}: its weights are "
+                "damaged, or float16 overflowed. `mlx_kimi verify` names a damaged file; mend it and load again."
+            )
+
     def _cut(self, ids: np.ndarray, cache: list[Any]) -> list[list[int]]:
         self._check(ids, cache)
         return [rows.tolist() for rows in np.split(ids, self.pass_ends(0, len(ids))[:-1])]
@@ -259,7 +267,7 @@ class Model(nn.Module):
         if len(offsets) > 1:
             raise InputError("This cache was left half-updated by an interrupt or an error. Make a new one.")
         if (needed := offsets.pop() + len(ids)) > self.plan.context:
-            raise InputError(
+            raise ContextError(
                 f"The prompt needs {needed:,} tokens, but the context is {self.plan.context}. "
                 "Shorten it, or load the model with a larger context."
             )

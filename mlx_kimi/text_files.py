@@ -1,7 +1,6 @@
 """Reading a user's text file, however their editor saved it."""
 
 import codecs
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlx_kimi.errors import InputError
+from mlx_kimi.launcher import launched_rank
 from mlx_kimi.paths import expanded
 
 LARGEST = 2**28
@@ -21,7 +21,7 @@ _MARKS = (
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes \\n. "-" is standard input."""
     name = "Standard input" if str(path) == "-" else str(path)
-    if str(path) == "-" and "MLX_RANK" in os.environ:
+    if str(path) == "-" and launched_rank() is not None:
         raise InputError("Under mlx.launch, standard input never ends. Give --prompt, or a file.")
     try:
         if str(path) == "-":

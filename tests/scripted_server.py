@@ -11,7 +11,7 @@ import mlx_kimi
 from mlx_kimi.cli import main
 from mlx_kimi.decoding import reply
 from mlx_kimi.experts import ExpertCache
-from mlx_kimi.server import app, worker
+from mlx_kimi.server import responding, worker
 
 tokenizer, now = mlx_kimi.load_tokenizer("demo"), {"prompt": ""}
 begin, choose, request = reply.Reply.__init__, reply.Reply._choose, ExpertCache.request
@@ -37,5 +37,5 @@ def requesting(self, layer, routes, guess):
 
 
 reply.Reply.__init__, reply.Reply._choose, ExpertCache.request = beginning, choosing, requesting
-app.HEARTBEAT, worker.GRACE = 0.2, 0.1
+responding.HEARTBEAT, worker.GRACE = 0.2, 0.1
 main()

@@ -8,10 +8,13 @@ import unicodedata
 
 import numpy as np
 import pytest
+import synthetic_gguf
 from support import IDS, contents, edit_json, logits, patch_bytes, reported
+from test_gguf import TINY, cut
 from test_hosted import write
 
 import mlx_kimi
+from mlx_kimi import checkpoint
 
 SHARD, INDEX, BANK = "model-00002-of-000005.safetensors", "model.safetensors.index.json", "experts-L2.bin"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -43,6 +46,15 @@ def in_header(old, new):
 
 def edited(change):
     return lambda path: edit_json(path, change)
+
+
+def behind_headers(stride, header, byte=b"\0"):
+    def overwrite(path):
+        size = path.stat().st_size
+        for start in range(0, size, stride(size)):
+            patch_bytes(path, start + header, byte * (stride(size) - header))
+
+    return overwrite
 
 
 def refusal(folder, **options):
@@ -115,6 +127,11 @@ def test_damaged_file(name, file, damage, scratch_copy):
         ),
         ("k3-vq3r", "manifest.json", edited(lambda m: m["layers"].pop("2")), "no experts for layer 2"),
         ("k3-vq3r", "manifest.json", edited(lambda m: m["layers"]["2"].update(file="/other")), "outside"),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["trunk"][1].update(off=0)), "manifest.json.*overlap"),
+        ("k3-vq3r", "manifest.json", edited(lambda m: m["trunk"].append(m["trunk"][0])), "manifest.json.*twice"),
+        ("k3-vq3r", BANK, behind_headers(lambda size: size // 12, 48), "L2.*fails its checksum"),
+        ("k3-vq3r", "codebooks.bin", behind_headers(lambda _: 4112, 16), "codebooks.bin is unfinished"),
+        ("k3-vq3r", BANK, behind_headers(lambda size: size // 12, 48, b"\xff"), r"k3-vq3r are not finite.*verify"),
         ("linear-vq2r", "manifest.json", edited(lambda m: m["config"].update(model_type="glm5")), "glm5"),
         (
             "k3-vq3r",
@@ -155,13 +172,12 @@ def test_an_index_beyond_the_codebook(scratch_copy):
     assert "beyond its codebook" in refusal(bank.parent)
 
 
-def test_weights_that_give_nan(scratch_copy, load):
+@pytest.mark.parametrize("name", ["1.input_layernorm", "gate.weight", "correction_bias", "o_proj", "lm_head"])
+def test_weights_that_give_nan(name, scratch_copy, load):
     folder = scratch_copy("k3-vq3r")
-    entry = next(
-        e for e in json.loads((folder / "manifest.json").read_text())["trunk"] if "1.input_layernorm" in e["name"]
-    )
-    patch_bytes(folder / "trunk.bin", entry["off"], np.float32("nan").tobytes())
-    with pytest.raises(mlx_kimi.CheckpointError, match=r"k3-vq3r are not finite"):
+    entry = next(e for e in json.loads((folder / "manifest.json").read_text())["trunk"] if name in e["name"])
+    patch_bytes(folder / "trunk.bin", entry.get("scale_off", entry["off"]), b"\xff" * 4)
+    with pytest.raises(mlx_kimi.CheckpointError, match=rf"trunk.bin: .*{name}.* not finite"):
         mlx_kimi.generate(*load(folder), IDS)
 
 
@@ -226,7 +242,7 @@ def test_a_tokenizer_from_another_model(scratch_copy, tmp_path):
     names = folder / "tokenizer_config.json"
     names.write_text(names.read_text().replace("<|open|>", "<|im_end|>"))
     assert "tokenizer_config.json is another model's tokenizer" in refusal(folder)
-    folder = shutil.copytree(mlx_kimi.checkpoint.DEMO, tmp_path / "demo")
+    folder = shutil.copytree(checkpoint.DEMO, tmp_path / "demo")
     for name in ("tokenizer.model", "specials.json"):
         shutil.copy(scratch_copy("k3-vq3r" if name[0] == "t" else "k3-vq4p") / name, folder)
     assert "tokenizer.model is another model's tokenizer" in refusal(folder)
@@ -234,3 +250,24 @@ def test_a_tokenizer_from_another_model(scratch_copy, tmp_path):
     extra = {f"word{i}": 259 + i for i in range(200)}
     edit_json(write(hosted, "granitemoe") / "tokenizer.json", lambda t: t["model"]["vocab"].update(extra))
     assert "tokenizer.json is another model's tokenizer" in refusal(hosted)
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "embed_tokens.weight", "model.norm.weight"])
+def test_a_tensor_at_either_end_that_is_zeros(name, scratch_copy):
+    folder = scratch_copy("k3")
+    (extent,) = next(t for key, t in checkpoint.open_path(folder).trunk.items() if key.endswith(name)).extents
+    patch_bytes(extent.path, extent.offset, bytes(extent.size))
+    assert re.search(f"{extent.path.name} is unfinished: .*{name}", refusal(folder))
+
+
+def test_the_hubs_cache_and_a_link_to_one_part(tiny, tmp_path, load):
+    (repo := tmp_path / "models--owner--name").mkdir()
+    for name in ("refs", "snapshots/abc"):
+        (repo / name).mkdir(parents=True)
+    (repo / "refs/main").write_text("abc")
+    for i, path in enumerate(list(shutil.copytree(tiny("k3"), repo / "blobs").iterdir())):
+        (repo / "snapshots/abc" / path.name).symlink_to(f"../../blobs/{path.rename(repo / f'blobs/{i}x').name}")
+    assert np.array_equal(logits(load(repo)[0], IDS), logits(load(tiny("k3"))[0], IDS))
+    parts = cut(synthetic_gguf.write(tmp_path / "parts/a.gguf", synthetic_gguf.antirez(TINY)), 500_000)
+    (tmp_path / "link.gguf").symlink_to(parts[0])
+    assert np.array_equal(logits(load(tmp_path / "link.gguf")[0], IDS), logits(load(parts[0])[0], IDS))

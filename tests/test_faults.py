@@ -204,3 +204,29 @@ def test_any_thread_and_two_calls_at_once(tiny, load):
 
     sizes, alone = [3, 9, 9, 21], load(tiny("k3"))
     assert asyncio.run(main()) == [mlx_kimi.generate(*alone, IDS[:n], 8, **SAMPLING) for n in [*sizes, 21]]
+
+
+def test_a_drive_that_came_back_while_the_model_was_idle(scratch_copy, load, monkeypatch):
+    loaded = load(folder := scratch_copy("k3-vq3r"), expert_cache="min")
+    wanted = mlx_kimi.generate(*loaded, IDS, 9, **SAMPLING)
+    with failing("short", folder, monkeypatch):
+        pass
+    assert mlx_kimi.generate(*loaded, IDS, 9, **SAMPLING) == wanted
+
+
+def test_an_interrupt_does_not_wait_for_a_stalled_read(tiny, load, monkeypatch):
+    loaded, freed, read = load(tiny("brief"), expert_cache="min"), threading.Event(), ExpertStore.read
+    wanted, ended = mlx_kimi.generate(*loaded, IDS, 3, **SAMPLING), []
+
+    def interrupt(wait):
+        if wait:
+            raise KeyboardInterrupt
+        return []
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ExpertStore, "read", lambda *a: (ended.append(freed.wait(20)), read(*a))[1])
+        patch.setattr(loaded[0].experts.readers, "finished", interrupt)
+        mlx_kimi.generate(*loaded, IDS[1:], 3)
+    assert not ended
+    freed.set()
+    assert mlx_kimi.generate(*loaded, IDS, 3, **SAMPLING) == wanted

@@ -88,7 +88,7 @@ def test_the_fixtures(name, backend, load):
     messages = about["image_prompt"]["messages"]
     for part in (part for part in messages[0]["content"] if "image" in part):
         part["image"] = folder / part["image"]
-        rows = model.see(Preprocessor(in_patch_limit=40)(part["image"]))
+        rows = model.embed_image(Preprocessor(in_patch_limit=40)(part["image"]))
         assert error(rows, expected[f"image.{part['image'].stem}.projector"]) < TOLERANCE
     steps = list(mlx_kimi.stream_generate(model, tokenizer, messages, 3, thinking=False, logprobs=True))
     assert [step.token for step in steps] == expected["image_prompt.greedy_ids"].tolist()[:3]

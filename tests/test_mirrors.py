@@ -132,9 +132,9 @@ def test_a_drive_is_not_written_off(monkeypatch):
         began = own.begin()
         now[0] += seconds
         own.end(began, 1000)
-    assert own.wait_for(1) == pytest.approx(0.002) and not own.trouble()
+    assert own.seconds_for(1) == pytest.approx(0.002) and not own.trouble()
     now[0] += 2
-    assert own.wait_for(1) == 0 < own.wait_for(2)
+    assert own.seconds_for(1) == 0 < own.seconds_for(2)
 
 
 def test_more_files_than_a_mac_lets_a_process_open(tiny, load):
@@ -143,3 +143,11 @@ def test_more_files_than_a_mac_lets_a_process_open(tiny, load):
     load(tiny("brief"))
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 96 * 4
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_saved_trunk_has_its_sources_mirrors_and_shares(tiny, tmp_path, load):
+    reported("convert", "--model", tiny("k3-vq4p"), "--out", (trunk := tmp_path / "trunk"), "--trunk-only")
+    fill(tiny("k3-vq4p"), tmp_path / "mirror")
+    assert len(load(trunk, mirror=tmp_path / "mirror")[0].drives) == 2
+    fill(trunk, tmp_path / "share", "--share", "0/2")
+    assert (tmp_path / "share/trunk.bin").read_bytes() == (tiny("k3-vq4p") / "trunk.bin").read_bytes()

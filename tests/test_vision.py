@@ -56,7 +56,7 @@ def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
     assert "tower" not in model and not model.plan.lines["vision"]
     assert [1, *picture.grid] == expected[f"{key}.grid_thw"].tolist()
     assert error(picture.patches(), expected[f"{key}.pixel_values"].flatten(1)) < 1e-6
-    assert error(model.see(picture), expected[f"{key}.projector"]) < TOLERANCE
+    assert error(model.embed_image(picture), expected[f"{key}.projector"]) < TOLERANCE
     assert error(model.tower.tower(picture.patches(), picture.grid), expected[f"{key}.tower"]) < TOLERANCE
     assert model.plan.lines["vision"] > 10**6
 
@@ -84,13 +84,13 @@ def test_the_image_prompt(rows, fixture, load):
 def test_a_containers_tower(name, fixture, load):
     folder, expected, _ = fixture
     container = shared("fixtures", name)
-    rows = load(container)[0].see(Preprocessor.read(container)(folder / "images/alpha.png"))
+    rows = load(container)[0].embed_image(Preprocessor.read(container)(folder / "images/alpha.png"))
     assert 1e-4 < error(rows, expected["image.alpha.projector"]) < 0.03
 
 
 def test_a_narrow_trunk_leaves_the_tower_at_8_bits(seeing, load):
     model, _ = load(seeing, trunk_bits=4)
-    model.see(Preprocessor()(RGB))
+    model.embed_image(Preprocessor()(RGB))
     assert {module.encoding.bits for module in model.tower.modules() if hasattr(module, "encoding")} == {8}
 
 

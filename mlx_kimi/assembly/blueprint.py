@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_kimi import memory
 from mlx_kimi.assembly import vision
 from mlx_kimi.assembly.parameters import Parameter, parameters
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
@@ -105,6 +106,9 @@ class Blueprint(ABC):
         done, total = 0, sum(sizes)
         for parameter, size in zip(ordered, sizes, strict=True):
             (name, module, attribute, _), tensor = parameter, self._tensors[parameter.name]
+            is_table = attribute is None and tensor.rows == self.vocab_size
+            if is_table and tensor.extents and files.is_blank(tensor.extents[0]):
+                raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
             if attribute is not None:
                 module[attribute] = self.read_small(name, tensor)
                 mx.eval(module[attribute])
@@ -114,10 +118,24 @@ class Blueprint(ABC):
                 module.hold(
                     trunk.read_matrix(tensor, self._weight(parameter).narrowed(trunk_bits), self.kernels.unpack)
                 )
+            if attribute is not None or tensor.rows == self._streamed[0].count:  # a router would hide its NaN
+                self._require_finite(parameter)
             done += size
             progress(done, total)
         self.attach(cache)
         return self.network
+
+    def require_finite(self) -> None:
+        """Of all the trunk that is in memory."""
+        for parameter in self._parameters:
+            self._require_finite(parameter)
+
+    def _require_finite(self, parameter: Parameter) -> None:
+        name, module, attribute, _ = parameter
+        arrays = [module[attribute]] if attribute else module.matrix.parts if isinstance(module, Linear) else []
+        if not all(_is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
+            path = next((extent.path for extent in self._tensors[name].extents), self.checkpoint.folder)
+            raise CheckpointError(f"{path}: {name} has weights that are not finite (NaN or infinite). {files.AGAIN}")
 
     def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
         """The routed experts alone, by their layer."""
@@ -158,6 +176,13 @@ class Blueprint(ABC):
                 f"but the config calls for {list(wanted)}. {files.AGAIN}"
             )
         return bank
+
+
+def _is_finite(array: mx.array) -> bool:
+    """By its bits, since MLX is slow at this on a CPU and NumPy has no bfloat16."""
+    exponent = {mx.float32: 0x7F800000, mx.bfloat16: 0x7F80, mx.float16: 0x7C00}[array.dtype]
+    bits = memory.raw(array).view(f"<u{array.dtype.size}")
+    return all(((bits[at : at + 2**22] & exponent) != exponent).all() for at in range(0, len(bits), 2**22))
 
 
 def _embedding_rows(table: Tensor, ids: mx.array) -> mx.array:

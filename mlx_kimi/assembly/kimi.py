@@ -54,7 +54,7 @@ class KimiBlueprint(Blueprint):
 
     def read_small(self, name: str, tensor: Tensor) -> mx.array:
         array = super().read_small(name, tensor)
-        if name.endswith("layernorm.weight") and not np.array(array).any():  # downloaders reserve space as zeros
+        if name.endswith(("layernorm.weight", "model.norm.weight")) and not np.array(array).any():
             raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
         return array
 

@@ -26,13 +26,26 @@ def local_path(model: str | os.PathLike[str]) -> Path | None:
         return DEMO
     try:
         path = expanded(model).absolute()
+        if (path / "refs/main").is_file() and (path / "snapshots").is_dir():  # a repository in the Hub's cache
+            path = path / "snapshots" / (path / "refs/main").read_text("utf-8", "replace").strip()
         if path.exists():
+            path = _part_behind(path)
             return path if path.is_dir() or _is_gguf(path) else path.parent
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot open {model}: {error}.") from error
     if isinstance(model, str) and hub.is_id(model):
         return None
     raise CheckpointError(f"{model} does not exist. Give a model's folder, or a Hub id such as owner/name.")
+
+
+def _part_behind(path: Path) -> Path:
+    """A link to one part of a GGUF stands for that part, whose name and folder lead to the others."""
+    target = path
+    while not ((name := names.parse(target.name)) and name.kind != "whole"):
+        if not target.is_symlink():
+            return path
+        target = target.parent / target.readlink()
+    return target
 
 
 def _is_gguf(path: Path) -> bool:
@@ -43,7 +56,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def gguf_files(path: Path) -> list[Path]:
-    """None if the folder holds a model in another format, even if there are GGUFs beside that."""
+    """Empty if the folder holds a model in another format, even if there are GGUFs beside that."""
     own = (waste.MANIFEST, waste.TRUNK, narrowed.MANIFEST, shards.INDEX, "model*.safetensors")
     return [] if any(any(path.glob(name)) for name in own) else build.find(path)
 
@@ -134,7 +147,10 @@ def open_or_download(
         return source
     try:
         return open_path(hub.download(str(model), hub.MODEL_FILES, confirm))
-    except DownloadError:
-        if source := _open_cached(str(model), [release.CONFIG]):  # it may lack only files that are not needed
-            return source
-        raise
+    except DownloadError as error:
+        if (folder := hub.cached(str(model), [release.CONFIG])) is None:
+            raise
+        try:
+            return open_path(folder)  # it may lack only files that are not needed
+        except CheckpointError as cause:
+            raise DownloadError(f"{error} In the cache: {cause}") from error

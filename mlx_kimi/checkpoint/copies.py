@@ -25,6 +25,7 @@ Checksums = dict[int, dict[int, int]]  # by layer and expert
 
 class Manifest(NamedTuple):
     model: str  # the fingerprint of the whole
+    experts: str  # and of its experts' files, which is all that a mirror depends on
     share: Share | None
     finished: bool
     checksums: Checksums
@@ -39,7 +40,13 @@ class Manifest(NamedTuple):
         with files.parsing(path):
             layers = {int(n): {int(e): int(crc) for e, crc in own.items()} for n, own in stored["checksums"].items()}
             rank, count = map(int, stored["share"] or (0, 0))
-            return cls(str(stored["model"]), Share(rank, count) if count else None, bool(stored["finished"]), layers)
+            return cls(
+                str(stored["model"]),
+                str(stored["experts"]),
+                Share(rank, count) if count else None,
+                bool(stored["finished"]),
+                layers,
+            )
 
 
 def share_in(folder: Path) -> Manifest | None:
@@ -51,6 +58,11 @@ def share_in(folder: Path) -> Manifest | None:
     if not manifest.finished:
         raise CheckpointError(f"The share in {folder} is unfinished. Run its mirror command again.")
     return manifest
+
+
+def experts_fingerprint(source: Checkpoint) -> str:
+    own = Manifest.read(source.folder) if source.share else None
+    return own.experts if own else hashes.of_files(source.expert_files())
 
 
 def checksum(data: Iterable[np.ndarray]) -> int:
@@ -103,7 +115,7 @@ def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
             raise InputError(f"The mirror {folder} does not exist. Connect its drive, or leave it out.")
         if folder.samefile(source.folder):
             raise InputError(f"The mirror {folder} is the model's own folder. Give a copy on another drive.")
-        manifest, originals = Manifest.read(folder), {path for bank in source.banks.values() for path in bank.files()}
+        manifest, originals = Manifest.read(folder), source.expert_files()
         places = {path: place for path in originals if (place := place_in(folder, source, path)).is_file()}
         sizes = {path: files.size_of(place) for path, place in places.items()}
     if not places:
@@ -111,7 +123,7 @@ def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
             f"The mirror {folder} has none of the model's expert files, such as {min(originals).name}: it is empty, "
             "or from another model. Fill one with mlx_kimi.mirror."
         )
-    if manifest and manifest.model != hashes.of_model(source):
+    if manifest and manifest.experts != experts_fingerprint(source):
         raise InputError(f"The mirror {folder} is from another model. Leave it out, or fill a new one.")
     for path in () if manifest else sorted(places):
         if not _is_copy(source, path, places[path]):

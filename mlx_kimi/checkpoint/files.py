@@ -5,7 +5,7 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path, PosixPath, PurePosixPath
@@ -92,11 +92,18 @@ def parsing(path: Path) -> Iterator[None]:
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:
     """The file that an index or a manifest names. It may be a link, as in the Hub's cache, but no way out."""
-    if "\0" in name or name.encode(errors="replace").decode() != name:
+    if name in ("", ".") or "\0" in name or name.encode(errors="replace").decode() != name:
         raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {AGAIN}")
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {AGAIN}")
     return folder / name
+
+
+def require_apart(extents: Iterable[Extent]) -> None:
+    """Of one file. Call it within `parsing`."""
+    for before, after in pairwise(sorted((offset, offset + size) for _, offset, size in extents)):
+        if after[0] < before[1]:
+            raise ValueError(f"two of its tensors overlap at byte {after[0]:,}")
 
 
 def size_of(path: Path) -> int:
@@ -182,3 +189,10 @@ def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
                 os.close(descriptor)
         done += piece.size
     return into
+
+
+def is_blank(extent: Extent) -> bool:
+    """At its start, middle and end. Downloaders reserve space as zeros."""
+    size = min(extent.size, 4096)
+    starts = (extent.offset + (extent.size - size) * i // 2 for i in range(3))
+    return not any(read(Extent(extent.path, start, size)).any() for start in starts)

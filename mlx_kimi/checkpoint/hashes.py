@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -75,13 +75,13 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()[:32]
 
 
+def of_files(paths: Iterable[Path], *more: str) -> str:
+    with ThreadPoolExecutor(8) as threads:
+        parts = [*more, *sorted(threads.map(fingerprint, paths))]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
 def of_model(source: Checkpoint) -> str:
     """A fingerprint of its config and of all its weights' files, wherever they are."""
-    if source.fingerprint:
-        return source.fingerprint
-    paths = {extent.path for tensor in (source.trunk | source.vision).values() for extent in tensor.extents}
-    paths.update(*(bank.files() for bank in source.banks.values()))
-    with ThreadPoolExecutor(8) as threads:
-        parts = [json.dumps(source.config, sort_keys=True), *sorted(threads.map(fingerprint, paths))]
-    source.fingerprint = hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+    source.fingerprint = source.fingerprint or of_files(source.files(), json.dumps(source.config, sort_keys=True))
     return source.fingerprint

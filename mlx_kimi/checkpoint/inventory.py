@@ -145,10 +145,8 @@ def _of_gguf(build: gguf_build.Build) -> tuple[dict[str, Any], list[Item]]:
 
 
 def _of_checkpoint(source: Checkpoint) -> tuple[dict[str, Any], list[Item]]:
-    tensors = source.trunk | source.vision
-    items, paths = list(_items(tensors)), {extent.path for tensor in tensors.values() for extent in tensor.extents}
+    items, paths = list(_items(source.trunk | source.vision)), source.files()
     for bank in source.banks.values():
-        paths.update(bank.files())
         for encoding, rows, cols in bank.form.matrices:
             sizes = bank.count * rows * cols, bank.count * encoding.nbytes(rows, cols)
             items.append(Item(EXPERTS, encoding.name.upper(), bank.layer, bank.count, *sizes))

@@ -158,6 +158,13 @@ class Checkpoint:
         """What opens it again."""
         return self.entry or self.folder
 
+    def expert_files(self) -> set[Path]:
+        return {path for bank in self.banks.values() for path in bank.files()}
+
+    def files(self) -> set[Path]:
+        """All that hold weights."""
+        return self.expert_files() | {own.path for t in (self.trunk | self.vision).values() for own in t.extents}
+
     def require_whole(self) -> None:
         if self.share:
             raise InputError(

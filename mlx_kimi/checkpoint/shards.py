@@ -94,6 +94,7 @@ def parse_header(path: Path, text: bytes, size: int) -> dict[str, Entry]:
                 raise ValueError(f"the shape {list(shape)} of {name} does not match its bytes")
             header[name] = Entry(dtype, shape, Extent(path, start + begin, end - begin))
             needed = max(needed, start + end)
+        files.require_apart(entry.extent for entry in header.values())
     if needed > size:
         raise files.too_short(path, size, needed)
     return header

@@ -24,6 +24,7 @@ OWN_TRUNK_FORMATS = TRUNK_FORMATS | {
     133: Symmetric(5),
     134: Symmetric(6),
 }
+SMALL = 65536  # a tensor with fewer weights stays float32
 CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
 
 
@@ -54,6 +55,9 @@ def read(folder: Path) -> Checkpoint:
         formats = OWN_TRUNK_FORMATS if own else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)
         tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
+        if len(tensors) < len(manifest["trunk"]):
+            raise ValueError("it lists a tensor twice")
+        files.require_apart(extent for tensor in tensors.values() for extent in tensor.extents)
         banks = {int(layer): _bank(int(layer), entry, form(entry), path) for layer, entry in manifest["layers"].items()}
         return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True, config_file=MANIFEST)
 
@@ -128,4 +132,6 @@ def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
     books = np.zeros((3, *encoding.codebook.shape), np.float16)
     vectors = records[:, CODEBOOK_HEADER.size :].copy().view(np.float16)
     books[:, :, : encoding.entries] = vectors.reshape(3, encoding.stages, encoding.entries, vq.VECTOR)
+    if not books.any():
+        raise CheckpointError(f"{path} is unfinished: codebook {base} is all zeros. {files.AGAIN}")
     return books

@@ -88,7 +88,8 @@ class WasteBank(Bank):
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         (record,) = data
         stated = self.check_header(expert, record)
-        if checksum and zlib.crc32(record[HEADER.size : self.offsets[-1]].data) != stated:
+        blank = not record[self.offsets[-1] - 16 : self.offsets[-1]].any()  # its last scales
+        if (checksum or blank) and zlib.crc32(record[HEADER.size : self.offsets[-1]].data) != stated:
             raise self._damaged(expert, "fails its checksum")
         if not isinstance(self.encoding, VQ):
             return

@@ -18,7 +18,7 @@ import click
 from mlx_kimi import durable
 from mlx_kimi.cli.common import load_model, note, progress_bar
 from mlx_kimi.cli.replies import as_result, check_settings, take_settings
-from mlx_kimi.cli.reply_file import Record
+from mlx_kimi.cli.reply_file import ResumeLog
 from mlx_kimi.errors import InputError
 from mlx_kimi.text_files import read_text
 from mlx_kimi.units import format_size
@@ -106,7 +106,7 @@ def run(path: Path, output: Path | None, resume: bool, options: dict[str, Any], 
     from mlx_kimi.batch import USUAL_BATCH, stream_batch
 
     settings = _take_settings(options, alone)
-    lines, record = _read(path), Record(output, resume, 2) if output else None
+    lines, record = _read(path), ResumeLog(output, resume, batch=True) if output else None
     settings = record.request(settings, ()) if record else {"seed": secrets.randbits(62)} | settings
     begun = defaultdict[int, list[int]](list)
     for index, token in record.rows if record else ():

@@ -5,10 +5,8 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, print_table
+from mlx_kimi.cli.common import POSITIVE, Command, json_option, load_model, load_options, note, print_table
 from mlx_kimi.units import GB, format_size
-
-POSITIVE = click.IntRange(min=1)
 
 
 @click.command(cls=Command)

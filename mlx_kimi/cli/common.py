@@ -1,6 +1,5 @@
 """What the commands share: `load`'s options, how failures are reported, and progress bars."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.errors import Error
+from mlx_kimi.launcher import launched_rank
 
 if TYPE_CHECKING:
     from mlx_kimi.runner import Model, Progress
     from mlx_kimi.text import Tokenizer
 
 DEMO = "demo"
+POSITIVE = click.IntRange(min=1)
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -34,11 +35,10 @@ class Command(click.Command):
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
             try:
-                if "io" in ctx.params:  # it loads a model
+                if ctx.params.keys() >= _LOAD_NAMES:
                     from mlx_kimi.cli.ranks import take_part
 
-                    names = (option.name or "" for option in load_options(click.Command("")).params)  # type: ignore[attr-defined]
-                    take_part(ctx.params, partial(load_model, **{name: ctx.params[name] for name in names}))
+                    take_part(ctx.params, partial(load_model, **{name: ctx.params[name] for name in _LOAD_NAMES}))
                 return super().invoke(ctx)
             except Error as error:
                 raise click.ClickException(str(error)) from error
@@ -88,6 +88,7 @@ load_options = together(
     click.option("--verify", is_flag=True, help="Check each expert's checksum as it is read."),
     yes_option,
 )
+_LOAD_NAMES = {str(option.name) for option in click.command()(load_options(lambda: None)).params}
 
 
 def note(message: str, end: str = "\n") -> None:
@@ -141,7 +142,7 @@ def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
 
     if yes:
         options["confirm"] = lambda question: True
-    if options["model"] == DEMO and os.environ.get("MLX_RANK", "0") == "0":
+    if options["model"] == DEMO and not launched_rank():
         note(
             "This is the demo, a toy that knows a thousand words. For the real Kimi K3, see `mlx_kimi plan`, "
             "then `mlx_kimi download`, and give its folder as --model."

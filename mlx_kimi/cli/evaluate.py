@@ -7,10 +7,8 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import Command, json_option, load_model, load_options, progress_bar
+from mlx_kimi.cli.common import POSITIVE, Command, json_option, load_model, load_options, progress_bar
 from mlx_kimi.text_files import read_text
-
-POSITIVE = click.IntRange(min=1)
 
 
 @click.command(cls=Command)

@@ -14,9 +14,11 @@ from mlx_kimi.units import MB, format_size, parse_size
 def _share(context: click.Context, parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:
     if value is None:
         return None
-    if not (match := re.fullmatch(r"(\d{1,3})/(\d{1,3})", value, re.ASCII)) or not int(match[1]) < int(match[2]) > 1:
+    match = re.fullmatch(r"(\d{1,3})/(\d{1,3})", value, re.ASCII)
+    rank, count = map(int, match.groups()) if match else (0, 0)
+    if count < 2 or rank >= count:
         raise click.BadParameter(f"{value!r} is not a rank and a count. Ranks count from 0: write 0/2 or 1/2.")
-    return int(match[1]), int(match[2])
+    return rank, count
 
 
 @click.command(cls=Command)

@@ -21,10 +21,10 @@ FORMAT_VERSION = 1
 _MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # images are matched by their content
 
 
-class Record:
-    """FILE.resume: a line of JSON, and then a line of `columns` numbers for each token, before its text is in FILE."""
+class ResumeLog:
+    """FILE.resume: a line of JSON, then a line for each token, before its text is in FILE. A `batch` adds indices."""
 
-    def __init__(self, path: Path, resume: bool, columns: int = 1) -> None:
+    def __init__(self, path: Path, resume: bool, batch: bool = False) -> None:
         self._path = expanded(path)
         self._record = self._path.with_name(f"{self._path.name}.resume")
         self._head: dict[str, Any] = {}
@@ -33,7 +33,7 @@ class Record:
         if not os.access(self._path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
         if resume and self._record.exists():
-            self._read(columns)
+            self._read(batch)
         elif self._path.exists() and (self._path.stat().st_size or self._record.exists()):
             way_out = "Add --resume to continue it, or choose" if self._record.exists() else "Choose"
             raise InputError(f"{path} exists, and would be lost. {way_out} another --output.")
@@ -71,7 +71,7 @@ class Record:
                 record.write(json.dumps({"format_version": FORMAT_VERSION, **self._head}).encode() + b"\n")
             yield lambda *row: record.write(f"{' '.join(map(str, row))}\n".encode()), file
 
-    def _read(self, columns: int) -> None:
+    def _read(self, batch: bool) -> None:
         try:
             data = self._record.read_bytes()
             self._size = data.rfind(b"\n") + 1
@@ -80,18 +80,16 @@ class Record:
                 if self._head.pop("format_version") != FORMAT_VERSION or not isinstance(self._head["request"], dict):
                     raise ValueError("another version wrote it")
                 request = self._head["request"]
-                if not {"seed", *["prompt"] * (columns == 1)} <= {
-                    name for name, own in request.items() if own is not None
-                }:
+                if request.get("seed") is None or not (batch or isinstance(request.get("prompt"), str)):
                     raise ValueError("its request is incomplete")
                 check_settings(request)
-                if any(len(row) != columns for row in self.rows):
-                    raise ValueError(f"it is not the record of {'one reply' if columns == 1 else 'a batch'}")
+                if any(len(row) != 1 + batch for row in self.rows):
+                    raise ValueError(f"it is not the record of {'a batch' if batch else 'one reply'}")
         except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
             raise InputError(f"Cannot resume from {self._record} ({error}). Choose another --output.") from error
 
 
-class ReplyFile(Record):
+class ReplyFile(ResumeLog):
     """One answer, as it comes."""
 
     @property

@@ -1,1 +1,1 @@
-"""Making containers and checking them. Start with `conversion.py`."""
+"""Making containers, saved trunks and mirrors, and checking them. Start with `conversion.py`."""

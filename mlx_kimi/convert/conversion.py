@@ -208,7 +208,7 @@ class _Conversion:
 
     def _run(self, step: Step, shop: Workshop) -> None:
         if self.source.download:
-            self.source.fetch(step.shards, lambda done, total: None)
+            self.source.download.fetch(step.shards)
             self.journal.match_source(self.source.fingerprints(step.shards))
         try:
             self.journal.record(step.name, *step.run(shop))

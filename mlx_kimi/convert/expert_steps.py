@@ -4,13 +4,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, waste
+from mlx_kimi.checkpoint import Bank, ExpertForm, waste
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
@@ -18,7 +18,7 @@ from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
-from mlx_kimi.convert.weights import Expert, squared
+from mlx_kimi.convert.weights import Expert, relative_error, squared
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.quants import VQ, Mxfp4, mxfp4, vq
 from mlx_kimi.units import round_up
@@ -68,7 +68,7 @@ class ExpertStep(Step):
                 header(b"WCBK", i % 65536, 4, vq.VECTOR, ENTRIES, 0) + b.tobytes() for i, b in enumerate(stages, base)
             ]
             pieces.append(write_piece(shop.out / waste.CODEBOOKS, base * len(packed[0]), packed))
-        return pieces, math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
+        return pieces, relative_error(sums)
 
 
 def _in_order(work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any]:
@@ -86,7 +86,7 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
     encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
-        form = replace(bank.form, gate=encoding, up=encoding, down=encoding)
+        form = ExpertForm.all_in(bank.form.width, bank.form.inner, encoding)
         if form.width % unit or form.inner % unit:
             raise UnsupportedError(
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "

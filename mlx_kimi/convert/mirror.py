@@ -33,7 +33,7 @@ def fill(
     progress: Callable[[int, int], None],
 ) -> dict[str, Any]:
     """It can be run again, to continue, to repair or with a larger `size`. Experts count once they are on the drive."""
-    source = checkpoint.require_local(model)
+    source = checkpoint.open_path(checkpoint.require_local(model).origin)  # not a saved trunk, but its source
     if share:
         source.require_whole()
     others = [copies.open_mirror(source, other) for other in beside]
@@ -42,12 +42,13 @@ def fill(
         wanted = _choose(source, manifest, size, others)
         done, total = 0, sum(len(wanted[layer]) * _cost(bank) for layer, bank in source.banks.items())
         rest = _all_but_experts(source) if share else []
+        there = sum(x.size for x in rest if copies.place_in(folder, source, x.path).exists())  # written over
         total += sum(extent.size for extent in rest)
-        if (share or beside or (size and source.entry)) and total > _HOLE and not _keeps_holes(folder):
+        if (share or source.share or beside or (size and source.entry)) and total > _HOLE and not _keeps_holes(folder):
             raise WriteError(
                 f"The drive of {folder} keeps no holes in files, which this copy needs. Format it as APFS."
             )
-        if total > (free := shutil.disk_usage(folder).free):
+        if total - there > (free := shutil.disk_usage(folder).free):
             raise WriteError(f"{format_size(total)} is to be copied, and {folder} has {format_size(free)} free.")
         _save(folder, manifest)
         for extent in rest:
@@ -74,20 +75,21 @@ def fill(
 
 
 def _begin(source: Checkpoint, folder: Path, share: Share | None) -> Manifest:
-    model, found = hashes.of_model(source), Manifest.read(folder)
+    fresh = Manifest(hashes.of_model(source), copies.experts_fingerprint(source), share, False, {})
+    found = Manifest.read(folder)
     ours = durable.draft_of(folder / copies.MANIFEST)
     if found is None and any(not path.name.startswith(".") and path != ours for path in folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is not a mirror. Give a new folder.")
-    if found and (found.model, found.share) != (model, share):
-        raise InputError(
-            f"{folder} holds {'another share' if found.model == model else 'another model'}. Give a new folder."
-        )
+    if found and (found.experts != fresh.experts or (share and found.model != fresh.model)):
+        raise InputError(f"{folder} holds another model. Give a new folder.")
+    if found and found.share != share:
+        raise InputError(f"{folder} holds {'another share' if found.share else 'a mirror'}. Give a new folder.")
     checksums = found.checksums if found else {}
     for layer, bank in source.banks.items():
         checksums[layer] = {
             e: crc for e, crc in checksums.get(layer, {}).items() if _stored(source, folder, bank, e) == crc
         }
-    return Manifest(model, share, False, checksums)
+    return fresh._replace(checksums=checksums)
 
 
 def _stored(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int | None:
@@ -140,8 +142,7 @@ def _choose(
 
 def _paths(source: Checkpoint) -> set[Path]:
     """All that the model needs."""
-    paths = {extent.path for tensor in (source.trunk | source.vision).values() for extent in tensor.extents}
-    paths.update(*(bank.files() for bank in source.banks.values()))
+    paths = source.files()
     if source.entry:
         return paths | {*checkpoint.gguf_files(source.entry)}
     beside = (path for path in source.folder.iterdir() if path.is_file() and not path.name.startswith("."))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlx_kimi import durable
-from mlx_kimi.checkpoint import Extent, files, hashes, shards
+from mlx_kimi.checkpoint import files, hashes, shards
 from mlx_kimi.convert.source import Source
 from mlx_kimi.errors import CheckpointError, WriteError
 
@@ -56,16 +56,9 @@ def require_sound(source: Source, progress: Callable[[int, int], None]) -> None:
 
 
 def _blank(source: Source, name: str) -> list[str]:
-    """Matrices that start and end with zeros, which is how downloaders reserve space."""
-
-    def zeros(extent: Extent) -> bool:
-        size = min(extent.size, 4096)
-        ends = (Extent(extent.path, extent.offset + at, size) for at in (extent.size - size, 0))
-        return not any(files.read(end).any() for end in ends)
-
     header = shards.parse_header(source.folder / name, *source.headers[name])
     matrices = {key: entry for key, entry in header.items() if len(entry.shape) > 1 and min(entry.shape[-2:]) > 1}
-    return [key for key, entry in matrices.items() if zeros(entry.extent)]
+    return [key for key, entry in matrices.items() if files.is_blank(entry.extent)]
 
 
 def _chain(path: Path) -> list[Path]:

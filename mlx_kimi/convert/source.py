@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mlx_kimi import checkpoint, durable
 from mlx_kimi.checkpoint import files, hashes, hub, release, shards
-from mlx_kimi.checkpoint.download import Download, Progress
+from mlx_kimi.checkpoint.download import Download
 from mlx_kimi.checkpoint.transfer import Transfer
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 
@@ -58,10 +58,6 @@ class Source:
 
     def to_fetch(self, name: str) -> int:
         return self.download.remaining(name) if self.download else 0
-
-    def fetch(self, names: Iterable[str], progress: Progress) -> None:
-        if self.download:
-            self.download.fetch(names, progress)
 
     def fingerprints(self, names: Iterable[str]) -> dict[str, str]:
         """Of the config, and of those of these files that are here."""

@@ -17,11 +17,9 @@ from mlx_kimi.convert.journal import Piece, write_piece
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
-from mlx_kimi.convert.weights import row_blocks, squared
+from mlx_kimi.convert.weights import relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
-
-_SMALL = 65536  # a tensor with fewer weights stays float32, as in WASTE
 
 
 class Item(NamedTuple):
@@ -60,7 +58,7 @@ class TrunkStep(Step):
             yield from map(np.concatenate, zip(*held, strict=True))
 
         pieces = [write_piece(shop.out / waste.TRUNK, item.offset, chunks(item)) for item in self.items]
-        return pieces, math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
+        return pieces, relative_error(sums)
 
 
 def _encode(weights: np.ndarray, encoding: Encoding) -> list[np.ndarray]:
@@ -81,7 +79,7 @@ def _decoded(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...]
 def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
     source, least = blueprint.checkpoint, blueprint.least_bits()
     for name, tensor in source.trunk.items():
-        small, encoding = math.prod(tensor.shape) < _SMALL, tensor.encoding
+        small, encoding = math.prod(tensor.shape) < waste.SMALL, tensor.encoding
         if bits and name in least and not small:
             encoding = Symmetric(max(bits, least[name]))
         elif not bits and not small and not isinstance(encoding, Dense):
@@ -93,7 +91,7 @@ def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str
         shape = tensor.shape
         if len(shape) > 2:  # the patch kernel and the position grid, as the matrices that WASTE's engine expects
             shape = (shape[0], math.prod(shape[1:])) if len(shape) == 4 else (tensor.rows, tensor.cols)
-        wide = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < _SMALL)
+        wide = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < waste.SMALL)
         yield name, tensor, Tensor(shape, Dense(mx.float32) if wide else Symmetric(8), ())
 
 

@@ -15,7 +15,7 @@ from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, narrowed, waste
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
-from mlx_kimi.convert.weights import Expert, row_blocks, squared
+from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import Dense
 from mlx_kimi.text.tokenizer import IdsOnly
@@ -166,4 +166,4 @@ class _Audit:
 
 def _relative(sums: np.ndarray) -> float | None:
     """None if nothing was compared."""
-    return math.sqrt(sums[0] / max(sums[1], 1e-30)) if sums.any() else None
+    return relative_error(sums) if sums.any() else None

@@ -1,5 +1,6 @@
 """A checkpoint's weights as NumPy arrays, an expert's matrix or a block of trunk rows at a time."""
 
+import math
 import threading
 from collections.abc import Iterator
 
@@ -17,6 +18,11 @@ MLX_LOCK = threading.Lock()  # jobs overlap their reads and their NumPy, but use
 
 def squared(weights: np.ndarray) -> float:
     return float(np.einsum("rc,rc->r", weights, weights).sum(dtype=np.float64))
+
+
+def relative_error(sums: np.ndarray) -> float:
+    """From the sums of the squared errors and of the squared weights."""
+    return math.sqrt(sums[0] / max(sums[1], 1e-30))
 
 
 class Expert:

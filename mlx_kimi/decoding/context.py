@@ -35,9 +35,8 @@ class Context:
         self._marked: list[int] = []  # positions within the pass in hand that are to have snapshots
         self._seen: dict[int, mx.array] = {}  # the rows of images that the next pass may need, by their position
 
-    @property
     def pending(self) -> int:
-        """The tokens to compute before there are `logits`."""
+        """The tokens to compute before there are `logits`. The first call makes the cache, perhaps from a snapshot."""
         if not self.cache:
             self._begin()
         return len(self.ids) - self.done
@@ -104,7 +103,7 @@ class Context:
         """Where in this pass each image's rows begin, and those of them that are in it."""
         inside = {at: picture for at, picture in self._images.items() if at < end and at + picture.tokens > self.done}
         self._seen = {at: rows for at, rows in self._seen.items() if at in inside}
-        self._seen |= {at: self._model.see(picture) for at, picture in inside.items() if at not in self._seen}
+        self._seen |= {at: self._model.embed_image(picture) for at, picture in inside.items() if at not in self._seen}
         return [(max(0, at - self.done), rows[max(0, self.done - at) : end - at]) for at, rows in self._seen.items()]
 
 
@@ -120,12 +119,13 @@ def advance(
     `room` is for snapshots, and `progress` is told the rows done. A `draft` is for a single context.
     """
     with model.lock:
-        left = total = model.pass_ends(0, sum(context.pending for context in contexts))[0]
+        left = total = model.pass_ends(0, sum(context.pending() for context in contexts))[0]
         shares: dict[Context, int] = {}
-        for context in sorted(contexts, key=lambda context: context.pending):
-            if rows := min(left, context.pending):
+        for context in sorted(contexts, key=Context.pending):
+            if rows := min(left, context.pending()):
                 shares[context], left = rows, left - rows
-        feeds = [c._feed(rows, draft, room if c is [*shares][-1] else None) for c, rows in shares.items()]
+        *_, longest = shares  # it alone may plan snapshots, since two would each count on the same room
+        feeds = [c._feed(rows, draft, room if c is longest else None) for c, rows in shares.items()]
         try:
             results = model.run_pass(feeds, progress and (lambda share: progress(int(share * total))))
         except BaseException:

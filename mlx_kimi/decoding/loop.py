@@ -14,8 +14,8 @@ _HEADROOM = 1024  # tokens that each reply of a batch has room for, when another
 
 def prefill(model: Model, context: Context, progress: Progress | None) -> None:
     """`progress` counts only tokens that are computed."""
-    total = context.pending
-    while pending := context.pending:
+    total = context.pending()
+    while pending := context.pending():
 
         def report(rows: int, before: int = total - pending) -> None:
             if progress:
@@ -29,7 +29,7 @@ def decode(model: Model, reply: Reply, pacer: Pacer | None, progress: Progress |
     context = reply.context
     yield from reply.steps()
     while reply.left:
-        began, drafting = time.perf_counter(), pacer and reply.chosen and context.pending == 1
+        began, drafting = time.perf_counter(), pacer and reply.chosen and context.pending() == 1
         draft = pacer.draft(context.ids, min(reply.left, model.plan.pass_rows) - 1) if pacer and drafting else []
         if draft:
             advance(model, [context], model.plan.snapshot_room(len(context.ids) + len(draft)), draft)

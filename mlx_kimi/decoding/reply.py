@@ -67,7 +67,7 @@ class Reply:
         while self.left:
             if not self._given and rules.max_thinking_tokens is not None and self._thought >= rules.max_thinking_tokens:
                 self._given.extend(rules.reader.end_of_thinking())
-            if not self._given and context.pending:
+            if not self._given and context.pending():
                 break
             steps.append(self._step(self._given.popleft(), None) if self._given else self._step(*self._choose()))
         return steps

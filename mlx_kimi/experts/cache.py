@@ -96,7 +96,7 @@ class ExpertCache:
         try:
             yield
             self._release()
-        except BaseException:
+        except Exception:  # an interrupt does not wait for reads, which may be stalled. The next pass does
             self._recover()
             raise
         self._unsound = False

@@ -19,20 +19,24 @@ class Gauge:
         self._lock = threading.Lock()  # taken by readers alone
         self._under_way, self._clock, self._changed = 0, 0.0, 0.0
         self._count, self._seconds, self._size, self._slow = 0, 0.0, 0.0, 0
+        self._silence = self._last_seen = 0.0
         self._trial: list[float] = []
 
     @property
     def speed(self) -> float:
         return self._size / self._seconds if self._seconds else 0.0
 
-    def wait_for(self, reads: int) -> float:
-        """Seconds. A drive that has not had its trial comes first, until it has."""
+    def seconds_for(self, reads: int) -> float:
+        """A drive that has not had its trial comes first, until it has."""
         if self._count < _TRIAL:
             return (reads + self._count - _TRIAL) * 1e-3
         return 0.0 if reads == 1 and self._is_stale() else reads * self._seconds
 
-    def trouble(self) -> str | None:
-        if self._under_way and time.perf_counter() - self._changed > STALL:
+    def trouble(self, waited: float = 0.0) -> str | None:
+        """Silence is counted in the time `waited` for it, since a clock would also count a process that was stopped."""
+        self._silence = self._silence + waited if self._under_way and self._changed == self._last_seen else 0.0
+        self._last_seen = self._changed
+        if self._silence > STALL:
             return f"It has not answered for {STALL:g} seconds."
         return f"It has slowed to less than 1/{SLOW_FACTOR} of its speed." if self._slow >= SLOW_RUN else None
 

@@ -82,12 +82,12 @@ class Drive:
         return list(owed)
 
     def close(self) -> None:
-        self.recall()
+        self.owed = {}
         for _ in self._threads:
             self._waiting.put(None)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():  # the collector can run in any thread
-                thread.join(_LOOK)  # a mirror's may be stuck for good
+                thread.join(_LOOK)  # it may be stuck for good. Its view keeps its slot's memory
         self.store.close()
 
     def _serve(self, number: int) -> None:
@@ -135,7 +135,7 @@ class Mirror(Drive):
             if read.wanted and read in self.owed and not self.fault:
                 offsets, size = self._timed(read, self._views[number])
         except BaseException as error:  # the read counts as skipped, and goes to another drive
-            self.fault = self.fault or str(error)
+            self.fault = self.fault or str(error) or repr(error)
         with self._writing[number]:
             if read in (owed := self.owed):
                 if offsets is not None and read.into is not None:
@@ -176,7 +176,7 @@ class Readers:
         """Each goes where it would end first, so that they all end together. Those with less choice go first."""
         choices = {read: [drive for drive in self._in_use if drive.holds(read)] for read in reads}
         for read in sorted(reads, key=lambda read: len(choices[read])):
-            drive = min(choices[read], key=lambda drive: drive.gauge.wait_for(len(drive.owed) + 1))
+            drive = min(choices[read], key=lambda drive: drive.gauge.seconds_for(len(drive.owed) + 1))
             drive.submit(read, self._finished)
 
     def finished(self, wait: bool) -> list[Read]:
@@ -185,7 +185,7 @@ class Readers:
             try:
                 reads = [self._finished.get(timeout=_LOOK)]
             except Empty:
-                reads = self._drop_faulty()
+                reads = self._drop_faulty(_LOOK)
         with suppress(Empty):
             while True:
                 reads.append(self._finished.get_nowait())
@@ -200,11 +200,11 @@ class Readers:
     def stats(self) -> list[DriveStats]:
         return [DriveStats(str(d.folder), d.gauge.bytes_read, d.gauge.speed, d.fault) for d in self._drives]
 
-    def _drop_faulty(self) -> list[Read]:
+    def _drop_faulty(self, waited: float = 0.0) -> list[Read]:
         """Gives the reads of the mirrors that it drops, as skipped."""
         skipped = []
         for mirror in self._in_use[1:]:
-            if fault := mirror.fault or mirror.gauge.trouble():
+            if fault := mirror.fault or mirror.gauge.trouble(waited):
                 mirror.fault = fault
                 self._in_use.remove(mirror)
                 skipped += mirror.recall()

@@ -5,13 +5,14 @@ import statistics
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from mlx_kimi import memory
 from mlx_kimi.checkpoint import Bank, Extent, files
-from mlx_kimi.errors import InputError
+from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.experts.methods import BLOCK, DirectFile, MappedFile, can_populate
 from mlx_kimi.units import round_up
 
@@ -70,10 +71,13 @@ class ExpertStore:
         if len(files.pieces(extent)) > 1:  # a few experts of a GGUF lie across two parts
             files.read(extent, blocks[extent.offset % BLOCK :])
             return
+        key = extent.path, method
+        if file := self._files.get(key):
+            with suppress(OSError, CheckpointError):  # its drive may have gone and come back, so it is opened anew
+                file.read(extent, blocks)
+                return
         with files.reading(extent.path):
-            file = self._files.get((extent.path, method))
-            if file is None:
-                file = self._files[extent.path, method] = (MappedFile if method == "mmap" else DirectFile)(extent.path)
+            file = self._files[key] = (MappedFile if method == "mmap" else DirectFile)(extent.path)
             file.read(extent, blocks)
 
     def _next_method(self) -> str:

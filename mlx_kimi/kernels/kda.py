@@ -86,6 +86,7 @@ def layer(
     lower_bound: float | None,
     eps: float,
 ) -> Result:
+    """`recur` is a parameter because training needs a recurrence that evaluates nothing."""
     (tokens, _), (heads, dim, _) = x.q.shape, state.shape
 
     def by_head(array: mx.array) -> mx.array:

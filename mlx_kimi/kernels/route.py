@@ -14,7 +14,7 @@ _MOST_ON_METAL = 4096  # experts, whose keys must fit in threadgroup memory
 
 def plain(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
     scores = mx.sigmoid(logits)
-    chosen = mx.argsort(mx.stop_gradient(-(scores + bias)), axis=-1)[:, :top_k]
+    chosen = mx.argsort(mx.stop_gradient(-(scores + bias)), axis=-1)[:, :top_k]  # the demo is trained through this
     weights = mx.take_along_axis(scores, chosen, axis=-1)
     return chosen, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1) * factor
 

@@ -1,1 +1,1 @@
-"""Measuring a model (`bench`) and a machine (`doctor`)."""
+"""Measuring: a model's speed (`bench`) and accuracy (`evaluate`), and the kernels on this device (`doctor`)."""

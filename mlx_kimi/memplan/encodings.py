@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlx_kimi.checkpoint import ExpertForm, waste
 from mlx_kimi.checkpoint.waste_bank import HEADER
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.store import slot_size
@@ -41,7 +42,7 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
         raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
     if encoding.name == demands.form.name and not demands.smaller_slots:
         return demands
-    form = replace(demands.form, gate=encoding, up=encoding, down=encoding)
+    form = ExpertForm.all_in(demands.form.width, demands.form.inner, encoding)
     size, weights = form.nbytes, demands.weights
     rest = demands.disk_bytes - demands.all_experts * demands.expert_bytes
     if isinstance(encoding, VQ):
@@ -66,6 +67,6 @@ def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
 def _in_container(weight: Weight, bits: int) -> Encoding:
     if weight.least_bits is None:
         return weight.encoding
-    if weight.rows * weight.cols < 65536 or weight.cols % symmetric.GROUP:
+    if weight.rows * weight.cols < waste.SMALL or weight.cols % symmetric.GROUP:
         return Dense(mx.float32)
     return Symmetric(max(bits, weight.least_bits)).affine

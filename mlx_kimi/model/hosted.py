@@ -113,8 +113,9 @@ def _take_stacked(attention: nn.Module, turn: SimpleNamespace) -> None:
                 turn.sequence = 0
                 return super().__call__(x, mask, cache)
             outs = []
-            for turn.sequence, (rows, own) in enumerate(zip(cache.rows, cache.caches, strict=True)):
-                outs.append(super().__call__(x[:, rows], mask[turn.sequence], own))
+            for i, (rows, own) in enumerate(zip(cache.rows, cache.caches, strict=True)):
+                turn.sequence = i
+                outs.append(super().__call__(x[:, rows], mask[i], own))
             return mx.concatenate(outs, axis=1)
 
     object.__setattr__(attention, "__class__", InTurn)

@@ -4,7 +4,7 @@ Activations are [tokens, width], with no batch axis: see `stacked.py`.
 """
 
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -70,7 +70,8 @@ class Stack(nn.Module):
         next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
         index_keys = iter(cache[len(self.layers) :])  # K3.1's, after the layers' own
         for index, layer in enumerate(self.layers):
-            layer(stream, [cache[index], *islice(index_keys, "indexer" in layer.self_attn)], next_moe.get(index))
+            caches = [cache[index], next(index_keys)] if "indexer" in layer.self_attn else [cache[index]]
+            layer(stream, caches, next_moe.get(index))
         return self.norm(stream.read(self.output_attn_res_norm, self.output_attn_res_proj))
 
 

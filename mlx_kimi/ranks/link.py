@@ -8,7 +8,6 @@ and one that is silent is gone.
 import atexit
 import functools
 import json
-import os
 import threading
 import time
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ import numpy as np
 
 from mlx_kimi import memory
 from mlx_kimi.errors import RankError
+from mlx_kimi.launcher import launched_rank
 
 BEAT = 0.2  # seconds between rounds, at most
 SILENCE = 30.0  # seconds without one, after which a rank is taken for dead
@@ -128,7 +128,7 @@ class Link:
 @functools.cache
 def join() -> Link | None:
     """None unless `mlx.launch` started this process as one of several."""
-    if not {"MLX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
+    if launched_rank() is None:
         return None
     joined: SimpleQueue[mx.distributed.Group | Exception] = SimpleQueue()
 

@@ -1,13 +1,11 @@
-"""The routes."""
+"""The routes, and the server that runs them."""
 
 import asyncio
 import hashlib
-import json
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any
 
 import uvicorn
@@ -15,23 +13,16 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from mlx_kimi.errors import Error
 from mlx_kimi.server import parsing
-from mlx_kimi.server.answers import Answer, Piece
 from mlx_kimi.server.guard import Access, Guard
 from mlx_kimi.server.problems import Problem
-from mlx_kimi.server.worker import Event, Job, Worker, log
+from mlx_kimi.server.responding import QueuedResponse
+from mlx_kimi.server.worker import Worker, log
 
 LARGEST_BODY = 32 * 2**20
-HEARTBEAT = 1.0  # seconds
 _RETRY_AFTER = 10
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, Any]) -> FastAPI:
@@ -76,7 +67,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
         except BaseException:
             leave()
             raise
-        return _Reply(worker, asked, hashlib.sha256(b"%d" % chat + data).digest(), name, leave)
+        return QueuedResponse(worker, asked, hashlib.sha256(b"%d" % chat + data).digest(), name, leave)
 
     for path in ("/v1/chat/completions", "/v1/completions"):
         app.post(path)(complete)
@@ -105,73 +96,6 @@ async def _body(request: Request) -> bytes:
         if len(data) > LARGEST_BODY:
             raise too_large
     return bytes(data)
-
-
-class _Reply(Response):
-    """Waits in line, passes on what the model says, and notices at once if the client leaves."""
-
-    def __init__(
-        self, worker: Worker, asked: parsing.Asked, digest: bytes, name: str, leave: Callable[[], None]
-    ) -> None:
-        super().__init__()
-        self._worker, self._answer, self._leave, self._events = (
-            worker,
-            Answer(asked, name),
-            leave,
-            asyncio.Queue[Event](),
-        )
-        loop, put = asyncio.get_running_loop(), self._events.put_nowait
-        self._job = Job(asked, digest, lambda event: loop.call_soon_threadsafe(put, event))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def until_it_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        self._worker.submit(self._job)
-        answering = self._stream(send) if self._job.asked.stream else self._whole(scope, receive, send)
-        tasks = [asyncio.create_task(own) for own in (answering, until_it_leaves())]
-        try:
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                with suppress(OSError):  # the connection
-                    task.result()
-        finally:
-            self._worker.withdraw(self._job)
-            self._leave()
-            for task in tasks:
-                task.cancel()
-
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        while isinstance(event := await self._events.get(), Piece):
-            self._answer.add(event)
-        response = (
-            event.response() if event else Response(json.dumps(self._answer.whole()), media_type="application/json")
-        )
-        await response(scope, receive, send)
-
-    async def _stream(self, send: Send) -> None:
-        async def say(chunk: object, more: bool = True) -> None:
-            text = chunk if isinstance(chunk, str) else json.dumps(chunk)
-            await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        chunk: object = self._answer.opening()
-        while True:
-            if chunk:
-                await say(chunk)
-                due = asyncio.get_running_loop().time() + HEARTBEAT
-            try:
-                async with asyncio.timeout_at(due):
-                    event = await self._events.get()
-            except TimeoutError:
-                chunk = self._answer.empty()  # data, since some clients do not count a comment as a sign of life
-                continue
-            if not isinstance(event, Piece):
-                break
-            chunk = self._answer.add(event)
-        for chunk in [event.body()] if event else self._answer.closing():
-            await say(chunk)
-        await say("[DONE]", more=False)
 
 
 class Server(uvicorn.Server):

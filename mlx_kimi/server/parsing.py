@@ -8,8 +8,8 @@ from typing import Any
 
 from mlx_kimi.decoding.reply import Rules
 from mlx_kimi.decoding.sampling import Sampler
-from mlx_kimi.errors import InputError
-from mlx_kimi.generate import request
+from mlx_kimi.errors import ContextError, InputError
+from mlx_kimi.requests import encode_request
 from mlx_kimi.runner import Model
 from mlx_kimi.server.messages import rebuilt
 from mlx_kimi.server.problems import Problem
@@ -122,11 +122,11 @@ def parse(data: bytes, chat: bool, model: Model, tokenizer: Tokenizer, defaults:
         prompt, top = _raw_prompt(body), body.number("logprobs", 0, MOST_LOGPROBS, whole=True)
     body.finish()
     try:
-        encoded, rules = request(model, tokenizer, prompt, sample, limit, top is not None, **options)
+        encoded, rules = encode_request(model, tokenizer, prompt, sample, limit, top is not None, **options)
         if encoded.images:
             model.plan.demands.require_tower()
     except InputError as error:
-        code = "context_length_exceeded" if "the context is" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
         raise Problem(str(error), "messages" if chat else "prompt", code=code) from error
     return Asked(chat, encoded, rules, stream, bool(usage), top, most_calls)
 

@@ -82,7 +82,7 @@ class Tokenizer(ABC):
     ) -> Prompt:
         """Its marks are found by rendering the start of the conversation alone."""
         ids, marks = self.apply_chat_template(messages, **options), []
-        for count in landmarks(messages):
+        for count in sorted(landmarks(messages)):
             with suppress(InputError):  # a template may refuse a conversation that has no user
                 start = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
                 marks.append(common_length(start, ids))

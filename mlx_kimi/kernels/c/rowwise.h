@@ -4,31 +4,33 @@ typedef struct {
   const float *x, *other, *weight;
   float *y;
   long rows, width, count;
-  float first, second, third;
+  float gate_cap, up_cap, limit, eps;
 } Rows;
 
 static void activate_task(const void *job, long row) {
   const Rows r = *(const Rows *)job;
   const float *gate = r.x + row * r.width, *up = r.other + row * r.width;
   float *restrict y = r.y + row * r.width;
-  if (r.third) {
+  if (r.limit) {
     float *clipped = scratch();
     for (long i = 0; i < r.width; i++) {
-      clipped[i] = gate[i] > r.third ? r.third : gate[i];
-      clipped[r.width + i] = up[i] > r.third ? r.third : up[i] < -r.third ? -r.third : up[i];
+      clipped[i] = gate[i] > r.limit ? r.limit : gate[i];
+      clipped[r.width + i] = up[i] > r.limit ? r.limit : up[i] < -r.limit ? -r.limit : up[i];
     }
     gate = clipped, up = clipped + r.width;
   }
-  if (r.first) for (long i = 0; i < r.width; i++) y[i] = r.first * tanh_of(gate[i] / r.first) * sigmoid(gate[i]);
+  if (r.gate_cap)
+    for (long i = 0; i < r.width; i++) y[i] = r.gate_cap * tanh_of(gate[i] / r.gate_cap) * sigmoid(gate[i]);
   else for (long i = 0; i < r.width; i++) y[i] = gate[i] * sigmoid(gate[i]);
-  if (r.second) for (long i = 0; i < r.width; i++) y[i] *= r.second * tanh_of(up[i] / r.second);
+  if (r.up_cap) for (long i = 0; i < r.width; i++) y[i] *= r.up_cap * tanh_of(up[i] / r.up_cap);
   else for (long i = 0; i < r.width; i++) y[i] *= up[i];
 }
 
 // SiTU, or SwiGLU when both caps are 0.
 void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap,
                       double limit, float *y) {
-  Rows job = {.x = gate, .other = up, .y = y, .width = width, .first = gate_cap, .second = up_cap, .third = limit};
+  Rows job = {.x = gate, .other = up, .y = y, .width = width,
+              .gate_cap = gate_cap, .up_cap = up_cap, .limit = limit};
   parallel_for(rows, activate_task, &job);
 }
 
@@ -37,12 +39,12 @@ INLINE float inverse_rms(const float *x, long width, float eps) { return 1 / sqr
 static void rms_norm_task(const void *job, long row) {
   const Rows r = *(const Rows *)job;
   const float *x = r.x + row * r.width;
-  float *restrict y = r.y + row * r.width, scale = inverse_rms(x, r.width, r.first);
+  float *restrict y = r.y + row * r.width, scale = inverse_rms(x, r.width, r.eps);
   for (long i = 0; i < r.width; i++) y[i] = x[i] * scale * r.weight[i];
 }
 
 void EXPORT(rms_norm)(const float *x, const float *weight, long rows, long width, double eps, float *y) {
-  Rows job = {.x = x, .weight = weight, .y = y, .width = width, .first = eps};
+  Rows job = {.x = x, .weight = weight, .y = y, .width = width, .eps = eps};
   parallel_for(rows, rms_norm_task, &job);
 }
 
@@ -52,7 +54,7 @@ static void mix_task(const void *job, long row) {
   float scores[r.count + 1], top = -INFINITY, total = 0, *restrict y = r.y + row * r.width;
   for (long j = 0; j <= r.count; j++) {
     candidates[j] = j < r.count ? r.other + (j * r.rows + row) * r.width : r.x + row * r.width;
-    scores[j] = dot(candidates[j], r.weight, r.width) * inverse_rms(candidates[j], r.width, r.first);
+    scores[j] = dot(candidates[j], r.weight, r.width) * inverse_rms(candidates[j], r.width, r.eps);
     top = scores[j] > top ? scores[j] : top;
   }
   for (long j = 0; j <= r.count; j++) total += scores[j] = exp_of(scores[j] - top);
@@ -66,7 +68,8 @@ static void mix_task(const void *job, long row) {
 // The attention-residual average of saved[count][rows][width] and current[rows][width].
 void EXPORT(mix)(const float *saved, long count, const float *current, const float *query, long rows, long width,
                  double eps, float *y) {
-  Rows job = {current, saved, query, y, rows, width, count, eps, 0};
+  Rows job = {.x = current, .other = saved, .weight = query, .y = y,
+              .rows = rows, .width = width, .count = count, .eps = eps};
   parallel_for(rows, mix_task, &job);
 }
 
