@@ -19,9 +19,10 @@ from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.sizes import MOST_DRAFT
 from mlx_kimi.paths import expanded
 from mlx_kimi.requests import Request, encode_prompt, encode_request
-from mlx_kimi.runner import Model, Progress
+from mlx_kimi.runner import Model
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Tokenizer
+from mlx_kimi.units import Progress
 
 States = StateFile | StateFolder | None
 

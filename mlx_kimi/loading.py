@@ -31,8 +31,8 @@ from mlx_kimi.paths import expanded
 from mlx_kimi.quants import Dense
 from mlx_kimi.ranks import start
 from mlx_kimi.ranks.link import join
-from mlx_kimi.runner import Model, Origin, Progress
-from mlx_kimi.units import MB, format_size
+from mlx_kimi.runner import Model, Origin
+from mlx_kimi.units import MB, Progress, format_size
 
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
 _SMALL = 200 * MB  # a model of which two copies do no harm

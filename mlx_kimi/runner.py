@@ -31,8 +31,6 @@ from mlx_kimi.model.vision import Vision
 from mlx_kimi.snapshots import Snapshots
 from mlx_kimi.units import format_size
 
-Progress = Callable[[int, int], None]  # done, total
-
 
 class Origin(NamedTuple):
     """What a model may need from its files after the load."""
@@ -40,7 +38,7 @@ class Origin(NamedTuple):
     name: str
     identity: Callable[[], dict[str, Any]]  # all that its state depends on
     load_tower: Callable[[], Vision]
-    require_finite_trunk: Callable[[], None]  # its error names the file
+    require_finite: Callable[[list[int], dict[int, np.ndarray]], None]  # of a pass's weights. Its error names the file
 
 
 class Feed(NamedTuple):
@@ -58,7 +56,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
-        self.name, self.identity, self._load_tower, self._require_finite_trunk = origin
+        self.name, self.identity, self._load_tower, self._require_finite = origin
         self.vocab_size, self.snapshots = plan.demands.vocab_size, Snapshots()
         self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
         self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
@@ -113,8 +111,10 @@ class Model(nn.Module):
         images = [(end - len(f.ids) + at, rows) for f, end in zip(feeds, ends, strict=True) for at, rows in f.images]
         caches = [feed.cache for feed in feeds]
         cache = [Stacked(own, counts) for own in zip(*caches, strict=True)] if feeds[1:] else caches[0]
+        routes: dict[int, np.ndarray] = {}
 
-        def report(layer: int, routes: np.ndarray) -> None:
+        def report(layer: int, chosen: np.ndarray) -> None:
+            routes[layer] = chosen
             if progress:
                 progress(layers.index(layer) / len(layers))
 
@@ -127,7 +127,7 @@ class Model(nn.Module):
                 mx.eval(each, [layer.state for own in caches for layer in own])
             if len(ids) > len(wanted):
                 memory.trim()
-        self._require_sense(native.floats(logits))
+        self._require_sense(native.floats(logits), ids, routes)
         return list(each)
 
     def pass_ends(self, start: int, end: int) -> list[int]:
@@ -193,7 +193,7 @@ class Model(nn.Module):
             self.experts.close()
             self.snapshots.held.clear()
             self.draft = self.named_draft = None
-            self._require_finite_trunk = lambda: None  # it held the experts' codebooks
+            self._require_finite = lambda ids, routes: None  # it held the experts' codebooks
             for part in [self.pop(name) for name in ("network", "tower") if name in self]:
                 for module in part.modules():  # emptied, in case a traceback still refers to them
                     module.clear()
@@ -228,11 +228,12 @@ class Model(nn.Module):
         }
         return table(self.name + ("" if "network" in self else " (closed)"), rows.items())
 
-    def _require_sense(self, logits: np.ndarray) -> None:
+    def _require_sense(self, logits: np.ndarray, ids: list[int], routes: dict[int, np.ndarray]) -> None:
         with np.errstate(invalid="ignore"):
             high, low = logits.max(), logits.min()
         if not math.isfinite(high) or high == low:
-            self._require_finite_trunk()
+            with self.lock, self.experts.one_pass():
+                self._require_finite(ids, routes)
             raise CheckpointError(
                 f"The logits of {self.name} are {'all alike' if high == low else 'not finite (NaN)'}: its weights are "
                 "damaged, or float16 overflowed. `mlx_kimi verify` names a damaged file; mend it and load again."

@@ -2,11 +2,13 @@
 
 import numbers
 import re
+from collections.abc import Callable
 
 from mlx_kimi.errors import InputError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 MB, GB = 10**6, 10**9
+Progress = Callable[[int, int], None]  # is told two counts: done, and total
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]*)\s*", re.IGNORECASE | re.ASCII)
 _BINARY = {prefix + tail: 1024 ** (i + 1) for i, prefix in enumerate("kmgt") for tail in ("", "i", "ib")}

@@ -181,6 +181,23 @@ def test_weights_that_give_nan(name, scratch_copy, load):
         mlx_kimi.generate(*load(folder), IDS)
 
 
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [("embed_tokens.weight", "embed_tokens"), (r"layers\.2\..*experts\.\d+\.w2.*scale", r"expert \d+ of layer 2")],
+)
+def test_weights_that_give_nan_and_stay_on_disk(name, named, scratch_copy, load):
+    folder, damaged = scratch_copy("k3"), set()
+    for shard in folder.glob("*.safetensors"):
+        size = int.from_bytes(shard.read_bytes()[:8], "little")
+        for key, entry in json.loads(shard.read_bytes()[8 : 8 + size]).items():
+            if re.search(name, key):
+                start, end = entry["data_offsets"]
+                patch_bytes(shard, 8 + size + start, b"\xff" * (end - start))
+                damaged.add(shard.name)
+    with pytest.raises(mlx_kimi.CheckpointError, match=rf"({'|'.join(damaged)}).*{named}.* not finite"):
+        mlx_kimi.generate(*load(folder), IDS)
+
+
 def test_folders_as_people_have_them(scratch_copy, tiny, load, tmp_path, monkeypatch):
     wanted = logits(load(tiny("k3"))[0], IDS)
     blobs, folder = scratch_copy("k3"), tmp_path / "my modèle"

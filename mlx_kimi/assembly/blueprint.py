@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property, partial
 
 import mlx.core as mx
@@ -12,7 +11,7 @@ import numpy as np
 from mlx_kimi import memory
 from mlx_kimi.assembly import vision
 from mlx_kimi.assembly.parameters import Parameter, parameters
-from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, trunk
+from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, trunk
 from mlx_kimi.config import is_kimi, text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
@@ -20,6 +19,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan import Demands, Usage, Weight
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
+from mlx_kimi.units import Progress
 
 
 class Blueprint(ABC):
@@ -99,7 +99,7 @@ class Blueprint(ABC):
         names = {tensor.extents: name for name, tensor in self.checkpoint.trunk.items()}
         return [(names[self._tensors[p.name].extents], p) for p in self._parameters if p.attribute is None]
 
-    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
+    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Progress) -> nn.Module:
         """Reads the trunk, a tensor at a time, in the order of its files."""
         ordered = sorted(self._parameters, key=lambda p: self._tensors[p.name].extents[:1])
         sizes = [sum(extent.size for extent in self._tensors[p.name].extents) for p in ordered]
@@ -125,17 +125,22 @@ class Blueprint(ABC):
         self.attach(cache)
         return self.network
 
-    def require_finite(self) -> None:
-        """Of all the trunk that is in memory."""
+    def require_finite(self, ids: list[int], routes: dict[int, np.ndarray]) -> None:
+        """Of all the weights that a pass used, given its tokens and each layer's routes."""
         for parameter in self._parameters:
             self._require_finite(parameter)
+            if isinstance(parameter.module, Embedding) and not _is_finite(parameter.module.look_up(mx.array(ids))):
+                raise _not_finite(self._tensors[parameter.name].extents, parameter.name)
+        for experts in self._streamed:
+            if (number := experts.first_not_finite(routes[experts.layer])) is not None:
+                reads = self.banks[experts.layer].record(number).reads
+                raise _not_finite(reads, f"expert {number} of layer {experts.layer}")
 
     def _require_finite(self, parameter: Parameter) -> None:
         name, module, attribute, _ = parameter
         arrays = [module[attribute]] if attribute else module.matrix.parts if isinstance(module, Linear) else []
         if not all(_is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
-            path = next((extent.path for extent in self._tensors[name].extents), self.checkpoint.folder)
-            raise CheckpointError(f"{path}: {name} has weights that are not finite (NaN or infinite). {files.AGAIN}")
+            raise _not_finite(self._tensors[name].extents, name)
 
     def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
         """The routed experts alone, by their layer."""
@@ -176,6 +181,11 @@ class Blueprint(ABC):
                 f"but the config calls for {list(wanted)}. {files.AGAIN}"
             )
         return bank
+
+
+def _not_finite(extents: tuple[Extent, ...], what: str) -> CheckpointError:
+    paths = " or ".join(dict.fromkeys(str(extent.path) for extent in extents))
+    return CheckpointError(f"{paths}: {what} has weights that are not finite (NaN or infinite). {files.AGAIN}")
 
 
 def _is_finite(array: mx.array) -> bool:

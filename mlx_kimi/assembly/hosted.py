@@ -1,6 +1,5 @@
 """One of mlx-lm's models, matched with a checkpoint."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.model.hosted import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
+from mlx_kimi.units import Progress
 
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
@@ -113,7 +113,7 @@ class HostedBlueprint(Blueprint):
         keep = getattr(self.network.inner, "cast_predicate", lambda _: True)
         return mx.contiguous(array.astype(self._dtype if keep(name) else mx.float32))
 
-    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Callable[[int, int], None]) -> nn.Module:
+    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Progress) -> nn.Module:
         needed = {name for name, tensor in self._tensors.items() if not tensor.extents}
         if needed:
             sources = {n: trunk.read_array(t) for n, t in self.checkpoint.trunk.items() if n not in self._untouched}

@@ -13,13 +13,11 @@ from mlx_kimi.checkpoint import files, hashes, hub
 from mlx_kimi.checkpoint.gguf.names import choose_build
 from mlx_kimi.checkpoint.transfer import Transfer
 from mlx_kimi.errors import DownloadError, InputError
-from mlx_kimi.units import format_size
+from mlx_kimi.units import Progress, format_size
 
 FORMAT_VERSION = 1
 _AT_ONCE = 4
 _EDITABLE = 2**16  # a smaller file that differs may hold the user's edits; a larger one is damaged
-
-Progress = Callable[[int, int], None]
 
 
 class Download:

@@ -13,8 +13,9 @@ from mlx_kimi.errors import Error
 from mlx_kimi.launcher import launched_rank
 
 if TYPE_CHECKING:
-    from mlx_kimi.runner import Model, Progress
+    from mlx_kimi.runner import Model
     from mlx_kimi.text import Tokenizer
+    from mlx_kimi.units import Progress
 
 DEMO = "demo"
 POSITIVE = click.IntRange(min=1)

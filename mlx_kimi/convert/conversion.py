@@ -27,9 +27,8 @@ from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.paths import expanded
-from mlx_kimi.runner import Progress
 from mlx_kimi.text.tokenizer import IdsOnly
-from mlx_kimi.units import format_seconds, format_size
+from mlx_kimi.units import Progress, format_seconds, format_size
 
 _CLUTTER = (".DS_Store", "._", ".fseventsd", ".Spotlight-V100", ".Trashes", "lost+found")
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, copies, files, hashes
 from mlx_kimi.checkpoint.copies import Manifest
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import CheckpointError, InputError, WriteError
-from mlx_kimi.units import format_size
+from mlx_kimi.units import Progress, format_size
 
 _HOLE = 2**26  # APFS fills those of less than about 32 MiB
 _BLOCK = 4096  # a file's space is taken in these
@@ -30,7 +30,7 @@ def fill(
     size: int | None,
     beside: Sequence[Path],
     share: Share | None,
-    progress: Callable[[int, int], None],
+    progress: Progress,
 ) -> dict[str, Any]:
     """It can be run again, to continue, to repair or with a larger `size`. Experts count once they are on the drive."""
     source = checkpoint.open_path(checkpoint.require_local(model).origin)  # not a saved trunk, but its source

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +9,14 @@ from mlx_kimi import durable
 from mlx_kimi.checkpoint import files, hashes, shards
 from mlx_kimi.convert.source import Source
 from mlx_kimi.errors import CheckpointError, WriteError
+from mlx_kimi.units import Progress
 
 _NOTHING_DELETED = "No shard was deleted."
 _UNFINISHED = (".part", ".incomplete", ".aria2", ".crdownload", ".download")
 _WASTE_STATE = ".download-state"
 
 
-def require_sound(source: Source, progress: Callable[[int, int], None]) -> None:
+def require_sound(source: Source, progress: Progress) -> None:
     """Checks every shard that is here, since after the first deletion a bad one can no longer be worked around."""
     folder, known = source.folder, hashes.published(source.folder)
     present = [name for name in source.headers if source.has(name)]

@@ -19,14 +19,13 @@ from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import Dense
 from mlx_kimi.text.tokenizer import IdsOnly
+from mlx_kimi.units import Progress
 
 WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated weights have 1.4.
 
 
 @awake()
-def verify(
-    model: str, source: str | None, found: Callable[[str], None], progress: Callable[[int, int], None]
-) -> dict[str, Any]:
+def verify(model: str, source: str | None, found: Callable[[str], None], progress: Progress) -> dict[str, Any]:
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
     own, chosen = checkpoint.require_local(model), kernels.select("auto")
     own.require_whole()
@@ -58,7 +57,7 @@ class _Audit:
         source: Checkpoint | None,
         chosen: kernels.Kernels,
         found: Callable[[str], None],
-        progress: Callable[[int, int], None],
+        progress: Progress,
     ) -> None:
         self.own, self.source, self.kernels, self._found, self._progress = own, source, chosen, found, progress
         self.problems: list[str] = []

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from mlx_kimi.decoding.context import Context, advance
 from mlx_kimi.decoding.pacing import Pacer
 from mlx_kimi.decoding.reply import Reply, Step
-from mlx_kimi.runner import Model, Progress
+from mlx_kimi.runner import Model
+from mlx_kimi.units import Progress
 
 _HEADROOM = 1024  # tokens that each reply of a batch has room for, when another joins
 

@@ -56,3 +56,10 @@ class StreamedExperts(nn.Module):
             mx.async_eval(out)
             self._cache.read_by(out)
         return from_helpers(out) if from_helpers else out
+
+    def first_not_finite(self, routes: np.ndarray) -> int | None:
+        """Finds a damaged expert among those of `routes`, by what each makes of a row of ones."""
+        for number in np.unique(routes).tolist():
+            if not mx.isfinite(self(mx.ones((1, self.width)), mx.array([[number]]))).all():
+                return number
+        return None

@@ -15,9 +15,9 @@ from mlx_kimi.awake import awake
 from mlx_kimi.decoding.sampling import log_softmax
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
-from mlx_kimi.runner import Model, Progress
+from mlx_kimi.runner import Model
 from mlx_kimi.text import Tokenizer
-from mlx_kimi.units import format_size
+from mlx_kimi.units import Progress, format_size
 
 Loader = Callable[[], tuple[Model, Tokenizer]]
 
