@@ -118,9 +118,10 @@ def interrupted(work, at):
 
 
 def resources():
+    """`threading.active_count` would count a thread whose start was interrupted, though it never ran."""
     gc.collect()
     memory.trim()
-    return threading.active_count(), psutil.Process().num_fds(), len(claims.current())
+    return len(sys._current_frames()), psutil.Process().num_fds(), len(claims.current())
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt within a finalizer
