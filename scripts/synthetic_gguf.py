@@ -37,9 +37,8 @@ def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
         values = 1 + values / 8 if "norm.weight" in name else values / (1 if "embd" in name else shape[-1] ** 0.5)
         return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
-    blocks = np.resize(
-        random.randint(0, 256, min(nbytes(kind, shape), 2**22 + 1), np.uint8), (nbytes(kind, shape) // size, size)
-    )
+    noise = random.randint(0, 256, min(nbytes(kind, shape), 2**22 + 1), dtype=np.uint8)
+    blocks = np.resize(noise, (nbytes(kind, shape) // size, size))
     if kind == "MXFP4":
         blocks[:, 0] = 126 - round(math.log2(shape[-1]) / 2)
     else:

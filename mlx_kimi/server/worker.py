@@ -154,5 +154,5 @@ class Worker:
             log.info("Request %d: seen before: %r; new: %r", job.number, *parts)
 
     def _log_reply(self, job: Job, last: Step) -> None:
-        message = "Request %d: %d tokens at %.3g tok/s, after the prompt at %.3g tok/s."
+        message = "Request %d: %d tokens at %.2f tok/s, after the prompt at %.2f tok/s."
         log.info(message, job.number, last.generation_tokens, last.generation_tps, last.prompt_tps)
