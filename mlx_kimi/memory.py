@@ -23,7 +23,6 @@ in_collective = threading.Lock()
 
 _SMALL = 1 << 19  # below this, copying from NumPy beats a trip through MLX's scheduler
 _MADV_HUGEPAGE = 14
-_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32}
 
 
 class _Unwritten(io.BytesIO):
@@ -34,6 +33,11 @@ class _Unwritten(io.BytesIO):
         return len(buffer)
 
 
+def from_numpy(values: np.ndarray) -> mx.array:
+    """A copy. `mx.array` of a NumPy array can swallow a Ctrl-C, which it does not of a memoryview."""
+    return mx.array(values.data)  # type: ignore[arg-type, unused-ignore]
+
+
 def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     """An evaluated array with undefined contents, to be filled through `raw`.
 
@@ -42,7 +46,7 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     """
     kind, size = "<f4" if dtype == mx.float32 else f"<u{dtype.size}", math.prod(shape) * dtype.size
     if size < _SMALL:
-        array = mx.array(np.empty(shape, kind))
+        array = from_numpy(np.empty(shape, kind))
     else:
         stream = _Unwritten()
         np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": tuple(shape)})
@@ -71,7 +75,7 @@ def raw(array: Any) -> np.ndarray:
 
 def from_bytes(data: np.ndarray, dtype: mx.Dtype, shape: Sequence[int]) -> mx.array:
     """A copy of some bytes, as an array."""
-    return mx.array(data.view(f"<u{dtype.size}").reshape(shape), _UNSIGNED[dtype.size]).view(dtype)
+    return from_numpy(data.view(f"<u{dtype.size}").reshape(shape)).view(dtype)
 
 
 def commit(data: np.ndarray) -> None:

@@ -131,7 +131,12 @@ def test_damaged_file(name, file, damage, scratch_copy):
         ("k3-vq3r", "manifest.json", edited(lambda m: m["trunk"].append(m["trunk"][0])), "manifest.json.*twice"),
         ("k3-vq3r", BANK, behind_headers(lambda size: size // 12, 48), "L2.*fails its checksum"),
         ("k3-vq3r", "codebooks.bin", behind_headers(lambda _: 4112, 16), "codebooks.bin is unfinished"),
-        ("k3-vq3r", BANK, behind_headers(lambda size: size // 12, 48, b"\xff"), r"k3-vq3r are not finite.*verify"),
+        (
+            "k3-vq3r",
+            BANK,
+            behind_headers(lambda size: size // 12, 48, b"\xff"),
+            r"L2.bin: expert \d+ of layer 2.*finite",
+        ),
         ("linear-vq2r", "manifest.json", edited(lambda m: m["config"].update(model_type="glm5")), "glm5"),
         (
             "k3-vq3r",

@@ -5,12 +5,14 @@ import errno
 import gc
 import os
 import random
+import signal
 import sys
 import threading
 from contextlib import contextmanager
 from itertools import islice
 
 import mlx.core as mx
+import numpy as np
 import psutil
 import pytest
 from support import IDS, invoke, reported
@@ -155,6 +157,23 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
     assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
     threads, files_open, claimed = resources()
     assert (threads, claimed) == (before[0] + 4, before[2] + 1) and files_open <= before[1] + 12
+
+
+def test_copying_from_numpy_loses_no_signal():
+    def interrupt(*_):
+        came.append(True)
+        raise KeyboardInterrupt
+
+    earlier, values = signal.signal(signal.SIGALRM, interrupt), np.arange(12.0, dtype=np.float32)
+    try:
+        for _ in range(100):  # `mx.array` loses a third
+            came = []
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                while not came:
+                    memory.from_numpy(values)
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
 
 
 def repeat(ids, logits):

@@ -4,22 +4,26 @@ import getpass
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from conftest import ON_A_MAC
-from support import command
+from support import command, reported
 
 import mlx_kimi
 from mlx_kimi import kernels
 from mlx_kimi.cli import main
+from mlx_kimi.experts import ExpertStore
 from mlx_kimi.measure import doctor
 
 
-def test_bench(tiny):
+def test_bench(tiny, monkeypatch):
+    read = ExpertStore.read
+    monkeypatch.setattr(ExpertStore, "read", lambda *a: time.sleep(0.02) or read(*a))  # so that there is a wait
     flags = ["--model", tiny("k3-vq3r"), "--expert-cache", "min", "-p", 200, "-g", 4, "-n", 1]
-    r = json.loads(command("bench", *flags, "--json").stdout)
+    r = reported("bench", *flags)
     record = (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
     assert all(r[f"{part}_seconds"] > 0 for part in ("trunk", "experts", "disk", "python"))
     assert r["experts_limit_seconds"] == pytest.approx(9 * record / r["memory_bytes_per_second"])

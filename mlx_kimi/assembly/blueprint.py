@@ -198,4 +198,4 @@ def _is_finite(array: mx.array) -> bool:
 def _embedding_rows(table: Tensor, ids: mx.array) -> mx.array:
     distinct, where = np.unique(np.array(ids), return_inverse=True)
     rows = trunk.read_rows(table, [range(row, row + 1) for row in distinct.tolist()]).decode()
-    return rows[mx.array(where.reshape(ids.shape))]
+    return rows[memory.from_numpy(where.reshape(ids.shape))]

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
+from mlx_kimi.memory import from_numpy
 
 OutsideSampler = Callable[[mx.array], mx.array]  # from log-probabilities [1, vocabulary]
 Processor = Callable[[mx.array, mx.array], mx.array]  # from all tokens so far, and logits [1, vocabulary]
@@ -60,10 +61,10 @@ class Sampler:
         """The token after `ids`, from logits [1, vocabulary]. As in mlx-lm, log-probabilities follow the processors."""
         scores = native.floats(logits)[0]
         for process in self._processors:  # on a copy, since they write into it, and a snapshot holds the original
-            scores = native.floats(process(mx.array(ids), mx.array(scores)[None])).ravel()
+            scores = native.floats(process(mx.array(ids), from_numpy(scores)[None])).ravel()
             if not math.isfinite(scores.max()):
                 raise InputError("A logits processor left no token with a finite logit.")
-        logprobs = mx.array(log_softmax(scores)) if with_logprobs or self._outside else None
+        logprobs = from_numpy(log_softmax(scores)) if with_logprobs or self._outside else None
         token = int(self._outside(logprobs[None]).item()) if self._outside else self._choose(scores, len(ids))  # type: ignore[index, arg-type]
         return token, logprobs if with_logprobs else None
 
@@ -82,7 +83,7 @@ class Sampler:
             return scores
         from mlx_lm import sample_utils  # takes a second to import
 
-        logprobs = mx.array(log_softmax(scores))[None]
+        logprobs = from_numpy(log_softmax(scores))[None]
         if top_p:
             logprobs = sample_utils.apply_top_p(logprobs, self._top_p)
         if self._min_p:

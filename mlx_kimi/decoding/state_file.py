@@ -43,7 +43,7 @@ def save(model: Model, path: Path, keys: list[int]) -> None:
         if not (run := model.snapshots.along(keys)):
             return
         longest, tree = run[-1], dict[str, Any]()
-        tree["keys"] = mx.array(np.array(longest.keys[: longest.length], np.int64))
+        tree["keys"] = memory.from_numpy(np.array(longest.keys[: longest.length], np.int64))
         for i, layer in enumerate(longest.layers):
             if isinstance(layer, RecurrentCache):
                 tree |= {f"at{s.length}/{i}": s.layers[i].state for s in run}

@@ -22,7 +22,7 @@ class StreamedExperts(nn.Module):
 
     def attach(self, cache: ExpertCache) -> None:
         bank = cache.store.banks[self.layer]
-        codebooks = [mx.array(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
+        codebooks = [memory.from_numpy(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
         self._cache, self._weights = cache, experts.Layer(bank.form, self.activation, codebooks)
 
     def __call__(self, x: mx.array, routes: mx.array) -> mx.array:

@@ -53,9 +53,9 @@ def plain(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], j
         return y
 
     for job in jobs:
-        inputs = x[mx.array(job.rows // (len(out) // len(x)))].astype(mx.float32)
+        inputs = x[memory.from_numpy(job.rows // (len(out) // len(x)))].astype(mx.float32)
         hidden = activate.plain(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
-        out[mx.array(job.rows)] = product(hidden, job, 2)
+        out[memory.from_numpy(job.rows)] = product(hidden, job, 2)
     return out
 
 
@@ -126,7 +126,7 @@ def metal(
         gate, up = mx.split(gpu.vq_lookup(x, shapes[0], pools, books[:2], gates_and_ups), 2)
         downs = [(job.pool, job.offsets[2:], [i]) for i, job in enumerate(jobs)]
         y = gpu.vq_lookup(activate.metal(gate, up, layer.activation), shapes[2], pools, books[2:], downs)
-        out[mx.array(np.concatenate([job.rows for job in jobs]))] = y
+        out[memory.from_numpy(np.concatenate([job.rows for job in jobs]))] = y
     elif few := [job for job in jobs if len(job.rows) <= _FEW_ON_METAL]:
         tokens, ends = (
             1 if len(x) == 1 else gpu.JOB_TOKENS,
@@ -144,13 +144,13 @@ def metal(
             hidden = first(slice(0, 2))
         else:
             hidden = activate.metal(first(slice(0, 1)), first(slice(1, 2)), layer.activation)
-        out[mx.array(np.concatenate([job.rows for job in few]))] = gpu.matvec(
+        out[memory.from_numpy(np.concatenate([job.rows for job in few]))] = gpu.matvec(
             hidden, shapes[2], pools, books[2:], second, tokens
         )
     for job in jobs:
         if len(job.rows) > _FEW_ON_METAL:
-            inputs = x[mx.array(job.rows // top_k)].astype(mx.float32)
+            inputs = x[memory.from_numpy(job.rows // top_k)].astype(mx.float32)
             hidden = activate.metal(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
-            out[mx.array(job.rows)] = product(hidden, job, 2)
+            out[memory.from_numpy(job.rows)] = product(hidden, job, 2)
             mx.eval(out)  # one unpacked expert at a time
     return out

@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels.native import FLOAT_KINDS
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Mxfp4
 
 THREADS = 256
@@ -95,9 +96,9 @@ def activation_defines(activation: Activation) -> Defines:
 
 def codebook_input(encoding: Encoding, codebook: mx.array | None) -> mx.array:
     if isinstance(encoding, Ggml) and encoding.table is not None:
-        return mx.array(encoding.table.view(np.float16))  # its bytes, which the decoder reads as such
+        return from_numpy(encoding.table.view(np.float16))  # its bytes, which the decoder reads as such
     # MLX puts inputs of fewer than eight elements in another address space.
-    return mx.array(np.zeros(8, np.float16)) if codebook is None else codebook
+    return from_numpy(np.zeros(8, np.float16)) if codebook is None else codebook
 
 
 def _product_inputs(
@@ -117,7 +118,7 @@ def job_table(jobs: Sequence[MatrixJob], tokens: int) -> tuple[mx.array, int]:
             some = rows[start : start + tokens]
             table.append([pool, *offsets, len(some), written, *some, *[0] * (7 - len(some))])
             written += len(some)
-    return mx.array(np.array(table, np.uint64)), written
+    return from_numpy(np.array(table, np.uint64)), written
 
 
 def matvec(
@@ -168,6 +169,6 @@ def unpack(
     shape: tuple[Encoding, int, int], pool: mx.array, offsets: Sequence[int], codebook: mx.array | None
 ) -> mx.array:
     headers, defines = decoder(*shape)
-    padded = mx.array(np.array([*offsets, *[0] * (8 - len(offsets))], np.uint64))
+    padded = from_numpy(np.array([*offsets, *[0] * (8 - len(offsets))], np.uint64))
     inputs = {"pool": pool, "offsets": padded, "codebook": codebook_input(shape[0], codebook)}
     return launch("unpack", defines, inputs, {"y": shape[1:]}, (-(-shape[1] // 64), 1), headers=headers)[0]

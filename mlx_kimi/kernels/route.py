@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import gpu, native
+from mlx_kimi.memory import from_numpy
 
 Choice = tuple[mx.array, mx.array]
 _MOST_ON_METAL = 4096  # experts, whose keys must fit in threadgroup memory
@@ -27,7 +28,7 @@ def cpu(
     chosen = np.argsort(-(scores + native.floats(bias)), axis=-1, kind="stable")[:, :top_k]
     weights = scores[np.arange(len(scores))[:, None], chosen]
     total = weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1
-    return mx.array(chosen.astype(np.uint32)), mx.array(weights / total * factor)
+    return from_numpy(chosen.astype(np.uint32)), from_numpy(weights / total * factor)
 
 
 def metal(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:

@@ -18,6 +18,7 @@ from mlx_kimi.config import Activation
 from mlx_kimi.deepseek4_config import DeepseekV4Config
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.model.deepseek4_attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
 from mlx_kimi.model.stacked import apart, joined
@@ -105,7 +106,7 @@ class DeepseekV4(nn.Module):
         for block, names in zip(self.blk, self.cache_names, strict=True):
             streams = block(streams, ids, dict(zip(names, islice(caches, len(names)), strict=True)))
         return self.output(
-            self.output_norm(mixed(self, "output_hc", streams if wanted is None else streams[mx.array(wanted)])[0])
+            self.output_norm(mixed(self, "output_hc", streams if wanted is None else streams[from_numpy(wanted)])[0])
         )
 
     def make_cache(self) -> list[Any]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from mlx_kimi.deepseek4_config import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.model import sparse
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
@@ -113,14 +114,14 @@ class Attention(nn.Module):
         groups = np.arange(first // ratio, history.offset // ratio)
         if len(groups):
             positions = (groups[:, None] + 1) * ratio - span + np.arange(span)
-            values, gates = mx.split(rows[mx.array(positions - first + span)], 2, axis=-1)
+            values, gates = mx.split(rows[from_numpy(positions - first + span)], 2, axis=-1)
             gates = gates + mx.tile(self[f"{name}_compressor_ape"].weight, (self.spans, 1))
             if self.spans == 2:  # a token's first half counts in the next group, and its second in its own
                 half = values.shape[-1] // 2
                 values, gates = (
                     mx.concatenate([a[:, :ratio, :half], a[:, ratio:, half:]], axis=1) for a in (values, gates)
                 )
-            shares = mx.softmax(mx.where(mx.array(positions)[..., None] < 0, -mx.inf, gates), axis=1)
+            shares = mx.softmax(mx.where(from_numpy(positions)[..., None] < 0, -mx.inf, gates), axis=1)
             cache.append(
                 turned(self[f"{name}_compressor_norm"]((shares * values).sum(axis=1)), groups * ratio, self.rates)
             )

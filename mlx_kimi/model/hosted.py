@@ -20,6 +20,7 @@ from mlx_kimi.config import Activation
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.model import shared_indexers
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.model.stacked import Stacked
@@ -31,7 +32,7 @@ class Head(Linear):
     wanted: np.ndarray | None = None
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return super().__call__(x if self.wanted is None else x[:, mx.array(self.wanted)])
+        return super().__call__(x if self.wanted is None else x[:, from_numpy(self.wanted)])
 
     __call__ = as_linear
 
@@ -141,7 +142,7 @@ class Hosted(nn.Module):
         for head in self.heads:
             head.wanted = wanted
         logits = self.inner(ids[None], cache=cache)[0]
-        return logits if wanted is None or self.heads else logits[mx.array(wanted)]
+        return logits if wanted is None or self.heads else logits[from_numpy(wanted)]
 
     def make_cache(self) -> list[Any]:
         return list(map(_growing, make_prompt_cache(self.inner)))

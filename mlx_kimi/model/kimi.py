@@ -12,6 +12,7 @@ import numpy as np
 
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.model.kda import KDA, KDACache
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
@@ -88,7 +89,7 @@ class Kimi(nn.Module):
     def __call__(self, ids: mx.array, cache: list[Cache], wanted: np.ndarray | None, images: Images = ()) -> mx.array:
         """Logits [tokens, vocabulary], or those of the `wanted` rows alone."""
         hidden = self.model(ids, cache, images)
-        return self.lm_head(hidden if wanted is None else hidden[mx.array(wanted)])
+        return self.lm_head(hidden if wanted is None else hidden[from_numpy(wanted)])
 
     def make_cache(self) -> list[Cache]:
         config = self.config

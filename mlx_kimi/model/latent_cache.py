@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.memplan.sizes import CACHE_STEP, QUERY_BLOCK
 from mlx_kimi.quants import Affine, Dense, Matrix
 from mlx_kimi.units import round_up
@@ -67,7 +68,7 @@ class LatentCache:
     def rows(self, positions: np.ndarray, width: int, kernels: Kernels) -> mx.array:
         """Some latents, in order, as float32."""
         own = ((page, positions[positions // PAGE == i] % PAGE) for i, page in enumerate(self.matrices(width)))
-        found = [self._wide(page.take(mx.array(rows)), kernels) for page, rows in own if len(rows)]
+        found = [self._wide(page.take(from_numpy(rows)), kernels) for page, rows in own if len(rows)]
         return mx.concatenate(found) if found else mx.zeros((0, width))
 
     def _wide(self, matrix: Matrix, kernels: Kernels) -> mx.array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import Dense, Matrix
 
 PART_NAMES = ("weight", "scales", "biases")
@@ -15,7 +16,7 @@ PART_NAMES = ("weight", "scales", "biases")
 
 def rotate(heads: mx.array, by: np.ndarray) -> mx.array:
     """Turns each pair of neighbouring channels by its angle."""
-    cos, sin, a, b = mx.array(np.cos(by)), mx.array(np.sin(by)), heads[..., 0::2], heads[..., 1::2]
+    cos, sin, a, b = from_numpy(np.cos(by)), from_numpy(np.sin(by)), heads[..., 0::2], heads[..., 1::2]
     return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(heads.shape)
 
 

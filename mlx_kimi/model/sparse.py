@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.model.latent_cache import LatentCache
 
 RUN = 8  # queries that choose, and whose positions are gathered, at a time
@@ -39,4 +40,4 @@ def gather(cache: LatentCache, chosen: list[np.ndarray], width: int, kernels: Ke
     """Each token's rows of a cache, as float32. A row that several have chosen is decoded once."""
     union = np.unique(np.concatenate(chosen))
     rows = cache.rows(union, width, kernels)
-    return [rows[mx.array(np.searchsorted(union, own))] if len(own) else rows[:0] for own in chosen]
+    return [rows[from_numpy(np.searchsorted(union, own))] if len(own) else rows[:0] for own in chosen]

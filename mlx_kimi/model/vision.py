@@ -16,6 +16,7 @@ import numpy as np
 
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.memplan.sizes import PATCH_RUN
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
 from mlx_kimi.quants import Dense
@@ -36,7 +37,7 @@ def resampled(grid: mx.array, y: np.ndarray, x: np.ndarray, shape: tuple[int, in
         place = np.maximum(0, (at + 0.5) * grid.shape[axis] / shape[axis] - 0.5)
         low, share = place.astype(int), place % 1
         pairs = (low, 1 - share), (np.minimum(low + 1, grid.shape[axis] - 1), share)
-        return [(mx.array(index), mx.array(weight[:, None])) for index, weight in pairs]
+        return [(from_numpy(index), from_numpy(weight[:, None])) for index, weight in pairs]
 
     return sum((grid[i, j] * (a * b) for i, a in neighbours(y, 0) for j, b in neighbours(x, 1)), mx.array(0.0))
 
@@ -106,7 +107,7 @@ class Vision(nn.Module):
         for run in np.split(order, range(PATCH_RUN, len(order), PATCH_RUN)):
             y, x = np.divmod(run, shape[1])
             position = resampled(embed["pos_emb"].weight, y, x, shape)
-            runs.append(evaluated(self.kernels.linear(mx.array(patches[run]), kernel) + position))
+            runs.append(evaluated(self.kernels.linear(from_numpy(patches[run]), kernel) + position))
             turns.append(angles(y, x, self.config.qkv_hidden_size // self.config.vt_num_attention_heads))
         for block in encoder["blocks"]:
             block(runs, turns)

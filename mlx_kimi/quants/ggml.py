@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants.matrix import Encoding, Matrix, Part
 from mlx_kimi.quants.mxfp4 import MAGNITUDES
 
@@ -23,10 +24,12 @@ class Blocks:
     def bits(self, byte: Index, shift: Index = 0, count: int = 8) -> mx.array:
         """[blocks, weights]: `count` bits, from bit `shift` of `byte` on. They may reach into the next byte."""
         byte, shift = np.broadcast_arrays(np.atleast_1d(byte + shift // 8), shift % 8)
-        value = self._data[:, mx.array(byte)].astype(mx.int32)
+        value = self._data[:, from_numpy(byte)].astype(mx.int32)
         if shift.max() + count > 8:
-            value = value | self._data[:, mx.array(np.minimum(byte + 1, self._data.shape[1] - 1))].astype(mx.int32) << 8
-        return value >> mx.array(shift.astype(np.int32)) & (1 << count) - 1
+            value = (
+                value | self._data[:, from_numpy(np.minimum(byte + 1, self._data.shape[1] - 1))].astype(mx.int32) << 8
+            )
+        return value >> from_numpy(shift.astype(np.int32)) & (1 << count) - 1
 
     def signed(self, byte: Index) -> mx.array:
         return (self.bits(byte) ^ 128) - 128
@@ -36,7 +39,7 @@ class Blocks:
 
     def grid(self, entry: mx.array, width: int = 8) -> mx.array:
         assert self._table is not None
-        return mx.array(self._table.ravel())[entry * width + mx.arange(256) % width].astype(mx.float32)
+        return from_numpy(self._table.ravel())[entry * width + mx.arange(256) % width].astype(mx.float32)
 
 
 def _half(bits: mx.array) -> mx.array:
@@ -45,7 +48,7 @@ def _half(bits: mx.array) -> mx.array:
 
 def _signs(seven: mx.array) -> mx.array:
     """Seven bits stand for eight signs, of which an even number are negative."""
-    return mx.array(SIGNS.ravel())[seven * 8 + mx.arange(256) % 8]
+    return from_numpy(SIGNS.ravel())[seven * 8 + mx.arange(256) % 8]
 
 
 SIGNS = np.array([[1 - 2 * ((s | s.bit_count() << 7) >> j & 1) for j in range(8)] for s in range(128)], np.int8)
@@ -82,7 +85,7 @@ def _with_minimum(b: Blocks, i: np.ndarray, codes: mx.array) -> mx.array:
     """Q4_K and Q5_K: the first four scales have a byte each, and lend their top bits to the last four."""
     s = i // 32 % 4
     scale, least = (
-        mx.where(mx.array(i) < 128, b.bits(at + s, 0, 6), b.bits(12 + s, at - 4, 4) | b.bits(at + s, 6, 2) << 4)
+        mx.where(from_numpy(i) < 128, b.bits(at + s, 0, 6), b.bits(12 + s, at - 4, 4) | b.bits(at + s, 6, 2) << 4)
         for at in (4, 8)
     )
     return b.half(0) * scale * codes - b.half(2) * least

@@ -38,7 +38,7 @@ class Symmetric(Encoding):
         """The same weights without loss, still padded to whole groups."""
         codes, scales = matrix.parts
         if self.bits == 8:  # two's complement, where the narrower ones are offset
-            codes = mx.array(memory.view(codes) ^ np.uint32(0x80808080))
+            codes = memory.from_numpy(memory.view(codes) ^ np.uint32(0x80808080))
         elif self.bits == 3:
             codes = mx.contiguous(codes[:, :-1]).view(mx.uint32)
         return Matrix(self.affine, matrix.rows, round_up(matrix.cols, GROUP), (codes, scales))

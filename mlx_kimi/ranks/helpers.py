@@ -14,6 +14,7 @@ from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import Error, RankError
 from mlx_kimi.experts import ExpertCache, Stats, StreamedExperts
 from mlx_kimi.kernels import native
+from mlx_kimi.memory import from_numpy
 from mlx_kimi.ranks.link import NOTHING, EndedError, Link
 
 
@@ -53,7 +54,7 @@ class Helpers:
                 if len(failure):
                     raise RankError(f"Rank {rank}: {failure.tobytes().decode(errors='replace')}")
                 if len(rows := _rows_of(rank, self._link, layer.count, routes)):
-                    out[mx.array(rows)] = mx.array(outputs.reshape(len(rows), -1))
+                    out[from_numpy(rows)] = from_numpy(outputs.reshape(len(rows), -1))
             return out
 
         return collect
@@ -71,7 +72,7 @@ def serve(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts])
             try:
                 with cache.one_pass():
                     layer.request(routes, head[None, 1:])
-                    outputs = np.asarray(layer.outputs(mx.array(x), routes))
+                    outputs = np.asarray(layer.outputs(from_numpy(x), routes))
                     outputs = outputs[_rows_of(link.rank, link, layer.count, routes)]
             except Error as error:
                 failure = np.frombuffer(str(error).encode(errors="replace"), np.uint8)
