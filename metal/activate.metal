@@ -1,4 +1,3 @@
-// SiTU, or SwiGLU when both caps are 0. Grid: a thread for each column, padded to 256, by the tokens.
-const uint column = thread_position_in_grid.x, width = gate_shape[1];
-const ulong at = ulong(thread_position_in_grid.y) * width + column;
-if (column < width) y[at] = activate(gate[at], up[at], GATE_CAP, UP_CAP, LIMIT);
+// The gated feed-forward's activation. Grid: a thread for each element, padded to 256.
+const uint i = thread_position_in_grid.x;
+if (i < size) STORE(y, i, activate(LOAD(gate, i), LOAD(up, i), caps));

@@ -2,19 +2,44 @@
 //
 // The kernels keep to constructs that MLX's own use, and that the tests' emulator can check.
 // Threadgroup arrays are declared at a body's outermost scope, and every pointer names its address space.
+// Matrix shapes and token counts are inputs and not #defines, so one compiled kernel serves them all.
+
+// An array that a loop indexes stays in registers only if the loop is unrolled, which a `break` would prevent.
+#define UNROLL _Pragma("clang loop unroll(full)")
 
 #define KIND_F32 0
 #define KIND_F16 1
 #define KIND_BF16 2
 
-inline float number_at(int kind, const device uchar* numbers, ulong i) {
+#define BYTES(array) ((const device uchar*)(array))
+
+// Element i of an array of floating-point numbers of that kind.
+inline float load_number(int kind, const device uchar* numbers, ulong i) {
   if (kind == KIND_F32) return ((const device float*)numbers)[i];
   if (kind == KIND_F16) return float(((const device half*)numbers)[i]);
   return as_type<float>(uint(((const device ushort*)numbers)[i]) << 16);
 }
 
-// An MXFP4 code's sign, two exponent bits and mantissa bit, set in a half, read as its value times 2^-14.
-inline float e2m1(uint code) { return float(as_type<half>(ushort((code & 7) << 9 | (code & 8) << 12))) * 16384.0f; }
+// The address of that element.
+inline const device uchar* advance(int kind, const device uchar* numbers, ulong i) {
+  return numbers + i * (kind == KIND_F32 ? 4 : 2);
+}
+
+// The bits of the nearest bfloat16, with ties to even.
+inline ushort bfloat16_bits(float value) {
+  const uint bits = as_type<uint>(value);
+  return value == value ? ushort((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16) : ushort(0x7fc0);
+}
+
+inline void store_number(int kind, device uchar* numbers, ulong i, float value) {
+  if (kind == KIND_F32) ((device float*)numbers)[i] = value;
+  if (kind == KIND_F16) ((device half*)numbers)[i] = half(value);
+  if (kind == KIND_BF16) ((device ushort*)numbers)[i] = bfloat16_bits(value);
+}
+
+// Activations are read as X_KIND and written as Y_KIND, so that 16-bit ones need no dispatch to cast them.
+#define LOAD(array, i) load_number(X_KIND, BYTES(array), i)
+#define STORE(array, i, value) store_number(Y_KIND, (device uchar*)(array), i, value)
 
 inline float4 four_at(const device float* p) { return float4(p[0], p[1], p[2], p[3]); }
 
@@ -27,13 +52,24 @@ inline float capped(float x, float cap) {
   return cap * metal::precise::tanh(ratio > 15.0f ? 15.0f : ratio < -15.0f ? -15.0f : ratio);
 }
 
-inline float activate(float gate, float up, float gate_cap, float up_cap, float limit) {
-  if (limit != 0.0f) gate = gate > limit ? limit : gate, up = up > limit ? limit : up < -limit ? -limit : up;
-  return capped(gate, gate_cap) * logistic(gate) * capped(up, up_cap);
+// SiTU, or SwiGLU when both caps are 0. `caps` holds the gate's cap, the up's cap and a limit that clips both.
+inline float activate(float gate, float up, const constant float* caps) {
+  const float limit = caps[2];
+  if (limit != 0.0f) {
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+  }
+  return capped(gate, caps[0]) * logistic(gate) * capped(up, caps[1]);
 }
 
-// Two sums over a threadgroup of `threads`, given to all of them. `shared` holds 16 floats.
-inline float2 group_sums(float a, float b, threadgroup float* shared, uint t, uint threads) {
+// The sum over each `lanes` neighbouring threads of a SIMD-group, given to all of them.
+template <uint lanes> inline float lane_sum(float value) {
+  UNROLL for (uint distance = 1; distance < lanes; distance *= 2) value += simd_shuffle_xor(value, ushort(distance));
+  return value;
+}
+
+// Two sums over a threadgroup of 256, given to all of its threads. `shared` holds 16 floats.
+inline float2 group_sums(float a, float b, threadgroup float* shared, uint t) {
   a = simd_sum(a);
   b = simd_sum(b);
   if (t % 32 == 0) {
@@ -42,29 +78,7 @@ inline float2 group_sums(float a, float b, threadgroup float* shared, uint t, ui
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   float2 sums = float2(0.0f);
-  for (uint i = 0; i < threads / 32; i++) sums += float2(shared[i], shared[8 + i]);
+  UNROLL for (uint i = 0; i < 8; i++) sums += float2(shared[i], shared[8 + i]);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   return sums;
 }
-
-// A decoder (decode_*.h) is specialized by ROWS and COLS, and defines:
-//   ROW_THREADS   how many neighbouring threads should take different rows, so that their loads are adjacent
-//   BOOK_SIZE     the half4s of its codebook, which the kernel stages in threadgroup memory; 0 if it has none
-//   decode        w[2 r], w[2 r + 1] = columns 8 v to 8 v + 7 of row `row + r`, for r below 4
-//   row_scale     a factor that `decode` leaves out
-// Four divides `row`. Rows past the last decode to anything.
-struct Packed {
-  const device uchar* codes;
-  const device uchar* scales;
-  const device uchar* biases;
-};
-
-// The place of those eight columns among all of a row-major matrix's.
-#define OCTET(row, v) (ulong(min(uint(row), uint(ROWS - 1))) * (COLS / 8) + (v))
-
-// The matrix whose parts lie at three byte offsets in a pool. A pool can exceed 4 GiB.
-#define PACKED_AT(pool, offsets) {(pool) + (offsets)[0], (pool) + (offsets)[1], (pool) + (offsets)[2]}
-
-// The cache is at most four arrays. All are bound, so that one dispatch serves experts anywhere in it.
-#define BYTES(array) ((const device uchar*)(array))
-#define POOL(i) ((i) == 0 ? BYTES(pool0) : (i) == 1 ? BYTES(pool1) : (i) == 2 ? BYTES(pool2) : BYTES(pool3))

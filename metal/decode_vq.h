@@ -1,37 +1,35 @@
-// Residual VQ with STAGES indices of BITS bits: VQ3R, VQ2R and VQ4P.
-// 64 rows are interleaved at each position, so 16 threads of four rows read one position's bytes in order.
-#define ROW_THREADS 16
-#define BOOK_SIZE (STAGES * (2 << BITS))
-#define WIDTH (STAGES * BITS / 8)  // bytes for one row at one position, and so words for four rows
+// Residual VQ with STAGES indices of BITS bits: VQ3R, VQ2R and VQ4P. A block is one vector of eight weights, the sum of
+// a codebook entry from each stage. The indices of 64 rows are interleaved at each position.
+#define RUNS 1
+#define SCALES 1
+#define UNIT 1.0f
+#define HAS_OFFSETS 0
+#define INDEX_BYTES (STAGES * BITS / 8)
+typedef BlockOf<float, RUNS, SCALES> Block;
 
-inline uint byte_at(thread const uint* words, uint i) { return (words[i / 4] >> (8 * (i % 4))) & 255u; }
+inline uint run_column(uint index, uint run) { return 8 * index; }
+inline uint code_shift(uint i) { return 0; }
 
-inline void load_indices(thread const Packed& m, uint row, uint v, thread uint* words) {
-  const device uint* first = (const device uint*)m.codes + (((row / 64) * (COLS / 8) + v) * 16 + row % 64 / 4) * WIDTH;
-  for (uint i = 0; i < WIDTH; i++) words[i] = first[i];
+inline const device uchar* indices_at(thread const Packed& m, uint row, uint position) {
+  return m.codes + ((row / 64 * (m.cols / 8) * 64 + row % 64) * INDEX_BYTES + position * (64 * INDEX_BYTES));
 }
 
-// The entry, counted through all stages, that a stage gives to row r of the four.
-inline uint entry_of(thread const uint* words, uint r, uint stage) {
+inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
+  const device uchar* bytes = indices_at(m, row, index);
+  UNROLL for (uint stage = 0; stage < STAGES; stage++) {
 #if BITS == 8
-  return stage * 256 + byte_at(words, r * WIDTH + stage);
+    const uint entry = bytes[stage];
 #else
-  uint packed = byte_at(words, 3 * r) | byte_at(words, 3 * r + 1) << 8 | byte_at(words, 3 * r + 2) << 16;
-  return stage * 64 + ((packed >> (6 * stage)) & 63u);
+    const uint entry = (uint(bytes[0]) | uint(bytes[1]) << 8 | uint(bytes[2]) << 16) >> (6 * stage) & 63u;
 #endif
-}
-
-inline void decode(thread const Packed& m, const threadgroup half4* book, uint row, uint v, thread float4* w) {
-  uint words[WIDTH];
-  load_indices(m, row, v, words);
-  for (uint r = 0; r < 4; r++) {
-    w[2 * r] = w[2 * r + 1] = float4(0.0f);
-    for (uint stage = 0; stage < STAGES; stage++) {
-      uint entry = entry_of(words, r, stage);
-      w[2 * r] += float4(book[2 * entry]);
-      w[2 * r + 1] += float4(book[2 * entry + 1]);
+    const uint4 vector = book[(stage << BITS) + entry];
+    const float4 low = float4(as_type<half4>(vector.xy)), high = float4(as_type<half4>(vector.zw));
+    UNROLL for (uint j = 0; j < 4; j++) {
+      block.codes[j] = stage == 0 ? low[j] : block.codes[j] + low[j];
+      block.codes[4 + j] = stage == 0 ? high[j] : block.codes[4 + j] + high[j];
     }
   }
+  block.scales[0] = 1.0f;
 }
 
-inline float row_scale(thread const Packed& m, uint row) { return number_at(KIND_F16, m.scales, row); }
+inline float row_scale(thread const Packed& m, uint row) { return load_number(KIND_F16, m.scales, row); }

@@ -1,67 +1,54 @@
-// Products of packed [ROWS, COLS] matrices with up to TOKENS vectors each, which share the decoding.
-// With MATRICES 2 they are an expert's gate and up, and the result is their activation.
+// Products of packed matrices with one vector each. With two `matrices` a job is an expert's gate and up, and the result
+// is their activation.
 //
-// Grid: 256 threads for each tile of rows, by the jobs. A job is 16 numbers: its pool; three offsets for each
-// of two matrices; its count of vectors; its first row in y; and its rows in x.
-constexpr uint TILE_THREADS = ROW_THREADS > 8 ? ROW_THREADS : 8;  // that differ in rows
-constexpr uint SLICES = 256 / TILE_THREADS;                       // that differ in columns
-threadgroup half4 book[BOOK_SIZE + 1];
-threadgroup float4 partial[256];
+// Grid: THREADS threads for each THREADS / 4 rows, by the jobs. Sixteen lanes share four rows, and take their blocks
+// in turn.
+constexpr uint LANES = 16, THREAD_ROWS = 4, TILE_ROWS = THREADS / LANES * THREAD_ROWS;
+threadgroup uint4 staged_book[STAGED_BOOK_SIZE + 1];
 
-const uint t = thread_index_in_threadgroup;
-const uint quad = ROW_THREADS > 1 ? t % TILE_THREADS : t / SLICES;
-const uint slice = ROW_THREADS > 1 ? t / TILE_THREADS : t % SLICES;
-const uint first_row = threadgroup_position_in_grid.x * (4 * TILE_THREADS);
-const device ulong* job = jobs + 16 * threadgroup_position_in_grid.y;
-const uint count = uint(job[7]);
-const bool writes = t < 4 * TILE_THREADS && first_row + t < ROWS;
-float results[MATRICES][TOKENS];
+const uint t = thread_index_in_threadgroup, lane = t % LANES;
+const device Job& job = ((const device Job*)jobs)[threadgroup_position_in_grid.y];
+const uint rows = uint(job.rows), tile_start = threadgroup_position_in_grid.x * TILE_ROWS;
+const uint first_row = tile_start + t / LANES * THREAD_ROWS;
+if (tile_start >= rows) return;
 
-for (uint which = 0; which < MATRICES; which++) {
-#if IN_TRUNK  // its parts are arrays of their own, bound in place of the pools
-  const Packed matrix = {BYTES(pool0), BYTES(pool1), BYTES(pool2)};
-#else
-  const Packed matrix = PACKED_AT(POOL(job[0]), job + 1 + 3 * which);
-#endif
-
-  // Stage the codebook: look-ups would thrash the 8 KB first-level cache.
-  const device half4* source = (const device half4*)(which == 0 ? book0 : book1);
-  for (int i = t; i < BOOK_SIZE; i += 256) book[i] = source[i];
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-
-  // Each thread sums four rows over its slice of the columns.
-  float4 sums[TOKENS];
-  const device float* inputs[TOKENS];
-  for (uint n = 0; n < TOKENS; n++) {
-    sums[n] = float4(0.0f);
-    inputs[n] = x + job[9 + n] * COLS;
-  }
-  for (uint v = slice; v < COLS / 8; v += SLICES) {
-    float4 w[8];
-    decode(matrix, book, first_row + 4 * quad, v, w);
-    for (uint n = 0; n < TOKENS; n++) {
-      if (n >= count) break;
-      float4 low = four_at(inputs[n] + 8 * v), high = four_at(inputs[n] + 8 * v + 4);
-      for (uint r = 0; r < 4; r++) sums[n][r] += dot(w[2 * r], low) + dot(w[2 * r + 1], high);
-    }
-  }
-
-  // One thread a row adds up the slices, in a fixed order.
-  for (uint n = 0; n < TOKENS; n++) {
-    if (n >= count) break;
-    partial[slice * TILE_THREADS + quad] = sums[n];
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (writes) {
-      float sum = 0.0f;
-      for (uint s = 0; s < SLICES; s++) sum += partial[s * TILE_THREADS + t / 4][t % 4];
-      results[which][n] = sum * row_scale(matrix, first_row + t);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-  }
+// A job with no vector keeps a row that an earlier dispatch computed, which spares a dispatch to merge the two.
+if (job.count == 0) {
+  const ulong at = job.y_start + tile_start + t;
+  if (t < TILE_ROWS && tile_start + t < rows) STORE(y, at, previous[at]);
+  return;
 }
 
-for (uint n = 0; n < TOKENS; n++) {
-  if (!writes || n >= count) break;
-  float first = results[0][n], last = results[MATRICES - 1][n];
-  y[(job[8] + n) * ROWS + first_row + t] = MATRICES == 2 ? activate(first, last, GATE_CAP, UP_CAP, LIMIT) : first;
+float gate = 0.0f;
+for (uint which = 0; which < matrices; which++) {
+  const Packed packed = PACKED_AT(job.matrices[which]);
+  const BOOK_SPACE uint4* book = stage_book(staged_book, which ? BYTES(book1) : BYTES(book0), t);
+  const device uchar* vector = advance(X_KIND, BYTES(x), job.x_start);
+
+  float sums[THREAD_ROWS];
+  UNROLL for (uint r = 0; r < THREAD_ROWS; r++) sums[r] = 0.0f;
+
+  // The main loop. Rows past the last repeat it, and are not written.
+  for (uint index = lane; index < cols / BLOCK_WEIGHTS; index += LANES) {
+    Inputs inputs;
+    load_inputs(inputs, vector, index);
+    UNROLL for (uint r = 0; r < THREAD_ROWS; r++) {
+      Block block;
+      decode(block, packed, book, min(first_row + r, rows - 1), index);
+      sums[r] = add_dot(sums[r], block, inputs);
+    }
+  }
+
+  // Add up the lanes. Each of the first two shuffles halves the rows that a lane keeps, and lane r ends with row r.
+  const bool odd = lane & 1, upper = lane & 2;
+  const float low = (odd ? sums[1] : sums[0]) + simd_shuffle_xor(odd ? sums[0] : sums[1], ushort(1));
+  const float high = (odd ? sums[3] : sums[2]) + simd_shuffle_xor(odd ? sums[2] : sums[3], ushort(1));
+  float result = (upper ? high : low) + simd_shuffle_xor(upper ? low : high, ushort(2));
+  result += simd_shuffle_xor(result, ushort(4));
+  result += simd_shuffle_xor(result, ushort(8));
+  if (lane < THREAD_ROWS && first_row + lane < rows) {
+    result *= UNIT * row_scale(packed, first_row + lane);
+    if (which + 1 < matrices) gate = result;
+    else STORE(y, job.y_start + first_row + lane, which ? activate(gate, result, caps) : result);
+  }
 }

@@ -1,42 +1,55 @@
 // The VQ encoder's beam search, as kernels/search.py defines it. Grid: a thread for each vector of x.
 // All threads read the same entry at the same time, so the codebooks need no staging.
 const ulong vector_index = thread_position_in_grid.x;
-if (vector_index < ulong(x_shape[0])) {
-  float4 low[BEAM], high[BEAM];  // what each path leaves of the vector
-  uint chosen[BEAM];             // its entries, a byte each
-  low[0] = four_at(x + 8 * vector_index), high[0] = four_at(x + 8 * vector_index + 4), chosen[0] = 0;
+if (vector_index >= ulong(x_shape[0])) return;
 
-  for (uint stage = 0; stage < STAGES; stage++) {
-    const device float* book = books + stage * 2048;
-    const uint paths = stage == 0 ? 1 : BEAM, kept = stage == STAGES - 1 ? 1 : BEAM;
-    float lengths[BEAM];
-    int best[BEAM];
-    for (uint p = 0; p < paths; p++) lengths[p] = dot(low[p], low[p]) + dot(high[p], high[p]);
-    for (uint k = 0; k < kept; k++) best[k] = 0x7fffffff;
+uint chosen[BEAM];  // each path's entries, a byte each
+UNROLL for (uint p = 0; p < BEAM; p++) chosen[p] = 0;
 
-    // Each entry finds its path, and sinks into the sorted list.
-    for (uint entry = 0; entry < 256; entry++) {
-      const float4 first = -2.0f * four_at(book + 8 * entry), second = -2.0f * four_at(book + 8 * entry + 4);
-      int key = 0x7fffffff;
-      for (uint p = 0; p < paths; p++) {
-        const float error = lengths[p] + norms[stage * 256 + entry] + dot(low[p], first) + dot(high[p], second);
-        key = min(key, as_type<int>((as_type<uint>(error) & ~0x1fffu) | p << 8 | entry));
-      }
-      for (uint k = 0; k < kept; k++) {
-        const int held = best[k];
-        best[k] = min(held, key), key = max(held, key);
-      }
+UNROLL for (uint stage = 0; stage < STAGES; stage++) {
+  const device float* book = books + stage * 2048;
+  const uint paths = stage == 0 ? 1 : BEAM, kept = stage == STAGES - 1 ? 1 : BEAM;
+
+  // What each path leaves of the vector. Taking it from the last stage's would index registers, which spills them.
+  float4 low[BEAM], high[BEAM];
+  float lengths[BEAM];
+  int best[BEAM];
+  UNROLL for (uint p = 0; p < BEAM; p++) {
+    best[p] = 0x7fffffff;
+    if (p >= paths) continue;
+    low[p] = four_at(x + 8 * vector_index), high[p] = four_at(x + 8 * vector_index + 4);
+    UNROLL for (uint earlier = 0; earlier < STAGES; earlier++) {
+      if (earlier >= stage) continue;
+      const device float* entry = books + earlier * 2048 + 8 * (chosen[p] >> 8 * earlier & 255);
+      low[p] -= four_at(entry), high[p] -= four_at(entry + 4);
     }
-
-    // The survivors become the paths.
-    float4 new_low[BEAM], new_high[BEAM];
-    uint new_chosen[BEAM];
-    for (uint k = 0; k < kept; k++) {
-      const uint p = as_type<uint>(best[k]) >> 8 & 31, entry = as_type<uint>(best[k]) & 255;
-      new_low[k] = low[p] - four_at(book + 8 * entry), new_high[k] = high[p] - four_at(book + 8 * entry + 4);
-      new_chosen[k] = chosen[p] | entry << 8 * stage;
-    }
-    for (uint k = 0; k < kept; k++) low[k] = new_low[k], high[k] = new_high[k], chosen[k] = new_chosen[k];
+    lengths[p] = dot(low[p], low[p]) + dot(high[p], high[p]);
   }
-  for (uint stage = 0; stage < STAGES; stage++) y[vector_index * STAGES + stage] = float(chosen[0] >> 8 * stage & 255);
+
+  // Each entry finds its path, and sinks into the sorted list.
+  for (uint entry = 0; entry < 256; entry++) {
+    const float4 first = -2.0f * four_at(book + 8 * entry), second = -2.0f * four_at(book + 8 * entry + 4);
+    int key = 0x7fffffff;
+    UNROLL for (uint p = 0; p < BEAM; p++) {
+      if (p >= paths) continue;
+      const float error = lengths[p] + norms[stage * 256 + entry] + dot(low[p], first) + dot(high[p], second);
+      key = min(key, as_type<int>((as_type<uint>(error) & ~0x1fffu) | p << 8 | entry));
+    }
+    UNROLL for (uint k = 0; k < BEAM; k++) {
+      if (k >= kept) continue;
+      const int held = best[k];
+      best[k] = min(held, key), key = max(held, key);
+    }
+  }
+
+  // The survivors become the paths.
+  uint survivors[BEAM];
+  UNROLL for (uint k = 0; k < BEAM; k++) {
+    uint parent = 0;
+    UNROLL for (uint p = 0; p < BEAM; p++) parent = p == (as_type<uint>(best[k]) >> 8 & 31) ? chosen[p] : parent;
+    survivors[k] = parent | (as_type<uint>(best[k]) & 255) << 8 * stage;
+  }
+  UNROLL for (uint k = 0; k < BEAM; k++) chosen[k] = survivors[k];
 }
+UNROLL for (uint stage = 0; stage < STAGES; stage++)
+  y[vector_index * STAGES + stage] = float(chosen[0] >> 8 * stage & 255);

@@ -1,22 +1,13 @@
-// A packed [ROWS, COLS] matrix as float32, for products with many tokens.
-// Grid: 256 threads for each 64 rows. `offsets` holds those of the codes, the scales and the biases.
-threadgroup half4 book[BOOK_SIZE + 1];
+// A packed matrix as floating-point numbers of the kind Y_KIND. Its location is that of the only job.
+// Grid: a thread for each block, padded to 256. Neighbouring threads write neighbouring columns.
+const device Job& job = *(const device Job*)jobs;
+const uint blocks = cols / BLOCK_WEIGHTS, row = thread_position_in_grid.x / blocks;
+const uint index = thread_position_in_grid.x % blocks;
+if (row >= job.rows) return;
 
-const uint t = thread_index_in_threadgroup;
-const uint row = threadgroup_position_in_grid.x * 64 + 4 * (t / 16);
-const Packed matrix = PACKED_AT(BYTES(pool), offsets);
-
-for (int i = t; i < BOOK_SIZE; i += 256) book[i] = ((const device half4*)codebook)[i];
-threadgroup_barrier(mem_flags::mem_threadgroup);
-
-// Neighbouring threads take neighbouring columns: ten times more is written than read.
-for (uint v = t % 16; v < COLS / 8; v += 16) {
-  float4 w[8];
-  decode(matrix, book, row, v, w);
-  for (uint r = 0; r < 4 && row + r < ROWS; r++) {
-    device float4* out = (device float4*)y + 2 * OCTET(row + r, v);
-    float scale = row_scale(matrix, row + r);
-    out[0] = w[2 * r] * scale;
-    out[1] = w[2 * r + 1] * scale;
-  }
-}
+const Packed packed = PACKED_AT(job.matrices[0]);
+Block block;
+decode(block, packed, (const device uint4*)book0, row, index);
+const float scale = row_scale(packed, row);
+UNROLL for (uint i = 0; i < BLOCK_WEIGHTS; i++)
+  STORE(y, ulong(row) * cols + run_column(index, i / 8) + i % 8, weight_of(block, i) * scale);

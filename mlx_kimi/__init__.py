@@ -1,6 +1,7 @@
 """Run Kimi K3 on one Mac, with its experts streamed from the SSD."""
 
 import importlib
+import os
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from mlx_kimi.errors import (
     DoesNotFitError,
     DownloadError,
     Error,
+    GPUError,
     InputError,
     RankError,
     UnsupportedError,
@@ -35,6 +37,7 @@ __all__ = [
     "DoesNotFitError",
     "DownloadError",
     "Error",
+    "GPUError",
     "InputError",
     "Model",
     "Plan",
@@ -56,6 +59,11 @@ __all__ = [
     "stream_batch",
     "stream_generate",
 ]
+
+# The GPU's driver and MLX read these once, when the process first uses the GPU. The first keeps the display's watchdog
+# from ending long work. The second keeps memory wired while a model is idle: macOS 26 unwires it after one second.
+os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
 
 _HOMES = {
     "BatchResponse": "batch",

@@ -39,3 +39,7 @@ class WriteError(Error):
 
 class RankError(Error):
     """One of several Macs differs from the others, has failed or is gone."""
+
+
+class GPUError(Error):
+    """macOS stopped work that was running on the GPU."""

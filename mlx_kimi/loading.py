@@ -1,7 +1,6 @@
 """`load`: the one place where the parts are put together."""
 
 import os
-import platform
 import sys
 import warnings
 import weakref
@@ -13,14 +12,16 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_kimi import assembly, checkpoint, drafting, ipython, kernels, memory, text
+from mlx_kimi import assembly, checkpoint, drafting, ipython, kernels, macos, memory, text
 from mlx_kimi.assembly.vision import load_tower
 from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import copies, hashes, hub, narrowed
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, ExpertStore
+from mlx_kimi.experts.pool import SEGMENTS
 from mlx_kimi.experts.readers import Readers
+from mlx_kimi.kernels.cases import model_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.kernels.tuning import tune
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, claims
@@ -40,6 +41,7 @@ _LOADED = weakref.WeakValueDictionary[Path, Model]()  # the newest from each fol
 
 
 @awake()
+@macos.explaining_gpu_errors()
 def load(
     model: str | os.PathLike[str],
     budget: str | int | None = None,
@@ -72,7 +74,7 @@ def load(
         expert_cache: A size, "min", or None for what the budget leaves.
         trunk_bits: "stored", 8, 6, 5 or 4. "auto" keeps the stored form if it fits well.
         dtype: Of the activations: "float32", "bfloat16" or "float16". "auto" is float32, but lets
-            GGUF experts on a CPU round their inputs to 16 bits.
+            a product round its operands to 16 bits where that is faster.
         backend: "metal", "cpu" (C) or "ops" (plain MLX). "auto" is the fastest here.
         io: How experts are read: "direct" (uncached) or "mmap". "auto" maps only where that is safe and faster.
         verify: Whether to check each expert's checksum as it is read.
@@ -98,7 +100,7 @@ def load(
         share = start.take_share(link, source, settings)
         demands, store = blueprint.demands().among(share.ranks), ExpertStore(blueprint.banks, io, verify)
         if verify and not source.has_checksums:
-            warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=3)
+            warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=4)
         readers = Readers(source.folder, store, {folder: copies.open_mirror(source, folder) for folder in folders})
         undo.callback(readers.close)
         options = replace(options, mirrors=len(folders))
@@ -160,9 +162,13 @@ def _expert_cache(
     plan: Plan, demands: Demands, blueprint: assembly.Blueprint, readers: Readers, share: Share, undo: ExitStack
 ) -> ExpertCache:
     """The kernels are tried first, while its memory is free for their samples."""
-    forms = list({bank.form for bank in blueprint.banks.values()})
-    tune(blueprint.kernels, demands.main_matrix(plan.trunk_bits), demands.form, demands.top_k)
-    self_check(blueprint.kernels, blueprint.matrix_encodings(plan.trunk_bits), forms)
+    designs = tune(blueprint.kernels, demands.form, demands.top_k, plan.expert_cache_bytes)
+    use = replace(
+        blueprint.kernel_use(plan.trunk_bits),
+        unpacks_experts=designs.prefill == "unpack",
+        segment_bytes=plan.expert_cache_bytes // SEGMENTS,
+    )
+    self_check(blueprint.kernels, model_cases(use))
     cache = ExpertCache(readers, demands.slot_sizes[: plan.slots].tolist(), share)
     undo.callback(cache.close)
     return cache
@@ -197,7 +203,4 @@ def _enforce(plan: Plan) -> None:
             stacklevel=3,
         )
     memory.limit_buffer_cache(plan.buffer_cache_bytes)
-    if sys.platform == "darwin":  # memory that is not wired is paged out between tokens
-        if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 15:
-            warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=3)
-        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    macos.wire_memory()

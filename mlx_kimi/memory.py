@@ -8,7 +8,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
@@ -20,6 +21,7 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 # MLX changes its buffer cache only once every stream is idle, and waits for that with the GIL held. During a
 # collective with a rank that has gone silent, that would be for ever.
 in_collective = threading.Lock()
+_limits = threading.RLock()  # MLX's limits are the whole process's
 
 _SMALL = 1 << 19  # below this, copying from NumPy beats a trip through MLX's scheduler
 _MADV_HUGEPAGE = 14
@@ -124,6 +126,24 @@ def _unless_in_collective(action: Callable[[], object], seconds: float) -> None:
 
 def limit_buffer_cache(size: int) -> None:
     _unless_in_collective(lambda: mx.set_cache_limit(size), 10)
+
+
+@contextmanager
+def room_for_temporaries(size: int, buffer_cache_size: int) -> Iterator[None]:
+    """Within this, MLX's arrays and its freed buffers may together grow by `size`.
+
+    MLX then reuses a layer's buffers in the next, where it would otherwise wire new ones. And at the limit it lets the
+    GPU catch up before it queues more. Afterwards the freed buffers are held to `buffer_cache_size` again.
+    """
+    with _limits:
+        usual_limit = mx.get_memory_limit()
+        try:
+            mx.set_memory_limit(mx.get_active_memory() + buffer_cache_size + size)
+            limit_buffer_cache(size)
+            yield
+        finally:
+            mx.set_memory_limit(usual_limit)
+            limit_buffer_cache(buffer_cache_size)
 
 
 def trim() -> None:

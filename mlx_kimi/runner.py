@@ -4,7 +4,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi import memory
+from mlx_kimi import macos, memory
 from mlx_kimi.errors import CheckpointError, ContextError, DoesNotFitError, InputError
 from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
@@ -22,6 +22,7 @@ from mlx_kimi.experts.readers import DriveStats
 from mlx_kimi.html_table import table
 from mlx_kimi.images import Picture
 from mlx_kimi.kernels import Kernels, native
+from mlx_kimi.kernels.gpu_products import MATMUL
 from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.claims import Holder
 from mlx_kimi.memplan.paging import PagingWatch
@@ -121,7 +122,7 @@ class Model(nn.Module):
         with self.lock, self.observing(report):
             network = partial(self._open_network(), images=images) if images else self._open_network()
             self._yield_to_paging()
-            with self.experts.one_pass():
+            with self._on_device(len(ids)), self.experts.one_pass():
                 logits = network(mx.array(ids), cache, np.array(wanted) if len(wanted) < len(ids) else None)
                 each = mx.split(logits, list(accumulate(f.wanted for f in feeds))[:-1]) if feeds[1:] else [logits]
                 mx.eval(each, [layer.state for own in caches for layer in own])
@@ -174,7 +175,8 @@ class Model(nn.Module):
             self._make_room_for_image(picture.tokens)
             if "tower" not in self:
                 self.tower = self._load_tower()
-            rows = self.tower(picture.patches(), picture.grid)
+            with self._on_device(picture.tokens):
+                rows = self.tower(picture.patches(), picture.grid)
             memory.trim()
             return rows
 
@@ -209,6 +211,21 @@ class Model(nn.Module):
 
     def __repr__(self) -> str:
         return f"<mlx_kimi model on {self.backend}. {self.plan.summary() if 'network' in self else 'Closed.'}>"
+
+    @contextmanager
+    def _on_device(self, rows: int) -> Iterator[None]:
+        """The settings under which so many rows are computed.
+
+        A long pass on a GPU never waits for its temporaries, so MLX is told how much they may take.
+        """
+        plan, is_long = self.plan, self.backend == "metal" and rows > MATMUL.vectors
+        room = plan.activation_bytes + plan.sequence_bytes(rows) if is_long else 0
+        with (
+            macos.explaining_gpu_errors(),
+            self.kernels.precision(),
+            memory.room_for_temporaries(room, plan.buffer_cache_bytes) if is_long else nullcontext(),
+        ):
+            yield
 
     def _open_network(self) -> nn.Module:
         if "network" not in self:

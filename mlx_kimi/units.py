@@ -78,3 +78,7 @@ def format_seconds(seconds: float) -> str:
 
 def round_up(value: int, step: int) -> int:
     return -(-value // step) * step
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return (value + divisor - 1) // divisor

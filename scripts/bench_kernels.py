@@ -6,16 +6,16 @@ python scripts/bench_kernels.py
 import statistics
 
 from mlx_kimi import kernels
-from mlx_kimi.kernels import native, tuning
-from mlx_kimi.measure.doctor import workloads
+from mlx_kimi.kernels import native, timing
+from mlx_kimi.measure.workloads import workloads
 from mlx_kimi.memplan.machine import processor_name
 
 print(processor_name())
-for operation, description, arguments, size in workloads():
-    if operation not in ("linear", "experts", "unpack", "kda"):
+for operation, description, arguments, size, tokens, *_ in workloads():
+    if tokens > 1 or operation not in ("linear", "experts", "unpack", "kda"):
         continue
     sets = {"ops": kernels.plain_kernels()} | {name: kernels.cpu_kernels(name) for name in native.variants()}
-    rounds = [{name: tuning.seconds(getattr(s, operation), arguments, 1) for name, s in sets.items()} for _ in range(3)]
+    rounds = [{name: timing.seconds(getattr(s, operation), arguments, 1) for name, s in sets.items()} for _ in range(3)]
     for name in sets:
         speed = size / statistics.median(times[name] for times in rounds) / 1e9
         ratio = statistics.median(times["ops"] / times[name] for times in rounds)

@@ -21,10 +21,11 @@ from click.testing import CliRunner
 
 import mlx_kimi
 from mlx_kimi import user_cache
-from mlx_kimi.checkpoint import hub
+from mlx_kimi.checkpoint import ExpertForm, hub
 from mlx_kimi.checkpoint.download import download
 from mlx_kimi.cli import main
-from mlx_kimi.kernels import tuning
+from mlx_kimi.kernels import metal_kernels, tuning
+from mlx_kimi.quants import VQ
 
 SIZES = {"vocab_size": 576, "num_attention_heads": 1, "num_experts": 2, "num_experts_per_token": 1}
 WIDTHS = "hidden_size intermediate_size q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"
@@ -64,8 +65,8 @@ def write_all() -> None:
         (chat := mlx_kimi.Chat(model, tokenizer, thinking=False, max_tokens=3))("rain")
         chat.save("chat")
         shutil.copy(next(user_cache.folder().glob("claims/*.json")), "claim.json")
-    with patch.object(tuning, "seconds", lambda *_: 0), patch.object(tuning.check, "fault", lambda *_: None):
-        tuning._fastest("linear", ["case"], lambda: tuple)
+    with patch.object(tuning, "_is_sound", lambda *_: False):  # so that it needs no GPU
+        tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0)
     for path in [Path("trunk/narrowed.json"), *user_cache.folder().glob("trunks/*.json")]:
         path.write_text(path.read_text().replace(str(Path.cwd()), "."))
 

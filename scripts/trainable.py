@@ -4,8 +4,6 @@ The modules take rows with no batch axis, so a batch is its sequences one after 
 look along a sequence are told its length.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.config import Activation, KimiConfig
-from mlx_kimi.kernels import Kernels, kda, plain_kernels
+from mlx_kimi.kernels import Kernels, kda, mla, plain_kernels
 from mlx_kimi.model.kda import KDACache
 from mlx_kimi.model.kimi import Kimi
 from mlx_kimi.model.layers import FeedForward
@@ -70,16 +68,11 @@ class HeldExperts(list):
 class _WholeBatch:
     """Stands in for `LatentCache`."""
 
-    offset = 0
-
-    def blocks(self, tokens: int) -> list[slice]:
-        return [slice(tokens)]
-
     def append(self, latents: mx.array) -> None:
         self.latents = latents
 
-    def pages(self, width: int, kernels: Kernels) -> Iterator[tuple[int, mx.array]]:
-        yield 0, self.latents
+    def pages(self, width: int) -> mx.array:
+        return self.latents
 
 
 def _recurrence(state: mx.array, *sequences: mx.array) -> tuple[mx.array, mx.array]:
@@ -107,9 +100,8 @@ def _recurrence(state: mx.array, *sequences: mx.array) -> tuple[mx.array, mx.arr
 
 class Trainable:
     def __init__(self, config: KimiConfig) -> None:
-        kernels = replace(
-            plain_kernels(), activate=_situ, linear=self._linear, kda=self._kda, latent_attention=self._attention
-        )
+        kernels = plain_kernels()
+        vars(kernels).update(activate=_situ, linear=self._linear, kda=self._kda, mla=self._mla)
         self.config, self.network = config, Kimi(config, kernels, mx.float32)
         embedding = self.network.model.embed_tokens
         embedding.weight = mx.zeros((config.vocab_size, config.hidden_size))
@@ -124,7 +116,8 @@ class Trainable:
         cache: list[Any] = [
             KDACache(config) if i in config.kda_layers else _WholeBatch() for i in range(config.num_hidden_layers)
         ]
-        return self.network.model(mx.array(ids.ravel()), cache)
+        with self.network.model.kernels.precision():
+            return self.network.model(mx.array(ids.ravel()), cache)
 
     @staticmethod
     def _linear(x: mx.array, matrix: Matrix) -> mx.array:
@@ -138,8 +131,10 @@ class Trainable:
         out, _, _ = kda.layer(_recurrence, x, w, mx.tile(tail, count), mx.tile(state, (count, 1, 1)), *settings)
         return out.reshape(length, count, -1).swapaxes(0, 1).reshape(count * length, -1), tail, state
 
-    def _attention(self, q: mx.array, latents: mx.array, rank: int, _: int, scale: float) -> Any:
-        (count, length), heads = self._shape, q.shape[1]
+    def _mla(self, q: mx.array, latents: mx.array, projections: mla.Projections, chosen: None) -> mx.array:
+        (count, length), heads, rank, kernels = self._shape, q.shape[1], projections.rank, plain_kernels()
+        absorbed = mla.absorb(kernels, q, projections) * q.shape[-1] ** -0.5
         keys, mask = latents.reshape(count, length, -1), mx.repeat(mx.tri(length) - 1, heads, axis=0) * 1e9
-        scores = (q * scale).reshape(count, length * heads, -1) @ keys.swapaxes(1, 2) + mask
-        return (mx.softmax(scores, axis=-1) @ keys[..., :rank]).reshape(-1, heads, rank), None
+        scores = absorbed.reshape(count, length * heads, -1) @ keys.swapaxes(1, 2) + mask
+        out = (mx.softmax(scores, axis=-1) @ keys[..., :rank]).reshape(-1, heads, rank)
+        return kernels.per_head(out, projections.values, projections.value_rows, False)

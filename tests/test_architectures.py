@@ -13,6 +13,7 @@ import mlx_kimi
 from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import trunk
 from mlx_kimi.experts import slot_bytes
+from mlx_kimi.kernels import mla
 from mlx_kimi.model import latent_cache
 
 OUTSIDE = np.load(ROOT / "tests/data/transformers.npz")
@@ -33,8 +34,8 @@ def builds(tmp_path_factory):
 
 @pytest.fixture
 def small_pages(monkeypatch):
-    for name, value in (("PAGE", 8), ("CACHE_STEP", 8), ("QUERY_BLOCK", 8)):
-        monkeypatch.setattr(latent_cache, name, value)
+    for module, name in ((latent_cache, "PAGE"), (latent_cache, "CACHE_STEP"), (mla, "QUERY_BLOCK")):
+        monkeypatch.setattr(module, name, 8)
 
 
 @pytest.mark.parametrize("write", [synthetic.write_release, synthetic.write_container])

@@ -20,6 +20,7 @@ from mlx_kimi.decoding.context import Context, advance
 from mlx_kimi.decoding.drafters import Ngrams, SmallModel
 from mlx_kimi.decoding.pacing import Guess, Pacer
 from mlx_kimi.decoding.reply import Reply
+from mlx_kimi.kernels import mla
 from mlx_kimi.model import latent_cache
 from mlx_kimi.text.prompt import Prompt
 
@@ -83,8 +84,8 @@ def test_the_state_after_every_number_of_accepted_tokens(name, load):
 
 
 def test_a_draft_is_taken_back_on_each_backend_and_across_pages(backend, tiny, load, monkeypatch):
-    for name in ("PAGE", "CACHE_STEP", "QUERY_BLOCK"):
-        monkeypatch.setattr(latent_cache, name, 8)
+    for module, name in ((latent_cache, "PAGE"), (latent_cache, "CACHE_STEP"), (mla, "QUERY_BLOCK")):
+        monkeypatch.setattr(module, name, 8)
     check_every_acceptance(load(tiny("brief"), backend=backend)[0], IDS[:7], IDS[7:10])
 
 

@@ -31,7 +31,7 @@ def test_logits_and_experts(name, chunks, backend, load):
     wanted, routes = expected(name), {}
     model, _ = load(shared("fixtures", name), backend=backend, dtype="float32")
     if backend == "metal":  # each of the designs, not the one that happens to be faster here
-        vars(model.kernels).update(vars(list(tuning.metal_sets().values())[name in RELEASES[:1] + CONTAINERS[:2]]))
+        model.kernels.use("experts", tuning.Designs("table" if name in CONTAINERS[:2] else "codebook").implementation)
     with model.observing(lambda layer, chosen: routes.setdefault(layer, []).append(chosen)):
         assert error(logits(model, wanted["input_ids"], chunks), wanted["logits"]) <= TOLERANCE
     assert len(routes) == model.plan.demands.layers > 0

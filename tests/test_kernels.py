@@ -9,7 +9,8 @@ from support import IDS, TOLERANCE, error, logits
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
-from mlx_kimi.kernels import check, kda, native, tuning
+from mlx_kimi.kernels import check, kda, native
+from mlx_kimi.kernels.cases import KernelUse, encoder_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
 
@@ -40,18 +41,20 @@ def named(encoding):
     return encoding.name
 
 
-@pytest.fixture(params=[*native.VARIANTS, *tuning.metal_sets()])
+@pytest.fixture(params=[*native.VARIANTS, "metal"])
 def fast(request):
-    if request.param not in native.VARIANTS:
+    if request.param == "metal":
         request.getfixturevalue("metal")
-        return tuning.metal_sets()[request.param]
+        return kernels.metal_kernels()
     if request.param not in native.variants():
         pytest.skip(f"no {request.param} here")
     return kernels.cpu_kernels(request.param)
 
 
 def deviation(fast, operation, arguments):
-    return check.error(getattr(fast, operation), kernels.OPERATIONS[operation].plain, arguments)
+    """Of the fast implementation itself, with nothing to fall back to."""
+    implementation = fast.fast.get(operation, getattr(fast, operation))
+    return check.error(implementation, getattr(kernels.plain_kernels(), operation), arguments)
 
 
 def difference(fast, operation, *arguments):
@@ -59,8 +62,20 @@ def difference(fast, operation, *arguments):
 
 
 def test_every_case_of_the_self_check(fast):
-    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS]
-    for operation, description, arguments in Samples().cases(TRUNK, forms):
+    use = KernelUse(
+        trunk=TRUNK,
+        unpacked=TRUNK,
+        per_head=TRUNK[::3] if fast.backend == "metal" else TRUNK,
+        experts=[ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS],
+        kda=(1, 128, 4),
+        latents=(512, 576),
+        latent_cache=Affine(8, 64),
+        router=(300, 5),
+        residual_width=300,
+    )
+    cases = [*model_cases(use), *encoder_cases()]
+    assert {case.operation for case in cases} == set(kernels.OPERATIONS)
+    for operation, description, arguments, _ in cases:
         assert deviation(fast, operation, arguments) <= BOUND, (operation, description)
 
 
@@ -70,7 +85,7 @@ def test_products_with_tails(fast, encoding):
     samples, cols = Samples(), 1152 + 8 * isinstance(encoding, Dense | VQ)
     matrix = samples.matrix(encoding, 131, cols)
     assert difference(fast, "unpack", matrix) <= 1e-6
-    for tokens in (1, 2, 13):
+    for tokens in (1, 2, 13, 67):
         x = samples.normal(tokens, cols)
         assert error(fast.linear(x, matrix), np.array(x, float) @ np.array(matrix.decode(), float).T) <= BOUND
 
@@ -184,7 +199,7 @@ def test_ggufs_blocks(fast, name):
     samples, encoding = Samples(), GGML[name]
     for cols in {768, 9 * encoding.block}:
         matrix = samples.matrix(encoding, 131, cols)
-        assert max(difference(fast, "linear", samples.normal(tokens, cols), matrix) for tokens in (1, 9)) < BOUND
+        assert max(difference(fast, "linear", samples.normal(tokens, cols), matrix) for tokens in (1, 9, 17)) < BOUND
     form = ExpertForm(512, 256, encoding, GGML["Q2_K"], encoding)
     assert deviation(fast, "experts", samples.experts(form, Activation(limit=1.0), np.array([[2, 0, 1]]))) < BOUND
     if fast.backend == "cpu":

@@ -37,6 +37,7 @@ def test_bench(tiny, monkeypatch):
 def small_doctor(monkeypatch):
     examine = doctor.examine
     monkeypatch.setattr(doctor, "EXPERTS", doctor.EXPERTS[::9])  # the kernels' own tests have them all
+    monkeypatch.setattr(doctor, "IDLE_SECONDS", 0.01)
     monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
     return lambda *flags: CliRunner().invoke(main, ["doctor", *map(str, flags)])
 
@@ -49,6 +50,9 @@ def test_doctor_covers_every_kernel(backend, small_doctor, tmp_path):
     assert report["ok"] and report["backend"] == backend and report["disk_bytes_per_second"] > 0
     assert {row["operation"] for row in report["speeds"]} == set(kernels.OPERATIONS)
     assert list(tmp_path.iterdir()) == []
+    assert {row["operation"] for row in report["speeds"] if row["tokens"] > 16} == {"linear", "experts", "kda", "mla"}
+    assert all((row["mlx_seconds"] is not None) == (backend == "metal") for row in report["speeds"])
+    assert report["after_idling"]["idle_token_seconds"] > 0
 
 
 def test_doctor_names_a_fault_and_no_user(small_doctor, tmp_path, monkeypatch):
@@ -56,9 +60,9 @@ def test_doctor_names_a_fault_and_no_user(small_doctor, tmp_path, monkeypatch):
         raise RuntimeError(f"{Path.home()}/x.metal: no, {getpass.getuser()}; see /Users/Jo Doe/lib/y.h:3")
 
     for form in ("cpu", "metal"):
-        monkeypatch.setattr(kernels.mix, form, broken)
+        monkeypatch.setattr(kernels.route, form, broken)
     done = small_doctor("--drive", tmp_path)
-    assert done.exit_code == 1 and "FAULT: mix" in done.stdout and "y.h:3" in done.stdout
+    assert done.exit_code == 1 and "FAULT: route" in done.stdout and "y.h:3" in done.stdout
     assert not any(private in done.stdout for private in (str(Path.home()), getpass.getuser(), "Jo Doe", str(tmp_path)))
 
 

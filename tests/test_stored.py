@@ -6,14 +6,16 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from conftest import ON_A_MAC
 from support import ROOT, invoke, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint, user_cache
-from mlx_kimi.checkpoint import narrowed
+from mlx_kimi.checkpoint import ExpertForm, narrowed
 from mlx_kimi.checkpoint.download import Download
-from mlx_kimi.kernels import tuning
+from mlx_kimi.kernels import metal_kernels, tuning
 from mlx_kimi.memplan import claims
+from mlx_kimi.quants import VQ
 
 REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1", "-m", "6", "--model"]
 
@@ -57,9 +59,10 @@ def test_unfinished_work(wanted):
 
 
 def test_states_conversations_and_traces(wanted, load):
-    reply = reported(*REPLY, "release", "--prompt-cache-file", "state")
+    backend = "ops" if ON_A_MAC else "auto"  # Metal's arithmetic has changed since
+    reply = reported(*REPLY, "release", "--prompt-cache-file", "state", "--backend", backend)
     assert reply["tokens"] == wanted["release"] and reply["cached_tokens"] == reply["prompt_tokens"]
-    model, tokenizer = load("release")
+    model, tokenizer = load("release", backend=backend)
     (chat := mlx_kimi.Chat(model, tokenizer, max_tokens=3)).load("chat")
     assert model.snapshots.held and chat.resume() == mlx_kimi.generate(
         *load("release"), chat.messages[:1], 6, thinking=False
@@ -67,12 +70,21 @@ def test_states_conversations_and_traces(wanted, load):
     assert "trace" in mlx_kimi.plan("release", ram="8GB", expert_cache="min", trace="trace").forecast.hit_rate_source
 
 
+def test_a_state_from_earlier_metal_kernels_is_computed_again(wanted, metal):
+    first, second = (invoke(*REPLY, "release", "--prompt-cache-file", "state", "--json") for _ in range(2))
+    assert "other arithmetic" in first.stderr and "arithmetic" not in second.stderr
+    first, second = json.loads(first.stdout), json.loads(second.stdout)
+    assert first["tokens"] == second["tokens"] == wanted["release"]
+    assert (first["cached_tokens"], second["cached_tokens"]) == (0, second["prompt_tokens"])
+
+
 def test_the_users_cache(wanted, monkeypatch):
     with Path("claim.json").rename(user_cache.folder() / "claims/own.json").open() as claim:
         fcntl.flock(claim, fcntl.LOCK_EX)
         assert [own.model for own in claims.current()] == ["release"]
-    (key,) = json.loads((user_cache.folder() / "tuning.json").read_text())["choices"]
-    device, _, release = key.removesuffix(" linear case").partition(" MLX ")
-    monkeypatch.setattr(tuning.mx, "device_info", lambda: {"device_name": device})
-    monkeypatch.setattr(tuning, "version", lambda _: release)
-    assert tuning._fastest("linear", ["case"], pytest.fail) is tuning.DESIGNS["linear"]["mlx"]
+    path = user_cache.folder() / "tuning.json"
+    before = json.loads(path.read_text())["choices"]
+    monkeypatch.setattr(tuning, "_is_sound", lambda designs, form: designs.decode == "table")
+    monkeypatch.setattr(tuning, "_chosen_here", {})
+    assert tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0).decode == "table"
+    assert before and before.items() < json.loads(path.read_text())["choices"].items()  # those of other kernels stay

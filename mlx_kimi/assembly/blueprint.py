@@ -16,13 +16,16 @@ from mlx_kimi.config import is_kimi, text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.memplan import Demands, Usage, Weight
 from mlx_kimi.model.layers import Embedding, Linear
-from mlx_kimi.quants import Dense, Encoding
+from mlx_kimi.quants import Dense, Encoding, Symmetric
 from mlx_kimi.units import Progress
 
 
 class Blueprint(ABC):
+    _dtype: mx.Dtype  # of the activations
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -82,9 +85,26 @@ class Blueprint(ABC):
             expert_files={path: files.size_of(path) for path in paths if path.is_file()},
         )
 
-    def matrix_encodings(self, trunk_bits: int | None) -> list[Encoding]:
+    def kernel_use(self, trunk_bits: int | None) -> KernelUse:
+        """What the self-check must cover, for a trunk of this width."""
+        held = self._held_encodings(trunk_bits)
+        quantized_again = [self.checkpoint.trunk[name].encoding for name in self.narrowing(trunk_bits)]
+        per_head = list(dict.fromkeys(encoding for name, encoding in held.items() if self._is_per_head(name)))
+        return KernelUse(
+            dtype=self._dtype,
+            trunk=list(dict.fromkeys(encoding for name, encoding in held.items() if not self._is_per_head(name))),
+            unpacked=[each for each in dict.fromkeys([*quantized_again, *per_head]) if not isinstance(each, Symmetric)],
+            per_head=per_head,
+            experts=list(dict.fromkeys(bank.form for bank in self.banks.values())),
+        )
+
+    def _held_encodings(self, trunk_bits: int | None) -> dict[str, Encoding]:
         linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
-        return list(dict.fromkeys(self._weight(p).narrowed(trunk_bits) for p in linear))
+        return {p.name: self._weight(p).narrowed(trunk_bits) for p in linear}
+
+    @abstractmethod
+    def _is_per_head(self, name: str) -> bool:
+        """Whether the matrix of this name is multiplied by `per_head`."""
 
     def least_bits(self) -> dict[str, int]:
         """For each matrix that may be stored narrower, by its name in the checkpoint."""

@@ -1,5 +1,7 @@
 """DeepSeek-V4, matched with a checkpoint."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 
@@ -8,10 +10,12 @@ from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.deepseek4_config import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.memplan import Usage
 from mlx_kimi.model import sparse
 from mlx_kimi.model.deepseek4 import DeepseekV4
 from mlx_kimi.model.latent_cache import PAGE
+from mlx_kimi.quants import Dense
 
 
 class DeepseekV4Blueprint(Blueprint):
@@ -25,6 +29,14 @@ class DeepseekV4Blueprint(Blueprint):
         if "tid2eid" in name and not np.isin(array, range(self.config.n_routed_experts)).all():
             raise CheckpointError(f"{tensor.extents[0].path}: {name} names an expert that is not there. {files.AGAIN}")
         return array
+
+    def kernel_use(self, trunk_bits: int | None) -> KernelUse:
+        use = super().kernel_use(trunk_bits)
+        trunk = list(dict.fromkeys([*use.trunk, Dense(self._dtype)]))  # the indexer's keys are multiplied as a matrix
+        return replace(use, trunk=trunk, latents=(self.config.head_dim, self.config.head_dim))
+
+    def _is_per_head(self, name: str) -> bool:
+        return name.endswith(".attn_output_a.weight")
 
     def usage(self) -> Usage:
         c, size, blocks = self.config, self._dtype.size, self.network.blk

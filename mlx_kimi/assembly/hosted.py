@@ -57,10 +57,10 @@ class HostedBlueprint(Blueprint):
             name: checkpoint.trunk[stored[name]] if name in stored else Tensor(array.shape, Dense(mx.float32), ())
             for name, array in sanitized.items()
         }
-        for path, module in network.inner.named_modules():
-            if isinstance(module, PerHead):
-                own = tensors[f"{path}.weight"]
-                tensors[f"{path}.weight"] = replace(own, shape=(own.rows, own.cols))
+        modules = network.inner.named_modules()
+        self._per_head_names = {f"{path}.weight" for path, module in modules if isinstance(module, PerHead)}
+        for name in self._per_head_names:
+            tensors[name] = replace(tensors[name], shape=(tensors[name].rows, tensors[name].cols))
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
 
     def _trace(self, network: Hosted) -> None:
@@ -86,6 +86,9 @@ class HostedBlueprint(Blueprint):
     def top_k(self) -> int:
         config = text_config(self.checkpoint.config)
         return next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), self._streamed[0].count)
+
+    def _is_per_head(self, name: str) -> bool:
+        return name in self._per_head_names
 
     def usage(self) -> Usage:
         config, experts = text_config(self.checkpoint.config), self._streamed[0]

@@ -10,7 +10,8 @@ from mlx_kimi.assembly.blueprint import Blueprint
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.config import Indexing, KimiConfig
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels import Kernels, mla
+from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.memplan import Usage
 from mlx_kimi.model import sparse
 from mlx_kimi.model.kda import KDACache
@@ -58,6 +59,20 @@ class KimiBlueprint(Blueprint):
             raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
         return array
 
+    def kernel_use(self, trunk_bits: int | None) -> KernelUse:
+        c, use = self.config, super().kernel_use(trunk_bits)
+        use = replace(use, router=(c.num_experts, c.num_experts_per_token), residual_width=c.hidden_size)
+        if c.kda_layers:
+            use = replace(use, kda=(c.kda_heads, c.kda_head_dim, c.conv_kernel_size))
+        if c.indexing:  # its keys are multiplied as a matrix
+            use = replace(use, trunk=list(dict.fromkeys([*use.trunk, self.network.index_keys])))
+        if use.per_head:
+            use = replace(use, latents=(c.kv_lora_rank, self._latent_width), latent_cache=self.network.latents)
+        return use
+
+    def _is_per_head(self, name: str) -> bool:
+        return name.endswith((".kv_b_proj.weight", ".k_b_proj.weight", ".v_b_proj.weight"))
+
     def usage(self) -> Usage:
         c = self.config
         width, heads, latent = c.hidden_size, c.num_attention_heads, self._latent_width
@@ -87,6 +102,7 @@ class KimiBlueprint(Blueprint):
             index_per_token=mla_layers * self.network.index_keys.nbytes(1, index.head_dim)
             + 12 * sparse.RUN * bool(c.indexing),
             per_draft_row=4 * len(c.kda_layers) * c.kda_heads * (5 * c.kda_head_dim + 1),
+            mla_shape=mla.Shape(heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim),
         )
 
     @property

@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path, PosixPath, PurePosixPath
@@ -13,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from mlx_kimi import memory
 from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.units import MiB, round_up
 
 AGAIN = "Download or copy it again."
 LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
@@ -23,6 +26,9 @@ LARGEST_TEXT = 2**28  # K3's index is 60 MB
 MOST_VALUES, DEEPEST = 2**21, 64  # in a JSON file. That index has 497,220
 _LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
+PAGE = 16384  # Apple's. Reads and writes bypass the file cache only where both the file and the memory are aligned
+_READ_THREADS = 4  # reads in flight, which a Mac's SSD needs to reach its speed
+_MIN_CHUNK, _MAX_CHUNK = MiB // 4, MiB
 
 
 class RawPart(PosixPath):
@@ -177,6 +183,11 @@ def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
         done += count
 
 
+def aligned_buffer(size: int) -> np.ndarray:
+    room = np.empty(size + PAGE, np.uint8)
+    return room[-memory.address(room) % PAGE :][:size]
+
+
 def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
     into = np.empty(extent.size, np.uint8) if into is None else into
     done = 0
@@ -184,11 +195,34 @@ def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
         with reading(piece.path):
             descriptor = open_file(piece.path)
             try:
-                pread(descriptor, piece, into[done : done + piece.size])
+                _read_aligned(descriptor, piece, into[done : done + piece.size])
             finally:
                 os.close(descriptor)
         done += piece.size
     return into
+
+
+def _read_aligned(descriptor: int, extent: Extent, into: np.ndarray) -> None:
+    """In whole pages, through aligned buffers, and on several threads if it is large.
+
+    F_NOCACHE alone is not enough: macOS sends a misaligned read through its file cache, with no read-ahead.
+    """
+    path, offset, size = extent
+    chunk = min(max(round_up(size // _READ_THREADS, PAGE), _MIN_CHUNK), _MAX_CHUNK)
+    starts = range(offset - offset % PAGE, offset + size, chunk) if size else range(0)
+
+    def read_chunks(share: range) -> None:
+        buffer = aligned_buffer(min(chunk, round_up(size, PAGE) + PAGE))
+        for start in share:
+            first, end = max(start, offset), min(start + chunk, offset + size)
+            pread(descriptor, Extent(path, start, end - start), buffer[: round_up(end - start, PAGE)])
+            into[first - offset : end - offset] = buffer[first - start : end - start]
+
+    if len(starts) <= 2:
+        read_chunks(starts)
+        return
+    with ThreadPoolExecutor(_READ_THREADS, "mlx_kimi file reader") as threads:
+        list(threads.map(read_chunks, [starts[first::_READ_THREADS] for first in range(_READ_THREADS)]))
 
 
 def is_blank(extent: Extent) -> bool:

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
 
 from mlx_kimi import durable
-from mlx_kimi.checkpoint import hashes, hub
+from mlx_kimi.checkpoint import files, hashes, hub
 from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import DownloadError
 
@@ -18,6 +21,30 @@ _COPIES = 3  # of a file that are fetched, before its wrong hash is blamed on th
 
 class StoppedError(Exception):
     """Another file failed, or the user interrupted."""
+
+
+class UncachedAppender:
+    """Appends to an unbuffered file past macOS's file cache, where a terabyte would evict every other program.
+
+    Such a write must start on a page, in the file and in memory. So each writes the file's last, partial page again,
+    and no byte is held back for a kill to lose.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        files.bypass_mac_cache(file.fileno())
+        size = os.fstat(file.fileno()).st_size
+        self._file, self._page_start = file, size - size % files.PAGE
+        self._partial_page = os.pread(file.fileno(), files.PAGE, self._page_start)
+
+    def append(self, data: bytes) -> None:
+        data = self._partial_page + data
+        aligned = files.aligned_buffer(len(data))
+        aligned[:] = np.frombuffer(data, np.uint8)
+        self._file.seek(self._page_start)
+        while len(aligned):
+            aligned = aligned[self._file.write(aligned.data) :]
+        whole_pages = len(data) - len(data) % files.PAGE
+        self._page_start, self._partial_page = self._page_start + whole_pages, data[whole_pages:]
 
 
 @dataclass
@@ -34,16 +61,16 @@ class Transfer:
         draft = durable.draft_of(path)
         for _ in range(_COPIES):
             digest = hashes.hasher(file.hash or "", file.size)
-            with durable.writing(draft), draft.open("ab", buffering=0) as output:
+            with durable.writing(draft), draft.open("r+b" if draft.exists() else "x+b", buffering=0) as output:
                 held = output.truncate(min(file.size, os.fstat(output.fileno()).st_size))
                 for block in hashes.blocks(Extent(draft, 0, held)):
                     self.pause(0)
                     digest.update(block)
+                appender = UncachedAppender(output)
                 for chunk in self._chunks(name, held, file.size):
                     digest.update(chunk)
                     advance(len(chunk))
-                    while chunk:
-                        chunk = chunk[output.write(chunk) :]
+                    appender.append(chunk)
                 durable.flush(output.fileno())
             if file.hash in (None, digest.hexdigest()):
                 durable.publish(path)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from mlx_kimi import durable
-from mlx_kimi.cli.common import load_model, note, progress_bar
+from mlx_kimi.cli.common import adopt_saved_settings, load_model, note, progress_bar
 from mlx_kimi.cli.replies import as_result, check_settings, take_settings
 from mlx_kimi.cli.reply_file import ResumeLog
 from mlx_kimi.errors import InputError
@@ -116,6 +116,7 @@ def run(path: Path, output: Path | None, resume: bool, options: dict[str, Any], 
     prompts, each = zip(*(_request(line, settings, index) for index, line in enumerate(lines)), strict=True)
     each = tuple(own | {"begun": begun[index]} for index, own in enumerate(each))
     options["batch"] = min(options["batch"] or USUAL_BATCH, len(lines))
+    adopt_saved_settings(options, record.saved_settings if record else {})
     model, tokenizer = load_model(**options)
     with model, ExitStack() as stack:
         if record:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_kimi.cli.common import Command, load_model, load_options, note
+from mlx_kimi.cli.common import Command, adopt_saved_settings, load_model, load_options, note
 from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.paths import expanded
@@ -42,6 +42,7 @@ def chat(system_prompt: str | None, **options: Any) -> None:
     from mlx_kimi.decoding import state_file
 
     settings = take_settings(options) | {"prompt_cache_file": options.pop("prompt_cache_file")}
+    adopt_saved_settings(options, {}, settings["prompt_cache_file"])
     model, tokenizer = load_model(**options)
     with model:
         if settings["prompt_cache_file"]:  # so that another model's is refused now

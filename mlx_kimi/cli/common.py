@@ -2,15 +2,17 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from mlx_kimi.errors import Error
 from mlx_kimi.launcher import launched_rank
+from mlx_kimi.paths import expanded
 
 if TYPE_CHECKING:
     from mlx_kimi.runner import Model
@@ -135,6 +137,17 @@ def progress_bar(label: str, sizes: bool = False) -> Iterator["Progress"]:
         yield report
     finally:
         bar.stop()
+
+
+def adopt_saved_settings(options: dict[str, Any], record: Mapping[str, Any], state: Path | None = None) -> None:
+    """Where an option is auto, the setting of the reply or the state that is being resumed wins."""
+    from mlx_kimi.decoding.state_file import saved_settings
+
+    saved = {**(saved_settings(expanded(state)) if state else {}), **record}
+    if options["trunk_bits"] == "auto" and "trunk_bits" in saved:
+        options["trunk_bits"] = saved["trunk_bits"] or "stored"
+    if options["dtype"] == "auto" and saved.get("dtype", "float32") != "float32":
+        options["dtype"] = saved["dtype"]
 
 
 def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:

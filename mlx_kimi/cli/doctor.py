@@ -18,7 +18,7 @@ def doctor(drive: Path, as_json: bool) -> None:
     """Check and time every kernel on this device, and measure a drive. Paste the report into a bug report."""
     from mlx_kimi.measure.doctor import examine
 
-    note("Checking. This takes up to a minute.")
+    note("Checking. This takes a minute or two.")
     report = examine(expanded(drive))
     if as_json:
         print(json.dumps(report))
@@ -40,17 +40,25 @@ def _show(r: dict[str, Any]) -> None:
         for fault in result["faults"]:
             print(f"  FAULT: {fault['operation']} {fault['case']} {fault['fault']}")
     print()
-    print_table(
-        ["One token of K3", "kernels", "ms", "GB/s", "of memory's"],
-        [
-            [
-                f"{s['operation']} {s['case']}",
-                s["kernels"],
-                f"{1e3 * s['seconds']:.3f}",
-                f"{speed / GB:.1f}",
-                f"{speed / memory:.0%}",
-            ]
-            for s in r["speeds"]
-            for speed in [s["bytes_per_second"]]
-        ],
+    headings = ["K3's sizes", "tokens", "kernels", "ms", "GB/s", "of memory's", "GFLOP/s", "MLX's ms", "MLX runs"]
+    columns = len(headings) if r["backend"] == "metal" else -2
+    print_table(headings[:columns], [_speed_row(speed, memory)[:columns] for speed in r["speeds"]])
+    idle = r["after_idling"]
+    print(
+        f"\nA token through 1 GiB of trunk takes {1e3 * idle['busy_token_seconds']:.1f} ms, "
+        f"and {1e3 * idle['idle_token_seconds']:.1f} ms after {idle['idle_seconds']} idle seconds."
     )
+
+
+def _speed_row(speed: dict[str, Any], memory_speed: float) -> list[object]:
+    return [
+        f"{speed['operation']} {speed['case']}",
+        speed["tokens"],
+        speed["kernels"],
+        f"{1e3 * speed['seconds']:.3f}",
+        f"{speed['bytes_per_second'] / GB:.1f}",
+        f"{speed['bytes_per_second'] / memory_speed:.0%}",
+        f"{speed['flops'] / GB:.0f}" if speed["flops"] else "",
+        f"{1e3 * speed['mlx_seconds']:.3f}" if speed["mlx_seconds"] else "",
+        speed["mlx_equivalent"],
+    ]

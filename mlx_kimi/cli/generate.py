@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.cli import batch_file, prompts
-from mlx_kimi.cli.common import Command, json_option, load_model, load_options, note, progress_bar
+from mlx_kimi.cli.common import Command, adopt_saved_settings, json_option, load_model, load_options, note, progress_bar
 from mlx_kimi.cli.replies import as_result, call_text, harmless, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
@@ -63,6 +63,7 @@ def generate(
         prompts.print_size(prompt, settings, options, as_json)
         return
     digests = prompts.check_images(images)
+    adopt_saved_settings(options, file.saved_settings if file else {}, state)
     model, tokenizer = load_model(**options)
     with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
         if file:

@@ -42,6 +42,11 @@ class ResumeLog:
     def has_request(self) -> bool:
         return bool(self._head)
 
+    @property
+    def saved_settings(self) -> dict[str, Any]:
+        """Of the model that began the reply, among other things."""
+        return self._head
+
     def request(self, given: dict[str, Any], may_change: Sequence[str]) -> dict[str, Any]:
         """What was asked before, which `given` need not repeat but may not contradict."""
         if not self._head:  # a seed, so that a resumed reply is the one that it would have been

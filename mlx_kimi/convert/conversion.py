@@ -25,6 +25,7 @@ from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
+from mlx_kimi.kernels.cases import encoder_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.paths import expanded
 from mlx_kimi.text.tokenizer import IdsOnly
@@ -140,7 +141,7 @@ class _Conversion:
         if self.todo:
             with durable.writing(self.manifest):
                 self.manifest.unlink(missing_ok=True)  # a part of a finished container is being made again
-            self_check(self.kernels, [], [], encoding=True)
+            self_check(self.kernels, encoder_cases())
         if not self.journal.exists:
             scales = (
                 Calibration.measure(self.source.folder, self.settings.calibrate) if self.settings.calibrate else None

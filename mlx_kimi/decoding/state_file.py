@@ -1,9 +1,10 @@
 """A run's snapshots in a file, so that another process can continue from them. It is a safetensors file."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_kimi import durable, memory
 from mlx_kimi.errors import InputError
+from mlx_kimi.kernels import FIRST_ARITHMETIC
 from mlx_kimi.model.recurrent import RecurrentCache
 from mlx_kimi.runner import Model
 from mlx_kimi.snapshots import Snapshot
@@ -52,6 +54,7 @@ def save(model: Model, path: Path, keys: list[int]) -> None:
         tree |= {f"at{s.length}/logits": s.logits for s in run}
         arrays = {name: value for name, value in tree_flatten(tree) if isinstance(value, mx.array)}
         about = {"format_version": FORMAT_VERSION, **model.identity(), "lengths": [s.length for s in run]}
+        about["arithmetic"] = model.kernels.arithmetic
         about["crc32"] = {name: _checksum(array) for name, array in arrays.items()}
         with durable.replacing(path, 0o600) as file:  # it holds the prompt
             mx.save_safetensors(file, arrays, {_KEY: json.dumps(about)})
@@ -65,7 +68,10 @@ def restore(model: Model, path: Path, keys: list[int] | None = None) -> list[int
     if not path.exists() or not path.stat().st_size:
         return []
     with _opened(model, path) as (arrays, about), model.lock:
-        _adopt(model, arrays, about, keys)
+        if (difference := _other_arithmetic(about, model)) is None:
+            _adopt(model, arrays, about, keys)
+        else:
+            warnings.warn(f"The state in {path} was computed {difference}, so its tokens are read again.", stacklevel=2)
         return arrays["keys"].tolist()
 
 
@@ -73,6 +79,31 @@ def contents(model: Model, path: Path) -> list[Snapshot]:
     """Without their layers. Nothing large is read."""
     with _opened(model, path) as (arrays, about):
         return _outlines(arrays["keys"].tolist(), arrays, about)
+
+
+def is_usable(model: Model, path: Path) -> bool:
+    """Whether `restore` would take the file's state, and not only its tokens."""
+    with _opened(model, path) as (_, about):
+        return _other_arithmetic(about, model) is None
+
+
+def saved_settings(path: Path) -> dict[str, Any]:
+    """The header of a state file, with the settings of the model that saved it. Empty if there is none to read."""
+    with suppress(RuntimeError, ValueError, LookupError, TypeError, OSError):  # `restore` says what is wrong with it
+        loaded: Any = mx.load(path, "safetensors", return_metadata=True) if path.is_file() else ()
+        return dict(json.loads(loaded[1][_KEY]))
+    return {}
+
+
+def _other_arithmetic(about: dict[str, Any], model: Model) -> str | None:
+    """How the arithmetic of a file's state differs from the model's, if it does. Exact state always serves."""
+    saved, kernels = about.get("arithmetic", FIRST_ARITHMETIC), model.kernels
+    saved_bits, bits = (width or "stored" for width in (about["trunk_bits"], model.plan.trunk_bits))
+    if saved_bits != bits:
+        return f"with trunk_bits {saved_bits}, where auto now chose {bits}"
+    if saved not in (kernels.arithmetic, kernels.exact_arithmetic):
+        return f"with other arithmetic (version {saved}, where this model's is {kernels.arithmetic})"
+    return None
 
 
 def _outlines(keys: list[int], arrays: dict[str, mx.array], about: dict[str, Any]) -> list[Snapshot]:
@@ -98,7 +129,8 @@ def _refuse_another(about: dict[str, Any], model: Model, path: Path) -> None:
     if about["format_version"] != FORMAT_VERSION:
         raise InputError(f"{path} has format_version {about['format_version']!r}. Upgrade mlx_kimi, or delete it.")
     for name, value in model.identity().items():
-        if about[name] != value:
+        chosen_by_auto = name == "trunk_bits" and model.plan.options.trunk_bits == "auto"
+        if about[name] != value and not chosen_by_auto:
             what = "another model" if name == "model" else f"other settings: its {name} is {about[name]}, not {value}"
             raise InputError(f"{path} holds the state of {what}. Load the model as it was then, or give another file.")
 

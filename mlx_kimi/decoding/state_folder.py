@@ -49,6 +49,8 @@ class StateFolder:
             with self._or_without(path := max(serving)[1]):
                 os.utime(path)
                 state_file.restore(self._model, path, keys)
+                if not state_file.is_usable(self._model, path):  # so that the state that replaces it is saved
+                    del self._known[path]
 
     def save(self, keys: list[int]) -> None:
         model, run = self._model, self._model.snapshots.along(keys)

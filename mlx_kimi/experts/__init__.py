@@ -1,7 +1,7 @@
 """Routed experts, streamed: the store reads them, the cache keeps them, and the layer multiplies them."""
 
 from mlx_kimi.experts.cache import ExpertCache, Stats
-from mlx_kimi.experts.layer import StreamedExperts
+from mlx_kimi.experts.layer import StreamedExperts, await_routes
 from mlx_kimi.experts.store import IO_METHODS, ExpertStore, slot_bytes
 
-__all__ = ["IO_METHODS", "ExpertCache", "ExpertStore", "Stats", "StreamedExperts", "slot_bytes"]
+__all__ = ["IO_METHODS", "ExpertCache", "ExpertStore", "Stats", "StreamedExperts", "await_routes", "slot_bytes"]

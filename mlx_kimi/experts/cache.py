@@ -135,14 +135,13 @@ class ExpertCache:
     def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
         """The requested experts, as (expert, segment, offsets of its parts). See `read_by`."""
         while self._ready or self._awaited or self._unread:
-            if self._unread:
-                self._release()
             self._collect(wait=False)
             self._read_more()
             while not self._ready:
                 self._collect(wait=True)
                 self._read_more()
-            slots = [self._ready.pop() for _ in range(min(len(self._ready), self._window))]
+            count = self._window if self._unread else len(self._ready)  # so that the drive is soon given more
+            slots = [self._ready.pop() for _ in range(min(len(self._ready), count))]
             self._in_use += slots
             yield [self._locate(slot) for slot in slots]
 
@@ -185,10 +184,21 @@ class ExpertCache:
         self._in_use, self._reader = [], None
 
     def _read_more(self) -> None:
-        room = max(0, self._window - len(self._awaited))
-        started = self._start(self._unread[:room])
+        keys = self._unread[: max(0, self._window - len(self._awaited))]
+        if keys and self._in_use and self._needs_slots(keys):
+            self._release()
+        started = self._start(keys)
         self._awaited.update(started)
         del self._unread[: len(started)]
+
+    def _needs_slots(self, keys: list[Key]) -> bool:
+        """Whether to wait for the GPU, which frees the slots that it reads, before reading `keys`.
+
+        Empty slots need no wait. Nor do evictions, until a window's worth is in use: beyond that a prompt's layer
+        would flush the cache.
+        """
+        empty, unpinned = self._policy.count_available(keys[0][0])
+        return len(keys) > empty and (len(keys) > unpinned or len(self._in_use) >= self._window)
 
     def _start(self, keys: list[Key]) -> list[Key]:
         slots = self._policy.claim(keys)

@@ -7,7 +7,19 @@ import numpy as np
 from mlx_kimi import memory
 from mlx_kimi.config import Activation
 from mlx_kimi.experts.cache import ExpertCache
-from mlx_kimi.kernels import Kernels, experts
+from mlx_kimi.kernels import Kernels, experts, gpu
+
+
+def await_routes(x: mx.array, routes: mx.array, *others: mx.array | None) -> np.ndarray:
+    """A layer's one wait for the GPU. `x` is the router's input, and `others` are evaluated with the routes.
+
+    The router's own product keeps all its bits on any chip, so that a prompt's tokens choose as decoded ones would.
+    """
+    if routes.size > routes.shape[-1] and gpu.may_round_float32():
+        mx.async_eval(x)  # at the precision of the rest of the pass
+    with gpu.full_float32():
+        mx.eval(x, routes, others)
+    return np.array(routes).astype(int)
 
 
 class StreamedExperts(nn.Module):
@@ -28,8 +40,7 @@ class StreamedExperts(nn.Module):
     def __call__(self, x: mx.array, routes: mx.array) -> mx.array:
         """x [..., width] and routes [..., top_k] give each chosen expert's output, [..., top_k, width]."""
         rows = x.reshape(-1, self.width)
-        mx.eval(rows, routes)
-        chosen = np.array(routes).reshape(len(rows), -1)
+        chosen = await_routes(rows, routes).reshape(len(rows), -1)
         self.request(chosen)
         return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
 
@@ -47,9 +58,11 @@ class StreamedExperts(nn.Module):
         mx.async_eval(x, meanwhile)
         from_helpers = self._cache.helpers and self._cache.helpers.ask(self, x, routes, self._guess)
         out, flat = memory.allocate((routes.size, self.width), mx.float32), routes.ravel()
+        order = np.argsort(flat, kind="stable")
+        starts = np.searchsorted(flat[order], np.arange(self.count + 1))  # of each expert's rows in `order`
         for batch in self._cache.batches():
             jobs = [
-                experts.Job(segment, self._weights.form.by_matrix(at), np.flatnonzero(flat == expert))
+                experts.Job(segment, self._weights.form.by_matrix(at), order[starts[expert] : starts[expert + 1]])
                 for expert, segment, at in batch
             ]
             out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)

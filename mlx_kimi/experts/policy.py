@@ -50,6 +50,11 @@ class Policy:
                 average += np.bincount(routes.ravel(), (1 - decay) * decay**ages, len(average))
         self._likelihood[self._turn] = BLEND @ use + self._ties
 
+    def count_available(self, layer: int) -> tuple[int, int]:
+        """The slots that a layer's experts could claim: the empty ones, and all of them."""
+        available = ~self.pinned & (self._slot_sizes[: len(self.pinned)] >= self._expert_sizes[layer])
+        return int(np.count_nonzero(available & (self._held_expert < 0))), int(np.count_nonzero(available))
+
     def claim(self, keys: Sequence[Key]) -> list[int]:
         """Pinned slots for as many of `keys` as can have one, in their order. They are of one layer."""
         if not keys:

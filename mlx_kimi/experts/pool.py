@@ -6,9 +6,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import memory
-from mlx_kimi.kernels.gpu import POOLS
+from mlx_kimi.checkpoint.files import PAGE
 
-PAGE = 16384
+SEGMENTS = 4  # a Metal dispatch binds them all, so at most gpu.MAX_SOURCES
 
 
 class SlotPool:
@@ -20,7 +20,7 @@ class SlotPool:
         self.segments: list[mx.array] = []
         self._places: list[tuple[int, int]] = []
         self._bytes: list[np.ndarray] = []
-        for i, sizes in enumerate(np.array_split(slot_sizes, min(POOLS, len(slot_sizes))) if slot_sizes else []):
+        for i, sizes in enumerate(np.array_split(slot_sizes, min(SEGMENTS, len(slot_sizes))) if slot_sizes else []):
             # Rows of one page, since MLX's dimensions are 32-bit; and one to spare, to align the first slot.
             self.segments.append(memory.allocate((int(sizes.sum()) // PAGE + 1, PAGE // 4), mx.uint32))
             self._bytes.append(memory.raw(self.segments[i]))

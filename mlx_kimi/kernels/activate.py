@@ -25,8 +25,6 @@ def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activ
 
 
 def metal(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
-    tokens, width = gate.shape
-    defines = gpu.activation_defines(activation)
-    inputs = {"gate": gate.astype(mx.float32), "up": up.astype(mx.float32)}
-    (y,) = gpu.launch("activate", defines, inputs, {"y": gate.shape}, (-(-width // gpu.THREADS), tokens))
-    return y.astype(gate.dtype)
+    if gate.size < gpu.MIN_DEVICE_SIZE:
+        return plain(gate, up, activation)
+    return gpu.elementwise("activate", {"gate": gate, "up": up}, {"caps": gpu.caps(activation)})

@@ -11,6 +11,8 @@ from mlx_kimi.kernels import native
 BLOCK_SCORES = 2**22  # held at a time
 _PRODUCTS_A_CALL = 10**10  # C cannot be interrupted
 _WIDEST_KEY = 4096
+FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)  # of the heads that MLX's kernel for many queries takes
+MIN_FUSED_QUERIES = 9  # with fewer, MLX chooses among other kernels
 
 
 def plain(
@@ -93,10 +95,18 @@ def cpu(
     return native.as_type(y, q.dtype)
 
 
+def fused_width(width: int) -> int | None:
+    """The narrowest head that holds `width` and for which MLX has a fused kernel."""
+    return next((fused for fused in FUSED_WIDTHS if fused >= width), None)
+
+
 def metal(
     q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array | str | None, sinks: mx.array | None = None
 ) -> mx.array:
-    """At these head sizes MLX has a fused kernel that holds no scores, so an image's patches need no small blocks."""
-    if mask is None and sinks is None and q.shape[-1] == v.shape[-1] in (64, 128):
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale)
-    return plain(q, k, v, scale, mask, sinks)
+    """MLX's fused kernel stores no scores, so many queries need no blocks. Heads are padded with zeros to suit it."""
+    width = fused_width(max(q.shape[-1], v.shape[-1]))
+    if width is None or q.shape[2] < MIN_FUSED_QUERIES:
+        return plain(q, k, v, scale, mask, sinks)
+    padded = (a if a.shape[-1] == width else mx.pad(a, [*[(0, 0)] * 3, (0, width - a.shape[-1])]) for a in (q, k, v))
+    out = mx.fast.scaled_dot_product_attention(*padded, scale=scale, mask=mask, sinks=sinks, force_fused=True)
+    return out[..., : v.shape[-1]]

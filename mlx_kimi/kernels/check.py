@@ -1,59 +1,41 @@
-"""The self-check: each fast form against its plain form, on this device."""
+"""The self-check: each fast implementation against its definition, on this device."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.kernels import OPERATIONS, Kernels
-from mlx_kimi.kernels.samples import Arguments, Samples
-from mlx_kimi.quants import Encoding
-
-# A sound kernel is within 1e-5, and a broken one is off by a tenth or more. In between are MLX's own
-# matrix products on M5 chips, which round float32 to 11 bits unless MLX_ENABLE_TF32 is 0.
-TOLERANCE = 5e-3
+from mlx_kimi.kernels import Implementation, Kernels, brief, gpu, plain_kernels
+from mlx_kimi.kernels.cases import Case
+from mlx_kimi.kernels.samples import Arguments
 
 
-Form = Callable[..., Any]
+def _run(implementation: Implementation, arguments: Arguments) -> list[np.ndarray]:
+    with gpu.full_float32():
+        results = implementation(*arguments())
+        arrays = results if isinstance(results, tuple | list) else [results]
+        return [np.array(array.astype(mx.float32)) for array in arrays]
 
 
-def _run(form: Form, arguments: Arguments) -> list[np.ndarray]:
-    results = form(*arguments())
-    return [np.array(array.astype(mx.float32)) for array in (results if isinstance(results, tuple) else [results])]
-
-
-def error(form: Form, plain: Form, arguments: Arguments) -> float:
+def error(implementation: Implementation, plain: Implementation, arguments: Arguments) -> float:
     """The largest difference from the plain form, relative to its largest value. NaN if there is one."""
-    pairs = zip(_run(form, arguments), _run(plain, arguments), strict=True)
-    return float(np.max([np.abs(got - wanted).max() / np.abs(wanted).max() for got, wanted in pairs]))
+    pairs = zip(_run(implementation, arguments), _run(plain, arguments), strict=True)
+    return float(np.max([np.abs(got - wanted).max() / (np.abs(wanted).max() or 1) for got, wanted in pairs]))
 
 
-def fault(form: Form, plain: Form, arguments: Arguments) -> str | None:
+def fault(implementation: Implementation, case: Case) -> str | None:
+    """What is wrong with an implementation in this case, if anything."""
     try:
-        difference = error(form, plain, arguments)
+        difference = error(implementation, getattr(plain_kernels(), case.operation), case.arguments)
     except Exception as failure:  # whatever a compiler or a driver raises
-        return f"failed ({' '.join(str(failure).split())[:300]})"
-    return None if difference <= TOLERANCE else f"disagrees with its plain form (relative error {difference:.1e})"
+        return f"failed ({brief(failure)})"
+    return None if difference <= case.tolerance else f"disagrees with its plain form (relative error {difference:.1e})"
 
 
-def self_check(
-    kernels: Kernels, trunk: Sequence[Encoding], forms: Sequence[ExpertForm], encoding: bool = False
-) -> None:
-    """Replaces each form that fails on such weights by the plain one, with a warning.
-
-    Only what `encoding` weights uses is checked, or only what running a model does.
-    """
-    for operation, description, arguments in Samples().cases(trunk, forms):
-        form, plain = getattr(kernels, operation), OPERATIONS[operation].plain
-        used = operation == "unpack" or (operation == "search") == encoding
-        if used and form is not plain and (problem := fault(form, plain, arguments)):
-            setattr(kernels, operation, plain)
-            name = f"{operation} ({description})" if description else operation
-            warnings.warn(
-                f"The {kernels.backend} kernel {name} {problem}. Using the plain form, which is slower. "
-                "Please report this, with the output of `mlx_kimi doctor`.",
-                stacklevel=2,
-            )
+def self_check(kernels: Kernels, cases: Iterable[Case]) -> None:
+    """Replaces each fast implementation that fails a case by the plain one, with a warning."""
+    for case in cases:
+        if case.operation in kernels.fast and (problem := fault(kernels.fast[case.operation], case)):
+            name = f"{case.operation} ({case.description})" if case.description else case.operation
+            kernels.fall_back(case.operation, f"{name} {problem}")
+        del case  # its pool may be gigabytes, and the next is made before the loop lets go of it

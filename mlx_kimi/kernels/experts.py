@@ -5,9 +5,10 @@ of its jobs and returns `out`, or an array that replaces it. How a row is comput
 how many rows its expert has in the pass, so its bits do not depend on which jobs share a call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -16,10 +17,14 @@ import numpy as np
 from mlx_kimi import memory
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
-from mlx_kimi.kernels import activate, gpu, linear, native
+from mlx_kimi.kernels import activate, gpu, gpu_products, linear, native
+from mlx_kimi.kernels.gpu_products import Location, Operands, ProductKernel
 from mlx_kimi.quants import VQ, Matrix
 
-_FEW_ON_METAL = 16  # rows of an expert; with more, it is unpacked for a matrix product
+MAX_DISPATCH_ROWS = 2048  # of a grouped product on Metal, which bounds its temporaries and its time
+MIN_UNPACKED_ROWS = 128  # of an expert. With fewer, writing and reading its weights costs more than any chip gains
+UNPACKED_DTYPE = mx.bfloat16  # float16 would overflow in some models' hidden layers
+_GATE, _UP, _GATE_AND_UP, _DOWN = slice(0, 1), slice(1, 2), slice(0, 2), slice(2, 3)
 _FEW_FOR_TABLES = 8  # rows of a VQ expert that the CPU takes one at a time
 _VECTORS_A_CALL = 64
 
@@ -111,46 +116,135 @@ def cpu(
 
 
 def metal(
-    out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool = False
+    out: mx.array,
+    x: mx.array,
+    layer: Layer,
+    pools: Sequence[mx.array],
+    jobs: Sequence[Job],
+    tables: bool = False,
+    unpack: bool = False,
 ) -> mx.array:
-    """`tables` selects the second design for one token's VQ3R experts."""
-    shapes, books, top_k = layer.form.matrices, layer.codebooks, len(out) // len(x)
-    if layer.form.width % 8 or layer.form.inner % 8:
+    """Never waits. `tables` selects the second design for one token's VQ3R experts, and `unpack` the second design
+    for experts with many rows, which rounds to 16 bits.
+    """
+    form = layer.form
+    if not (gpu_products.covers(form.width) and gpu_products.covers(form.inner)):
         return plain(out, x, layer, pools, jobs)
-
-    def product(inputs: mx.array, job: Job, which: int) -> mx.array:
-        return inputs @ gpu.unpack(shapes[which], pools[job.pool], job.offsets[which], books[which]).T
-
-    if tables and len(x) == 1 and layer.form.gate == layer.form.up == layer.form.down == VQ():
-        gates_and_ups = [(job.pool, job.offsets[which : which + 1], [0]) for which in (0, 1) for job in jobs]
-        gate, up = mx.split(gpu.vq_lookup(x, shapes[0], pools, books[:2], gates_and_ups), 2)
-        downs = [(job.pool, job.offsets[2:], [i]) for i, job in enumerate(jobs)]
-        y = gpu.vq_lookup(activate.metal(gate, up, layer.activation), shapes[2], pools, books[2:], downs)
-        out[memory.from_numpy(np.concatenate([job.rows for job in jobs]))] = y
-    elif few := [job for job in jobs if len(job.rows) <= _FEW_ON_METAL]:
-        tokens, ends = (
-            1 if len(x) == 1 else gpu.JOB_TOKENS,
-            np.cumsum([len(job.rows) for job in few]).tolist(),
-        )
-        second = [
-            (job.pool, job.offsets[2:], range(end - len(job.rows), end)) for job, end in zip(few, ends, strict=True)
-        ]
-
-        def first(which: slice) -> mx.array:
-            own = [(job.pool, job.offsets[which], (job.rows // top_k).tolist()) for job in few]
-            return gpu.matvec(x, shapes[which.start], pools, books[which], own, tokens, layer.activation)
-
-        if layer.form.gate == layer.form.up:
-            hidden = first(slice(0, 2))
-        else:
-            hidden = activate.metal(first(slice(0, 1)), first(slice(1, 2)), layer.activation)
-        out[memory.from_numpy(np.concatenate([job.rows for job in few]))] = gpu.matvec(
-            hidden, shapes[2], pools, books[2:], second, tokens
-        )
+    if len(x) == 1:
+        return _one_token(out, x, layer, pools, jobs, tables and has_tables(form))
+    top_k, by_kernel = len(out) // len(x), dict[ProductKernel, list[Job]]()
     for job in jobs:
-        if len(job.rows) > _FEW_ON_METAL:
-            inputs = x[memory.from_numpy(job.rows // top_k)].astype(mx.float32)
-            hidden = activate.metal(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
-            out[memory.from_numpy(job.rows)] = product(hidden, job, 2)
-            mx.eval(out)  # one unpacked expert at a time
+        if unpack and len(job.rows) >= MIN_UNPACKED_ROWS:
+            inputs = x[memory.from_numpy(job.rows // top_k)]
+            out[memory.from_numpy(job.rows)] = _unpacked(inputs, layer, pools, job)
+            mx.async_eval(out)  # in order, so that one expert's weights are freed before the next's are made
+        else:
+            by_kernel.setdefault(gpu_products.kernel_for(len(job.rows)), []).append(job)
+    for kernel, group in by_kernel.items():
+        for batch in _batches(group):
+            rows = np.concatenate([job.rows for job in batch])
+            out[memory.from_numpy(rows)] = _grouped(x[memory.from_numpy(rows // top_k)], layer, pools, batch, kernel)
+            mx.async_eval(out)
     return out
+
+
+def has_tables(form: ExpertForm) -> bool:
+    """Whether the table design takes such experts."""
+    return form.gate == form.up == form.down == VQ() and form.width % 32 == form.inner % 32 == 0
+
+
+def metal_workspace(form: ExpertForm, rows: int) -> int:
+    """The most bytes that `metal` holds beside `out`, for a pass in which experts have so many rows in all."""
+    return 4 * min(rows, MAX_DISPATCH_ROWS) * (2 * form.width + form.inner) + 6 * form.width * form.inner
+
+
+def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
+    """The jobs in batches of at most MAX_DISPATCH_ROWS rows. An expert with more is cut."""
+    batch: list[Job] = []
+    room = MAX_DISPATCH_ROWS
+    for job in jobs:
+        for start in range(0, len(job.rows), MAX_DISPATCH_ROWS):
+            piece = job._replace(rows=job.rows[start : start + MAX_DISPATCH_ROWS])
+            if len(piece.rows) > room:
+                yield batch
+                batch, room = [], MAX_DISPATCH_ROWS
+            batch.append(piece)
+            room -= len(piece.rows)
+    if batch:
+        yield batch
+
+
+def _operands(layer: Layer, pools: Sequence[mx.array], which: slice) -> Operands:
+    """`which` selects among gate, up and down."""
+    encoding, _, cols = layer.form.matrices[which.start]
+    return Operands(encoding, cols, [[pool] for pool in pools], layer.codebooks[which])
+
+
+def _locations(job: Job, which: slice) -> list[Location]:
+    return [Location(job.pool, offsets) for offsets in job.offsets[which]]
+
+
+def _hidden(
+    multiply: Callable[..., mx.array],
+    x: mx.array,
+    layer: Layer,
+    pools: Sequence[mx.array],
+    spans: Sequence[tuple[Job, int, int]],
+) -> mx.array:
+    """activation(gate · x, up · x) for each span, one after another. A span is an expert, a row of x and a count."""
+    form = layer.form
+    *starts, total = accumulate((count for _, _, count in spans), initial=0)
+
+    def product(which: slice, activation: Activation | None) -> mx.array:
+        jobs = [
+            gpu_products.Job(
+                count, form.inner, first * form.width, start * form.inner, form.inner, _locations(job, which)
+            )
+            for (job, first, count), start in zip(spans, starts, strict=True)
+        ]
+        return multiply(x, _operands(layer, pools, which), jobs, gpu.Output((total, form.inner)), activation)
+
+    if form.gate == form.up:
+        return product(_GATE_AND_UP, layer.activation)
+    return activate.metal(product(_GATE, None), product(_UP, None), layer.activation)
+
+
+def _one_token(
+    out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool
+) -> mx.array:
+    """The last dispatch also copies the other rows of `out`, so a batch of experts needs none to be merged."""
+    multiply = gpu_products.multiply_by_table if tables else gpu_products.multiply
+    width, inner, by_row = layer.form.width, layer.form.inner, {row: job for job in jobs for row in job.rows.tolist()}
+    hidden = _hidden(multiply, x, layer, pools, [(job, 0, 1) for job in by_row.values()])
+    products = [
+        gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
+        for i, (row, job) in enumerate(by_row.items())
+    ]
+    copies = [products[0]._replace(count=0, y_start=row * width) for row in range(len(out)) if row not in by_row]
+    return multiply(hidden, _operands(layer, pools, _DOWN), products + copies, gpu.Output(out.shape), None, out)
+
+
+def _grouped(
+    x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], kernel: ProductKernel
+) -> mx.array:
+    """The outputs for x, which holds each job's rows in turn."""
+    multiply, width, inner = partial(gpu_products.multiply, kernel=kernel), layer.form.width, layer.form.inner
+    starts = accumulate((len(job.rows) for job in jobs), initial=0)
+    spans = [(job, start, len(job.rows)) for job, start in zip(jobs, starts, strict=False)]
+    products = [
+        gpu_products.Job(count, width, first * inner, first * width, width, _locations(job, _DOWN))
+        for job, first, count in spans
+    ]
+    hidden = _hidden(multiply, x, layer, pools, spans)
+    return multiply(hidden, _operands(layer, pools, _DOWN), products, gpu.Output(x.shape))
+
+
+def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) -> mx.array:
+    """One expert's outputs by MLX's own 16-bit product, which uses the matrix units of chips that have them."""
+
+    def product(inputs: mx.array, which: slice) -> mx.array:
+        (location,), (_, rows, _) = _locations(job, which), layer.form.matrices[which.start]
+        return inputs @ gpu_products.unpack(_operands(layer, pools, which), location, rows, UNPACKED_DTYPE).T
+
+    x = x.astype(UNPACKED_DTYPE)
+    return product(activate.metal(product(x, _GATE), product(x, _UP), layer.activation), _DOWN).astype(mx.float32)

@@ -3,6 +3,7 @@
 Gives the gated output [tokens, channels], and the convolutions' tail and the state after the last token.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import mlx.core as mx
 from mlx_kimi.kernels import gpu, native
 
 CHUNK = 16  # tokens that the plain form takes at once
+_MAX_METAL_DIM = 128  # whose state fits in the registers of kda.metal
 
 
 class Inputs(NamedTuple):
@@ -126,18 +128,24 @@ def cpu(
 
 
 def metal(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
-    heads, dim, _ = state.shape
-    if dim % 16 or 2 * dim > gpu.THREADS:
+    """Three dispatches, of which only the recurrence takes the tokens one after another."""
+    (tokens, _), (heads, dim, _), dtype = x.q.shape, state.shape, x.q.dtype
+    if dim % 8 or dim > _MAX_METAL_DIM or tail.size == 0:
         return plain(x, w, tail, state, lower_bound, eps)
-    defines = {
-        "HEADS": heads,
-        "DIM": dim,
-        "TAPS": tail.shape[1] + 1,
-        "LOWER_BOUND": lower_bound or 0.0,
-        "EPS": eps,
-    }
-    inputs = {name: array.astype(mx.float32) for name, array in x._asdict().items()}
-    inputs |= {**w._asdict(), "tail": tail, "state": state}
-    outputs = {"out": x.q.shape, "new_tail": tail.shape, "new_state": state.shape}
-    out, tail, state = gpu.launch("kda", defines, inputs, outputs, (heads, 1), threads=2 * dim)
-    return out.astype(x.q.dtype), tail, state
+    defines, taps = {"DIM": dim, **gpu.kinds(dtype)}, {"TAPS": tail.shape[1] + 1}
+
+    inputs: dict[str, mx.array | float] = {name: getattr(x, name) for name in ("q", "k", "v", "decay", "beta")}
+    inputs |= {name: getattr(w, name) for name in ("q_conv", "k_conv", "v_conv", "a_log", "dt_bias")}
+    inputs |= {"tail": tail, "lower_bound": float(lower_bound or 0)}
+    shapes = {"prepared": (tokens, heads, 4, dim), "rates": (tokens, heads), "new_tail": tail.shape}
+    outputs = {name: gpu.Output(shape) for name, shape in shapes.items()}
+    prepared, rates, tail = gpu.launch("kda_inputs", defines | taps, inputs, outputs, (heads, tokens), gpu.SIMD_LANES)
+
+    inputs = {"prepared": prepared, "rates": rates, "state": state}
+    outputs = {"y": gpu.Output(x.q.shape), "new_state": gpu.Output(state.shape)}
+    threads = math.gcd(4 * dim, gpu.THREADS)
+    out, state = gpu.launch("kda", {"DIM": dim}, inputs, outputs, (heads * 4 * dim // threads, 1), threads)
+
+    inputs = {"outputs": out, "gate": x.gate, "norm": w.norm, "eps": float(eps)}
+    outputs = {"y": gpu.Output(x.q.shape, dtype)}
+    return gpu.launch("kda_output", defines, inputs, outputs, (tokens * heads, 1), gpu.SIMD_LANES)[0], tail, state

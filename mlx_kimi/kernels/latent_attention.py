@@ -5,10 +5,19 @@ A latent is its own key, and its first `rank` numbers are its value. The first t
 denominator, [tokens, heads, 1], by which the results of several pages are combined. Both are float32.
 """
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.kernels import attention, native
+from mlx_kimi.kernels import attention, gpu, native
+from mlx_kimi.memory import from_numpy
+from mlx_kimi.quants import Affine, Dense, Matrix
+from mlx_kimi.units import ceil_div
+
+_GROUP_HEADS = 8  # that a threadgroup of latent_attention.metal takes
+_MIN_GROUPS, _MAX_SPLITS, _MIN_SPLIT_POSITIONS = 384, 32, 32  # positions are split until a large GPU has enough work
+_MAX_METAL_WIDTH = 640  # whose columns fit in a threadgroup's registers
 
 
 def plain(q: mx.array, latents: mx.array, rank: int, visible: int, scale: float) -> tuple[mx.array, mx.array]:
@@ -50,5 +59,68 @@ def cpu(
         scale,
         into.reshape(1, -1, rank),
         logs_into.reshape(1, -1),
+    )
+    return y, log_sums
+
+
+def metal(q: mx.array, latents: mx.array, rank: int, visible: int, scale: float) -> tuple[mx.array, mx.array]:
+    if not metal_covers(latents.shape[1], rank):
+        return plain(q, latents, rank, visible, scale)
+    q = q.astype(mx.float32)
+    return over_pages(q, q, [Dense(mx.float32).encode(latents)], rank, visible, scale)
+
+
+def metal_covers(width: int, rank: int) -> bool:
+    """Whether `over_pages` takes such latents."""
+    return width % 2 == rank % 2 == 0 and gpu.MIN_DEVICE_SIZE <= rank <= width <= _MAX_METAL_WIDTH
+
+
+def over_pages(
+    q_latent: mx.array,
+    q_rest: mx.array,
+    pages: Sequence[Matrix],
+    rank: int,
+    visible: int,
+    scale: float,
+    chosen: mx.array | None = None,
+) -> tuple[mx.array, mx.array]:
+    """On Metal, over a whole cache in its own encoding. The output has the type of the queries.
+
+    A query is the first `rank` numbers of `q_latent`, and then the last of `q_rest`, so that nothing is concatenated.
+    With `chosen` [tokens, top], a token attends only to those of its positions that it sees.
+    """
+    (tokens, heads, _), encoding, width, page_rows = q_latent.shape, pages[0].encoding, pages[0].cols, pages[0].rows
+    defines = {"WIDTH": width, "RANK": rank, "PARTS": len(pages[0].parts), **gpu.kinds(q_latent.dtype)}
+    if isinstance(encoding, Affine):
+        defines |= {"GROUP": encoding.group, "KIND": native.FLOAT_KINDS[encoding.scale_dtype]}
+    else:
+        defines["KIND"] = native.FLOAT_KINDS[pages[0].parts[0].dtype]
+    chosen_count, groups = 0 if chosen is None else chosen.shape[1], tokens * ceil_div(heads, _GROUP_HEADS)
+    positions = chosen_count or visible + tokens - 1
+    splits = min(ceil_div(_MIN_GROUPS, groups), ceil_div(positions, _MIN_SPLIT_POSITIONS), _MAX_SPLITS)
+    strides = q_latent.shape[2], q_rest.shape[2], q_rest.shape[2] - (width - rank)
+
+    partial = gpu.unused(mx.float32)
+    for first_page in range(0, min(len(pages), ceil_div(visible + tokens - 1, page_rows)), gpu.MAX_SOURCES):
+        bound, first = pages[first_page : first_page + gpu.MAX_SOURCES], first_page * page_rows
+        end = first + sum(page.rows for page in bound)
+        sizes = tokens, heads, splits, first, end, page_rows, visible, chosen_count, *strides  # AttentionSizes
+        inputs: gpu.Inputs = {
+            "q_latent": q_latent,
+            "q_rest": q_rest,
+            "size_table": from_numpy(np.array(sizes, np.uint32)),
+            "chosen": gpu.unused(mx.uint32) if chosen is None else gpu.in_device_memory(chosen),
+            "previous": partial,
+            "scale": float(scale),
+            **gpu.bind_sources([page.parts for page in bound]),
+        }
+        outputs = {"partial": gpu.Output((splits, tokens * heads, rank + 2))}
+        headers = "packed.h", "fragments.h", "latents.h"
+        (partial,) = gpu.launch("latent_attention", defines, inputs, outputs, (groups, splits), headers=headers)
+
+    outputs = {"y": gpu.Output((tokens, heads, rank), q_latent.dtype), "log_sums": gpu.Output((tokens, heads, 1))}
+    grid = ceil_div(rank, 64), tokens * heads
+    y, log_sums = gpu.launch(
+        "latent_attention_merge", gpu.kinds(q_latent.dtype), {"partial": partial}, outputs, grid, 64
     )
     return y, log_sums

@@ -5,7 +5,7 @@ A candidate's score is proj · RMS(candidate; norm). The softmax of the scores w
 
 import mlx.core as mx
 
-from mlx_kimi.kernels import gpu, native
+from mlx_kimi.kernels import native
 
 
 def plain(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
@@ -21,10 +21,3 @@ def cpu(
     arrays = native.floats(saved), len(saved), native.floats(current), native.floats(norm) * native.floats(proj)
     library.call("mix", *arrays, *current.shape, eps, into)
     return native.as_type(y, current.dtype)
-
-
-def metal(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float) -> mx.array:
-    tokens, width = current.shape
-    inputs = {"saved": saved.astype(mx.float32), "current": current.astype(mx.float32), "norm": norm, "proj": proj}
-    (y,) = gpu.launch("mix", {"WIDTH": width, "EPS": eps}, inputs, {"y": current.shape}, (tokens, 1))
-    return y.astype(current.dtype)

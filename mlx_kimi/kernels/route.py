@@ -10,7 +10,7 @@ from mlx_kimi.kernels import gpu, native
 from mlx_kimi.memory import from_numpy
 
 Choice = tuple[mx.array, mx.array]
-_MOST_ON_METAL = 4096  # experts, whose keys must fit in threadgroup memory
+_MAX_METAL_EXPERTS = 4096  # whose keys must fit in a threadgroup's registers
 
 
 def plain(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
@@ -32,11 +32,11 @@ def cpu(
 
 
 def metal(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
-    """The choice comes as floats, like every result of our kernels."""
     tokens, experts = logits.shape
-    if experts > _MOST_ON_METAL:
+    if experts > _MAX_METAL_EXPERTS or top_k > gpu.SIMD_LANES:
         return plain(logits, bias, top_k, renormalize, factor)
-    defines = {"EXPERTS": experts, "TOP_K": top_k, "RENORMALIZE": int(renormalize), "FACTOR": factor}
-    outputs = {"chosen": (tokens, top_k), "weights": (tokens, top_k)}
-    chosen, weights = gpu.launch("route", defines, {"logits": logits, "bias": bias}, outputs, (tokens, 1))
+    inputs: gpu.Inputs = {"logits": logits, "bias": bias, "renormalize": int(renormalize), "factor": float(factor)}
+    outputs = {"chosen": gpu.Output((tokens, top_k), mx.uint32), "weights": gpu.Output((tokens, top_k))}
+    defines = {"EXPERTS": experts, "TOP_K": top_k}
+    chosen, weights = gpu.launch("route", defines, inputs, outputs, (tokens, 1), headers=["top_k.h"])
     return chosen, weights

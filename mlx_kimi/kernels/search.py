@@ -10,6 +10,7 @@ takes only minima, and ties fall alike on every back end.
 import mlx.core as mx
 
 from mlx_kimi.kernels import gpu, native
+from mlx_kimi.units import ceil_div
 
 WIDEST_BEAM = 32
 _TAG = 256 * WIDEST_BEAM - 1
@@ -46,6 +47,7 @@ def metal(x: mx.array, books: mx.array, beam: int) -> mx.array:
     for start in range(0, len(x), step):
         inputs = {"x": x[start : start + step], "books": books, "norms": books.square().sum(-1)}
         count = len(inputs["x"])
-        results += gpu.launch("search", defines, inputs, {"y": (count, len(books))}, (-(-count // gpu.THREADS), 1))
+        outputs = {"y": gpu.Output((count, len(books)))}
+        results += gpu.launch("search", defines, inputs, outputs, (ceil_div(count, gpu.THREADS), 1))
         mx.async_eval(results[-1])
     return mx.concatenate(results)

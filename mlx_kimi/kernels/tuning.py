@@ -1,78 +1,94 @@
-"""Choosing between Metal designs for decoding, by timing them on the device. The choices are remembered."""
+"""Choosing between Metal's designs for experts, by timing them on the device. The choices are remembered."""
 
 import contextlib
+import itertools
 import json
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import user_cache
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.kernels import OPERATIONS, Kernels, check, experts, linear, metal_kernels
-from mlx_kimi.kernels.samples import SITU, Arguments, Samples
-from mlx_kimi.quants import VQ, Affine, Encoding
+from mlx_kimi.kernels import Implementation, Kernels, check, experts, gpu, metal_kernels, timing
+from mlx_kimi.kernels.cases import KernelUse, expert_cases
+from mlx_kimi.kernels.samples import SITU, Samples
 
 FORMAT_VERSION = 1
-DESIGNS: dict[str, dict[str, check.Form]] = {  # the first of each is the default
-    "experts": {"codebook": experts.metal, "table": partial(experts.metal, tables=True)},
-    "linear": {"mlx": linear.metal, "fused": partial(linear.metal, fused=True)},
-}
+_MIN_UNPACKED_WEIGHTS = 2**20  # of one matrix. A smaller one's time goes in dispatches, of which unpacking has more
 _chosen_here: dict[str, str] = {}  # so that two loads in one process agree, even if nothing can be written
 
 
+class Designs(NamedTuple):
+    """How experts are multiplied."""
+
+    decode: str = "codebook"  # or, for VQ3R, "table"
+    prefill: str = "fused"  # or "unpack"
+
+    @property
+    def implementation(self) -> Implementation:
+        return partial(experts.metal, tables=self.decode == "table", unpack=self.prefill == "unpack")
+
+
 def metal_sets() -> dict[str, Kernels]:
-    """Sets of Metal kernels that between them have every design."""
-    pairs = zip(DESIGNS["experts"].items(), DESIGNS["linear"].items(), strict=True)
-    return {f"{a}, {b}": replace(metal_kernels(), experts=first, linear=second) for (a, first), (b, second) in pairs}
+    """Sets of Metal kernels that between them have every design. Only the last rounds to 16 bits."""
+    sets = {}
+    for designs in (Designs(), Designs("table", "unpack")):
+        kernels = sets[", ".join(designs)] = metal_kernels(exact=designs.prefill == "fused")
+        kernels.use("experts", designs.implementation)
+    return sets
 
 
-def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    """The first call, which may compile or fault pages in, does not count."""
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        mx.eval(work())
-        times.append(time.perf_counter() - began)
-    return min(times[1:])
-
-
-def seconds(form: check.Form, arguments: Arguments, repeats: int = 5) -> float:
-    return best_seconds(partial(form, *arguments()), repeats)
-
-
-def tune(kernels: Kernels, matrix: tuple[Encoding, int, int], form: ExpertForm, top_k: int) -> None:
-    """For a trunk that is mostly such matrices, and for such experts. The self-check should follow."""
+def tune(kernels: Kernels, form: ExpertForm, top_k: int, spare_bytes: int) -> Designs:
+    """Gives `kernels` the fastest sound designs for such experts. Its samples stay within `spare_bytes`."""
+    designs = Designs()
     if kernels.backend != "metal":
-        return
-    samples, (encoding, rows, cols) = Samples(), matrix
-    if form.gate == form.up == form.down == VQ():
-        case = top_k, form.inner, form.width
-        kernels.experts = _fastest("experts", case, lambda: samples.experts(form, SITU, np.arange(top_k)[None]))
-    if isinstance(encoding, Affine):
-
-        def sample() -> Arguments:
-            arguments = samples.normal(1, cols), samples.matrix(*matrix)
-            return lambda: arguments
-
-        kernels.linear = _fastest("linear", (encoding.name, rows, cols), sample)
+        return designs
+    if experts.has_tables(form):
+        candidates = {name: Designs(decode=name) for name in ("codebook", "table")}
+        designs = designs._replace(decode=_fastest(candidates, form, (1, top_k), spare_bytes))
+    if not kernels.exact and form.width * form.inner >= _MIN_UNPACKED_WEIGHTS:
+        candidates = {name: Designs(prefill=name) for name in ("fused", "unpack")}
+        designs = designs._replace(prefill=_fastest(candidates, form, (experts.MIN_UNPACKED_ROWS, 1), spare_bytes))
+    kernels.use("experts", designs.implementation)
+    return designs
 
 
-def _fastest(operation: str, case: Sequence[object], sample: Callable[[], Arguments]) -> check.Form:
-    designs, path, choices = DESIGNS[operation], user_cache.folder() / "tuning.json", {}
-    key = " ".join(map(str, [mx.device_info().get("device_name"), "MLX", version("mlx"), operation, *case]))
+def _fastest(candidates: dict[str, Designs], form: ExpertForm, shape: tuple[int, int], spare_bytes: int) -> str:
+    """For passes of `shape`: so many tokens, which all choose the same so many experts."""
+    device = mx.device_info().get("device_name"), "MLX", version("mlx"), "kernels", gpu.sources_digest()
+    key = " ".join(map(str, [*device, *candidates, form.name, form.inner, form.width, *shape]))
+    path, choices = user_cache.folder() / "tuning.json", {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # whatever is wrong with it, time again
         stored = json.loads(path.read_text("utf-8"))
         choices = dict(stored["choices"]) if stored["format_version"] == FORMAT_VERSION else {}
-    if str(choices.get(key)) not in designs and key not in _chosen_here:
-        arguments = sample()
-        sound = [
-            name for name, form in designs.items() if not check.fault(form, OPERATIONS[operation].plain, arguments)
-        ]
-        choices[key] = min(sound or designs, key=lambda name: seconds(designs[name], arguments) if sound else 0)
+    if str(choices.get(key)) not in candidates and key not in _chosen_here:
+        sound = {name: designs for name, designs in candidates.items() if _is_sound(designs, form)}
+        times = _time_designs(sound, form, shape, spare_bytes) if len(sound) > 1 else {}
+        choices[key] = min(sound or candidates, key=lambda name: times.get(name, 0))
         user_cache.write_json(path, {"format_version": FORMAT_VERSION, "choices": choices})
-    return designs[_chosen_here.setdefault(key, choices.get(key, ""))]
+    return _chosen_here.setdefault(key, choices.get(key, ""))
+
+
+def _is_sound(designs: Designs, form: ExpertForm) -> bool:
+    use = KernelUse(unpacks_experts=designs.prefill == "unpack")
+    return not any(check.fault(designs.implementation, case) for case in expert_cases(form, use))
+
+
+def _time_designs(
+    candidates: dict[str, Designs], form: ExpertForm, shape: tuple[int, int], spare_bytes: int
+) -> dict[str, float]:
+    """Successive calls take different experts, so that the weights come from memory and not from a cache."""
+    tokens, top_k = shape
+    count = max(top_k, min(timing.CHAINED_CALLS * top_k, min(timing.SAMPLE_BYTES, spare_bytes) // form.nbytes))
+    samples = Samples()
+    _, _, layer, pools, stored = samples.experts(form, SITU, np.arange(count)[None])()
+    x, next_expert = samples.normal(tokens, form.width), itertools.cycle(stored)
+
+    def call(implementation: Implementation) -> mx.array:
+        jobs = [next(next_expert)._replace(rows=np.arange(tokens) * top_k + choice) for choice in range(top_k)]
+        return implementation(mx.zeros((tokens * top_k, form.width)), x, layer, pools, jobs)
+
+    return {name: timing.best_seconds(partial(call, designs.implementation)) for name, designs in candidates.items()}

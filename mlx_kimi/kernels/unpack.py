@@ -1,10 +1,8 @@
 """A packed matrix as float32."""
 
-from itertools import accumulate
-
 import mlx.core as mx
 
-from mlx_kimi.kernels import gpu, native
+from mlx_kimi.kernels import gpu_products, native
 from mlx_kimi.quants import Affine, Dense, Matrix
 
 
@@ -22,6 +20,4 @@ def cpu(library: native.Library, matrix: Matrix) -> mx.array:
 def metal(matrix: Matrix) -> mx.array:
     if isinstance(matrix.encoding, Dense | Affine):  # MLX has tuned ops for these
         return plain(matrix)
-    pool = mx.concatenate([part.view(mx.uint8).flatten() for part in matrix.parts])
-    offsets = list(accumulate((part.nbytes for part in matrix.parts[:-1]), initial=0))
-    return gpu.unpack((matrix.encoding, matrix.rows, matrix.cols), pool, offsets, matrix.codebook)
+    return gpu_products.unpack(gpu_products.Operands.of(matrix), gpu_products.Location(0), matrix.rows, mx.float32)

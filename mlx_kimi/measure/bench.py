@@ -28,10 +28,11 @@ def _timed_kernels(model: Model) -> Iterator[Counter[str]]:
 
     def timed(name: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            began = time.perf_counter()
+            part = "experts" if name == "experts" else "trunk"
+            before, began = seconds[part], time.perf_counter()
             result = forms[name](*arguments)
             mx.eval(result)
-            seconds["experts" if name == "experts" else "trunk"] += time.perf_counter() - began
+            seconds[part] = before + time.perf_counter() - began  # which includes the kernels that it is composed of
             return result
 
         return call

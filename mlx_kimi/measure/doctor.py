@@ -4,101 +4,110 @@ import contextlib
 import getpass
 import platform
 import re
+import time
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 import psutil
 
-from mlx_kimi import kernels
+from mlx_kimi import kernels, macos
 from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
-from mlx_kimi.kernels import OPERATIONS, Kernels, check, native, tuning
-from mlx_kimi.kernels.samples import SITU, Arguments, Samples
+from mlx_kimi.kernels import Kernels, check, native, timing, tuning
+from mlx_kimi.kernels.cases import KernelUse, encoder_cases, expert_cases, model_cases
+from mlx_kimi.kernels.samples import Samples
+from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
-from mlx_kimi.units import MiB
+from mlx_kimi.units import GiB, MiB
 
 FORMAT_VERSION = 1
-TRUNK = (Affine(4, 128, centered=True), Affine(6, 128), Affine(8, 128), Dense(mx.bfloat16))
 EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())
 RECORD = 12_406_784  # bytes of one of K3's VQ3R experts
+IDLE_SECONDS = 3  # macOS 26 unwires a program's memory after one, unless MLX keeps asking for it
 _TEST_FILE = 512 * MiB
-
-Workload = tuple[str, str, Arguments, int]  # operation, description, arguments, and the bytes that it must move
+_K3 = KernelUse(
+    trunk=TRUNK,
+    unpacked=(Mxfp4(), GGML["Q4_K"]),
+    per_head=TRUNK[:1],
+    kda=(96, 128, 4),
+    latents=(512, 576),
+    latent_cache=Dense(mx.float32),
+    router=(896, 16),
+    residual_width=7168,
+)
 
 
 def _kernel_sets() -> dict[str, Kernels]:
-    """The first is the one that a model would use."""
+    """The first has the default designs."""
     if mx.metal.is_available():
         return {f"metal ({name})": chosen for name, chosen in tuning.metal_sets().items()}
     return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.plain_kernels()}
 
 
-def workloads(shrink: int = 1) -> Iterator[Workload]:
-    """One token's work in one of K3's layers, with sizes divided by `shrink`."""
-    samples, width, heads = Samples(), 7168 // shrink, 96 // shrink
-    normal = samples.normal
-
-    def fixed(operation: str, description: str, size: int, *arguments: Any) -> Workload:
-        return operation, description, lambda: arguments, size
-
-    for encoding in TRUNK:
-        rows = 128 * MiB // shrink**2 // encoding.nbytes(1, width)  # more than any cache
-        matrix = samples.matrix(encoding, rows, width)
-        yield fixed("linear", encoding.name, encoding.nbytes(rows, width), normal(1, width), matrix)
-    for form in (
-        ExpertForm.all_in(width // 2, 3072 // shrink, encoding)
-        for encoding in (VQ(), Mxfp4(), *(GGML[name] for name in ("IQ2_XXS", "Q2_K", "Q4_K") if shrink == 1))
-    ):
-        yield "experts", form.name, samples.experts(form, SITU, np.arange(16)[None]), 16 * form.nbytes
-        matrix = samples.matrix(*form.matrices[0])
-        yield fixed("unpack", form.name, form.nbytes // 3 + 4 * form.width * form.inner, matrix)
-    yield fixed("kda", "", 8 * heads * 128 * 128, *samples.kda(1, heads, 128, -5.0))
-    kv_b = samples.matrix(TRUNK[0], 256 * heads, 512)
-    yield fixed(
-        "per_head", TRUNK[0].name, TRUNK[0].nbytes(128 * heads, 512), normal(1, heads, 128), kv_b, range(128), True
-    )
-    keys = 4096 // shrink
-    yield fixed("latent_attention", "", 4 * keys * 576, normal(1, heads, 576), normal(keys, 576), 512, keys, 0.07)
-    k = normal(1, 8, keys, 64)
-    yield fixed("attention", "", 2 * k.nbytes, normal(1, 16, 1, 64), k, normal(*k.shape), 0.1, None)
-    x, saved = normal(1, width), normal(8, 1, width)
-    yield fixed("mix", "", 12 * x.nbytes, saved, x, normal(width), x / width, 1e-5)
-    yield fixed("activate", "", 3 * x.nbytes, x, x, SITU)
-    yield fixed("rms_norm", "", 3 * x.nbytes, x, normal(width), 1e-5)
-    yield fixed("add", "", 3 * x.nbytes, x, x)
-    yield fixed("combine", "", 9 * x.nbytes, normal(16, width // 2), normal(1, 16))
-    vectors = 2**16 // shrink**3
-    yield fixed("search", "", 32 * vectors, *samples.search(vectors, 8))
-    yield fixed("route", "", 8 * 896, normal(1, 896), normal(896), 16, True, 1.0)
-
-
 def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
+    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS]
+    cases = chain(model_cases(replace(_K3, experts=forms, unpacks_experts=not chosen.exact)), encoder_cases())
+    if psutil.virtual_memory().total >= 16 * GiB:  # room for a pool that 32-bit offsets cannot reach across
+        cases = chain(cases, expert_cases(forms[0], KernelUse(segment_bytes=4 * GiB)))
     faults, count = [], 0
-    for operation, description, arguments in Samples().cases(TRUNK, [ExpertForm.all_in(0, 0, e) for e in EXPERTS]):
+    for case in cases:
         count += 1
-        if fault := check.fault(getattr(chosen, operation), OPERATIONS[operation].plain, arguments):
-            faults.append({"operation": operation, "case": description, "fault": anonymous(fault)})
+        if fault := check.fault(chosen.fast.get(case.operation) or getattr(chosen, case.operation), case):
+            faults.append({"operation": case.operation, "case": case.description, "fault": anonymous(fault)})
+        del case  # so that one large pool is alive at a time
+    for operation in {fault["operation"] for fault in faults} & chosen.fast.keys():
+        chosen.use_plain(operation)  # so that nothing that is composed of it is timed with it
     return {"kernels": name, "cases": count, "faults": faults}
 
 
 def _speeds(sets: dict[str, Kernels], checks: list[dict[str, Any]], shrink: int) -> Iterator[dict[str, Any]]:
+    """On a GPU, each beside MLX's own way to do the same. On a CPU that is many times slower, and is left out."""
     broken = {(result["kernels"], fault["operation"]) for result in checks for fault in result["faults"]}
-    for operation, description, arguments, size in workloads(shrink):
-        timed = []
-        for name, chosen in sets.items():
-            form = getattr(chosen, operation)
-            if (name, operation) not in broken and form not in timed and (name != "portable" or len(sets) == 1):
-                timed.append(form)
-                seconds = tuning.seconds(form, arguments)
-                row = {"kernels": name, "operation": operation, "case": description}
-                yield row | {"seconds": seconds, "bytes_per_second": size / seconds}
+    on_gpu = mx.metal.is_available()
+    for workload in workloads(shrink):
+        operation, mlx_seconds = workload.operation, timing.best_seconds(workload.mlx_equivalent()) if on_gpu else None
+        names = [name for name in sets if name != "portable" or len(sets) == 1]
+        for name in names if operation == "experts" or not on_gpu else names[:1]:  # Metal's sets differ only in that
+            if (name, operation) in broken:
+                continue
+            seconds = timing.seconds(
+                getattr(sets[name], operation), workload.arguments, 5 if workload.tokens == 1 else 2
+            )
+            yield {
+                "kernels": name,
+                "operation": operation,
+                "case": workload.description,
+                "tokens": workload.tokens,
+                "seconds": seconds,
+                "bytes_per_second": workload.bytes_moved / seconds,
+                "flops": workload.flops / seconds or None,
+                "mlx_equivalent": workload.mlx_name if on_gpu else None,
+                "mlx_seconds": mlx_seconds,
+            }
+
+
+def _token_after_idling(chosen: Kernels, shrink: int) -> dict[str, float]:
+    """A token's products with a trunk of 1 GiB: straight after others, and after a pause."""
+    samples, width = Samples(), 7168 // shrink
+    matrices = [samples.matrix(TRUNK[0], GiB // 8 // shrink**3 // TRUNK[0].nbytes(1, width), width) for _ in range(8)]
+    x = samples.normal(1, width)
+
+    def token_seconds() -> float:
+        began = time.perf_counter()
+        mx.eval([chosen.linear(x, matrix) for matrix in matrices])
+        return time.perf_counter() - began
+
+    busy = min(token_seconds() for _ in range(3))
+    time.sleep(IDLE_SECONDS)
+    return {"idle_seconds": IDLE_SECONDS, "busy_token_seconds": busy, "idle_token_seconds": token_seconds()}
 
 
 def drive_speed(path: Path, shrink: int = 1) -> float:
@@ -125,11 +134,14 @@ def anonymous(text: str) -> str:
 
 
 @awake()
+@macos.explaining_gpu_errors()
 def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
+    macos.wire_memory()
     sets = _kernel_sets()
     backend, disk = next(iter(sets.values())).backend, drive_speed(drive, shrink)
     release = platform.mac_ver()[0] or platform.release().split("-")[0]
     checks = [_checks(name, chosen) for name, chosen in sets.items()]
+    shrink = shrink if backend != "ops" else max(shrink, 4)
     return {
         "format_version": FORMAT_VERSION,
         "ok": not any(result["faults"] for result in checks),
@@ -144,5 +156,6 @@ def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
         "disk_bytes_per_second": disk,
         "product_flops": probes.product_speed(backend),
         "checks": checks,
-        "speeds": list(_speeds(sets, checks, shrink if backend != "ops" else max(shrink, 4))),
+        "speeds": list(_speeds(sets, checks, shrink)),
+        "after_idling": _token_after_idling(next(iter(sets.values())), shrink),
     }

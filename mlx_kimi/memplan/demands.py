@@ -11,6 +11,7 @@ import numpy as np
 
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
+from mlx_kimi.kernels import mla
 from mlx_kimi.memplan.options import TRUNK_BITS, parse_count
 from mlx_kimi.quants import Affine, Encoding, Ggml
 
@@ -47,6 +48,7 @@ class Usage(NamedTuple):
     attention_flops: int  # for each token and each token before it
     index_per_token: int = 0  # of a sparse-attention indexer's keys, and of its scores
     per_draft_row: int = 0  # kept until it is known whether the row stands
+    mla_shape: mla.Shape | None = None  # if a GPU expands its latents for a long pass
 
 
 class Tower(NamedTuple):

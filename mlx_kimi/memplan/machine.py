@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import psutil
 
-from mlx_kimi import memory
+from mlx_kimi import macos, memory
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.memplan import claims
@@ -53,6 +53,14 @@ CHIPS = {
     "M5": Chip(153, 4, 6, 32),
     "M5 Pro": Chip(307, 8, 12.8, 64),
     "M5 Max": Chip(614, 16, 13.7, 128),
+    "M5 Ultra": Chip(1228, 32, 13.7, 256),
+}
+# Chips with fewer GPU cores and memory channels, by the GiB that only they are sold with: GB/s and TFLOP/s.
+BINNED = {
+    ("M3 Max", 36): (300, 10.5),
+    ("M3 Max", 96): (300, 10.5),
+    ("M4 Max", 36): (410, 13),
+    ("M5 Max", 36): (460, 13),
 }
 
 
@@ -71,7 +79,9 @@ class Machine:
     @classmethod
     def probe(cls, backend: str, disk_speed: float | None = None) -> "Machine":
         system, held, others = psutil.virtual_memory(), memory.held(), claims.current()
-        limits = [(system.total, system.available), *_container_limits()]
+        statistics = macos.vm_statistics()
+        available = statistics.available_bytes if statistics else system.available
+        limits = [(system.total, available), *_container_limits()]
         ram, free = (min(sizes) for sizes in zip(*limits, strict=True))
         ceiling = min(SAFE_SHARE * ram, int(mx.device_info().get("max_recommended_working_set_size", ram)))
         elsewhere = sum(claim.size for claim in others if claim.pid != psutil.Process().pid)
@@ -92,6 +102,8 @@ class Machine:
             raise InputError(f"The Mac {name!r} is unknown. Name its chip: {', '.join(CHIPS)}.")
         chip, given = CHIPS[title], match[3] or None if ram is None else ram
         size = chip.ram * GiB if given is None else parse_ram(given)
+        if binned := BINNED.get((title, size // GiB)):
+            chip = chip._replace(memory=binned[0], arithmetic=binned[1])
         working_set = size * 2 // 3 if size <= 36 * GiB else size * 3 // 4  # Metal's
         label = f"an idle Mac with {size / GiB:g} GiB and an {title}{'' if name else ' (the default chip)'}"
         safe = min(int(SAFE_SHARE * size), working_set)

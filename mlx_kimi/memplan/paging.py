@@ -6,10 +6,12 @@ import time
 
 import psutil
 
-from mlx_kimi import memory
+from mlx_kimi import macos, memory
 
 INTERVAL = 5.0  # seconds between looks
 GROWTH = 0.01  # of RAM: this much, paged out since the last look, is paging
+# Of RAM, paged back in meanwhile. Wiring a model makes macOS compress idle programs, which is harmless until they wake.
+MIN_PAGED_IN = 0.002
 
 
 def paged_out() -> int:
@@ -29,10 +31,13 @@ class PagingWatch:
     def restart(self) -> None:
         """What happened until now was no fault of a running model."""
         self._time, self._level = time.monotonic(), paged_out()
+        self._statistics = macos.vm_statistics()
 
     def paging(self) -> bool:
         if time.monotonic() - self._time < INTERVAL:
             return False
-        before = self._level
+        level, before = self._level, self._statistics
         self.restart()
-        return self._level - before > GROWTH * self._ram
+        now = self._statistics
+        paged_in = not (before and now) or now.paged_in_bytes - before.paged_in_bytes > MIN_PAGED_IN * self._ram
+        return paged_in and self._level - level > GROWTH * self._ram

@@ -16,9 +16,9 @@ from mlx_kimi import memory
 from mlx_kimi.checkpoint import Extent, files
 from mlx_kimi.experts import readers
 from mlx_kimi.experts.methods import BLOCK, DirectFile
-from mlx_kimi.experts.pool import PAGE, SlotPool
+from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.kernels import native
-from mlx_kimi.kernels.tuning import best_seconds
+from mlx_kimi.kernels.timing import best_seconds
 from mlx_kimi.units import MiB, round_up
 
 
@@ -46,7 +46,7 @@ def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> 
     """Bytes of uncached reads, made as the expert store makes them, at random places in files of these sizes."""
     read_size = min(round_up(read_size, BLOCK), max(sizes.values()))
     paths = [path for path, size in sizes.items() if size >= read_size][:16]
-    pool = SlotPool([round_up(read_size, PAGE)] * readers.THREADS)
+    pool = SlotPool([round_up(read_size, files.PAGE)] * readers.THREADS)
     slots = [pool.view(slot)[: round_up(read_size, BLOCK)] for slot in range(len(pool))]
     for slot in slots:
         slot.fill(0)  # so that the reads do not pay for first touching it

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mlx_kimi.experts.readers import THREADS
+from mlx_kimi.kernels import experts, mla
 from mlx_kimi.memplan.demands import Demands
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
@@ -11,7 +12,6 @@ from mlx_kimi.units import MiB, format_size, round_up
 
 LEAST_ROWS = 512  # the floor counts a pass of this many
 CACHE_STEP = 256  # tokens by which attention caches grow
-QUERY_BLOCK = 64  # rows that attend at a time: an absorbed query is three times as wide as a plain one
 PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
 MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
 TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
@@ -65,13 +65,16 @@ class Sizes:
         if self.run and self.run[0]:
             rows = -(-self.run[0] // -(-self.run[0] // rows))  # passes are of equal size
         exact = rows * (usage.per_row + self._tokens * usage.per_score)
-        exact += min(rows, QUERY_BLOCK) * usage.per_block_row + usage.workspace
+        exact += min(rows, mla.QUERY_BLOCK) * usage.per_block_row + usage.workspace
         if self.image_tokens:  # the tower runs between passes
             exact = max(exact, self.image_tokens * self.demands.tower.per_token + self.demands.tower.workspace)
         if self.machine.backend == "cpu":
             return exact
-        # MLX's lazy graphs keep temporaries longer than the C kernels do, and experts are unpacked to float32.
-        return 2 * exact + 4 * form.width * form.inner * (3 if self.machine.backend == "metal" else 6) + 64 * MiB
+        # MLX's lazy graphs keep temporaries longer than the C kernels do.
+        if self.machine.backend == "ops":  # which unpacks experts to float32
+            return 2 * exact + 24 * form.width * form.inner + 64 * MiB
+        expansion = usage.mla_shape.expansion_bytes(rows, self._tokens) if usage.mla_shape else 0
+        return exact + max(exact, expansion) + experts.metal_workspace(form, rows * self.demands.top_k) + 64 * MiB
 
     @property
     def vision_bytes(self) -> int:

@@ -1,6 +1,7 @@
-"""How fast a machine does each part of a plan's work: measured here, or assumed for a Mac that is only described."""
+"""How fast a machine does each part of a plan's work: measured here, or counted for a Mac that is only described."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,18 +11,25 @@ from mlx_kimi import kernels, user_cache
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
 from mlx_kimi.errors import Error
-from mlx_kimi.kernels import tuning
+from mlx_kimi.kernels import timing
 from mlx_kimi.kernels.samples import Samples
-from mlx_kimi.memplan import probes
+from mlx_kimi.kernels.tuning import tune
+from mlx_kimi.memplan import gpu_cycles, probes
+from mlx_kimi.memplan.machine import Chip
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.quants import VQ, Dense, Encoding
+from mlx_kimi.quants import Dense, Encoding
 from mlx_kimi.units import GB, MiB
 
-_SAMPLE = {"cpu": 96 * MiB, "metal": 256 * MiB, "ops": MiB}  # beyond the processor's caches, where they matter
+_SAMPLE = {
+    "cpu": 96 * MiB,
+    "metal": timing.SAMPLE_BYTES,
+    "ops": MiB,
+}  # beyond the processor's caches
 _USUAL_DISK = 3 * GB  # if none can be measured
+_BANDWIDTH_SHARE, _ISSUE_SHARE = 0.75, 0.7  # of a described chip's limits, that a kernel is assumed to reach
 
 # Seconds outside the kernels: for each layer, and for each expert that is read. The CPU's were measured on
-# Granite. Metal's are guesses, from a wait for the GPU of 0.2 ms and a graph of some fifty operations a layer.
+# Granite. Metal's are guesses, from a wait for the GPU of 0.2 ms and a graph of some 25 dispatches a layer.
 _OVERHEAD = {"cpu": (2.0e-3, 0.3e-3), "ops": (10e-3, 0.3e-3), "metal": (1e-3, 0.1e-3)}
 
 
@@ -46,15 +54,29 @@ def speeds(sizes: Sizes) -> Speeds:
     needs, machine = sizes.demands, sizes.machine
     rest = (20e9 if machine.backend == "metal" else 0.15e9, *_OVERHEAD[machine.backend], machine.mirror_speeds)
     if chip := machine.chip:
-        # Assumed shares of the chip's limits. VQ is bound by its look-ups, not by memory.
-        experts = chip.memory * GB * (0.25 if isinstance(needs.form.down, VQ) else 0.4)
-        return Speeds(chip.memory * GB * 0.6, experts, chip.arithmetic * 0.5e12, machine.disk_speed or 0, *rest)
+        weights = [
+            (w.narrowed(sizes.trunk_bits), w.rows * count, w.cols) for w, count in needs.distinct_weights.items()
+        ]
+        flops = _ISSUE_SHARE * chip.arithmetic * 1e12 / gpu_cycles.prefill_cycles(needs.form.down)
+        trunk_speed, expert_speed = _counted_speed(chip, weights), _counted_speed(chip, needs.form.matrices)
+        return Speeds(trunk_speed, expert_speed, flops, machine.disk_speed or 0, *rest)
     # No sample is larger than what the model itself holds, so measuring stays within a closed model's budget.
     sample = _SAMPLE[machine.backend] // (1 if needs.expert_files else 2)  # a model that is not here gets a quick look
     encoding, _, cols = needs.main_matrix(sizes.trunk_bits)
     trunk, flops = _trunk_speeds(machine.backend, encoding, cols, min(sample, sizes.trunk_bytes))
     count = max(1, min(needs.top_k, sample // needs.form.nbytes))
-    return Speeds(trunk, _expert_speed(machine.backend, needs.form, count), flops, _disk_speed(sizes), *rest)
+    expert_speed = _expert_speed(machine.backend, needs.form, count, needs.top_k, sizes.expert_cache_bytes)
+    return Speeds(trunk, expert_speed, flops, _disk_speed(sizes), *rest)
+
+
+def _counted_speed(chip: Chip, matrices: Sequence[tuple[Encoding, int, int]]) -> float:
+    """Bytes that one token multiplies in a second. Each matrix is bound by memory or by its kernel's cycles."""
+    lane_cycles, bandwidth = _ISSUE_SHARE * chip.arithmetic * 0.5e12, _BANDWIDTH_SHARE * chip.memory * GB
+    seconds = sum(
+        max(encoding.nbytes(rows, cols) / bandwidth, rows * cols * gpu_cycles.decode_cycles(encoding) / lane_cycles)
+        for encoding, rows, cols in matrices
+    )
+    return sum(encoding.nbytes(rows, cols) for encoding, rows, cols in matrices) / seconds
 
 
 @functools.cache
@@ -63,16 +85,23 @@ def _trunk_speeds(backend: str, encoding: Encoding, cols: int, size: int) -> tup
     matrix = samples.matrix(encoding, max(8, size // encoding.nbytes(1, cols)), cols)
     some = matrix.take(slice(0, max(8, matrix.rows // (1 if backend == "metal" else 12))))
     one, many = samples.normal(1, cols), samples.normal(96, cols)
-    speed = encoding.nbytes(matrix.rows, cols) / tuning.best_seconds(lambda: linear(one, matrix), 4)
-    return speed, 2 * many.size * some.rows / tuning.best_seconds(lambda: linear(many, some), 2)
+    speed = encoding.nbytes(matrix.rows, cols) / timing.best_seconds(lambda: linear(one, matrix), 4)
+    return speed, 2 * many.size * some.rows / timing.best_seconds(lambda: linear(many, some), 2)
 
 
-@functools.cache
-def _expert_speed(backend: str, form: ExpertForm, count: int) -> float:
+_expert_speeds: dict[object, float] = {}
+
+
+def _expert_speed(backend: str, form: ExpertForm, count: int, top_k: int, spare_bytes: int) -> float:
+    """Of `count` experts, with the design that a load would choose."""
     if backend == "ops" and not isinstance(form.down, Dense):  # too slow to measure at full size
         form = replace(form, width=256, inner=256)
-    arguments = Samples().experts(form, Activation(), np.arange(count)[None])
-    return count * form.nbytes / tuning.seconds(kernels.select(backend, exact=False).experts, arguments, 4)
+    if (key := (backend, form, count, top_k)) not in _expert_speeds:
+        chosen = kernels.select(backend, exact=backend == "metal")  # on Metal, only a prompt's products ever round
+        tune(chosen, form, top_k, spare_bytes)
+        arguments = Samples().experts(form, Activation(), np.arange(count)[None])
+        _expert_speeds[key] = count * form.nbytes / timing.seconds(chosen.experts, arguments, 4)
+    return _expert_speeds[key]
 
 
 _disk_speeds: dict[object, float] = {}

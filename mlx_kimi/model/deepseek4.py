@@ -16,7 +16,7 @@ import numpy as np
 
 from mlx_kimi.config import Activation
 from mlx_kimi.deepseek4_config import DeepseekV4Config
-from mlx_kimi.experts import StreamedExperts
+from mlx_kimi.experts import StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memory import from_numpy
 from mlx_kimi.model.deepseek4_attention import Attention
@@ -81,12 +81,10 @@ class Block(Attention):
             chosen = mx.argsort(-(scores + self.exp_probs_b.bias), axis=1)[:, : self.config.num_experts_per_tok]
         weights = mx.take_along_axis(scores, chosen, axis=1)
         weights = weights / (weights.sum(axis=1, keepdims=True) + 1e-20) * self.config.routed_scaling_factor
-        mx.eval(chosen, weights)
-        routes = np.array(chosen).astype(int)
+        routes = await_routes(x, chosen, weights)
         self.experts.request(routes)
-        shared = self.ffn_down_shexp(
-            self.kernels.activate(self.ffn_gate_shexp(x), self.ffn_up_shexp(x), self.activation)
-        )
+        hidden = self.kernels.gated_linear(x, self.ffn_gate_shexp.matrix, self.ffn_up_shexp.matrix, self.activation)
+        shared = self.ffn_down_shexp(hidden)
         return self.kernels.combine(self.experts.outputs(x, routes, meanwhile=shared), weights) + shared
 
 

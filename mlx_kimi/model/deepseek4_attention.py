@@ -13,7 +13,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.deepseek4_config import INDEXED_RATIO, DeepseekV4Config
-from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels import Kernels, latent_pages
 from mlx_kimi.memory import from_numpy
 from mlx_kimi.model import sparse
 from mlx_kimi.model.latent_cache import LatentCache
@@ -134,7 +134,8 @@ class Attention(nn.Module):
             return [mx.zeros((0, c.head_dim))] * len(positions)
         visible = ((positions + 1) // self.ratio).tolist()
         chosen = [np.arange(count) for count in visible]
-        if index:
+        if index and max(visible) > c.index_topk:
             queries = turned(index[0].reshape(len(positions), c.index_n_heads, -1), positions, self.rates)
-            chosen = sparse.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels)
-        return sparse.gather(caches["attn"], chosen, c.head_dim, self.kernels)
+            best = np.array(sparse.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels))
+            chosen = [row[row < count] for row, count in zip(best, visible, strict=True)]
+        return latent_pages.gather(self.kernels, caches["attn"].pages(c.head_dim), chosen, c.head_dim)

@@ -8,7 +8,7 @@
     S ← S + β k (v - Sᵀ k)ᵀ
     out = o_proj (RMS(Sᵀ q) ⊙ σ(gate))
 
-Everything between the projections is one kernel, which `kernels/kda.py` defines.
+Everything between the projections is one operation, which `kernels/kda.py` defines.
 """
 
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ import mlx.nn as nn
 
 from mlx_kimi.config import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
-from mlx_kimi.model.layers import Linear, Weight
+from mlx_kimi.model.layers import Linear, Weight, project
 from mlx_kimi.model.recurrent import RecurrentCache
 from mlx_kimi.model.stacked import apart, joined
 
@@ -51,15 +51,10 @@ class KDA(nn.Module):
         self.o_proj = Linear(channels, width, kernels)
 
     def __call__(self, x: mx.array, cache: KDACache) -> mx.array:
-        config = self.config
-        inputs = kda.Inputs(
-            q=self.q_proj(x),
-            k=self.k_proj(x),
-            v=self.v_proj(x),
-            decay=self.f_b_proj(self.f_a_proj(x)),
-            beta=self.b_proj(x),
-            gate=self.g_proj(x) if config.use_full_rank_gate else self.g_b_proj(self.g_a_proj(x)),
-        )
+        full_rank = self.config.use_full_rank_gate
+        layers = self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj
+        q, k, v, decay, beta, gate = project(x, *layers, self.g_proj if full_rank else self.g_a_proj)
+        inputs = kda.Inputs(q, k, v, self.f_b_proj(decay), beta, gate if full_rank else self.g_b_proj(gate))
         outs = [out for (own,), rows in apart([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
         return self.o_proj(joined(outs))
 

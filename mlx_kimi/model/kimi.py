@@ -46,11 +46,11 @@ class Layer(nn.Module):
             self.mlp = FeedForward(width, config.intermediate_size, config.activation, kernels)
 
     def __call__(self, stream: Residuals, caches: list[Cache], next_moe: MoE | None) -> None:
-        x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj)
+        x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         if self.starts_block:
             stream.start_block()
-        stream.add(self.self_attn(self.input_layernorm(x), *caches))
-        x = self.post_attention_layernorm(stream.read(self.mlp_res_norm, self.mlp_res_proj))
+        stream.add(self.self_attn(x, *caches))
+        x = stream.read(self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
         stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
 
 
@@ -67,13 +67,13 @@ class Stack(nn.Module):
         x = self.embed_tokens(ids)
         for start, rows in images:
             x[start : start + len(rows)] = rows.astype(x.dtype)
-        stream = Residuals(x, self.config.rms_norm_eps, self.kernels)
+        stream = Residuals(x, self.kernels)
         next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
         index_keys = iter(cache[len(self.layers) :])  # K3.1's, after the layers' own
         for index, layer in enumerate(self.layers):
             caches = [cache[index], next(index_keys)] if "indexer" in layer.self_attn else [cache[index]]
             layer(stream, caches, next_moe.get(index))
-        return self.norm(stream.read(self.output_attn_res_norm, self.output_attn_res_proj))
+        return stream.read(self.output_attn_res_norm, self.output_attn_res_proj, self.norm)
 
 
 class Kimi(nn.Module):

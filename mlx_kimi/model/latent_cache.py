@@ -1,14 +1,8 @@
 """MLA's cache: one latent for each token, in pages, so that neither growing nor attending handles it whole."""
 
-from collections.abc import Iterator
-from itertools import pairwise
-
 import mlx.core as mx
-import numpy as np
 
-from mlx_kimi.kernels import Kernels
-from mlx_kimi.memory import from_numpy
-from mlx_kimi.memplan.sizes import CACHE_STEP, QUERY_BLOCK
+from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.quants import Affine, Dense, Matrix
 from mlx_kimi.units import round_up
 
@@ -35,12 +29,6 @@ class LatentCache:
         self.state = state or []  # for each page, the parts of its encoding
         self.offset, self._rows = offset, offset // self.ratio
 
-    def blocks(self, tokens: int) -> list[slice]:
-        """Cuts the next tokens into the runs that attend at a time. Each lies within one page."""
-        crosses = self.offset % PAGE + tokens > PAGE
-        first = -self.offset % QUERY_BLOCK if crosses else 0
-        return [slice(*ends) for ends in pairwise([0, *range(first or QUERY_BLOCK, tokens, QUERY_BLOCK), tokens])]
-
     def append(self, latents: mx.array) -> None:
         if len(latents) > (room := PAGE - self._rows % PAGE):
             self.append(latents[:room])
@@ -56,20 +44,9 @@ class LatentCache:
             page[i][start:end] = part
         self.offset, self._rows = self.offset + len(latents), self._rows + len(latents)
 
-    def matrices(self, width: int) -> Iterator[Matrix]:
-        for first, parts in zip(range(0, self._rows, PAGE), self.state, strict=True):
-            yield Matrix(self.encoding, len(parts[0]), width, tuple(parts)).take(slice(self._rows - first))
-
-    def pages(self, width: int, kernels: Kernels) -> Iterator[tuple[int, mx.array]]:
-        """Each page's first position, and its latents as float32."""
-        for i, page in enumerate(self.matrices(width)):
-            yield i * PAGE, self._wide(page, kernels)
-
-    def rows(self, positions: np.ndarray, width: int, kernels: Kernels) -> mx.array:
-        """Some latents, in order, as float32."""
-        own = ((page, positions[positions // PAGE == i] % PAGE) for i, page in enumerate(self.matrices(width)))
-        found = [self._wide(page.take(from_numpy(rows)), kernels) for page, rows in own if len(rows)]
-        return mx.concatenate(found) if found else mx.zeros((0, width))
-
-    def _wide(self, matrix: Matrix, kernels: Kernels) -> mx.array:
-        return matrix.parts[0] if self.encoding == Dense(mx.float32) else kernels.unpack(matrix)
+    def pages(self, width: int) -> list[Matrix]:
+        """The latents, in place and in their encoding."""
+        return [
+            Matrix(self.encoding, len(parts[0]), width, tuple(parts)).take(slice(self._rows - first))
+            for first, parts in zip(range(0, self._rows, PAGE), self.state, strict=True)
+        ]

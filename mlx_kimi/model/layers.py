@@ -42,6 +42,11 @@ class Linear(nn.Module):
         return y + self.bias if "bias" in self else y
 
 
+def project(x: mx.array, *layers: Linear) -> list[mx.array]:
+    """Each layer's output for the same input. They have no biases."""
+    return layers[0].kernels.linears(x, [layer.matrix for layer in layers])
+
+
 class Embedding(nn.Module):
     """A table that stays on disk, since a token needs one row of it. The loader supplies `look_up`."""
 
@@ -83,4 +88,4 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(inner, width, kernels)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down_proj(self.kernels.activate(self.gate_proj(x), self.up_proj(x), self.activation))
+        return self.down_proj(self.kernels.gated_linear(x, self.gate_proj.matrix, self.up_proj.matrix, self.activation))

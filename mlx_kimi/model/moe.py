@@ -8,12 +8,11 @@ out = y + F_shared(x)
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from mlx_kimi.config import KimiConfig
-from mlx_kimi.experts import StreamedExperts
+from mlx_kimi.experts import StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm
+from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
 
 
 class Router(Linear):
@@ -22,11 +21,11 @@ class Router(Linear):
         self.config = config
         self.e_score_correction_bias = mx.zeros(config.num_experts)
 
-    def choose(self, x: mx.array) -> tuple[mx.array, mx.array]:
+    def choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         """Experts and their weights, [tokens, K], best first."""
         top_k, factor = self.config.num_experts_per_token, self.config.routed_scaling_factor
         renormalize = self.config.moe_renormalize and top_k > 1
-        return self.kernels.route(self(x.astype(mx.float32)), self.e_score_correction_bias, top_k, renormalize, factor)
+        return self.kernels.route(logits, self.e_score_correction_bias, top_k, renormalize, factor)
 
 
 class MoE(nn.Module):
@@ -45,11 +44,13 @@ class MoE(nn.Module):
             self.shared_experts = FeedForward(width, config.num_shared_experts * inner, config.activation, kernels)
 
     def __call__(self, x: mx.array, following: "MoE | None") -> mx.array:
-        chosen, weights = self.gate.choose(x)
         # Neighbouring layers see much the same input, so the next one's router can guess from this one's.
-        guess = following.gate.choose(x)[0] if following and len(x) == 1 and self.experts.wants_guesses else None
-        mx.eval(chosen, guess)  # the layer's one wait for the GPU
-        routes = np.array(chosen).astype(int)
+        guesses = following and len(x) == 1 and self.experts.wants_guesses
+        routers = [self.gate, following.gate] if following and guesses else [self.gate]
+        logits = project(x.astype(mx.float32), *routers)
+        chosen, weights = self.gate.choose(logits[0])
+        guess = routers[1].choose(logits[1])[0] if guesses else None
+        routes = await_routes(x, chosen, guess)
         self.experts.request(routes, guess)
 
         # What needs no routed expert is computed while they are read.

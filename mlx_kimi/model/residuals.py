@@ -9,23 +9,30 @@ is saved and begins again from zero, and a sublayer reads a softmax-weighted ave
 import mlx.core as mx
 
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.model.layers import Weight
+from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.model.layers import RMSNorm, Weight
 
 
 class Residuals:
-    def __init__(self, embeddings: mx.array, eps: float, kernels: Kernels) -> None:
-        self._sum = embeddings
-        self._saved: mx.array | None = None  # [blocks, tokens, width]
-        self._eps, self._kernels = eps, kernels
+    """Reads and updates alternate. An update is added when the stream is next read, in the same operation."""
 
-    def add(self, update: mx.array) -> None:
-        self._sum = self._kernels.add(self._sum, update)
+    def __init__(self, embeddings: mx.array, kernels: Kernels) -> None:
+        self._terms = [embeddings]  # that add up to p
+        self._saved: mx.array | None = None  # [blocks, tokens, width]
+        self._kernels = kernels
+
+    def read(self, norm: Weight | None, proj: Weight | None, layer_norm: RMSNorm) -> mx.array:
+        """A sublayer's input: layer_norm(Mix)."""
+        mixing = None
+        if self._saved is not None and norm is not None and proj is not None:
+            mixing = Mixing(self._saved, norm.weight, proj.weight)
+        total, x = self._kernels.residual_norm(self._terms, mixing, layer_norm.weight, layer_norm.eps)
+        self._terms = [total]
+        return x
 
     def start_block(self) -> None:
-        self._saved = self._sum[None] if self._saved is None else mx.concatenate([self._saved, self._sum[None]])
-        self._sum = mx.zeros_like(self._sum)
+        total = self._terms.pop()[None]
+        self._saved = total if self._saved is None else mx.concatenate([self._saved, total])
 
-    def read(self, norm: Weight | None, proj: Weight | None) -> mx.array:
-        if self._saved is None or norm is None or proj is None:
-            return self._sum
-        return self._kernels.mix(self._saved, self._sum, norm.weight, proj.weight, self._eps)
+    def add(self, update: mx.array) -> None:
+        self._terms.append(update)

@@ -9,11 +9,13 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
+import math
 import mmap
 import os
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -73,19 +75,19 @@ def _built(text, make):
 
 
 @functools.cache
-def _runtime():
+def runtime():
     source = HERE / "fibers.c"
     path = _built(source.read_text(), lambda _, out: _zig("cc", "-O2", "-shared", "-fPIC", source, "-o", out))
     ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
-    runtime = ctypes.CDLL(path, os.RTLD_GLOBAL)
-    runtime.emulator_run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4 + [ctypes.c_void_p, ctypes.c_long]
-    return runtime
+    library = ctypes.CDLL(path, os.RTLD_GLOBAL)
+    library.emulator_run.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 4 + [ctypes.c_void_p, ctypes.c_long]
+    return library
 
 
 @functools.cache
 def _compile(source):
     """The kernel's entry point, and the start and size of its threadgroup memory, which is all of its .bss."""
-    source = (HERE / "msl.h").read_text() + source
+    source = (HERE / "msl.h").read_text() + (HERE / "builtins.h").read_text() + source
 
     def make(folder, out):
         (folder / "kernel.clcpp").write_text(source)
@@ -100,7 +102,7 @@ def _compile(source):
             out,
         )
 
-    _runtime()
+    runtime()
     library = ctypes.CDLL(_built(source + FLAGS, make))
     start, end = (ctypes.addressof(ctypes.c_char.in_dll(library, name)) for name in ("shared_start", "shared_end"))
     if end - start > 32768:
@@ -108,21 +110,31 @@ def _compile(source):
     return ctypes.cast(library.run_kernel, ctypes.c_void_p), start, max(0, end - start)
 
 
-def _guarded(size):
+_spare_regions = defaultdict(list)  # by their size. Mapping and guarding one takes longer than most kernels
+
+
+def _guarded(size, cleanup):
     """Poisoned bytes, aligned as Metal's buffers are, between two pages that may not be touched."""
     inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    whole = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+    if spares := _spare_regions[inner]:
+        whole = spares.pop()
+    else:
+        whole = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+        for page in (whole, whole[-mmap.PAGESIZE :]):
+            memory.libc.mprotect(ctypes.c_void_p(memory.address(page)), ctypes.c_size_t(mmap.PAGESIZE), 0)
+    if inner <= COPIED_UP_TO:
+        cleanup.callback(spares.append, whole)
     whole[mmap.PAGESIZE : -mmap.PAGESIZE] = 255
-    for page in (whole, whole[-mmap.PAGESIZE :]):
-        memory.libc.mprotect(ctypes.c_void_p(memory.address(page)), ctypes.c_size_t(mmap.PAGESIZE), 0)
     return whole[mmap.PAGESIZE + (inner - size) // 16 * 16 :][:size]
 
 
-def _bound(array):
+def _bound(array, cleanup):
+    if array.ndim == 0:  # a kernel cannot index it
+        return np.array(array.item(), "f4" if array.dtype == mx.float32 else "u4").reshape(1)
     data = memory.raw(array)
     if len(data) > COPIED_UP_TO and array.dtype != mx.float32:
         return data
-    copy = _guarded(len(data))
+    copy = _guarded(len(data), cleanup)
     copy[:] = data
     return copy
 
@@ -131,10 +143,21 @@ def parameters(input_names, inputs, output_names, output_dtypes, source):
     """(type, name, value) of the buffers, as MLX declares them. Outputs have no value."""
     listed = []
     for name, array in zip(input_names, inputs, strict=True):
-        listed.append((f"const {'constant' if array.size < 8 else 'device'} {TYPES[array.dtype]}*", name, array))
+        space, reference = "constant" if array.size < 8 else "device", "*" if array.ndim else "&"
+        listed.append((f"const {space} {TYPES[array.dtype]}{reference}", name, array))
         if f"{name}_shape" in source:
             listed.append(("const constant int*", f"{name}_shape", mx.array(array.shape)))
     return listed + [(f"device {TYPES[t]}*", name, None) for name, t in zip(output_names, output_dtypes, strict=True)]
+
+
+def declaration(kind, name, address):
+    """Of a pointer, or of the reference that MLX passes for an array with no dimensions."""
+    return f"{kind} {name} = {'*' if kind.endswith('&') else ''}({kind[:-1]}*){address};"
+
+
+def attributes(source):
+    """Declarations of the thread attributes that a kernel's body names."""
+    return [f"const {kind} {key} = {value};" for key, (kind, value) in ATTRIBUTES.items() if key in source]
 
 
 def metal_kernel(name, input_names, output_names, source, header=""):
@@ -148,8 +171,8 @@ def metal_kernel(name, input_names, output_names, source, header=""):
             or (*threadgroup[1:], grid[2]) != (1, 1, 1)
         ):
             raise KernelError(f"{name}: {len(listed)} buffers on the grid {grid} in groups of {threadgroup}")
-        lines = [f"{kind} {key} = ({kind})buffers[{i}];" for i, (kind, key, _) in enumerate(listed)]
-        lines += [f"const {kind} {key} = {value};" for key, (kind, value) in ATTRIBUTES.items() if key in source]
+        lines = [declaration(kind, key, f"buffers[{i}]") for i, (kind, key, _) in enumerate(listed)]
+        lines += attributes(source)
         entry, shared, shared_size = _compile(
             f"#define THREADS_A_GROUP {threads}\n{header}\n"
             "__kernel void run_kernel(device ulong* buffers, device uint* position) {\n"
@@ -158,21 +181,29 @@ def metal_kernel(name, input_names, output_names, source, header=""):
             + f"\n{source}\n}}\n"
         )
         mx.eval(inputs)
-        bound, runs = [_bound(value) for _, _, value in listed if value is not None], []
-        for reverse in (0, 1):
-            outputs = [_guarded(int(np.prod(s)) * t.size) for s, t in zip(output_shapes, output_dtypes, strict=True)]
-            addresses = np.array([memory.address(buffer) for buffer in bound + outputs], np.uint64)
-            sizes = grid[0] // threads, grid[1], threads
-            if outcome := _runtime().emulator_run(
-                entry, memory.address(addresses), *sizes, reverse, shared, shared_size
-            ):
-                raise KernelError(f"{name}: {OUTCOMES[outcome]}")
-            runs.append(outputs)
-        if not all(map(np.array_equal, *runs)):
-            raise KernelError(f"{name}: the result depends on the order of the threads")
-        return [memory.from_bytes(*output) for output in zip(runs[0], output_dtypes, output_shapes, strict=True)]
+        values, shapes = [value for _, _, value in listed if value is not None], list(output_shapes)
+        sizes = [math.prod(shape) * dtype.size for shape, dtype in zip(shapes, output_dtypes, strict=True)]
+        with ExitStack() as cleanup:
+            copies = {key: _bound(value, cleanup) for key, value in {id(value): value for value in values}.items()}
+            starts = {key: memory.address(copy) for key, copy in copies.items()}
+            runs = [[_guarded(size, cleanup) for size in sizes] for _ in range(2)]
+            for reverse, outputs in enumerate(runs):
+                buffers = np.array([*(starts[id(value)] for value in values), *map(memory.address, outputs)], np.uint64)
+                layout = grid[0] // threads, grid[1], threads, reverse
+                if outcome := runtime().emulator_run(entry, memory.address(buffers), *layout, shared, shared_size):
+                    raise KernelError(f"{name}: {OUTCOMES[outcome]}")
+            if not all(map(np.array_equal, *runs)):
+                raise KernelError(f"{name}: the result depends on the order of the threads")
+            return [memory.from_bytes(*output) for output in zip(runs[0], output_dtypes, shapes, strict=True)]
 
     return call
+
+
+def attention(q, k, v, *, force_fused=False, _unfused=mx.fast.scaled_dot_product_attention, **options):
+    """A CPU has no fused attention. This refuses to force the shapes that MLX's kernel for many queries lacks."""
+    if force_fused and not (q.shape[2] > 8 and q.shape[3] == v.shape[3] in (64, 72, 80, 96, 128, 192, 256)):
+        raise ValueError(f"no fused attention for queries {q.shape} and values {v.shape}")
+    return _unfused(q, k, v, **options)
 
 
 @contextmanager
@@ -182,8 +213,10 @@ def emulated():
     try:
         with (
             mock.patch.object(mx.fast, "metal_kernel", metal_kernel),
+            mock.patch.object(mx.fast, "scaled_dot_product_attention", attention),
             mock.patch.object(mx.metal, "is_available", lambda: True),
         ):
             yield
     finally:
         gpu.compiled.cache_clear()
+        _spare_regions.clear()

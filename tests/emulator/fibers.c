@@ -11,31 +11,46 @@ enum { MOST_THREADS = 1024, SIMD = 32, STACK = 32768 + 320 };
 enum Outcome { OK, DIVERGENT_SIMD, DIVERGENT_BARRIER, BAD_ACCESS };
 enum State { AT_SIMD, AT_BARRIER, DONE };
 
+// The compiler's own jumps are several times as fast as the C library's.
+#if defined(__x86_64__)
+typedef void *Jump[5];
+#define MARK(jump) __builtin_setjmp(jump)
+#define GO(jump) __builtin_longjmp(jump, 1)
+#else
+typedef jmp_buf Jump;
+#define MARK(jump) _setjmp(jump)
+#define GO(jump) _longjmp(jump, 1)
+#endif
+
 typedef void (*Kernel)(const uint64_t *buffers, const uint32_t *position);
 
 static struct Fiber {
-  jmp_buf resume;
+  Jump resume;
   enum State state;
   int line, turn;
   uint32_t position[3];  // the thread in its group, and the group's x and y
-} fibers[MOST_THREADS], *current;
+} fibers[MOST_THREADS], *current, *last_lane;
 
 static char stacks[MOST_THREADS][STACK], signal_stack[65536];
-static uint32_t exchanged[MOST_THREADS / SIMD][2][SIMD];
-static jmp_buf scheduler;
+static _Alignas(16) float exchanged[MOST_THREADS / SIMD][2][SIMD][4];
+static Jump scheduler;
 static sigjmp_buf faulted;
 static Kernel kernel;
 static const uint64_t *buffers;
 static int created;
 
-static void pause_at(enum State state, int line) {
+// Each lane of a SIMD-group hands over to the next, and the last to the scheduler.
+__attribute__((noinline)) static void pause_at(enum State state, int line) {
   current->state = state, current->line = line;
-  if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+  if (MARK(current->resume)) return;
+  if (current == last_lane) GO(scheduler);
+  current += current < last_lane ? 1 : -1;
+  GO(current->resume);
 }
 
-static void resume(struct Fiber *fiber) {
-  current = fiber;
-  if (!_setjmp(scheduler)) _longjmp(fiber->resume, 1);
+__attribute__((noinline)) static void resume_lanes(struct Fiber *first, struct Fiber *last) {
+  current = first, last_lane = last;
+  if (!MARK(scheduler)) GO(first->resume);
 }
 
 static void fiber_main(void) {
@@ -45,21 +60,24 @@ static void fiber_main(void) {
   }
 }
 
-static void create(int index) {
+__attribute__((noinline)) static void create(int index) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = (stack_t){.ss_sp = stacks[index], .ss_size = STACK};
   makecontext(&context, fiber_main, 0);
-  current = fibers + index;
-  if (!_setjmp(scheduler)) setcontext(&context);
+  current = last_lane = fibers + index;
+  if (!MARK(scheduler)) setcontext(&context);
 }
+
+long emulator_turns;  // of a kernel's main loop, which scripts/gpu_counts.py counts
+void emulator_count_turn(void) { emulator_turns++; }
 
 void emulator_barrier(int line) { pause_at(AT_BARRIER, line); }
 uint32_t emulator_lane(void) { return (current - fibers) % SIMD; }
 
-uint32_t *emulator_exchange(uint32_t value, int line) {
-  uint32_t *lanes = exchanged[(current - fibers) / SIMD][current->turn ^= 1];
-  lanes[emulator_lane()] = value;
+void *emulator_exchange(float a, float b, float c, float d, int line) {
+  float(*lanes)[4] = exchanged[(current - fibers) / SIMD][current->turn ^= 1];
+  memcpy(lanes[emulator_lane()], (float[]){a, b, c, d}, sizeof *lanes);
   pause_at(AT_SIMD, line);
   return lanes;
 }
@@ -75,7 +93,7 @@ static enum Outcome run_group(int threads, int reverse) {
     for (int i = 0; i < threads; i += SIMD) {
       struct Fiber *lanes = fibers + (reverse ? threads - SIMD - i : i);
       do {
-        for (int lane = 0; lane < SIMD; lane++) resume(lanes + (reverse ? SIMD - 1 - lane : lane));
+        resume_lanes(lanes + (reverse ? SIMD - 1 : 0), lanes + (reverse ? 0 : SIMD - 1));
         if (!in_step(lanes, SIMD)) return DIVERGENT_SIMD;
       } while (lanes->state == AT_SIMD);
     }

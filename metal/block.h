@@ -1,0 +1,52 @@
+// Arithmetic on a decoder's blocks. This follows the decode_*.h that packed.h describes.
+
+#define BLOCK_WEIGHTS (8 * RUNS)
+#define SCALE_WEIGHTS (BLOCK_WEIGHTS / SCALES)
+
+// The inputs that one block meets, prepared once for all the rows that a thread multiplies.
+struct Inputs {
+  float x[BLOCK_WEIGHTS];  // divided by 2^code_shift
+  float sums[SCALES];      // divided by UNIT, for the offsets
+};
+
+inline void load_inputs(thread Inputs& inputs, const device uchar* x, uint index) {
+  UNROLL for (uint run = 0; run < RUNS; run++) {
+    const device uchar* first = advance(X_KIND, x, run_column(index, run));
+    UNROLL for (uint j = 0; j < 8; j++) inputs.x[8 * run + j] = LOAD(first, j);
+  }
+  UNROLL for (uint s = 0; s < SCALES; s++) {
+    float sum = inputs.x[s * SCALE_WEIGHTS];
+    UNROLL for (uint i = 1; i < SCALE_WEIGHTS; i++) sum += inputs.x[s * SCALE_WEIGHTS + i];
+    inputs.sums[s] = sum * (1.0f / UNIT);
+  }
+  UNROLL for (uint i = 0; i < BLOCK_WEIGHTS; i++) inputs.x[i] *= 1.0f / float(1 << code_shift(i));
+}
+
+// Adds the block's dot product, divided by UNIT, to `sum`. No weight is ever formed.
+inline float add_dot(float sum, thread const Block& block, thread const Inputs& inputs) {
+  UNROLL for (uint s = 0; s < SCALES; s++) {
+    const uint first = s * SCALE_WEIGHTS;
+    float product = float(block.codes[first]) * inputs.x[first];
+    UNROLL for (uint i = 1; i < SCALE_WEIGHTS; i++)
+      product = fma(float(block.codes[first + i]), inputs.x[first + i], product);
+    sum = fma(block.scales[s], product, sum);
+    if (HAS_OFFSETS) sum = fma(block.offsets[s], inputs.sums[s], sum);
+  }
+  return sum;
+}
+
+// Weight i of a block, for products in which several tokens share it.
+inline float weight_of(thread const Block& block, uint i) {
+  const float code = float(block.codes[i]), scale = block.scales[i / SCALE_WEIGHTS] * (UNIT / float(1 << code_shift(i)));
+  return HAS_OFFSETS ? fma(code, scale, block.offsets[i / SCALE_WEIGHTS]) : code * scale;
+}
+
+// As `decode`, but a block past the end of the row has weights of zero.
+inline void decode_or_zeros(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
+  const uint blocks = m.cols / BLOCK_WEIGHTS;
+  decode(block, m, book, row, min(index, blocks - 1));
+  UNROLL for (uint s = 0; s < SCALES; s++) {
+    block.scales[s] = index < blocks ? block.scales[s] : 0.0f;
+    if (HAS_OFFSETS) block.offsets[s] = index < blocks ? block.offsets[s] : 0.0f;
+  }
+}

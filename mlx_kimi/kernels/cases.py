@@ -1,0 +1,184 @@
+"""The self-check's inputs: small ones that launch the very kernels that a model will.
+
+A Metal kernel is specialized by encodings, types and a few of the model's sizes, but never by a matrix's shape or by a
+count of tokens. So a small input compiles the same kernel as the real one.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.config import Activation
+from mlx_kimi.kernels import experts, mla
+from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
+from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.kernels.samples import SITU, Arguments, Samples
+from mlx_kimi.quants import Affine, Dense, Encoding, Ggml
+
+# Relative to the largest value. A sound kernel is well within these, and a broken one is off by a tenth or more.
+FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE = 1e-3, 4e-2
+_TOKEN_COUNTS = (1, 3, MATVEC_BATCH.vectors + 1)  # one for each kernel of a packed product
+
+
+class Case(NamedTuple):
+    operation: str
+    description: str
+    arguments: Arguments
+    tolerance: float = FLOAT32_TOLERANCE
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """All that decides which kernels a model runs."""
+
+    dtype: mx.Dtype = field(default_factory=lambda: mx.float32)  # of the activations
+    trunk: Sequence[Encoding] = ()
+    unpacked: Sequence[Encoding] = ()  # that are decoded whole
+    per_head: Sequence[Encoding] = ()
+    experts: Sequence[ExpertForm] = ()
+    unpacks_experts: bool = False
+    segment_bytes: int = 0  # of the expert cache's largest array
+    kda: tuple[int, int, int] | None = None  # heads, their width, and the convolutions' taps
+    latents: tuple[int, int] | None = None  # their rank and their width
+    latent_cache: Dense | Affine | None = None  # if they are MLA's
+    router: tuple[int, int] | None = None  # experts, and how many are chosen
+    residual_width: int | None = None
+
+    @property
+    def dtypes(self) -> list[mx.Dtype]:
+        """Routers and some residual streams are float32, whatever the activations are."""
+        return list(dict.fromkeys([self.dtype, mx.float32]))
+
+
+def _case(operation: str, description: str, dtype: mx.Dtype, *arguments: Any) -> Case:
+    return Case(operation, description, lambda: arguments, _tolerance(dtype))
+
+
+def _tolerance(dtype: mx.Dtype) -> float:
+    return FLOAT32_TOLERANCE if dtype == mx.float32 else SIXTEEN_BIT_TOLERANCE
+
+
+def model_cases(use: KernelUse) -> Iterator[Case]:
+    """An operation's cases come before those of the operations that are composed of it."""
+    samples = Samples()
+    yield from _elementwise_cases(samples, use)
+    yield from matrix_cases(use)
+    for form in use.experts:
+        yield from expert_cases(form, use)
+    yield from _attention_cases(samples, use)
+    if use.kda:
+        heads, dim, taps = use.kda
+        for tokens, lower_bound in ((1, -5.0), (1 + 8 // heads + taps, None)):
+            arguments = samples.kda(tokens, min(heads, 8), dim, lower_bound, taps, use.dtype)
+            yield _case("kda", f"{tokens} tokens", use.dtype, *arguments)
+    if use.router:
+        count, top_k = use.router
+        for tokens in (1, 8):
+            logits, bias = samples.normal(tokens, count), samples.normal(count) / 8
+            yield _case("route", "", mx.float32, logits, bias, top_k, True, 2.5)
+
+
+def encoder_cases() -> Iterator[Case]:
+    """What converting weights uses."""
+    yield _case("search", "", mx.float32, *Samples().search(5, 4))
+
+
+def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
+    normal, dtype = samples.normal, use.dtype
+    for each in use.dtypes:
+        gate, up = (8 * normal(2, 300, dtype=each) for _ in range(2))
+        for activation in (SITU, Activation(), Activation(limit=7.0)):
+            yield _case("activate", "", each, gate, up, activation)
+    x = normal(2, 300, dtype=dtype)
+    yield _case("rms_norm", "", dtype, x, normal(300), 1e-5)
+    yield _case("add", "", dtype, x, normal(2, 300, dtype=dtype))
+    yield _case("sigmoid_gate", "", dtype, x, normal(2, 300, dtype=dtype))
+    yield _case("combine", "", mx.float32, normal(6, 300), normal(2, 3))
+    yield _case("top_positions", "", mx.float32, normal(3, 40).round(), [5, 39, 40], 7)
+    if width := use.residual_width:
+        terms = [normal(2, width, dtype=dtype) for _ in range(2)]
+        mixing = Mixing(normal(2, 2, width, dtype=dtype), normal(width), normal(1, width) / width**0.5)
+        yield _case("mix", "", dtype, mixing.saved, terms[0], mixing.norm, mixing.proj, 1e-5)
+        yield _case("residual_norm", "", dtype, terms, mixing, normal(width), 1e-5)
+        yield _case("residual_norm", "", dtype, terms[:1], None, normal(width), 1e-5)
+
+
+def matrix_cases(use: KernelUse) -> Iterator[Case]:
+    """Of the trunk."""
+    samples = Samples()
+
+    def matrix(encoding: Encoding) -> Any:
+        return samples.matrix(encoding, 38, 256 if isinstance(encoding, Ggml) else 128)
+
+    for encoding in use.unpacked:
+        yield _case("unpack", encoding.name, mx.float32, matrix(encoding))
+    for weights in map(matrix, use.trunk):
+        for dtype in use.dtypes:
+            for tokens in _TOKEN_COUNTS:
+                x = samples.normal(tokens, weights.cols, dtype=dtype)
+                yield _case("linear", weights.encoding.name, dtype, x, weights)
+    for first, second in ((matrix(encoding), matrix(encoding)) for encoding in use.trunk[:1]):
+        x = samples.normal(3, first.cols, dtype=use.dtype)
+        yield _case("linears", first.encoding.name, use.dtype, x, [first, second.take(slice(20))])
+        yield _case("gated_linear", first.encoding.name, use.dtype, x, first, second, SITU)
+    for weights in map(matrix, use.per_head):
+        name, dtype = weights.encoding.name, use.dtype
+        for tokens in _TOKEN_COUNTS:
+            x = samples.normal(tokens, 2, weights.cols, dtype=dtype)
+            yield _case("per_head", name, dtype, x, weights, range(3, 19), False)
+        yield _case("per_head", name, dtype, samples.normal(2, 2, 16, dtype=dtype), weights, range(16), True)
+
+
+def expert_cases(form: ExpertForm, use: KernelUse) -> Iterator[Case]:
+    """At the far end of a cache segment, if that is beyond what 32 bits reach."""
+    samples, skip = Samples(), min(use.segment_bytes // 4 * 4, 2**32) if use.segment_bytes > 2**31 else 0
+    in_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in form.matrices)
+    width, inner = (256, 256) if in_blocks else (384, 128)
+    small = replace(form, width=width + form.width % 32, inner=inner + form.inner % 32)
+    many_rows = np.array([[0, min(token, 2) + 1] for token in range(MATVEC_BATCH.vectors + 1)])
+    for dtype in use.dtypes:
+        one_token = samples.experts(small, SITU, np.array([[1, 2, 0]]), skip, dtype)
+        yield Case("experts", form.name, lambda make=one_token: _without_last_job(*make()))  # type: ignore[misc]
+        del one_token  # so that only one large pool is alive at a time
+        yield Case("experts", form.name, samples.experts(small, SITU, many_rows, skip, dtype))
+    if use.unpacks_experts:
+        routes = np.zeros((experts.MIN_UNPACKED_ROWS, 1), int)
+        yield Case("experts", form.name, samples.experts(small, SITU, routes, skip), _tolerance(experts.UNPACKED_DTYPE))
+
+
+def _without_last_job(*arguments: Any) -> tuple[Any, ...]:
+    """As if that expert had come in an earlier batch, whose row must be kept."""
+    return *arguments[:-1], arguments[-1][:-1]
+
+
+def _attention_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
+    normal, dtype = samples.normal, use.dtype
+    q, k, v = (normal(1, heads, rows, 32, dtype=dtype) for heads, rows in ((4, 9), (2, 140), (2, 140)))
+    yield _case("attention", "", dtype, q, k, v, 0.2, "causal")
+    if use.latents is None:
+        return
+    rank, width = use.latents
+    yield _case("latent_attention", "", mx.float32, normal(3, 2, width), normal(40, width), rank, 38, width**-0.5)
+    if use.latent_cache is None:
+        return
+    both = samples.matrix(use.per_head[-1], 2 * 32, rank)
+    projections = mla.Projections(both, range(16), True, both, range(16, 32))
+    for tokens, chosen in (
+        (2, None),
+        (2, mx.array([[0, 3, 9, 11, 12]] * 2, mx.uint32)),
+        (mla.MIN_EXPANDED_TOKENS, None),
+    ):
+        pages = [use.latent_cache.encode(normal(rows, width)) for rows in ((8, 5) if tokens == 2 else (tokens,))]
+        yield _case(
+            "mla",
+            f"{tokens} tokens",
+            dtype,
+            normal(tokens, 2, 16 + width - rank, dtype=dtype),
+            pages,
+            projections,
+            chosen,
+        )
