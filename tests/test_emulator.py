@@ -61,7 +61,9 @@ def mlx_product(a, b):
     # OpenCL's structs neither construct their members nor copy themselves across address spaces, as Metal's do.
     header = header.replace("METAL_FUNC MMATile() thread {}", "").replace("ReadVector*)(", "vec<T, vec_size>*)(")
     header = re.sub(r"> ([ABC]tile);", r"> \1 = {};", header)
-    header += f"\nusing Product = mlx::steel::GEMMKernel<float, float, {str(TILES)[1:-1]}, false, true, false, false>;\n"
+    header += (
+        f"\nusing Product = mlx::steel::GEMMKernel<float, float, {str(TILES)[1:-1]}, false, true, false, false>;\n"
+    )
     sizes = mx.array([rows, columns, depth, depth, depth, columns, *groups, *[0] * 7, depth // TILES[2], 0, 0])
     kernel = emulator.metal_kernel("gemm", ["a", "b", "sizes"], ["y"], BODY, STANDARD_LIBRARY + header)
     launch = {"grid": (128 * groups[0], groups[1], 1), "threadgroup": (128, 1, 1)}

@@ -2,12 +2,15 @@
 
 import json
 
+import granite_rounding
 import mlx.core as mx
 import mlx_lm
 import pytest
-from support import GRANITE, command
+from conftest import ON_A_MAC
+from support import GRANITE, ROOT, command
 
 import mlx_kimi
+from mlx_kimi import kernels
 
 pytestmark = pytest.mark.slow
 PROMPTS = ["The capital of France is", "def fibonacci(n):"]
@@ -29,6 +32,18 @@ def test_mlx_lms_tokens_in_a_fifth_of_its_memory(prompt, theirs):
     result = json.loads(command("generate", "--model", GRANITE, "--prompt", prompt, *flags.split()).stdout)
     assert result["tokens"] == theirs[prompt]
     assert result["peak_memory_bytes"] <= 1.2e9
+
+
+@pytest.mark.parametrize("prompt", PROMPTS)
+def test_mlx_lms_tokens_on_metal(prompt, theirs, metal, load):
+    model, tokenizer = load(GRANITE, trunk_bits="stored", dtype="float32", backend="metal", expert_cache="600MB")
+    assert [step.token for step in mlx_kimi.stream_generate(model, tokenizer, prompt, max_tokens=12)] == theirs[prompt]
+    assert model.kernels.fast.keys() == kernels.metal_kernels().fast.keys()  # nothing fell back
+
+
+@pytest.mark.skipif(ON_A_MAC, reason="it runs the rest of the model on the C kernels")
+def test_the_rounding_that_auto_allows_on_metal():
+    assert 0 < granite_rounding.divergences(GRANITE, (ROOT / "docs/architecture.md").read_text(), 512).mean() < 0.002
 
 
 def test_chat_ids_are_those_of_transformers():

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import emulator
 import mlx.core as mx
@@ -12,21 +13,37 @@ from support import IDS, TOLERANCE, error, logits
 
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.kernels import check, experts, gpu, tuning
+from mlx_kimi.kernels import check, experts, gpu
+from mlx_kimi.kernels.cases import Case, KernelUse, encoder_cases, expert_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import VQ, Mxfp4
+from mlx_kimi.kernels.tuning import Designs
+from mlx_kimi.quants import VQ, Dense, Mxfp4
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="faulty kernels are not run on a real GPU")
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SOURCES = {path.name: path.read_text() for path in gpu.SOURCES.iterdir() if path.suffix in (".metal", ".h")}
 USED_BY = {
-    "kda.metal": "kda",
-    "mix.metal": "mix",
-    "common.h": "mix",
     "activate.metal": "activate",
+    "common.h": "residual_norm",
+    "kda.metal": "kda",
+    "kda_inputs.metal": "kda",
+    "latent_attention.metal": "latent_attention",
+    "latent_attention_merge.metal": "latent_attention",
+    "matvec_transposed.metal": "per_head",
+    "residual_norm.metal": "residual_norm",
     "route.metal": "route",
     "search.metal": "search",
+    "top_k.h": "route",
+    "unpack.metal": "unpack",
 }
+USE = KernelUse(
+    unpacked=[Mxfp4()],
+    per_head=[Dense(mx.float32)],
+    kda=(1, 16, 4),
+    latents=(24, 32),
+    router=(300, 5),
+    residual_width=300,
+)
 
 
 @pytest.fixture
@@ -42,10 +59,16 @@ def plant(metal, tmp_path, monkeypatch):
 
 
 def first_fault(file):
-    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in (VQ(), Mxfp4())]
-    cases = (case for case in Samples().cases([], forms) if case[0] == USED_BY.get(file, "experts"))
-    fast = list(tuning.metal_sets().values())[file == "vq_lookup.metal"]
-    faults = (check.fault(getattr(fast, op), kernels.OPERATIONS[op].plain, arguments) for op, _, arguments in cases)
+    operation, encoding = USED_BY.get(file, "experts"), Mxfp4() if "mxfp4" in file else VQ()
+    cases = [*model_cases(replace(USE, experts=[ExpertForm.all_in(0, 0, encoding)])), *encoder_cases()]
+    implementation = kernels.metal_kernels().fast[operation]
+    if file.startswith("vq_table"):
+        implementation = Designs("table").implementation
+        arguments = Samples().experts(
+            ExpertForm.all_in(2048, 64, VQ()), SITU, np.array([[0]])
+        )  # a split has several steps
+        cases.append(Case(operation, "", arguments))
+    faults = (check.fault(implementation, case) for case in cases if case.operation == operation)
     return next(filter(None, faults), None)
 
 
@@ -55,27 +78,38 @@ def first_fault(file):
 def test_each_barrier_is_needed(file, which, plant):
     assert first_fault(file) is None
     plant(file, BARRIER, "", which)
-    assert re.search("order of the threads|disagrees", first_fault(file))
+    assert re.search("order of the threads|disagrees|out of bounds", first_fault(file))
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "symptom"),
     [
-        ("matvec.metal", "v < COLS / 8", "v <= COLS / 8", "bounds|disagrees"),
-        ("matvec.metal", "s < SLICES", "s < SLICES - 1", "disagrees"),
-        ("matvec.metal", "if (writes) {", f"if (writes) {{ {BARRIER}", "barrier"),
-        ("matvec.metal", "partial[256]", "partial[2048]", "threadgroup memory"),
-        ("matvec.metal", "const device ulong* job", "const constant ulong* job", "cannot initialize"),
-        ("decode_vq.h", "stage * 256", "stage * 255", "disagrees"),
-        ("decode_mxfp4.h", "octet / 4", "octet / 4 + 1", "disagrees"),
-        ("unpack.metal", "r < 4 &&", "r < 3 &&", "disagrees"),
-        ("kda.metal", "window[which][j + 1]", "window[which][j + 2]", "bounds"),
-        ("vq_lookup.metal", "end - first, 8u", "end - first, 7u", "disagrees"),
-        ("route.metal", "if (rank < TOP_K)", "if (rank <= TOP_K)", "bounds"),
-        ("search.metal", "p < paths; p++) {", "p < 1; p++) {", "disagrees"),
-        ("search.metal", "index < ulong", "index <= ulong", "bounds"),
-        ("mix.metal", "j <= count", "j < count", "disagrees"),
-        ("activate.metal", "column < width", "column <= width", "bounds|order"),
+        ("matvec.metal", "index < cols / BLOCK_WEIGHTS", "index <= cols / BLOCK_WEIGHTS", "bounds|disagrees"),
+        ("matvec.metal", "ushort(8)", "ushort(4)", "disagrees"),
+        ("matvec.metal", "< rows) {\n    result", f"< rows) {{ {BARRIER}\n    result", "barrier"),
+        ("matvec.metal", "STAGED_BOOK_SIZE + 1", "2049", "threadgroup memory"),
+        ("matvec.metal", "const device Job& job", "const constant Job& job", "address space"),
+        ("matvec.metal", "previous[at]", "0.0f", "disagrees"),
+        ("matvec_batch.metal", "HALF_BLOCK + step + s", "step + s", "disagrees"),
+        ("matvec_transposed.metal", "row += LANES", "row += 2 * LANES", "disagrees"),
+        ("matmul.metal", "pair[STRIDE]", "pair[1]", "disagrees"),
+        ("matmul.metal", "n < count && row", "row", "bounds|order"),
+        ("fragments.h", "lane / 2 % 4", "lane % 4", "disagrees|order"),
+        ("decode_vq.h", "(stage << BITS) + entry", "entry", "disagrees"),
+        ("decode_mxfp4.h", "m.scales[number]", "m.scales[number + 1]", "disagrees"),
+        ("unpack.metal", "row >= job.rows", "row > job.rows", "bounds"),
+        ("kda_inputs.metal", "token + j < PAST", "token + j <= PAST", "bounds|disagrees"),
+        ("vq_table.metal", "(byte + 2) % 3", "byte % 3", "disagrees"),
+        ("vq_table_sum.metal", "split < splits", "split < splits - 1", "disagrees"),
+        ("latent_attention.metal", "side ^= 1", "side = 0", "order|disagrees"),
+        ("latent_attention.metal", "seen_by_first + token", "seen_by_first", "disagrees|bounds"),
+        ("latent_attention_merge.metal", "sum * shrink", "sum", "disagrees"),
+        ("route.metal", "if (t < TOP_K) {", "if (t <= TOP_K + 3) {", "bounds|order"),
+        ("top_k.h", "? NO_KEY : keys[i]", "? keys[i] : keys[i]", "disagrees"),
+        ("search.metal", "earlier >= stage", "earlier >= 1", "disagrees"),
+        ("search.metal", "index >= ulong", "index > ulong", "bounds"),
+        ("residual_norm.metal", "j <= saved_count", "j < saved_count", "disagrees"),
+        ("activate.metal", "i < size", "i <= size", "bounds|order"),
     ],
 )
 def test_planted_fault(file, old, new, symptom, plant):
@@ -84,16 +118,17 @@ def test_planted_fault(file, old, new, symptom, plant):
 
 
 def test_a_32_bit_slot_offset(plant):
-    plant("common.h", "(pool) + (offsets)[0]", "(pool) + uint((offsets)[0])")
-    near, far = (Samples().experts(ExpertForm.all_in(64, 64, VQ()), SITU, np.array([[0]]), skip) for skip in (0, 2**32))
-    assert check.fault(experts.metal, experts.plain, near) is None
-    assert "disagrees" in check.fault(experts.metal, experts.plain, far)
+    plant("packed.h", "+ at.codes", "+ uint(at.codes)")
+    form = ExpertForm.all_in(0, 0, VQ())
+    near, far = (next(expert_cases(form, KernelUse(segment_bytes=size))) for size in (2**30, 2**33))
+    assert check.fault(experts.metal, near) is None
+    assert "disagrees" in check.fault(experts.metal, far)
 
 
-@pytest.mark.parametrize(("new", "symptom"), [("s[i] *= 1.0f", "disagrees"), ("s[i] *= nothing", "failed")])
+@pytest.mark.parametrize(("new", "symptom"), [("*= 1.0f", "disagrees"), ("*= nothing", "failed")])
 def test_the_self_check_falls_back(new, symptom, plant, tiny, load):
     wanted = logits(load(tiny("k3"), backend="ops")[0], IDS)
-    plant("kda.metal", "s[i] *= decays[first_key + i]", new)
+    plant("kda.metal", "*= decay[i]", new)
     with pytest.warns(UserWarning, match=f"metal kernel kda .* {symptom}") as caught:
         model, _ = load(tiny("k3"))
     assert len(caught) == 1
@@ -102,20 +137,25 @@ def test_the_self_check_falls_back(new, symptom, plant, tiny, load):
 
 def test_pointers_and_references_name_their_address_space():
     """Metal demands it, and the emulator's dialect does not."""
-    declaration = re.compile(r"((?:\w+ )*)(?:float\d?|half\d?|u?int|uchar|ushort|ulong|Packed|Octet)[*&]")
+    declaration = re.compile(
+        r"((?:\w+ )*)(?:float\d?|half\d?|u?int\d?|uchar|ushort|ulong|Packed|Block|Inputs|Job|AttentionSizes)[*&]"
+    )
     assert [match[1] for match in declaration.finditer("float* p; const device uint* q;")] == [
         "",
         "const device ",
     ]
     for name, text in SOURCES.items():
         for match in declaration.finditer(re.sub("//.*", "", text)):
-            assert {"device", "threadgroup", "thread", "constant"} & set(match[1].split()), (name, match[0])
+            assert {"device", "threadgroup", "thread", "constant", "BOOK_SPACE"} & set(match[1].split()), (
+                name,
+                match[0],
+            )
 
 
 def test_the_emulator_declares_what_mlx_declares(tmp_path, capfd):
     names, inputs = (
-        ["small", "large", "table"],
-        [mx.zeros(7), mx.zeros((2, 4), mx.float16), mx.zeros(8, mx.uint64)],
+        ["small", "large", "table", "scalar"],
+        [mx.zeros(7), mx.zeros((2, 4), mx.float16), mx.zeros(8, mx.uint64), mx.array(1, mx.uint32)],
     )
     source = "y[0] = large_shape[0];"
     kernel = mx.fast.metal_kernel(name="probe", input_names=names, output_names=["y"], source=source)
@@ -128,7 +168,7 @@ def test_the_emulator_declares_what_mlx_declares(tmp_path, capfd):
     mx.export_function(
         str(tmp_path / "probe.mlxfn"), lambda *x: kernel(inputs=list(x), verbose=True, **launch), *inputs
     )
-    declared = re.findall(r"^\s+(.*\*) (\w+) \[\[buffer", capfd.readouterr().out, re.MULTILINE)
+    declared = re.findall(r"^\s+(.*[*&]) (\w+) \[\[buffer", capfd.readouterr().out, re.MULTILINE)
     assert declared == [
         (kind, name) for kind, name, _ in emulator.parameters(names, inputs, ["y"], [mx.float32], source)
     ]

@@ -14,7 +14,7 @@ from support import IDS, ROOT, command, logits, reported, shared
 import mlx_kimi
 from mlx_kimi.assembly.presets import PRESETS
 from mlx_kimi.config import KimiConfig
-from mlx_kimi.memplan import Machine, Plan, hit_rates, machine, probes, traces
+from mlx_kimi.memplan import Machine, Plan, gpu_cycles, hit_rates, machine, probes, traces
 from mlx_kimi.memplan.forecast import _busiest
 from mlx_kimi.units import GB, GiB
 
@@ -242,3 +242,19 @@ def test_drives_machines_batches_and_drafts():
 def test_the_wait_for_the_busiest_machine_against_a_simulation():
     counts = np.random.default_rng(0).multinomial(16, [0.3, 0.1, 0.1, 0.5], 40_000)[:, :3].max(axis=1)
     assert np.abs(_busiest(16, [0.3, 0.1, 0.1]) - np.bincount(counts, minlength=17) / 40_000).max() < 0.01
+
+
+@pytest.mark.parametrize(("mac", "bandwidth"), [("M5 Ultra", 1228), ("M4 Max 36GB", 410), ("M4 Max 48GB", 546)])
+def test_chips_and_their_binned_versions(mac, bandwidth):
+    assert mlx_kimi.plan("kimi-linear", mac=mac).machine.chip.memory == bandwidth
+
+
+def test_a_described_macs_experts_are_bound_by_cycles_or_by_memory():
+    """An M5 Pro has 4e12 lane-cycles and 307e9 bytes a second, of which 70% and 75% are assumed."""
+    weights = 1472 * 3 * 3072 * 3584
+    for name, seconds in (
+        ("iq2_xxs", weights * gpu_cycles.stored()["kernels"]["iq2_xxs"]["cycles_per_weight"] / 2.8e12),
+        ("mxfp4", weights * 4.25 / 8 / 230.25e9),
+    ):
+        forecast = mlx_kimi.plan("kimi-k3", ram="64GiB", experts=name).forecast
+        assert forecast.token_seconds["the experts' arithmetic"] == pytest.approx(seconds, rel=0.01)

@@ -9,6 +9,8 @@ from support import IDS, TOLERANCE, error, logits, passes, patch_bytes, reported
 from test_hosted import write
 
 import mlx_kimi
+from mlx_kimi import kernels
+from mlx_kimi.decoding.state_folder import StateFolder
 from mlx_kimi.model import latent_cache
 
 SYSTEM = {"role": "system", "content": "the rain in spain"}
@@ -149,3 +151,38 @@ def test_a_foreign_or_damaged_state_is_refused_and_kept(tiny, tmp_path, load):
     refused("damaged")
     file.write_text("my notes")
     refused("not a prompt cache")
+
+
+def test_under_auto_a_resumed_files_settings_win(tiny, tmp_path, load):
+    flags = ["generate", "--model", tiny("brief"), "-p", "a"]
+    saved = ["--trunk-bits", "5", "--dtype", "bfloat16"]
+    wanted = reported(*flags, *saved, "-m", "4")["tokens"]
+    reported(*flags, *saved, "-m", "2", "-o", tmp_path / "reply")
+    assert reported(*flags, "-m", "4", "-o", tmp_path / "reply", "--resume")["tokens"] == wanted
+
+    flags += ["-m", "1", "--prompt-cache-file", tmp_path / "state"]
+    reported(*flags, *saved[:2])
+    again = reported(*flags)
+    assert again["cached_tokens"] == again["prompt_tokens"] and again["plan"]["trunk_bits"] == 5
+    with pytest.warns(
+        UserWarning, match="trunk_bits 5, where auto now chose stored"
+    ):  # it is too late to load otherwise
+        mlx_kimi.generate(*load(tiny("brief")), "a", 1, prompt_cache_file=tmp_path / "state")
+
+
+def test_a_folders_state_from_other_arithmetic_is_replaced(tiny, tmp_path, load, monkeypatch):
+    def reused_tokens():
+        model, _ = load(tiny("brief"))
+        folder = StateFolder(model, tmp_path, 10**9)
+        folder.restore(IDS)
+        held = len(model.snapshots.held)
+        mlx_kimi.generate(model, mlx_kimi.load_tokenizer(tiny("brief")), IDS, 1)
+        folder.save(IDS)
+        return held
+
+    assert reused_tokens() == 0
+    for name in ("FIRST_ARITHMETIC", "METAL_ARITHMETIC"):
+        monkeypatch.setattr(kernels, name, "later")
+    with pytest.warns(UserWarning, match="other arithmetic"):
+        assert reused_tokens() == 0
+    assert reused_tokens() > 0 and len(list(tmp_path.iterdir())) == 1

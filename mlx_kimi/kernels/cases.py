@@ -162,7 +162,7 @@ def _attention_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     if use.latents is None:
         return
     rank, width = use.latents
-    yield _case("latent_attention", "", mx.float32, normal(3, 2, width), normal(40, width), rank, 38, width**-0.5)
+    yield _case("latent_attention", "", mx.float32, normal(3, 2, width), normal(70, width), rank, 68, width**-0.5)
     if use.latent_cache is None:
         return
     both = samples.matrix(use.per_head[-1], 2 * 32, rank)

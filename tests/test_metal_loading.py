@@ -1,0 +1,227 @@
+"""Loading a model for Metal: the self-check, the choice of designs, and what happens when a kernel fails later."""
+
+import json
+import shutil
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import synthetic
+import synthetic_gguf
+from support import IDS, K3, TOLERANCE, error, invoke, logits, reported
+
+import mlx_kimi
+from mlx_kimi import user_cache
+from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.kernels import cases, check, gpu, metal_kernels, mla, timing, tuning
+from mlx_kimi.memplan import speeds
+from mlx_kimi.model import latent_cache
+from mlx_kimi.quants import VQ, Mxfp4
+from mlx_kimi.units import GiB, MiB
+
+pytestmark = pytest.mark.usefixtures("metal")
+SPARSE = K3 | {"dsa_config": {"index_num_heads": 2, "index_head_dim": 32, "index_topk": 8}}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """(kernel, its arguments' types) for each launch. MLX compiles each distinct one."""
+    seen, make = [], mx.fast.metal_kernel
+
+    def metal_kernel(name, **definition):
+        kernel = make(name=name, **definition)
+
+        def call(**launch):
+            types = [(array.dtype, array.ndim == 0, array.size < 8) for array in launch["inputs"]]
+            seen.append((name, str([types, launch["output_dtypes"]])))
+            return kernel(**launch)
+
+        return call
+
+    monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
+    gpu.compiled.cache_clear()
+    yield seen
+    gpu.compiled.cache_clear()
+
+
+def caller():
+    """The frame that called the function that asks."""
+    return sys._getframe(2)
+
+
+def require_nothing_unchecked(model, launches, chunks):
+    checked = set(launches)
+    logits(model, np.resize(IDS, sum(chunks)).tolist(), chunks)
+    assert len(launches) > len(checked) and set(launches) - checked == set()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("k3-vq3r", {"dtype": "bfloat16"}), ("k3", {"trunk_bits": 5, "kv_bits": 8}), ("linear", {}), ("odd-vq3r", {})],
+    ids=str,
+)
+def test_the_self_check_runs_every_kernel_that_the_model_does(name, options, tiny, load, launches, monkeypatch):
+    monkeypatch.setattr(mla, "MIN_EXPANDED_TOKENS", 20)
+    require_nothing_unchecked(load(tiny(name), **options)[0], launches, [1, 2, 17, 20, 1])
+
+
+@pytest.mark.parametrize("build", ["k3.1", "deepseek4", "glm"])
+def test_the_self_check_covers_other_networks(build, tmp_path, load, launches):
+    if build == "k3.1":
+        path = synthetic.write_release(tmp_path / "model", SPARSE)
+    else:
+        path = synthetic_gguf.write(tmp_path / "model.gguf", getattr(synthetic_gguf, build)())
+    require_nothing_unchecked(load(path)[0], launches, [1, 2, 17, 1])
+
+
+def test_a_long_sparse_prompt_waits_once_a_layer(tmp_path, load, monkeypatch):
+    monkeypatch.setattr(latent_cache, "PAGE", 64)
+    model, _ = load(synthetic.write_release(tmp_path / "model", SPARSE), dtype="float32")
+    wanted, waits = logits(load(tmp_path / "model", backend="ops")[0], IDS * 4), []
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            mx, "eval", lambda *arrays, wait=mx.eval: (waits.append(caller().f_globals["__name__"]), wait(*arrays))
+        )
+        assert error(logits(model, IDS * 4), wanted) <= TOLERANCE
+    assert waits.count("mlx_kimi.experts.layer") == model.plan.demands.layers
+    assert not [module for module in waits if module.startswith(("mlx_kimi.kernels", "mlx_kimi.model.mla"))]
+
+
+@pytest.mark.parametrize(("segment", "least"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
+def test_the_self_check_reaches_as_far_as_the_cache(segment, least):
+    case = next(cases.expert_cases(ExpertForm.all_in(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
+    assert max(job.offsets[0][0] for job in case.arguments()[-1]) in range(least, least + MiB)
+
+
+def test_a_kernel_that_fails_after_the_load_is_replaced(tiny, load, monkeypatch):
+    wanted, launch = logits(load(tiny("k3"), backend="ops")[0], IDS, [20, 1]), gpu.compiled
+    model, _ = load(tiny("k3"))
+
+    def compiled(name, *definition):
+        if name in ("kda_output", "matmul"):
+            raise RuntimeError("[metal::Device] Unable to load kernel")
+        return launch(name, *definition)
+
+    monkeypatch.setattr(gpu, "compiled", compiled)
+    with pytest.warns(UserWarning, match="metal kernel .* failed .*Unable to load") as caught:
+        assert error(logits(model, IDS, [20, 1]), wanted) <= TOLERANCE
+    monkeypatch.undo()
+    named = [str(warning.message).split()[3] for warning in caught]
+    assert "kda" in named and "linear" in named and len(named) == len(set(named))
+
+
+def test_a_failure_that_shows_only_at_evaluation_is_caught_at_the_first_launch(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("[metal::Device] Unable to build metal library from source")
+
+    fast, x = metal_kernels(), mx.ones((1, 8))
+    monkeypatch.setattr(mx.fast, "metal_kernel", lambda **_: lambda **launch: [x])
+    gpu.compiled.cache_clear()
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="sigmoid_gate failed"):
+        patch.setattr(mx, "eval", refuse)
+        gated = fast.sigmoid_gate(x, 0 * x)
+    gpu.compiled.cache_clear()
+    assert gated.tolist() == [[0.5] * 8]
+
+
+@pytest.mark.parametrize(("dtype", "elsewhere"), [("float32", 0), ("auto", 1)])
+def test_routers_and_the_self_check_never_get_tf32(dtype, elsewhere, tiny, load, monkeypatch):
+    settings, evaluate = {}, mx.eval
+
+    def recording(*arrays):
+        settings.setdefault(caller().f_code.co_name, set()).add(mx.config.get("MLX_ENABLE_TF32", 1))
+        evaluate(*arrays)
+
+    monkeypatch.setattr(mx, "eval", recording)
+    with mx.config.scoped_update(MLX_ENABLE_TF32=1):
+        logits(load(tiny("k3"), dtype=dtype)[0], IDS[:3])
+    assert (settings["launch"], settings["await_routes"], settings["run_pass"]) == ({0}, {0}, {elsewhere})
+
+
+@pytest.fixture
+def fresh_tuning(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "_chosen_here", {})
+    monkeypatch.setattr(tuning, "_MIN_UNPACKED_WEIGHTS", 0)
+    return user_cache.folder() / "tuning.json"
+
+
+@pytest.mark.parametrize("winner", [tuning.Designs(), tuning.Designs("table", "unpack")], ids=str)
+def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, load, monkeypatch):
+    timed = []
+
+    def time_designs(candidates, *_):
+        timed.extend(candidates)
+        return {name: float(name not in winner) for name in candidates}
+
+    def designs_of(model):
+        chosen = model.kernels.fast["experts"].keywords
+        return tuning.Designs("table" if chosen["tables"] else "codebook", "unpack" if chosen["unpack"] else "fused")
+
+    user_cache.write_json(fresh_tuning, "damaged")
+    monkeypatch.setattr(tuning, "_time_designs", time_designs)
+    for _ in range(2):
+        tuning._chosen_here.clear()  # as in a new process
+        assert designs_of(load(tiny("k3-vq3r"))[0]) == winner and len(timed) == 4
+    assert json.loads(fresh_tuning.read_text())["format_version"] == 1
+    assert designs_of(load(tiny("k3-vq3r"), dtype="float32")[0]) == winner._replace(prefill="fused")
+
+    used, seconds = [], timing.seconds
+    monkeypatch.setattr(speeds, "_expert_speeds", {})
+    monkeypatch.setattr(
+        gpu, "launch", lambda name, *a, launch=gpu.launch, **k: used.append(name) or launch(name, *a, **k)
+    )
+    monkeypatch.setattr(timing, "seconds", lambda *arguments: seconds(*arguments[:2], 1))
+    assert mlx_kimi.plan(tiny("k3-vq3r"), disk_speed=5).decode_tps > 0  # the forecast times the same design
+    assert ("vq_table" in used) == (winner.decode == "table") and len(timed) == 4
+
+    monkeypatch.setattr(gpu, "sources_digest", lambda: "after an upgrade")
+    tuning.tune(metal_kernels(), ExpertForm.all_in(64, 96, VQ()), 3, 0)
+    assert len(timed) == 6
+
+
+def test_a_design_that_is_wrong_is_not_chosen(fresh_tuning, tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "SOURCES", shutil.copytree(gpu.SOURCES, tmp_path / "metal"))
+    source = gpu.SOURCES / "vq_table_sum.metal"
+    source.write_text(source.read_text().replace("split = 0", "split = splits"))
+    monkeypatch.setattr(tuning, "_time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
+    gpu.compiled.cache_clear()
+    assert tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
+    gpu.compiled.cache_clear()
+
+
+def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypatch):
+    form, calls, chains = ExpertForm.all_in(3584, 3072, VQ()), [], []
+
+    def record(out, x, layer, pools, jobs, **design):
+        calls.append([(job.pool, job.offsets[0][0]) for job in jobs])
+        return "output"
+
+    monkeypatch.setattr(tuning.experts, "metal", record)
+    monkeypatch.setattr(check, "fault", lambda *_: None)
+    monkeypatch.setattr(timing, "_LONG_CALL", float("inf"))
+    monkeypatch.setattr(timing.mx, "eval", lambda results: isinstance(results, list) and chains.append(len(results)))
+    tuning.tune(metal_kernels(), form, 16, 10 * GiB)
+    assert max(chains) == 20
+    assert 240 * MiB < len({expert for call in calls for expert in call}) * form.nbytes <= 256 * MiB
+
+
+def test_a_long_pass_bounds_mlxs_memory_and_restores_the_limits(tiny, load, monkeypatch):
+    (model, _), limit, during, cache_limits = load(tiny("brief")), mx.get_memory_limit(), [], []
+    monkeypatch.setattr(mx, "set_cache_limit", cache_limits.append)
+    with model.observing(lambda *_: during.append(mx.get_memory_limit() - mx.get_active_memory())):
+        logits(model, IDS * 4)
+    plan = model.plan
+    assert max(during) < plan.activation_bytes + plan.sequence_bytes(84) + plan.buffer_cache_bytes + MiB
+    assert cache_limits[0] >= plan.activation_bytes and cache_limits[1:] == [plan.buffer_cache_bytes]
+    assert mx.get_memory_limit() == limit
+
+
+def test_state_that_may_be_rounded_never_serves_float32(tiny, tmp_path):
+    flags = ["generate", "--model", tiny("brief"), "-p", "a", "-m", "1", "--prompt-cache-file", tmp_path / "state"]
+    first = reported(*flags)
+    exact = invoke(*flags, "--dtype", "float32", "--json")
+    assert "other arithmetic" in exact.stderr and json.loads(exact.stdout)["cached_tokens"] == 0
+    again = reported(*flags)  # the exact state that replaced it serves auto
+    assert again["cached_tokens"] == again["prompt_tokens"] and again["tokens"] == first["tokens"]
