@@ -37,12 +37,14 @@ inline float add_dot(float sum, thread const Block& block, thread const Inputs& 
 
 // Weight i of a block, for products in which several tokens share it.
 inline float weight_of(thread const Block& block, uint i) {
-  const float code = float(block.codes[i]), scale = block.scales[i / SCALE_WEIGHTS] * (UNIT / float(1 << code_shift(i)));
+  const float code = float(block.codes[i]);
+  const float scale = block.scales[i / SCALE_WEIGHTS] * (UNIT / float(1 << code_shift(i)));
   return HAS_OFFSETS ? fma(code, scale, block.offsets[i / SCALE_WEIGHTS]) : code * scale;
 }
 
 // As `decode`, but a block past the end of the row has weights of zero.
-inline void decode_or_zeros(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
+inline void decode_or_zeros(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book,
+                            uint row, uint index) {
   const uint blocks = m.cols / BLOCK_WEIGHTS;
   decode(block, m, book, row, min(index, blocks - 1));
   UNROLL for (uint s = 0; s < SCALES; s++) {

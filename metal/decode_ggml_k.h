@@ -1,5 +1,5 @@
-// GGUF's K-quants. A byte of codes holds weights that are 32 or 64 columns apart, and a block uses all of the bytes that
-// it loads: 16 for Q4_K and Q5_K, which are 16 weights under each of two scales, and otherwise 8 under each of four.
+// GGUF's K-quants. A byte of codes holds weights that are 32 or 64 columns apart, and a block uses all the bits of the
+// bytes that it loads. It has 16 weights under each of two scales in Q4_K and Q5_K, and otherwise 8 under each of four.
 #define UNIT INTEGER_UNIT
 #define HAS_OFFSETS 1
 
@@ -75,7 +75,8 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
   UNROLL for (uint i = 0; i < 32; i += 4) {
     const uint run = i / 8, low = word_at(b + 32 + 8 * part + i % 8), high = word_at(b + byte + i % 8) >> (4 * side);
     UNROLL for (uint j = 0; j < 2; j++) {
-      const uint bits = (low >> 8 * j & (0x00030003u << 2 * run)) | (high >> 8 * j << (run + 2) & (0x00040004u << 2 * run));
+      const uint low_bits = low >> 8 * j & (0x00030003u << 2 * run);
+      const uint bits = low_bits | (high >> 8 * j << (run + 2) & (0x00040004u << 2 * run));
       block.codes[i + j] = as_type<half2>(bits).x;
       block.codes[i + j + 2] = as_type<half2>(bits).y;
     }

@@ -40,6 +40,7 @@ UNROLL for (uint i = 0; i < EACH; i++) {
   const float e = metal::precise::exp(min(z, 20.0f));
   const float series = e * (1.0f - e * (0.5f - e * (1.0f / 3.0f - e / 4.0f)));
   const float softplus = z > 20.0f ? z : e < 0.02f ? series : metal::precise::log(1.0f + e);
-  results[3 * DIM + column] = metal::precise::exp(lower_bound != 0.0f ? lower_bound * logistic(rate * z) : -rate * softplus);
+  const float log_decay = lower_bound != 0.0f ? lower_bound * logistic(rate * z) : -rate * softplus;
+  results[3 * DIM + column] = metal::precise::exp(log_decay);
 }
 if (lane == 0) rates[token_head] = logistic(float(beta[token_head]));

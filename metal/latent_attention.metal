@@ -15,7 +15,8 @@ const uint t = thread_index_in_threadgroup, simd_index = t / 32 % 8, split = thr
 const uint lane_row = fragment_row(t % 32), lane_column = fragment_column(t % 32);
 const uint lane_start = 8 * simd_index + lane_column;  // in each 64 columns
 const uint heads = sizes.heads, head_tiles = (heads + 7) / 8;
-const uint token = threadgroup_position_in_grid.x / head_tiles, first_head = threadgroup_position_in_grid.x % head_tiles * 8;
+const uint token = threadgroup_position_in_grid.x / head_tiles;
+const uint first_head = threadgroup_position_in_grid.x % head_tiles * 8;
 const uint first_position = sizes.first_position, end = min(sizes.end_position, sizes.seen_by_first + token);
 const uint chosen_count = sizes.chosen_count, page_rows = sizes.page_rows, stride = 8 * sizes.splits;
 

@@ -1,5 +1,5 @@
-// Reading a page of latents in place: floating-point numbers of the kind KIND, or, if GROUP is defined, 8-bit codes with
-// a scale and a bias of that kind for GROUP of them. A latent has WIDTH numbers.
+// Reading a page of latents in place: floating-point numbers of the kind KIND, or, if GROUP is defined, 8-bit codes
+// with a scale and a bias of that kind for GROUP of them. A latent has WIDTH numbers.
 
 // Columns `column + step` and the next of a row. All three numbers are even, and `step` is a constant that 64 divides.
 inline float2 latent_pair(thread const Packed& page, uint row, uint column, uint step) {

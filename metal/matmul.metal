@@ -17,8 +17,10 @@ if (first_row >= rows) return;
 // Where this thread writes to the tiles, and where its lane reads its fragments.
 threadgroup float4* decoded = weight_tile + t % TILE * (STRIDE / 4) + t / TILE * (BLOCK_WEIGHTS / 4);
 threadgroup float4* copied = x_tile + t / 4 * (STRIDE / 4) + t % 4 * 2;
-const threadgroup float* lane_weights = (const threadgroup float*)weight_tile + (simd_row + lane_column) * STRIDE + lane_row;
-const threadgroup float2* lane_inputs = (const threadgroup float2*)x_tile + ((simd_vector + lane_row) * STRIDE + lane_column) / 2;
+const threadgroup float* lane_weights =
+    (const threadgroup float*)weight_tile + (simd_row + lane_column) * STRIDE + lane_row;
+const threadgroup float2* lane_inputs =
+    (const threadgroup float2*)x_tile + ((simd_vector + lane_row) * STRIDE + lane_column) / 2;
 
 float2 gates[4][2], sums[4][2];  // [eight vectors][eight rows]
 UNROLL for (uint i = 0; i < 8; i++) sums[i / 2][i % 2] = float2(0.0f);

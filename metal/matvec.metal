@@ -1,5 +1,5 @@
-// Products of packed matrices with one vector each. With two `matrices` a job is an expert's gate and up, and the result
-// is their activation.
+// Products of packed matrices with one vector each. With two `matrices` a job is an expert's gate and up, and the
+// result is their activation.
 //
 // Grid: THREADS threads for each THREADS / 4 rows, by the jobs. Sixteen lanes share four rows, and take their blocks
 // in turn.

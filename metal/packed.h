@@ -67,8 +67,9 @@ struct Location {
   ulong source, codes, scales, biases;
 };
 
-#define PACKED_AT(at) \
-  {CODES_OF(uint(at.source)) + at.codes, SCALES_OF(uint(at.source)) + at.scales, BIASES_OF(uint(at.source)) + at.biases, cols}
+#define PACKED_AT(at)                                                            \
+  {CODES_OF(uint(at.source)) + at.codes, SCALES_OF(uint(at.source)) + at.scales, \
+   BIASES_OF(uint(at.source)) + at.biases, cols}
 
 // One matrix, or an expert's gate and up, and the `count` vectors that it multiplies. Starts and strides are elements.
 struct Job {

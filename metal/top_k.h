@@ -9,7 +9,8 @@ template <uint count> inline uint take_best(thread float* keys, thread const uin
   best_key = simd_max(lane_key);
 
   uint lane_expert = 0xffffffffu;
-  UNROLL for (uint i = 0; i < count; i++) lane_expert = keys[i] == best_key ? min(lane_expert, experts[i]) : lane_expert;
+  UNROLL for (uint i = 0; i < count; i++)
+    lane_expert = keys[i] == best_key ? min(lane_expert, experts[i]) : lane_expert;
   const uint best = simd_min(lane_expert);
   UNROLL for (uint i = 0; i < count; i++) keys[i] = experts[i] == best ? NO_KEY : keys[i];
   return best;

@@ -1,10 +1,10 @@
 // VQ3R products with one vector each, by table: the second design for decoding.
-// The vector's dot products with all 768 codebook entries are tabulated, four positions at a time. Eight weights then
+// The vector's dot products with all 768 codebook entries are tabulated, two positions at a time. Eight weights then
 // cost three look-ups of 4 bytes, where matvec.metal makes three of 16; but the table must be built.
 //
 // Grid: 256 threads for each 4096 rows in each of `splits` ranges of columns, by each matrix of each job. Jobs are as
-// in matvec.metal. y is [job][matrix][split][row], and vq_table_sum.metal adds up the splits. 32 divides `cols`.
-constexpr uint STEP = 4, QUADS = 4;  // positions in a table; runs of four rows that a thread sums
+// in matvec.metal. y is [job][matrix][split][row], and vq_table_sum.metal adds up the splits. 16 divides `cols`.
+constexpr uint STEP = 2, QUADS = 4;  // positions in a table; runs of four rows that a thread sums
 threadgroup float table[STEP * 768];
 
 const uint t = thread_index_in_threadgroup, split = threadgroup_position_in_grid.x % splits;

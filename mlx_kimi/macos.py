@@ -68,13 +68,18 @@ def wire_memory() -> None:
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
 
 
+def is_stopped_work(error: Exception) -> bool:
+    """Whether this is MLX's report of work that macOS stopped on the GPU."""
+    return "Command buffer execution failed" in str(error)
+
+
 @contextmanager
 def explaining_gpu_errors() -> Iterator[None]:
-    """Turns MLX's report of GPU work that macOS ended into an error with advice."""
+    """Turns such a report into an error with advice."""
     try:
         yield
     except RuntimeError as error:
-        if "Command buffer execution failed" not in str(error):
+        if not is_stopped_work(error):
             raise
         if "ImpactingInteractivity" in str(error).replace(" ", ""):
             advice = (

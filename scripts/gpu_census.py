@@ -241,16 +241,12 @@ def take_census(
             layer(stream, [state], following.block_sparse_moe)
         return [*results, *stream._terms, stream._saved, *(array for _, array in tree_flatten(state.state))]
 
-    def compiled_already(*arguments: Any) -> Any:
-        """As after the self-check, so that no launch waits to see whether its kernel compiles."""
-        return compiled(*arguments)._replace(signatures=mock.MagicMock(__contains__=lambda *_: True))
-
-    compiled = gpu.compiled.__wrapped__
     vars(kernels).update(route=known_route, experts=counted_experts)
     with ExitStack() as patches:
         for owner, name, stand_in in (
             (gpu, "launch", counted_launch),
-            (gpu, "compiled", compiled_already),
+            (gpu, "compiled", gpu.compiled.__wrapped__),
+            (gpu, "evaluate_first_use", lambda *_: None),  # as after the self-check
             (mx.fast, "rms_norm", one_dispatch),
             (mx.fast, "scaled_dot_product_attention", one_dispatch),
         ):

@@ -68,6 +68,7 @@ def test_every_case_of_the_self_check(fast):
         per_head=TRUNK[::3] if fast.backend == "metal" else TRUNK,
         experts=[ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS],
         kda=(1, 128, 4),
+        head_widths=(192, 128),
         latents=(512, 576),
         latent_cache=Affine(8, 64),
         router=(300, 5),

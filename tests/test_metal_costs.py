@@ -82,7 +82,7 @@ def test_the_stored_counts_are_of_these_kernels_and_meet_the_targets():
 
 
 @pytest.mark.parametrize(
-    ("key", "weights"), [("affine4", 4 * 32), ("vq3r", 12 * 32), ("kda", 32), ("mxfp4_64_tokens", 8)]
+    ("key", "weights"), [("affine4", 4 * 32), ("vq3r", 12 * 16), ("kda", 32), ("mxfp4_64_tokens", 8)]
 )
 def test_weights_a_turn_are_counted_from_the_kernel(key, weights):
     (workload,) = (each for each in gpu_counts.workloads() if each.key == key)

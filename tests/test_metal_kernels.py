@@ -53,6 +53,18 @@ def test_only_experts_with_many_rows_are_unpacked_and_rounded():
     assert error(got[few], wanted[few]) < BOUND < error(got[many], wanted[many]) < 2e-2
 
 
+def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
+    """A slow product stands in for the GPU. MLX's CPU back end holds on to arrays as Metal's does."""
+    monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 2048)
+    monkeypatch.setattr(experts, "_grouped", lambda x, **_: x @ mx.ones((256, 256)))
+    routes = np.tile(np.arange(8), (2048, 1))
+    out, *arguments = Samples().experts(ExpertForm.all_in(256, 32, Mxfp4()), SITU, routes)()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(experts.metal(out, *arguments))
+    assert mx.get_peak_memory() - before < 2.5 * out.nbytes  # the inputs and outputs of all batches, at the worst
+
+
 def test_an_expert_that_a_token_chooses_twice():
     arguments = Samples().experts(ExpertForm.all_in(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
     assert check.error(experts.metal, experts.plain, arguments) < BOUND
@@ -110,6 +122,7 @@ def test_attention_across_more_pages_than_a_dispatch_binds(encoding, sparse):
 @pytest.mark.parametrize("split", [False, True], ids=["kv_b_proj", "k_b_proj and v_b_proj"])
 def test_latent_attention_is_attention(tokens, split, monkeypatch):
     monkeypatch.setattr(mla, "_GROUP_KEY_BYTES", 2 * 4 * 300 * 64)  # two heads, and then one
+    monkeypatch.setattr(mla, "_MAX_DISPATCH_SCORES", 100 * 300)  # two blocks of queries
     samples, (heads, rank, nope, rope, values) = Samples(), (3, 32, 32, 32, 16)
     encoding, cache = Affine(4, 32), Affine(8, 32)
     pages = [cache.encode(samples.normal(rows, rank + rope)) for rows in (256, 44)]
@@ -133,7 +146,7 @@ def test_latent_attention_is_attention(tokens, split, monkeypatch):
     attention = fast.attention
     fast.attention = lambda *arguments: calls.append(1) or attention(*arguments)
     assert error(fast.mla(q, pages, projections, None), wanted) < BOUND
-    assert len(calls) == (2 if tokens == mla.MIN_EXPANDED_TOKENS else 0)
+    assert len(calls) == (2 * 2 if tokens == mla.MIN_EXPANDED_TOKENS else 0)
 
 
 def test_per_head_products_with_a_k_quant():

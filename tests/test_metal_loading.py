@@ -112,11 +112,12 @@ def test_a_kernel_that_fails_after_the_load_is_replaced(tiny, load, monkeypatch)
 
 
 def test_a_failure_that_shows_only_at_evaluation_is_caught_at_the_first_launch(monkeypatch):
-    def refuse(*_):
-        raise RuntimeError("[metal::Device] Unable to build metal library from source")
+    def refuse(arrays):
+        if arrays is unbuildable:
+            raise RuntimeError("[metal::Device] Unable to build metal library from source")
 
-    fast, x = metal_kernels(), mx.ones((1, 8))
-    monkeypatch.setattr(mx.fast, "metal_kernel", lambda **_: lambda **launch: [x])
+    fast, x, unbuildable = metal_kernels(), mx.ones((1, 8)), [mx.zeros((1, 8))]
+    monkeypatch.setattr(mx.fast, "metal_kernel", lambda **_: lambda **launch: unbuildable)
     gpu.compiled.cache_clear()
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="sigmoid_gate failed"):
         patch.setattr(mx, "eval", refuse)
@@ -136,7 +137,7 @@ def test_routers_and_the_self_check_never_get_tf32(dtype, elsewhere, tiny, load,
     monkeypatch.setattr(mx, "eval", recording)
     with mx.config.scoped_update(MLX_ENABLE_TF32=1):
         logits(load(tiny("k3"), dtype=dtype)[0], IDS[:3])
-    assert (settings["launch"], settings["await_routes"], settings["run_pass"]) == ({0}, {0}, {elsewhere})
+    assert (settings["evaluate_first_use"], settings["await_routes"], settings["run_pass"]) == ({0}, {0}, {elsewhere})
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from mlx_kimi.config import Keys, text_config
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
+from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.memplan import Usage
 from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.model.hosted import Head, Hosted, PerHead
@@ -65,10 +66,12 @@ class HostedBlueprint(Blueprint):
 
     def _trace(self, network: Hosted) -> None:
         """Learns the caches' sizes, and whether attention scores are held whole, from a graph that is never run."""
+        self._head_widths = KernelUse().head_widths
         masks, attend = [], getattr(network.architecture, "scaled_dot_product_attention", None)
 
         def record(*arguments: Any, **options: Any) -> mx.array:
             masks.append(options.get("mask", arguments[-1]))
+            self._head_widths = arguments[0].shape[-1], arguments[2].shape[-1]
             return attend(*arguments, **options)  # type: ignore[misc]
 
         network.architecture.scaled_dot_product_attention = record  # type: ignore[attr-defined]
@@ -86,6 +89,9 @@ class HostedBlueprint(Blueprint):
     def top_k(self) -> int:
         config = text_config(self.checkpoint.config)
         return next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), self._streamed[0].count)
+
+    def kernel_use(self, trunk_bits: int | None) -> KernelUse:
+        return replace(super().kernel_use(trunk_bits), head_widths=self._head_widths)
 
     def _is_per_head(self, name: str) -> bool:
         return name in self._per_head_names

@@ -68,6 +68,7 @@ class KimiBlueprint(Blueprint):
             use = replace(use, trunk=list(dict.fromkeys([*use.trunk, self.network.index_keys])))
         if use.per_head:
             use = replace(use, latents=(c.kv_lora_rank, self._latent_width), latent_cache=self.network.latents)
+            use = replace(use, head_widths=(c.qk_nope_head_dim + c.qk_rope_head_dim, c.v_head_dim))
         return use
 
     def _is_per_head(self, name: str) -> bool:

@@ -66,7 +66,6 @@ class StreamedExperts(nn.Module):
                 for expert, segment, at in batch
             ]
             out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)
-            mx.async_eval(out)
             self._cache.read_by(out)
         return from_helpers(out) if from_helpers else out
 

@@ -6,13 +6,15 @@ The arguments are those of `mx.fast.scaled_dot_product_attention`.
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.kernels import native
+from mlx_kimi.kernels import gpu, native
 
 BLOCK_SCORES = 2**22  # held at a time
 _PRODUCTS_A_CALL = 10**10  # C cannot be interrupted
 _WIDEST_KEY = 4096
 FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)  # of the heads that MLX's kernel for many queries takes
 MIN_FUSED_QUERIES = 9  # with fewer, MLX chooses among other kernels
+_FUSED = "MLX's fused attention"
+_fused_signatures: set[object] = set()
 
 
 def plain(
@@ -95,18 +97,24 @@ def cpu(
     return native.as_type(y, q.dtype)
 
 
-def fused_width(width: int) -> int | None:
-    """The narrowest head that holds `width` and for which MLX has a fused kernel."""
-    return next((fused for fused in FUSED_WIDTHS if fused >= width), None)
+def fused_width(width: int, dtype: mx.Dtype = mx.float32) -> int | None:
+    """The narrowest head that holds `width` and for which MLX has a fused kernel that loads.
+
+    Its kernel for 192 in float32 needs 40 KB of threadgroup memory, and a GPU has 32.
+    """
+    return next((fused for fused in FUSED_WIDTHS if fused >= width and (fused, dtype) != (192, mx.float32)), None)
 
 
 def metal(
     q: mx.array, k: mx.array, v: mx.array, scale: float, mask: mx.array | str | None, sinks: mx.array | None = None
 ) -> mx.array:
     """MLX's fused kernel stores no scores, so many queries need no blocks. Heads are padded with zeros to suit it."""
-    width = fused_width(max(q.shape[-1], v.shape[-1]))
+    dtype = mx.result_type(q, k, v)
+    width = fused_width(max(q.shape[-1], v.shape[-1]), dtype)
     if width is None or q.shape[2] < MIN_FUSED_QUERIES:
         return plain(q, k, v, scale, mask, sinks)
-    padded = (a if a.shape[-1] == width else mx.pad(a, [*[(0, 0)] * 3, (0, width - a.shape[-1])]) for a in (q, k, v))
-    out = mx.fast.scaled_dot_product_attention(*padded, scale=scale, mask=mask, sinks=sinks, force_fused=True)
+    padded = [a if a.shape[-1] == width else mx.pad(a, [*[(0, 0)] * 3, (0, width - a.shape[-1])]) for a in (q, k, v)]
+    with gpu.reporting_failure(_FUSED):
+        out = mx.fast.scaled_dot_product_attention(*padded, scale=scale, mask=mask, sinks=sinks, force_fused=True)
+    gpu.evaluate_first_use(_FUSED, (width, dtype), _fused_signatures, padded, [out])
     return out[..., : v.shape[-1]]

@@ -43,6 +43,7 @@ class KernelUse:
     unpacks_experts: bool = False
     segment_bytes: int = 0  # of the expert cache's largest array
     kda: tuple[int, int, int] | None = None  # heads, their width, and the convolutions' taps
+    head_widths: tuple[int, int] = (32, 32)  # of attention's queries, and of its values
     latents: tuple[int, int] | None = None  # their rank and their width
     latent_cache: Dense | Affine | None = None  # if they are MLA's
     router: tuple[int, int] | None = None  # experts, and how many are chosen
@@ -157,28 +158,21 @@ def _without_last_job(*arguments: Any) -> tuple[Any, ...]:
 
 def _attention_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     normal, dtype = samples.normal, use.dtype
-    q, k, v = (normal(1, heads, rows, 32, dtype=dtype) for heads, rows in ((4, 9), (2, 140), (2, 140)))
-    yield _case("attention", "", dtype, q, k, v, 0.2, "causal")
+    query_width, value_width = use.head_widths
+    q, k = normal(1, 4, 9, query_width, dtype=dtype), normal(1, 2, 140, query_width, dtype=dtype)
+    v = normal(1, 2, 140, value_width, dtype=dtype)
+    yield _case("attention", "", dtype, q, k, v, query_width**-0.5, "causal")
     if use.latents is None:
         return
     rank, width = use.latents
     yield _case("latent_attention", "", mx.float32, normal(3, 2, width), normal(70, width), rank, 68, width**-0.5)
     if use.latent_cache is None:
         return
-    both = samples.matrix(use.per_head[-1], 2 * 32, rank)
-    projections = mla.Projections(both, range(16), True, both, range(16, 32))
-    for tokens, chosen in (
-        (2, None),
-        (2, mx.array([[0, 3, 9, 11, 12]] * 2, mx.uint32)),
-        (mla.MIN_EXPANDED_TOKENS, None),
-    ):
+    key_width = query_width - (width - rank)
+    both = samples.matrix(use.per_head[-1], 2 * (key_width + value_width), rank)
+    projections = mla.Projections(both, range(key_width), True, both, range(key_width, key_width + value_width))
+    listed = mx.array([[0, 3, 9, 11, 12]] * 2, mx.uint32)
+    for tokens, chosen in ((2, None), (2, listed), (mla.MIN_EXPANDED_TOKENS, None)):
         pages = [use.latent_cache.encode(normal(rows, width)) for rows in ((8, 5) if tokens == 2 else (tokens,))]
-        yield _case(
-            "mla",
-            f"{tokens} tokens",
-            dtype,
-            normal(tokens, 2, 16 + width - rank, dtype=dtype),
-            pages,
-            projections,
-            chosen,
-        )
+        q = normal(tokens, 2, query_width, dtype=dtype)
+        yield _case("mla", f"{tokens} tokens", dtype, q, pages, projections, chosen)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi import macos
 from mlx_kimi.kernels import Implementation, Kernels, brief, gpu, plain_kernels
 from mlx_kimi.kernels.cases import Case
 from mlx_kimi.kernels.samples import Arguments
@@ -28,6 +29,8 @@ def fault(implementation: Implementation, case: Case) -> str | None:
     try:
         difference = error(implementation, getattr(plain_kernels(), case.operation), case.arguments)
     except Exception as failure:  # whatever a compiler or a driver raises
+        if macos.is_stopped_work(failure):
+            raise
         return f"failed ({brief(failure)})"
     return None if difference <= case.tolerance else f"disagrees with its plain form (relative error {difference:.1e})"
 

@@ -124,37 +124,46 @@ def metal(
     tables: bool = False,
     unpack: bool = False,
 ) -> mx.array:
-    """Never waits. `tables` selects the second design for one token's VQ3R experts, and `unpack` the second design
-    for experts with many rows, which rounds to 16 bits.
+    """Starts the work, and never waits. `tables` selects the second design for one token's VQ3R experts, and
+    `unpack` the second design for experts with many rows, which rounds to 16 bits.
     """
     form = layer.form
     if not (gpu_products.covers(form.width) and gpu_products.covers(form.inner)):
         return plain(out, x, layer, pools, jobs)
     if len(x) == 1:
-        return _one_token(out, x, layer, pools, jobs, tables and has_tables(form))
+        out = _one_token(out, x, layer, pools, jobs, tables and has_tables(form))
+        mx.async_eval(out)
+        return out
     top_k, by_kernel = len(out) // len(x), dict[ProductKernel, list[Job]]()
+
+    def compute(rows: np.ndarray, product: Callable[[mx.array], mx.array]) -> None:
+        """Starts the product now, in its turn, so that its temporaries are freed before the next's are made.
+
+        The assignment stays lazy: MLX holds on to an array that it is evaluating, so the next one would copy `out`.
+        """
+        outputs = product(x[memory.from_numpy(rows // top_k)])
+        mx.async_eval(outputs)
+        out[memory.from_numpy(rows)] = outputs
+
     for job in jobs:
         if unpack and len(job.rows) >= MIN_UNPACKED_ROWS:
-            inputs = x[memory.from_numpy(job.rows // top_k)]
-            out[memory.from_numpy(job.rows)] = _unpacked(inputs, layer, pools, job)
-            mx.async_eval(out)  # in order, so that one expert's weights are freed before the next's are made
+            compute(job.rows, partial(_unpacked, layer=layer, pools=pools, job=job))
         else:
             by_kernel.setdefault(gpu_products.kernel_for(len(job.rows)), []).append(job)
     for kernel, group in by_kernel.items():
         for batch in _batches(group):
             rows = np.concatenate([job.rows for job in batch])
-            out[memory.from_numpy(rows)] = _grouped(x[memory.from_numpy(rows // top_k)], layer, pools, batch, kernel)
-            mx.async_eval(out)
+            compute(rows, partial(_grouped, layer=layer, pools=pools, jobs=batch, kernel=kernel))
     return out
 
 
 def has_tables(form: ExpertForm) -> bool:
     """Whether the table design takes such experts."""
-    return form.gate == form.up == form.down == VQ() and form.width % 32 == form.inner % 32 == 0
+    return form.gate == form.up == form.down == VQ() and form.width % 16 == form.inner % 16 == 0
 
 
 def metal_workspace(form: ExpertForm, rows: int) -> int:
-    """The most bytes that `metal` holds beside `out`, for a pass in which experts have so many rows in all."""
+    """The most bytes that `metal` holds beside the outputs, for a pass in which experts have so many rows in all."""
     return 4 * min(rows, MAX_DISPATCH_ROWS) * (2 * form.width + form.inner) + 6 * form.width * form.inner
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi import macos
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels.native import FLOAT_KINDS
 from mlx_kimi.memory import from_numpy
@@ -39,7 +40,7 @@ class Output(NamedTuple):
 
 class _Compiled(NamedTuple):
     call: Any
-    signatures: set[tuple[object, ...]]  # the types of the arguments that it has run with. MLX compiles each anew
+    signatures: set[object]  # the types of the arguments that it has run with. MLX compiles each anew
 
 
 @functools.cache
@@ -73,7 +74,7 @@ def launch(
     arrays = [value if isinstance(value, mx.array) else _scalar(value) for value in inputs.values()]
     dtypes = [output.dtype for output in outputs.values()]
     signature = (*dtypes, *((array.dtype, array.size < MIN_DEVICE_SIZE) for array in arrays))
-    try:
+    with reporting_failure(f"{name}.metal"):
         kernel = compiled(name, tuple(headers), tuple(defines.items()), tuple(inputs), tuple(outputs))
         results = kernel.call(
             inputs=arrays,
@@ -82,12 +83,30 @@ def launch(
             grid=(groups[0] * threads, groups[1], 1),
             threadgroup=(threads, 1, 1),
         )
-        if signature not in kernel.signatures:
-            mx.eval(results)  # MLX compiles a kernel when it first evaluates it, and a failure must show here
-            kernel.signatures.add(signature)
-    except Exception as error:  # whatever a compiler or a driver raises
-        raise KernelError(f"{name}.metal: {error}") from error
+    evaluate_first_use(f"{name}.metal", signature, kernel.signatures, arrays, results)
     return results
+
+
+@contextmanager
+def reporting_failure(name: str) -> Iterator[None]:
+    """Turns whatever a compiler or a driver raises into a KernelError. Work that macOS stopped is no kernel's fault."""
+    try:
+        yield
+    except Exception as error:
+        if macos.is_stopped_work(error):
+            raise
+        raise KernelError(f"{name}: {error}") from error
+
+
+def evaluate_first_use(
+    name: str, signature: object, used: set[object], inputs: Sequence[mx.array], results: Sequence[mx.array]
+) -> None:
+    """MLX compiles a kernel when it first evaluates it, and a failure must show while there is still a fallback."""
+    if signature not in used:
+        mx.eval(inputs)
+        with reporting_failure(name):
+            mx.eval(results)
+        used.add(signature)
 
 
 def elementwise(name: str, arrays: Mapping[str, mx.array], constants: Inputs) -> mx.array:

@@ -120,7 +120,8 @@ def multiply(
     """
     kernel, x_stride = kernel or kernel_for(jobs[0].count), x_stride or operands.cols
     book_size = decoder(operands.encoding).book_size
-    threads = gpu.THREADS if book_size else kernel.min_threads  # more threads share a staged codebook
+    # The larger a codebook is, the more threads share its copy. Small groups otherwise fill a GPU's cores more evenly.
+    threads = max(kernel.min_threads, 256 if book_size > 256 else 128 if book_size else 0)
     defines = {"THREADS": threads, "STAGED_BOOK_SIZE": book_size if book_size <= kernel.max_book_size else 0}
     inputs: dict[str, mx.array | float] = {"x": x, **_activation_inputs(activation)}
     if kernel == MATVEC:

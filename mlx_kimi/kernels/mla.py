@@ -4,7 +4,8 @@ q is [tokens, heads, width], for the newest tokens of the latent cache `pages`. 
 With `chosen` [tokens, top], a token attends only to those of its positions that it sees.
 
 There are two ways to compute it. *Absorbed*, kv_b_proj is applied to the queries and the outputs, and K3 takes 1,088
-products for each head, token and position. *Expanded*, it is applied to every latent first, and they take 384.
+products for each head, token and position. *Expanded*, it is applied to every latent first, and they take 512.
+That would be 320, but MLX's fused attention needs both keys and values padded to one of its widths.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +17,15 @@ import numpy as np
 
 from mlx_kimi.kernels import attention, latent_attention, latent_pages, per_head
 from mlx_kimi.quants import Matrix
-from mlx_kimi.units import MiB
+from mlx_kimi.units import MiB, ceil_div
 
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels
 
 QUERY_BLOCK = 64  # tokens that attend at a time: an absorbed query is three times as wide as a plain one
 SPARSE_RUN = 8  # tokens whose chosen latents are gathered at a time
-MIN_EXPANDED_TOKENS = 192  # from which expanding K3's latents takes fewer products than absorbing
+MIN_EXPANDED_TOKENS = 192  # about from which expanding K3's latents is faster than absorbing
+_MAX_DISPATCH_SCORES = 2**30  # of one head
 _GROUP_KEY_BYTES = 64 * MiB  # of the heads that are expanded at a time
 # Positions for each token, up to which they are expanded. Beyond, a group of heads would have too few queries to fill a
 # GPU, and the keys would take more memory than the rest of the pass.
@@ -117,7 +119,7 @@ def metal(
     (tokens, _, width), positions = q.shape, sum(page.rows for page in pages)
     if "per_head" not in kernels.fast or not latent_attention.metal_covers(pages[0].cols, projections.rank):
         return composed(kernels, q, pages, projections, chosen)
-    head_width = attention.fused_width(max(width, len(projections.value_rows)))
+    head_width = attention.fused_width(max(width, len(projections.value_rows)), q.dtype)
     if head_width and chosen is None and positions <= max_expanded_positions(tokens):
         return _expanded(kernels, q, pages, projections, max(1, _GROUP_KEY_BYTES // (4 * positions * head_width)))
     outputs = []
@@ -160,10 +162,21 @@ def _expanded(
         k = mx.concatenate([k, mx.broadcast_to(shared_keys, (len(group_heads), *shared_keys.shape))], axis=-1)
         v = compressed @ head_weights(projections.values, projections.value_rows, group_heads).swapaxes(1, 2)
         queries = q[:, first : first + group].swapaxes(0, 1)
-        out = kernels.attention(queries[None], k[None], v[None], q.shape[-1] ** -0.5, "causal")
-        outputs.append(out[0].swapaxes(0, 1))
+        outputs.append(_causal_attention(kernels, queries[None], k[None], v[None])[0].swapaxes(0, 1))
         mx.async_eval(outputs[-1])  # in order, so that one group's keys are freed before the next's are made
     return mx.concatenate(outputs, axis=1)
+
+
+def _causal_attention(kernels: "Kernels", q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    """In blocks of queries, so that no dispatch runs for long enough to alarm the display's watchdog."""
+    tokens, positions = q.shape[2], k.shape[2]
+    count, blocks = ceil_div(tokens * positions, _MAX_DISPATCH_SCORES), []
+    for start, end in pairwise(tokens * i // count for i in range(count + 1)):
+        seen = slice(positions - tokens + end)
+        blocks.append(
+            kernels.attention(q[:, :, start:end], k[:, :, seen], v[:, :, seen], q.shape[-1] ** -0.5, "causal")
+        )
+    return mx.concatenate(blocks, axis=2)
 
 
 class Shape(NamedTuple):

@@ -38,6 +38,7 @@ _K3 = KernelUse(
     unpacked=(Mxfp4(), GGML["Q4_K"]),
     per_head=TRUNK[:1],
     kda=(96, 128, 4),
+    head_widths=(192, 128),
     latents=(512, 576),
     latent_cache=Dense(mx.float32),
     router=(896, 16),

@@ -97,7 +97,7 @@ class MLA(nn.Module):
             chosen = None if index_keys is None else self.indexer(x[block], q_latent[block], index_keys)
             out = self.kernels.mla(q[block], cache.pages(latents.shape[1]), self.projections, chosen)
             if len(blocks) > 1:
-                mx.async_eval(out)  # in order, so that the next block can append to the cache in place
+                mx.async_eval(out)  # in order, so that one block's temporaries are freed before the next's are made
             yield out
 
     @property

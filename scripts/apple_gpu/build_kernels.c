@@ -28,7 +28,7 @@ int main(int argc, char **argv) {
     FILE *file = fopen(argv[i], "rb");
     void *program = create_program(context, buffer, fread(buffer, 1, MAX_MODULE, file), NULL);
     fclose(file);
-    if (build(program, 1, &device, "", NULL, NULL) && !build_info(program, device, PROGRAM_BUILD_LOG, MAX_MODULE, buffer, NULL))
-      puts(buffer);
+    int failed = build(program, 1, &device, "", NULL, NULL);
+    if (failed && !build_info(program, device, PROGRAM_BUILD_LOG, MAX_MODULE, buffer, NULL)) puts(buffer);
   }
 }

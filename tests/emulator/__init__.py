@@ -203,6 +203,8 @@ def attention(q, k, v, *, force_fused=False, _unfused=mx.fast.scaled_dot_product
     """A CPU has no fused attention. This refuses to force the shapes that MLX's kernel for many queries lacks."""
     if force_fused and not (q.shape[2] > 8 and q.shape[3] == v.shape[3] in (64, 72, 80, 96, 128, 192, 256)):
         raise ValueError(f"no fused attention for queries {q.shape} and values {v.shape}")
+    if force_fused and (q.shape[3], q.dtype) == (192, mx.float32):
+        raise RuntimeError("Unable to load kernel: it has 40448 bytes of threadgroup memory, and a GPU has 32768")
     return _unfused(q, k, v, **options)
 
 
