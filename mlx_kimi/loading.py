@@ -23,8 +23,8 @@ from mlx_kimi.experts.pool import SEGMENTS
 from mlx_kimi.experts.readers import Readers
 from mlx_kimi.kernels.cases import model_cases
 from mlx_kimi.kernels.check import self_check
-from mlx_kimi.kernels.tuning import tune
-from mlx_kimi.memplan import Demands, Machine, Options, Plan, claims
+from mlx_kimi.kernels.tuning import Designs, fastest_designs
+from mlx_kimi.memplan import Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
 from mlx_kimi.memplan.options import parse_dtype
 from mlx_kimi.memplan.sizes import Sizes
@@ -91,13 +91,13 @@ def load(
     options = Options.parse(budget, context, expert_cache, trunk_bits, kv_bits, vision, draft, draft_model, batch)
     activations, folders = parse_dtype(dtype), _folders(mirror)
     chosen = kernels.select(backend, exact=activations == mx.float32 and dtype != "auto")
-    settings = {"trunk_bits": options.trunk_bits, "dtype": Dense(activations).name, "kv_bits": options.kv_bits}
+    settings = {"dtype": Dense(activations).name, "kv_bits": options.kv_bits}
     with ExitStack() as undo:
         if link := join():
             undo.callback(link.close)
         source = checkpoint.open_or_download(model, confirm, mmproj)
         blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
-        share = start.take_share(link, source, settings)
+        share = start.take_share(link, source)
         demands, store = blueprint.demands().among(share.ranks), ExpertStore(blueprint.banks, io, verify)
         if verify and not source.has_checksums:
             warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=4)
@@ -106,8 +106,9 @@ def load(
         options = replace(options, mirrors=len(folders))
 
         if link and link.rank:
-            sizes = partial(divide_for_helper, demands, options=options, pass_rows=start.rows_to_expect(link))
-            cache = _expert_cache(_claim(str(model), chosen, sizes, undo)[0], demands, blueprint, readers, share, undo)
+            pass_rows, designs = start.follow(link)
+            sizes = partial(divide_for_helper, demands, options=options, pass_rows=pass_rows)
+            cache = _expert_cache(_claim(str(model), chosen, sizes, undo)[0], designs, blueprint, readers, share, undo)
             start.help_until_the_end(link, cache, blueprint.attach(cache))
 
         if vision:
@@ -117,8 +118,9 @@ def load(
         options = replace(options, draft_model_bytes=small.size if small else 0)
         _close_earlier_copy(source.origin)
         plan, claim = _claim(str(model), chosen, partial(divide, demands, options=options), undo)
-        cache = _expert_cache(plan, demands, blueprint, readers, share, undo)
-        cache.helpers = link and start.lead(link, plan.pass_rows)
+        designs = fastest_designs(chosen, demands.form, demands.top_k, plan.expert_cache_bytes)
+        cache = _expert_cache(plan, designs, blueprint, readers, share, undo)
+        cache.helpers = link and start.lead(link, plan.pass_rows, designs)
 
         if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
             saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
@@ -127,7 +129,7 @@ def load(
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
         origin = Origin(
             str(model),
-            lambda: {"model": hashes.of_model(source), **settings, "trunk_bits": plan.trunk_bits},
+            lambda: {"model": hashes.of_model(source), "trunk_bits": plan.trunk_bits, **settings},
             partial(load_tower, source, chosen, plan.trunk_bits),
             blueprint.require_finite,
         )
@@ -159,17 +161,17 @@ def _claim(
 
 
 def _expert_cache(
-    plan: Plan, demands: Demands, blueprint: assembly.Blueprint, readers: Readers, share: Share, undo: ExitStack
+    plan: Plan, designs: Designs, blueprint: assembly.Blueprint, readers: Readers, share: Share, undo: ExitStack
 ) -> ExpertCache:
     """The kernels are tried first, while its memory is free for their samples."""
-    designs = tune(blueprint.kernels, demands.form, demands.top_k, plan.expert_cache_bytes)
+    designs.apply(blueprint.kernels)
     use = replace(
         blueprint.kernel_use(plan.trunk_bits),
         unpacks_experts=designs.prefill == "unpack",
         segment_bytes=plan.expert_cache_bytes // SEGMENTS,
     )
     self_check(blueprint.kernels, model_cases(use))
-    cache = ExpertCache(readers, demands.slot_sizes[: plan.slots].tolist(), share)
+    cache = ExpertCache(readers, plan.demands.slot_sizes[: plan.slots].tolist(), share)
     undo.callback(cache.close)
     return cache
 

@@ -66,7 +66,7 @@ def write_all() -> None:
         chat.save("chat")
         shutil.copy(next(user_cache.folder().glob("claims/*.json")), "claim.json")
     with patch.object(tuning, "_is_sound", lambda *_: False):  # so that it needs no GPU
-        tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0)
+        tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0)
     for path in [Path("trunk/narrowed.json"), *user_cache.folder().glob("trunks/*.json")]:
         path.write_text(path.read_text().replace(str(Path.cwd()), "."))
 

@@ -10,7 +10,7 @@ from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.config import Activation
 from mlx_kimi.kernels import check, kda, native
-from mlx_kimi.kernels.cases import KernelUse, encoder_cases, model_cases
+from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
 
@@ -74,7 +74,7 @@ def test_every_case_of_the_self_check(fast):
         router=(300, 5),
         residual_width=300,
     )
-    cases = [*model_cases(use), *encoder_cases()]
+    cases = [*model_cases(use), *attention_cases(KernelUse(latents=(32, 32))), *conversion_cases([], [(1, 1), (3, 4)])]
     assert {case.operation for case in cases} == set(kernels.OPERATIONS)
     for operation, description, arguments, _ in cases:
         assert deviation(fast, operation, arguments) <= BOUND, (operation, description)

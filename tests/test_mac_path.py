@@ -13,6 +13,7 @@ import runpy
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -164,6 +165,23 @@ def test_reads_are_aligned_and_large_ones_parallel(offset, size, tmp_path, monke
     assert not (np.array(reads) % 16384).any()
     with pytest.raises(mlx_kimi.CheckpointError, match="too short"):
         files.read(Extent(tmp_path / "file", offset, len(data) + 1))
+
+
+def test_an_interrupted_read_stops_at_once(tmp_path, monkeypatch):
+    (path := tmp_path / "file").touch()
+    os.truncate(path, 400 * MiB)
+    reads = []
+
+    def pread(descriptor, extent, into):
+        reads.append(extent)
+        if extent.offset == 0:
+            raise KeyboardInterrupt
+        time.sleep(0.05)
+
+    monkeypatch.setattr(files, "pread", pread)
+    with pytest.raises(KeyboardInterrupt):
+        files.read(Extent(path, 0, 400 * MiB))
+    assert len(reads) < 100  # of the 300 that the other threads have
 
 
 def test_downloads_are_written_uncached_from_page_boundaries(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from support import IDS, TOLERANCE, error, logits
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import check, experts, gpu
-from mlx_kimi.kernels.cases import Case, KernelUse, encoder_cases, expert_cases, model_cases
+from mlx_kimi.kernels.cases import Case, KernelUse, conversion_cases, expert_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.quants import VQ, Dense, Mxfp4
@@ -60,7 +60,7 @@ def plant(metal, tmp_path, monkeypatch):
 
 def first_fault(file):
     operation, encoding = USED_BY.get(file, "experts"), Mxfp4() if "mxfp4" in file else VQ()
-    cases = [*model_cases(replace(USE, experts=[ExpertForm.all_in(0, 0, encoding)])), *encoder_cases()]
+    cases = [*model_cases(replace(USE, experts=[ExpertForm.all_in(0, 0, encoding)])), *conversion_cases([], [(3, 4)])]
     implementation = kernels.metal_kernels().fast[operation]
     if file.startswith("vq_table"):
         implementation = Designs("table").implementation

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import synthetic
 import synthetic_gguf
+from mlx.utils import tree_flatten
 from support import IDS, K3, TOLERANCE, error, invoke, logits, reported
 
 import mlx_kimi
 from mlx_kimi import user_cache
 from mlx_kimi.checkpoint import ExpertForm
+from mlx_kimi.convert import conversion, vq_encoder
 from mlx_kimi.kernels import cases, check, gpu, metal_kernels, mla, timing, tuning
 from mlx_kimi.memplan import speeds
 from mlx_kimi.model import latent_cache
@@ -45,6 +47,12 @@ def launches(monkeypatch):
     gpu.compiled.cache_clear()
 
 
+def write(build, folder):
+    if build == "k3.1":
+        return synthetic.write_release(folder / "model", SPARSE)
+    return synthetic_gguf.write(folder / "model.gguf", getattr(synthetic_gguf, build)())
+
+
 def caller():
     """The frame that called the function that asks."""
     return sys._getframe(2)
@@ -68,24 +76,41 @@ def test_the_self_check_runs_every_kernel_that_the_model_does(name, options, tin
 
 @pytest.mark.parametrize("build", ["k3.1", "deepseek4", "glm"])
 def test_the_self_check_covers_other_networks(build, tmp_path, load, launches):
-    if build == "k3.1":
-        path = synthetic.write_release(tmp_path / "model", SPARSE)
-    else:
-        path = synthetic_gguf.write(tmp_path / "model.gguf", getattr(synthetic_gguf, build)())
-    require_nothing_unchecked(load(path)[0], launches, [1, 2, 17, 1])
+    require_nothing_unchecked(load(write(build, tmp_path))[0], launches, [1, 2, 17, 1])
 
 
-def test_a_long_sparse_prompt_waits_once_a_layer(tmp_path, load, monkeypatch):
-    monkeypatch.setattr(latent_cache, "PAGE", 64)
-    model, _ = load(synthetic.write_release(tmp_path / "model", SPARSE), dtype="float32")
-    wanted, waits = logits(load(tmp_path / "model", backend="ops")[0], IDS * 4), []
+def test_conversion_checks_the_kernels_that_it_runs(tiny, tmp_path, launches, monkeypatch):
+    checked = set()
+    monkeypatch.setattr(conversion, "self_check", lambda *cases: (check.self_check(*cases), checked.update(launches)))
+    monkeypatch.setattr(vq_encoder, "SAMPLE", 600)
+    reported("convert", "--model", tiny("brief"), "--out", tmp_path / "out", "--effort", 0)
+    assert {name.split("_")[0] for name, _ in checked} == {"search", "unpack"} and set(launches) == checked
+
+
+@pytest.mark.parametrize("build", ["k3.1", "deepseek4"])
+def test_a_long_sparse_prompt_waits_only_for_its_routes(build, tmp_path, load, monkeypatch):
+    path, waits = write(build, tmp_path), []
+    wanted = logits(load(path, backend="ops")[0], IDS * 2)
+    for module, name in ((latent_cache, "PAGE"), (latent_cache, "CACHE_STEP"), (mla, "QUERY_BLOCK")):
+        monkeypatch.setattr(module, name, 8)
+    model, _ = load(path, dtype="float32")
+    cache = model.make_cache()
+
+    def recording(wait):
+        def call(*arrays, **options):
+            if any(isinstance(array, mx.array) for _, array in tree_flatten(list(arrays))):
+                waits.append(caller().f_globals["__name__"])
+            return wait(*arrays, **options)
+
+        return call
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            mx, "eval", lambda *arrays, wait=mx.eval: (waits.append(caller().f_globals["__name__"]), wait(*arrays))
-        )
-        assert error(logits(model, IDS * 4), wanted) <= TOLERANCE
-    assert waits.count("mlx_kimi.experts.layer") == model.plan.demands.layers
-    assert not [module for module in waits if module.startswith(("mlx_kimi.kernels", "mlx_kimi.model.mla"))]
+        for module, name in ((mx, "eval"), (np, "array"), (np, "asarray")):
+            patch.setattr(module, name, recording(getattr(module, name)))
+        got = model(mx.array([IDS * 2]), cache)[0]
+    assert error(got, wanted) <= TOLERANCE
+    assert waits.count("mlx_kimi.experts.layer") == 2 * model.plan.demands.layers  # evaluating, and then reading
+    assert not [module for module in waits if module.startswith(("mlx_kimi.kernels", "mlx_kimi.model"))]
 
 
 @pytest.mark.parametrize(("segment", "least"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
@@ -104,8 +129,11 @@ def test_a_kernel_that_fails_after_the_load_is_replaced(tiny, load, monkeypatch)
         return launch(name, *definition)
 
     monkeypatch.setattr(gpu, "compiled", compiled)
+    kept = model.kernels.linear
     with pytest.warns(UserWarning, match="metal kernel .* failed .*Unable to load") as caught:
         assert error(logits(model, IDS, [20, 1]), wanted) <= TOLERANCE
+    head = model.network.lm_head.matrix
+    assert kept(mx.ones((17, head.cols)), head).shape == (17, head.rows)  # with no second warning
     monkeypatch.undo()
     named = [str(warning.message).split()[3] for warning in caught]
     assert "kda" in named and "linear" in named and len(named) == len(set(named))
@@ -178,7 +206,7 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
     assert ("vq_table" in used) == (winner.decode == "table") and len(timed) == 4
 
     monkeypatch.setattr(gpu, "sources_digest", lambda: "after an upgrade")
-    tuning.tune(metal_kernels(), ExpertForm.all_in(64, 96, VQ()), 3, 0)
+    tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 96, VQ()), 3, 0)
     assert len(timed) == 6
 
 
@@ -188,7 +216,7 @@ def test_a_design_that_is_wrong_is_not_chosen(fresh_tuning, tmp_path, monkeypatc
     source.write_text(source.read_text().replace("split = 0", "split = splits"))
     monkeypatch.setattr(tuning, "_time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
     gpu.compiled.cache_clear()
-    assert tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
+    assert tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
     gpu.compiled.cache_clear()
 
 
@@ -203,7 +231,7 @@ def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypa
     monkeypatch.setattr(check, "fault", lambda *_: None)
     monkeypatch.setattr(timing, "_LONG_CALL", float("inf"))
     monkeypatch.setattr(timing.mx, "eval", lambda results: isinstance(results, list) and chains.append(len(results)))
-    tuning.tune(metal_kernels(), form, 16, 10 * GiB)
+    tuning.fastest_designs(metal_kernels(), form, 16, 10 * GiB)
     assert max(chains) == 20
     assert 240 * MiB < len({expert for call in calls for expert in call}) * form.nbytes <= 256 * MiB
 

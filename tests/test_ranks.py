@@ -100,3 +100,13 @@ def test_rank_0_alone_needs_the_users_files_and_ends_even_when_idle(tiny, tmp_pa
         assert "Budget" in first.stderr.readline()
         second.kill()
         assert first.wait(60) == 1 and "has lost another rank" in first.stderr.read()
+
+
+def test_a_saved_states_settings_need_only_rank_0(tiny, tmp_path):
+    line = [*COMMAND, "generate", "--model", tiny("brief"), "-p", "a", "-m", "1", "--json"]
+    line += ["--prompt-cache-file", tmp_path / "state"]
+    reported(*line[len(COMMAND) : -3], *line[-2:], "--trunk-bits", "5")
+    with ranks(tmp_path, line, line) as (first, second):
+        result = json.loads(first.communicate(timeout=120)[0])
+        second.communicate(timeout=120)
+    assert result["cached_tokens"] == result["prompt_tokens"] and second.returncode == 0

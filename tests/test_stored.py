@@ -86,5 +86,5 @@ def test_the_users_cache(wanted, monkeypatch):
     before = json.loads(path.read_text())["choices"]
     monkeypatch.setattr(tuning, "_is_sound", lambda designs, form: designs.decode == "table")
     monkeypatch.setattr(tuning, "_chosen_here", {})
-    assert tuning.tune(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0).decode == "table"
+    assert tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0).decode == "table"
     assert before and before.items() < json.loads(path.read_text())["choices"].items()  # those of other kernels stay

@@ -19,7 +19,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.memplan import Demands, Usage, Weight
 from mlx_kimi.model.layers import Embedding, Linear
-from mlx_kimi.quants import Dense, Encoding, Symmetric
+from mlx_kimi.quants import Dense, Encoding
 from mlx_kimi.units import Progress
 
 
@@ -93,7 +93,7 @@ class Blueprint(ABC):
         return KernelUse(
             dtype=self._dtype,
             trunk=list(dict.fromkeys(encoding for name, encoding in held.items() if not self._is_per_head(name))),
-            unpacked=[each for each in dict.fromkeys([*quantized_again, *per_head]) if not isinstance(each, Symmetric)],
+            unpacked=[*quantized_again, *per_head],
             per_head=per_head,
             experts=list(dict.fromkeys(bank.form for bank in self.banks.values())),
         )

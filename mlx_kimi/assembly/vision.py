@@ -3,6 +3,7 @@
 import math
 import warnings
 from contextlib import suppress
+from itertools import chain
 
 import mlx.core as mx
 
@@ -11,12 +12,12 @@ from mlx_kimi.checkpoint import Checkpoint, Tensor, files, trunk
 from mlx_kimi.config import text_config
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.kernels.cases import KernelUse, matrix_cases
+from mlx_kimi.kernels.cases import KernelUse, attention_cases, matrix_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.memplan import Tower, Weight
 from mlx_kimi.memplan.sizes import PATCH_RUN
 from mlx_kimi.model.vision import Vision
-from mlx_kimi.quants import Dense, Symmetric
+from mlx_kimi.quants import Dense
 from mlx_kimi.vision_config import MERGE, VisionConfig
 
 LEAST_BITS = 8
@@ -59,9 +60,12 @@ def load_tower(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> 
         raise UnsupportedError(
             f"{source.folder} has vision tensors that its config does not call for, such as {unused[0]}."
         )
-    held = [weight.narrowed(trunk_bits) for weight in needs(source).weights]
-    stored = [tensor.encoding for tensor in source.vision.values() if not isinstance(tensor.encoding, Symmetric)]
-    self_check(kernels, matrix_cases(KernelUse(trunk=list(dict.fromkeys(held)), unpacked=list(dict.fromkeys(stored)))))
+    use = KernelUse(
+        trunk=list(dict.fromkeys(weight.narrowed(trunk_bits) for weight in needs(source).weights)),
+        unpacked=[tensor.encoding for tensor in source.vision.values()],
+        head_widths=(head_width := config.qkv_hidden_size // config.vt_num_attention_heads, head_width),
+    )
+    self_check(kernels, chain(matrix_cases(use), attention_cases(use)))
     for name, module, attribute, shape in wanted:
         tensor = source.vision.get(name)
         if tensor is None or (math.prod(tensor.shape) != math.prod(shape) if attribute else tensor.shape != shape):

@@ -5,10 +5,11 @@ import json
 import os
 import stat
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
@@ -28,7 +29,7 @@ _LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
 PAGE = 16384  # Apple's. Reads and writes bypass the file cache only where both the file and the memory are aligned
 _READ_THREADS = 4  # reads in flight, which a Mac's SSD needs to reach its speed
-_MIN_CHUNK, _MAX_CHUNK = MiB // 4, MiB
+_CHUNK = MiB
 
 
 class RawPart(PosixPath):
@@ -208,13 +209,12 @@ def _read_aligned(descriptor: int, extent: Extent, into: np.ndarray) -> None:
     F_NOCACHE alone is not enough: macOS sends a misaligned read through its file cache, with no read-ahead.
     """
     path, offset, size = extent
-    chunk = min(max(round_up(size // _READ_THREADS, PAGE), _MIN_CHUNK), _MAX_CHUNK)
-    starts = range(offset - offset % PAGE, offset + size, chunk) if size else range(0)
+    starts, stop = range(offset - offset % PAGE, offset + size, _CHUNK) if size else range(0), threading.Event()
 
     def read_chunks(share: range) -> None:
-        buffer = aligned_buffer(min(chunk, round_up(size, PAGE) + PAGE))
-        for start in share:
-            first, end = max(start, offset), min(start + chunk, offset + size)
+        buffer = aligned_buffer(min(_CHUNK, round_up(size, PAGE) + PAGE))
+        for start in takewhile(lambda _: not stop.is_set(), share):
+            first, end = max(start, offset), min(start + _CHUNK, offset + size)
             pread(descriptor, Extent(path, start, end - start), buffer[: round_up(end - start, PAGE)])
             into[first - offset : end - offset] = buffer[first - start : end - start]
 
@@ -222,7 +222,10 @@ def _read_aligned(descriptor: int, extent: Extent, into: np.ndarray) -> None:
         read_chunks(starts)
         return
     with ThreadPoolExecutor(_READ_THREADS, "mlx_kimi file reader") as threads:
-        list(threads.map(read_chunks, [starts[first::_READ_THREADS] for first in range(_READ_THREADS)]))
+        try:
+            list(threads.map(read_chunks, [starts[first::_READ_THREADS] for first in range(_READ_THREADS)]))
+        finally:
+            stop.set()  # so that an interrupt or an error waits for one chunk at most
 
 
 def is_blank(extent: Extent) -> bool:

@@ -158,6 +158,11 @@ class Checkpoint:
         """What opens it again."""
         return self.entry or self.folder
 
+    def encodings(self) -> list[Encoding]:
+        """All that its weights have."""
+        of_experts = [encoding for bank in self.banks.values() for encoding, _, _ in bank.form.matrices]
+        return list(dict.fromkeys([*(t.encoding for t in (self.trunk | self.vision).values()), *of_experts]))
+
     def expert_files(self) -> set[Path]:
         return {path for bank in self.banks.values() for path in bank.files()}
 

@@ -146,8 +146,11 @@ def adopt_saved_settings(options: dict[str, Any], record: Mapping[str, Any], sta
     saved = {**(saved_settings(expanded(state)) if state else {}), **record}
     if options["trunk_bits"] == "auto" and "trunk_bits" in saved:
         options["trunk_bits"] = saved["trunk_bits"] or "stored"
+        if saved["trunk_bits"]:
+            note(f"Using --trunk-bits {saved['trunk_bits']}, as the run that is being resumed did.")
     if options["dtype"] == "auto" and saved.get("dtype", "float32") != "float32":
         options["dtype"] = saved["dtype"]
+        note(f"Using --dtype {saved['dtype']}, as the run that is being resumed did.")
 
 
 def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kimi import assembly, checkpoint, durable, kernels, memory, text
+from mlx_kimi import assembly, checkpoint, durable, kernels, macos, memory, text
 from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import WORK, files, hub, narrowed, waste
 from mlx_kimi.convert import calibration, expert_steps, manifests, reclaim, trunk_steps
@@ -24,10 +24,12 @@ from mlx_kimi.convert.journal import Journal
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
+from mlx_kimi.convert.vq_encoder import EFFORTS
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
-from mlx_kimi.kernels.cases import encoder_cases
+from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.paths import expanded
+from mlx_kimi.quants import VQ
 from mlx_kimi.text.tokenizer import IdsOnly
 from mlx_kimi.units import Progress, format_seconds, format_size
 
@@ -48,6 +50,7 @@ class Run:
 
 
 @awake()
+@macos.explaining_gpu_errors()
 def convert(model: str, out: Path, settings: Settings, run: Run) -> dict[str, Any]:
     out = expanded(out).absolute()
     _refuse_folder(checkpoint.local_path(model), out)
@@ -141,7 +144,8 @@ class _Conversion:
         if self.todo:
             with durable.writing(self.manifest):
                 self.manifest.unlink(missing_ok=True)  # a part of a finished container is being made again
-            self_check(self.kernels, encoder_cases())
+            encodings, searches = [*self.source.checkpoint.encodings(), VQ()], EFFORTS[self.settings.effort].searches
+            self_check(self.kernels, conversion_cases(encodings, searches))
         if not self.journal.exists:
             scales = (
                 Calibration.measure(self.source.folder, self.settings.calibrate) if self.settings.calibrate else None

@@ -10,13 +10,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import assembly, checkpoint, kernels, text
+from mlx_kimi import assembly, checkpoint, kernels, macos, text
 from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, narrowed, waste
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
+from mlx_kimi.kernels.cases import conversion_cases
+from mlx_kimi.kernels.check import self_check
 from mlx_kimi.quants import Dense
 from mlx_kimi.text.tokenizer import IdsOnly
 from mlx_kimi.units import Progress
@@ -25,6 +27,7 @@ WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated wei
 
 
 @awake()
+@macos.explaining_gpu_errors()
 def verify(model: str, source: str | None, found: Callable[[str], None], progress: Progress) -> dict[str, Any]:
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
     own, chosen = checkpoint.require_local(model), kernels.select("auto")
@@ -32,7 +35,9 @@ def verify(model: str, source: str | None, found: Callable[[str], None], progres
     tokenizer = text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
     if isinstance(tokenizer, IdsOnly):
         warnings.warn(tokenizer.absent, stacklevel=2)
-    audit = _Audit(own, None if source is None else checkpoint.require_local(source), chosen, found, progress)
+    original = None if source is None else checkpoint.require_local(source)
+    self_check(chosen, conversion_cases([*own.encodings(), *(original.encodings() if original else ())]))
+    audit = _Audit(own, original, chosen, found, progress)
     hashed = audit.hashes()
     checksums = audit.checksums(checkpoint.local_path(model) or own.folder)
     errors = {

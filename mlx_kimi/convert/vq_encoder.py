@@ -20,6 +20,11 @@ class Effort(NamedTuple):
     refits: int
     refit_beam: int
 
+    @property
+    def searches(self) -> set[tuple[int, int]]:
+        """The stages and the beam of each search that it makes."""
+        return {(1, 1), (STAGES, self.refit_beam), (STAGES, self.beam)}
+
 
 EFFORTS = (Effort(1, 0, 1), Effort(4, 6, 4), Effort(8, 12, 8), Effort(16, 14, 8), Effort(32, 36, 16))
 

@@ -54,6 +54,7 @@ class Kernels:
     sigmoid_gate: Callable[..., mx.array]
     top_positions: Callable[..., mx.array]
     unpack: Callable[..., mx.array]
+    window_attention: Callable[..., tuple[mx.array, mx.array]]
 
     def __post_init__(self) -> None:
         self.fast: dict[str, Implementation] = {}  # of the operations that do not run as they are defined
@@ -76,21 +77,24 @@ class Kernels:
         """Adopts a fast implementation. If one of its Metal kernels ever fails, the plain one takes over."""
 
         def guarded(*arguments: Any) -> Any:
-            try:
-                return implementation(*arguments)
-            except gpu.KernelError as error:
-                self.fall_back(operation, f"{operation} failed ({brief(error)})")
-                return getattr(self, operation)(*arguments)
+            if operation in self.fast:  # a caller may have kept this function from before a failure
+                try:
+                    return implementation(*arguments)
+                except gpu.KernelError as error:
+                    self.fall_back(operation, f"{operation} failed ({brief(error)})")
+            return getattr(self, operation)(*arguments)
 
         self.fast[operation] = implementation
         setattr(self, operation, guarded if self.backend == "metal" else implementation)
 
-    def use_plain(self, operation: str) -> None:
-        del self.fast[operation]
-        setattr(self, operation, getattr(plain_kernels(), operation))
+    def use_definition(self, operation: str) -> None:
+        """Gives up any fast implementation. A composed operation keeps those of its parts."""
+        module = OPERATIONS[operation]
+        self.fast.pop(operation, None)
+        setattr(self, operation, partial(module.composed, self) if hasattr(module, "composed") else module.plain)
 
     def fall_back(self, operation: str, problem: str) -> None:
-        self.use_plain(operation)
+        self.use_definition(operation)
         warnings.warn(
             f"The {self.backend} kernel {problem}. Using the plain form, which is slower. "
             "Please report this, with the output of `mlx_kimi doctor`.",
@@ -109,11 +113,10 @@ def brief(error: Exception) -> str:
 
 
 def _as_defined(backend: str, exact: bool) -> Kernels:
-    definitions: dict[str, Any] = {name: getattr(module, "plain", None) for name, module in OPERATIONS.items()}
-    kernels = Kernels(backend, exact, **definitions)
-    for name, module in OPERATIONS.items():
-        if hasattr(module, "composed"):
-            setattr(kernels, name, partial(module.composed, kernels))
+    unset: dict[str, Any] = dict.fromkeys(OPERATIONS)
+    kernels = Kernels(backend, exact, **unset)
+    for operation in OPERATIONS:
+        kernels.use_definition(operation)
     return kernels
 
 

@@ -4,7 +4,7 @@ A Metal kernel is specialized by encodings, types and a few of the model's sizes
 count of tokens. So a small input compiles the same kernel as the real one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from mlx_kimi.kernels import experts, mla
 from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
-from mlx_kimi.quants import Affine, Dense, Encoding, Ggml
+from mlx_kimi.kernels.window_attention import Past, Window
+from mlx_kimi.quants import Affine, Dense, Encoding, Ggml, Symmetric
 
 # Relative to the largest value. A sound kernel is well within these, and a broken one is off by a tenth or more.
 FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE = 1e-3, 4e-2
@@ -45,7 +46,7 @@ class KernelUse:
     kda: tuple[int, int, int] | None = None  # heads, their width, and the convolutions' taps
     head_widths: tuple[int, int] = (32, 32)  # of attention's queries, and of its values
     latents: tuple[int, int] | None = None  # their rank and their width
-    latent_cache: Dense | Affine | None = None  # if they are MLA's
+    latent_cache: Dense | Affine | None = None  # if they are MLA's, and not DeepSeek-V4's
     router: tuple[int, int] | None = None  # experts, and how many are chosen
     residual_width: int | None = None
 
@@ -70,7 +71,7 @@ def model_cases(use: KernelUse) -> Iterator[Case]:
     yield from matrix_cases(use)
     for form in use.experts:
         yield from expert_cases(form, use)
-    yield from _attention_cases(samples, use)
+    yield from attention_cases(use)
     if use.kda:
         heads, dim, taps = use.kda
         for tokens, lower_bound in ((1, -5.0), (1 + 8 // heads + taps, None)):
@@ -83,9 +84,12 @@ def model_cases(use: KernelUse) -> Iterator[Case]:
             yield _case("route", "", mx.float32, logits, bias, top_k, True, 2.5)
 
 
-def encoder_cases() -> Iterator[Case]:
-    """What converting weights uses."""
-    yield _case("search", "", mx.float32, *Samples().search(5, 4))
+def conversion_cases(encodings: Iterable[Encoding], searches: Iterable[tuple[int, int]] = ()) -> Iterator[Case]:
+    """For decoding weights of these encodings, and for the VQ encoder's searches of so many stages and such a beam."""
+    yield from matrix_cases(KernelUse(unpacked=list(encodings)))
+    for stages, beam in searches:
+        x, books, _ = Samples().search(5, beam)
+        yield _case("search", f"a beam of {beam}", mx.float32, x, books[:stages], beam)
 
 
 def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
@@ -115,8 +119,9 @@ def matrix_cases(use: KernelUse) -> Iterator[Case]:
     def matrix(encoding: Encoding) -> Any:
         return samples.matrix(encoding, 38, 256 if isinstance(encoding, Ggml) else 128)
 
-    for encoding in use.unpacked:
-        yield _case("unpack", encoding.name, mx.float32, matrix(encoding))
+    for encoding in dict.fromkeys(use.unpacked):
+        if not isinstance(encoding, Symmetric):  # which no kernel decodes
+            yield _case("unpack", encoding.name, mx.float32, matrix(encoding))
     for weights in map(matrix, use.trunk):
         for dtype in use.dtypes:
             for tokens in _TOKEN_COUNTS:
@@ -156,7 +161,8 @@ def _without_last_job(*arguments: Any) -> tuple[Any, ...]:
     return *arguments[:-1], arguments[-1][:-1]
 
 
-def _attention_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
+def attention_cases(use: KernelUse) -> Iterator[Case]:
+    samples = Samples()
     normal, dtype = samples.normal, use.dtype
     query_width, value_width = use.head_widths
     q, k = normal(1, 4, 9, query_width, dtype=dtype), normal(1, 2, 140, query_width, dtype=dtype)
@@ -167,6 +173,11 @@ def _attention_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     rank, width = use.latents
     yield _case("latent_attention", "", mx.float32, normal(3, 2, width), normal(70, width), rank, 68, width**-0.5)
     if use.latent_cache is None:
+        window = Window(normal(6, width), [range(3, 4), range(5), range(1, 6)])
+        pages = [Dense(dtype).encode(normal(rows, width)) for rows in (8, 5)]
+        for chosen in (None, mx.array([[0, 3, 9, 12]] * 3, mx.uint32)):
+            past = Past(pages, [0, 10, 13], chosen)
+            yield _case("window_attention", "", mx.float32, normal(3, 2, width), window, past, width**-0.5)
         return
     key_width = query_width - (width - rank)
     both = samples.matrix(use.per_head[-1], 2 * (key_width + value_width), rank)

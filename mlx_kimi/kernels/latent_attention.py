@@ -83,28 +83,29 @@ def over_pages(
     visible: int,
     scale: float,
     chosen: mx.array | None = None,
+    first_page: Matrix | None = None,
 ) -> tuple[mx.array, mx.array]:
     """On Metal, over a whole cache in its own encoding. The output has the type of the queries.
 
     A query is the first `rank` numbers of `q_latent`, and then the last of `q_rest`, so that nothing is concatenated.
-    With `chosen` [tokens, top], a token attends only to those of its positions that it sees.
+    With `chosen` [tokens, top], a token attends only to those of its positions that it sees. A `first_page` goes before
+    the others, and may differ from them in its rows and its encoding.
     """
-    (tokens, heads, _), encoding, width, page_rows = q_latent.shape, pages[0].encoding, pages[0].cols, pages[0].rows
-    defines = {"WIDTH": width, "RANK": rank, "PARTS": len(pages[0].parts), **gpu.kinds(q_latent.dtype)}
-    if isinstance(encoding, Affine):
-        defines |= {"GROUP": encoding.group, "KIND": native.FLOAT_KINDS[encoding.scale_dtype]}
-    else:
-        defines["KIND"] = native.FLOAT_KINDS[pages[0].parts[0].dtype]
+    dispatches = [pages[first : first + gpu.MAX_SOURCES] for first in range(0, len(pages), gpu.MAX_SOURCES)]
+    dispatches = [[first_page], *dispatches] if first_page else dispatches
+    (tokens, heads, _), width = q_latent.shape, dispatches[0][0].cols
     chosen_count, groups = 0 if chosen is None else chosen.shape[1], tokens * ceil_div(heads, _GROUP_HEADS)
     positions = chosen_count or visible + tokens - 1
     splits = min(ceil_div(_MIN_GROUPS, groups), ceil_div(positions, _MIN_SPLIT_POSITIONS), _MAX_SPLITS)
     strides = q_latent.shape[2], q_rest.shape[2], q_rest.shape[2] - (width - rank)
 
-    partial = gpu.unused(mx.float32)
-    for first_page in range(0, min(len(pages), ceil_div(visible + tokens - 1, page_rows)), gpu.MAX_SOURCES):
-        bound, first = pages[first_page : first_page + gpu.MAX_SOURCES], first_page * page_rows
-        end = first + sum(page.rows for page in bound)
-        sizes = tokens, heads, splits, first, end, page_rows, visible, chosen_count, *strides  # AttentionSizes
+    partial, end = gpu.unused(mx.float32), 0
+    for bound in dispatches:
+        if end >= visible + tokens - 1:
+            break
+        first, end = end, end + sum(page.rows for page in bound)
+        sizes = tokens, heads, splits, first, end, bound[0].rows, visible, chosen_count, *strides  # AttentionSizes
+        defines = {"WIDTH": width, "RANK": rank, **_page_defines(bound[0]), **gpu.kinds(q_latent.dtype)}
         inputs: gpu.Inputs = {
             "q_latent": q_latent,
             "q_rest": q_rest,
@@ -124,3 +125,9 @@ def over_pages(
         "latent_attention_merge", gpu.kinds(q_latent.dtype), {"partial": partial}, outputs, grid, 64
     )
     return y, log_sums
+
+
+def _page_defines(page: Matrix) -> gpu.Defines:
+    """For latents.h."""
+    group = {"GROUP": page.encoding.group} if isinstance(page.encoding, Affine) else {}
+    return {**group, "KIND": native.FLOAT_KINDS[page.parts[-1].dtype], "PARTS": len(page.parts)}

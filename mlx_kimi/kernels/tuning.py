@@ -31,18 +31,22 @@ class Designs(NamedTuple):
     def implementation(self) -> Implementation:
         return partial(experts.metal, tables=self.decode == "table", unpack=self.prefill == "unpack")
 
+    def apply(self, kernels: Kernels) -> None:
+        if kernels.backend == "metal":
+            kernels.use("experts", self.implementation)
+
 
 def metal_sets() -> dict[str, Kernels]:
     """Sets of Metal kernels that between them have every design. Only the last rounds to 16 bits."""
     sets = {}
     for designs in (Designs(), Designs("table", "unpack")):
         kernels = sets[", ".join(designs)] = metal_kernels(exact=designs.prefill == "fused")
-        kernels.use("experts", designs.implementation)
+        designs.apply(kernels)
     return sets
 
 
-def tune(kernels: Kernels, form: ExpertForm, top_k: int, spare_bytes: int) -> Designs:
-    """Gives `kernels` the fastest sound designs for such experts. Its samples stay within `spare_bytes`."""
+def fastest_designs(kernels: Kernels, form: ExpertForm, top_k: int, spare_bytes: int) -> Designs:
+    """The fastest sound designs that `kernels` may use for such experts. The samples stay within `spare_bytes`."""
     designs = Designs()
     if kernels.backend != "metal":
         return designs
@@ -52,7 +56,6 @@ def tune(kernels: Kernels, form: ExpertForm, top_k: int, spare_bytes: int) -> De
     if not kernels.exact and form.width * form.inner >= _MIN_UNPACKED_WEIGHTS:
         candidates = {name: Designs(prefill=name) for name in ("fused", "unpack")}
         designs = designs._replace(prefill=_fastest(candidates, form, (experts.MIN_UNPACKED_ROWS, 1), spare_bytes))
-    kernels.use("experts", designs.implementation)
     return designs
 
 

@@ -20,7 +20,7 @@ from mlx_kimi.awake import awake
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import Kernels, check, native, timing, tuning
-from mlx_kimi.kernels.cases import KernelUse, encoder_cases, expert_cases, model_cases
+from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, expert_cases, model_cases
 from mlx_kimi.kernels.samples import Samples
 from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
@@ -55,7 +55,11 @@ def _kernel_sets() -> dict[str, Kernels]:
 
 def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
     forms = [ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS]
-    cases = chain(model_cases(replace(_K3, experts=forms, unpacks_experts=not chosen.exact)), encoder_cases())
+    cases = chain(
+        model_cases(replace(_K3, experts=forms, unpacks_experts=not chosen.exact)),
+        attention_cases(KernelUse(latents=(512, 512))),  # DeepSeek-V4's
+        conversion_cases([VQ()], [(3, 8)]),
+    )
     if psutil.virtual_memory().total >= 16 * GiB:  # room for a pool that 32-bit offsets cannot reach across
         cases = chain(cases, expert_cases(forms[0], KernelUse(segment_bytes=4 * GiB)))
     faults, count = [], 0
@@ -65,7 +69,7 @@ def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
             faults.append({"operation": case.operation, "case": case.description, "fault": anonymous(fault)})
         del case  # so that one large pool is alive at a time
     for operation in {fault["operation"] for fault in faults} & chosen.fast.keys():
-        chosen.use_plain(operation)  # so that nothing that is composed of it is timed with it
+        chosen.use_definition(operation)  # so that nothing that is composed of it is timed with it
     return {"kernels": name, "cases": count, "faults": faults}
 
 

@@ -12,6 +12,7 @@ from mlx_kimi.kernels import experts, mla, plain_kernels
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.timing import SAMPLE_BYTES
+from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Matrix, Mxfp4
 
 TRUNK = (Affine(4, 128, centered=True), Affine(6, 128), Affine(8, 128), Dense(mx.bfloat16))
@@ -116,6 +117,11 @@ def _attention_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     yield _fixed("per_head", TRUNK[0].name, size, normal(1, heads, 128), kv_b, range(128), True)
     q = normal(1, heads, 576)
     yield _fixed("latent_attention", "", 4 * positions * 576, q, page.parts[0], 512, positions, 0.07)
+    window, past = (
+        Window(normal(128, 512), [range(128)]),
+        Past([Dense(mx.float32).encode(normal(512, 512))], [512], None),
+    )
+    yield _fixed("window_attention", "", 4 * 640 * 512, normal(1, 64 // shrink, 512), window, past, 0.04)
     k = normal(1, 8, positions, 64)
     yield _fixed("attention", "", 2 * k.nbytes, normal(1, 16, 1, 64), k, normal(*k.shape), 0.1, None)
     yield _fixed("top_positions", "", 4 * positions, normal(1, positions), [positions], positions // 2)

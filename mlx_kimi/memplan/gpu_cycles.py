@@ -12,7 +12,7 @@ FORMAT_VERSION = 1
 PATH = Path(__file__).with_name("gpu_cycles.json")
 # Assumed for a random look-up in threadgroup memory, where lanes collide. A count of instructions cannot show that.
 LOOKUP_CYCLES = 20
-_STORED = ("cycles_per_weight", "threadgroup_loads_per_weight")
+_LOOKUPS = "threadgroup_loads_per_weight"
 
 
 def key(encoding: Encoding) -> str:
@@ -26,12 +26,12 @@ def stored() -> dict[str, Any]:
 
 
 def decode_cycles(encoding: Encoding) -> float:
-    """For one token."""
+    """For one token, in the faster of the encoding's designs."""
     kernels, stages = stored()["kernels"], 1.0
     if isinstance(encoding, VQ) and key(encoding) not in kernels:  # the cost grows with the stages
         encoding, stages = VQ(2), encoding.stages / 2
-    cycles, lookups = (kernels[key(encoding)][name] for name in _STORED)
-    return stages * max(cycles, LOOKUP_CYCLES * lookups)
+    designs = [kernels[name] for name in (key(encoding), f"{key(encoding)}_codebook") if name in kernels]
+    return stages * min(max(design["cycles_per_weight"], LOOKUP_CYCLES * design[_LOOKUPS]) for design in designs)
 
 
 def prefill_cycles(encoding: Encoding) -> float:
@@ -41,7 +41,9 @@ def prefill_cycles(encoding: Encoding) -> float:
 
 
 def save(counts: Mapping[str, Mapping[str, Any]], sources_digest: str) -> None:
-    kernels = {name: {figure: row[figure] for figure in _STORED} for name, row in counts.items()}
+    kernels = {
+        name: {figure: row[figure] for figure in ("cycles_per_weight", _LOOKUPS)} for name, row in counts.items()
+    }
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(row)}" for name, row in kernels.items())
     head = json.dumps({"format_version": FORMAT_VERSION, "sources_digest": sources_digest})
     PATH.write_text(f'{head[:-1]}, "kernels": {{\n{lines}\n}}}}\n', "utf-8")

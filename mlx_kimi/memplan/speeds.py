@@ -13,7 +13,7 @@ from mlx_kimi.config import Activation
 from mlx_kimi.errors import Error
 from mlx_kimi.kernels import timing
 from mlx_kimi.kernels.samples import Samples
-from mlx_kimi.kernels.tuning import tune
+from mlx_kimi.kernels.tuning import fastest_designs
 from mlx_kimi.memplan import gpu_cycles, probes
 from mlx_kimi.memplan.machine import Chip
 from mlx_kimi.memplan.sizes import Sizes
@@ -98,7 +98,7 @@ def _expert_speed(backend: str, form: ExpertForm, count: int, top_k: int, spare_
         form = replace(form, width=256, inner=256)
     if (key := (backend, form, count, top_k)) not in _expert_speeds:
         chosen = kernels.select(backend, exact=backend == "metal")  # on Metal, only a prompt's products ever round
-        tune(chosen, form, top_k, spare_bytes)
+        fastest_designs(chosen, form, top_k, spare_bytes).apply(chosen)
         arguments = Samples().experts(form, Activation(), np.arange(count)[None])
         _expert_speeds[key] = count * form.nbytes / timing.seconds(chosen.experts, arguments, 4)
     return _expert_speeds[key]

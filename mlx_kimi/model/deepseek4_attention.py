@@ -13,7 +13,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.deepseek4_config import INDEXED_RATIO, DeepseekV4Config
-from mlx_kimi.kernels import Kernels, latent_pages
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.memory import from_numpy
 from mlx_kimi.model import sparse
 from mlx_kimi.model.latent_cache import LatentCache
@@ -89,18 +90,17 @@ class Attention(nn.Module):
         index = [self["indexer"]["attn_q_b"](latent), self["indexer"]["proj"](x)] if "indexer" in self else []
         runs = []
         for start in range(0, len(x), sparse.RUN):
-            run, outs = slice(start, start + sparse.RUN), []
+            run = slice(start, start + sparse.RUN)
             queries = turned(
                 mx.fast.rms_norm(q[run].astype(mx.float32), None, c.rms_norm_eps), positions[run], self.rates
             )
-            for i, past in enumerate(self._past(positions[run], [array[run] for array in index], caches)):
-                end = window + start + i + 1
-                seen = mx.concatenate([recent[end - min(window, int(positions[start + i]) + 1) : end], past])
-                out, log_sum = self.kernels.latent_attention(
-                    queries[i : i + 1], seen, c.head_dim, len(seen), c.head_dim**-0.5
-                )
-                outs.append(out * mx.sigmoid(log_sum - self.attn_sinks.weight[:, None]))  # the sink takes its share
-            runs.append(turned(mx.concatenate(outs), -positions[run], self.rates).astype(x.dtype))
+            # Of `recent`, from this run's first window on. Before the sequence's start it holds zeros.
+            rows = [range(max(i, i + window - 1 - at), i + window) for i, at in enumerate(positions[run].tolist())]
+            near = Window(recent[start + 1 : start + window + len(rows)], rows)
+            past = self._past(positions[run], [array[run] for array in index], caches)
+            out, log_sum = self.kernels.window_attention(queries, near, past, c.head_dim**-0.5)
+            out = out * mx.sigmoid(log_sum - self.attn_sinks.weight[:, None])  # the sink takes its share
+            runs.append(turned(out, -positions[run], self.rates).astype(x.dtype))
             mx.async_eval(runs[-1])
         groups = mx.concatenate(runs).reshape(len(x), c.o_groups, -1)
         return self.attn_output_b(
@@ -127,15 +127,13 @@ class Attention(nn.Module):
             )
         cache.offset = history.offset
 
-    def _past(self, positions: np.ndarray, index: list[mx.array], caches: dict) -> list[mx.array]:
+    def _past(self, positions: np.ndarray, index: list[mx.array], caches: dict) -> Past:
         """The compressed vectors that each of these tokens sees."""
         c = self.config
         if not self.ratio:
-            return [mx.zeros((0, c.head_dim))] * len(positions)
-        visible = ((positions + 1) // self.ratio).tolist()
-        chosen = [np.arange(count) for count in visible]
+            return Past([], [0] * len(positions), None)
+        visible, chosen = ((positions + 1) // self.ratio).tolist(), None
         if index and max(visible) > c.index_topk:
             queries = turned(index[0].reshape(len(positions), c.index_n_heads, -1), positions, self.rates)
-            best = np.array(sparse.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels))
-            chosen = [row[row < count] for row, count in zip(best, visible, strict=True)]
-        return latent_pages.gather(self.kernels, caches["attn"].pages(c.head_dim), chosen, c.head_dim)
+            chosen = sparse.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels)
+        return Past(caches["attn"].pages(c.head_dim), visible, chosen)

@@ -8,16 +8,17 @@ from typing import NoReturn
 from mlx_kimi.checkpoint import Checkpoint, hashes
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.experts import ExpertCache, StreamedExperts
+from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.ranks.helpers import Helpers, serve
 from mlx_kimi.ranks.link import Link
 from mlx_kimi.units import format_size
 
 
-def take_share(link: Link | None, source: Checkpoint, settings: Mapping[str, object]) -> Share:
+def take_share(link: Link | None, source: Checkpoint) -> Share:
     """The experts that this process reads, which on one machine are all. Its files must have them."""
     share = Share(link.rank, link.count) if link else Share(0, 1)
     if link:
-        link.require_same({"version": version("mlx-kimi"), "model": hashes.of_model(source), **settings})
+        link.require_same({"version": version("mlx-kimi"), "model": hashes.of_model(source)})
     if source.share not in (None, share):
         source.require_whole()
     for bank in source.banks.values():
@@ -27,15 +28,17 @@ def take_share(link: Link | None, source: Checkpoint, settings: Mapping[str, obj
     return share
 
 
-def lead(link: Link, pass_rows: int) -> Helpers:
+def lead(link: Link, pass_rows: int, designs: Designs) -> Helpers:
     """Returns once every other rank has its cache."""
-    link.gather(pass_rows)
+    link.gather([pass_rows, designs])
     link.gather("ready")
     return Helpers(link)
 
 
-def rows_to_expect(link: Link) -> int:
-    return link.gather(None)[0]
+def follow(link: Link) -> tuple[int, Designs]:
+    """Rank 0's rows of a pass, and its designs: an expert's output must not depend on which rank has it."""
+    pass_rows, designs = link.gather(None)[0]
+    return pass_rows, Designs(*designs)
 
 
 def help_until_the_end(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
