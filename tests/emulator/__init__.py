@@ -173,8 +173,10 @@ def metal_kernel(name, input_names, output_names, source, header=""):
             raise KernelError(f"{name}: {len(listed)} buffers on the grid {grid} in groups of {threadgroup}")
         lines = [declaration(kind, key, f"buffers[{i}]") for i, (kind, key, _) in enumerate(listed)]
         lines += attributes(source)
+        # A kernel of matrix products spends its time switching fibers, so unrolling would only slow its compilation.
+        pragmas = "#define _Pragma(text)" if "multiply_add(" in source else ""
         entry, shared, shared_size = _compile(
-            f"#define THREADS_A_GROUP {threads}\n{header}\n"
+            f"#define THREADS_A_GROUP {threads}\n{pragmas}\n{header}\n"
             "__kernel void run_kernel(device ulong* buffers, device uint* position) {\n"
             "threadgroup volatile char keeps_bss; keeps_bss = 0;\n"  # even with no other threadgroup memory
             + "\n".join(lines)
