@@ -145,20 +145,24 @@ def expert_cases(form: ExpertForm, use: KernelUse) -> Iterator[Case]:
     in_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in form.matrices)
     width, inner = (256, 256) if in_blocks else (384, 128)
     small = replace(form, width=width + form.width % 32, inner=inner + form.inner % 32)
+    one_token = np.array([[1, 2, 0]])
     many_rows = np.array([[0, min(token, 2) + 1] for token in range(MATVEC_BATCH.vectors + 1)])
     for dtype in use.dtypes:
-        one_token = samples.experts(small, SITU, np.array([[1, 2, 0]]), skip, dtype)
-        yield Case("experts", form.name, lambda make=one_token: _without_last_job(*make()))  # type: ignore[misc]
-        del one_token  # so that only one large pool is alive at a time
+        yield Case("experts", form.name, _without_last_job(samples.experts(small, SITU, one_token, skip, dtype)))
         yield Case("experts", form.name, samples.experts(small, SITU, many_rows, skip, dtype))
     if use.unpacks_experts:
         routes = np.zeros((experts.MIN_UNPACKED_ROWS, 1), int)
         yield Case("experts", form.name, samples.experts(small, SITU, routes, skip), _tolerance(experts.UNPACKED_DTYPE))
 
 
-def _without_last_job(*arguments: Any) -> tuple[Any, ...]:
+def _without_last_job(make: Arguments) -> Arguments:
     """As if that expert had come in an earlier batch, whose row must be kept."""
-    return *arguments[:-1], arguments[-1][:-1]
+
+    def arguments() -> tuple[Any, ...]:
+        *others, jobs = make()
+        return *others, jobs[:-1]
+
+    return arguments
 
 
 def attention_cases(use: KernelUse) -> Iterator[Case]:

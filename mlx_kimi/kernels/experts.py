@@ -229,7 +229,7 @@ def _one_token(
         gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
         for i, (row, job) in enumerate(by_row.items())
     ]
-    copies = [products[0]._replace(count=0, y_start=row * width) for row in range(len(out)) if row not in by_row]
+    copies = [products[0]._replace(vectors=0, y_start=row * width) for row in range(len(out)) if row not in by_row]
     return multiply(hidden, _operands(layer, pools, _DOWN), products + copies, gpu.Output(out.shape), None, out)
 
 

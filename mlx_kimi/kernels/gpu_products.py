@@ -23,7 +23,7 @@ _TABLE_ROWS, _TABLE_SPLITS = 4096, 16  # of vq_table.metal. The splits give a la
 class ProductKernel(NamedTuple):
     name: str
     vectors: int  # the most that share a decoded block
-    threads_per_row: int
+    threads_per_row: int  # a threadgroup's threads, over the rows that it computes
     min_threads: int
     max_book_size: int  # units of 16 bytes that it has room to stage in threadgroup memory
 
@@ -44,12 +44,12 @@ class Location(NamedTuple):
 
 
 class Job(NamedTuple):
-    """`count` vectors times one matrix, or times an expert's gate and up. Starts and strides are elements.
+    """Some vectors times one matrix, or times an expert's gate and up. Starts and strides are elements.
 
     A job with no vectors copies its row of the result from `previous`.
     """
 
-    count: int  # type: ignore[assignment]
+    vectors: int
     rows: int
     x_start: int
     y_start: int
@@ -118,7 +118,7 @@ def multiply(
 
     The default `kernel` is the one for the first job's vectors. Only MATVEC takes jobs that copy.
     """
-    kernel, x_stride = kernel or kernel_for(jobs[0].count), x_stride or operands.cols
+    kernel, x_stride = kernel or kernel_for(jobs[0].vectors), x_stride or operands.cols
     book_size = decoder(operands.encoding).book_size
     # The larger a codebook is, the more threads share its copy. Small groups otherwise fill a GPU's cores more evenly.
     threads = max(kernel.min_threads, 256 if book_size > 256 else 128 if book_size else 0)
@@ -144,7 +144,7 @@ def multiply_by_table(
     previous: mx.array | None = None,
 ) -> mx.array:
     """As `multiply`, in two dispatches, for VQ3R jobs of one vector and as many rows. Those that copy come last."""
-    rows, products, constants = jobs[0].rows, [job for job in jobs if job.count], _activation_inputs(activation)
+    rows, products, constants = jobs[0].rows, [job for job in jobs if job.vectors], _activation_inputs(activation)
     matrices = len(products[0].matrices)
     inputs: gpu.Inputs = {"x": x, "matrices": matrices, "splits": _TABLE_SPLITS}
     sums = gpu.Output((len(products), matrices, _TABLE_SPLITS, rows))
@@ -165,7 +165,7 @@ def multiply_transposed(
     x: mx.array, operands: Operands, jobs: Sequence[Job], output: gpu.Output, x_stride: int
 ) -> mx.array:
     """As `multiply`, by the transpose of each job's matrix. All jobs have as many vectors."""
-    groups = jobs[0].count * ceil_div(operands.cols, 4 * decoder(operands.encoding).block_weights)
+    groups = jobs[0].vectors * ceil_div(operands.cols, 4 * decoder(operands.encoding).block_weights)
     inputs: gpu.Inputs = {"x": x, "x_stride": x_stride}
     defines = gpu.kinds(x.dtype, output.dtype)
     return _launch("matvec_transposed", operands, jobs, defines, inputs, output, groups, gpu.SIMD_LANES)
@@ -195,9 +195,8 @@ def _launch(
     books = {"book0": _codebook(encoding, codebooks[0]), "book1": _codebook(encoding, codebooks[-1])}
     inputs = {**inputs, "jobs": _job_table(jobs), "cols": cols, **books, **gpu.bind_sources(sources)}
     headers = ["packed.h", *decoder_headers, "block.h", "fragments.h"]
-    return gpu.launch(name, defines, inputs, {"y": output}, (row_groups, groups_per_job * len(jobs)), threads, headers)[
-        0
-    ]
+    grid = row_groups, groups_per_job * len(jobs)
+    return gpu.launch(name, defines, inputs, {"y": output}, grid, threads, headers)[0]
 
 
 def _activation_inputs(activation: Activation | None) -> gpu.Inputs:
@@ -207,11 +206,11 @@ def _activation_inputs(activation: Activation | None) -> gpu.Inputs:
 def _tiles(job: Job, size: int, x_stride: int) -> list[Job]:
     return [
         job._replace(
-            count=min(size, job.count - first),
+            vectors=min(size, job.vectors - first),
             x_start=job.x_start + first * x_stride,
             y_start=job.y_start + first * job.y_stride,
         )
-        for first in range(0, job.count, size)
+        for first in range(0, job.vectors, size)
     ]
 
 
