@@ -51,8 +51,10 @@ class ShardBank(UncheckedBank):
     @cached_property
     def _most_reads(self) -> int:
         # Experts whose parts lie alike, relative to their first, are read alike.
+        # `np.unique` along an axis would turn an interrupt into a TypeError.
         layouts = self.table - self.table[:, :1] * (1, 1, 0)
-        return max(len(self.record(e).reads) for e in np.unique(layouts, axis=0, return_index=True)[1])
+        examples = {layout.tobytes(): expert for expert, layout in enumerate(layouts)}
+        return max(len(self.record(expert).reads) for expert in examples.values())
 
     def extent(self) -> tuple[int, int]:
         return self.form.nbytes, self._most_reads
