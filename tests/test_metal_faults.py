@@ -110,6 +110,7 @@ def test_each_barrier_is_needed(file, which, plant):
         ("search.metal", "index >= ulong", "index > ulong", "bounds"),
         ("residual_norm.metal", "j <= saved_count", "j < saved_count", "disagrees"),
         ("activate.metal", "i < size", "i <= size", "bounds|order"),
+        ("activate.metal", "STORE(y, i,", "STORE(y, i + 20000,", "bounds"),
     ],
 )
 def test_planted_fault(file, old, new, symptom, plant):

@@ -110,22 +110,23 @@ def _compile(source):
     return ctypes.cast(library.run_kernel, ctypes.c_void_p), start, max(0, end - start)
 
 
+_GUARD_BYTES = 2**24  # a stray row of a tile can lie many pages off, where it would overwrite Python's own heap
 _spare_regions = defaultdict(list)  # by their size. Mapping and guarding one takes longer than most kernels
 
 
 def _guarded(size, cleanup):
-    """Poisoned bytes, aligned as Metal's buffers are, between two pages that may not be touched."""
+    """Poisoned bytes, aligned as Metal's buffers are, between two regions that may not be touched."""
     inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     if spares := _spare_regions[inner]:
         whole = spares.pop()
     else:
-        whole = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
-        for page in (whole, whole[-mmap.PAGESIZE :]):
-            memory.libc.mprotect(ctypes.c_void_p(memory.address(page)), ctypes.c_size_t(mmap.PAGESIZE), 0)
+        whole = np.frombuffer(mmap.mmap(-1, inner + 2 * _GUARD_BYTES), np.uint8)
+        for guard in (whole, whole[-_GUARD_BYTES:]):
+            memory.libc.mprotect(ctypes.c_void_p(memory.address(guard)), ctypes.c_size_t(_GUARD_BYTES), 0)
     if inner <= COPIED_UP_TO:
         cleanup.callback(spares.append, whole)
-    whole[mmap.PAGESIZE : -mmap.PAGESIZE] = 255
-    return whole[mmap.PAGESIZE + (inner - size) // 16 * 16 :][:size]
+    whole[_GUARD_BYTES:-_GUARD_BYTES] = 255
+    return whole[_GUARD_BYTES + (inner - size) // 16 * 16 :][:size]
 
 
 def _bound(array, cleanup):
