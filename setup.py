@@ -3,8 +3,9 @@
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 
+PACKAGES = [*find_packages(include=["mlx_kimi*"]), "mlx_kimi.metal"]
 SOURCES = Path("mlx_kimi/kernels/c")
 
 kernels = Extension(
@@ -27,6 +28,6 @@ kernels = Extension(
 )
 
 if sys.platform == "linux":
-    setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(packages=PACKAGES, ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
 else:
-    setup()
+    setup(packages=PACKAGES)

@@ -8,12 +8,12 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_kimi import checkpoint
-from mlx_kimi.assembly.parameters import parameters
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.configs.kimi import KimiConfig
+from mlx_kimi.configs.vision import VisionConfig
 from mlx_kimi.kernels import plain_kernels
-from mlx_kimi.model.kimi import Kimi
-from mlx_kimi.model.vision import Vision
-from mlx_kimi.vision_config import VisionConfig
+from mlx_kimi.loading.parameters import parameters
+from mlx_kimi.model.kimi.model import Kimi
+from mlx_kimi.model.vision.tower import Vision
 
 
 def write(folder: Path) -> Path:

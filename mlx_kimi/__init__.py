@@ -19,15 +19,15 @@ from mlx_kimi.errors import (
 )
 
 if TYPE_CHECKING:
-    from mlx_kimi.batch import BatchResponse, batch_generate, stream_batch
-    from mlx_kimi.decoding.reply import Step
-    from mlx_kimi.generate import PromptSize, generate, size_prompt, stream_generate
-    from mlx_kimi.loading import load, load_tokenizer
+    from mlx_kimi.api.batch import BatchResponse, batch_generate, stream_batch
+    from mlx_kimi.api.generate import PromptSize, generate, size_prompt, stream_generate
+    from mlx_kimi.engine.generation import Step
+    from mlx_kimi.engine.runner import Model
+    from mlx_kimi.loading.load import load, load_tokenizer
+    from mlx_kimi.loading.planning import plan
     from mlx_kimi.memplan import Plan
     from mlx_kimi.notebook.chat import Chat
     from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed
-    from mlx_kimi.planning import plan
-    from mlx_kimi.runner import Model
     from mlx_kimi.text import Tokenizer
 
 __all__ = [
@@ -66,24 +66,24 @@ os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
 os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
 
 _HOMES = {
-    "BatchResponse": "batch",
+    "BatchResponse": "api.batch",
     "Chat": "notebook.chat",
-    "Model": "runner",
+    "Model": "engine.runner",
     "Plan": "memplan",
-    "PromptSize": "generate",
-    "Step": "decoding.reply",
+    "PromptSize": "api.generate",
+    "Step": "engine.generation",
     "Tokenizer": "text",
-    "batch_generate": "batch",
-    "generate": "generate",
-    "load": "loading",
-    "load_tokenizer": "loading",
-    "plan": "planning",
+    "batch_generate": "api.batch",
+    "generate": "api.generate",
+    "load": "loading.load",
+    "load_tokenizer": "loading.load",
+    "plan": "loading.planning",
     "plot_expert_use": "notebook.plots",
     "plot_memory": "notebook.plots",
     "plot_speed": "notebook.plots",
-    "size_prompt": "generate",
-    "stream_batch": "batch",
-    "stream_generate": "generate",
+    "size_prompt": "api.generate",
+    "stream_batch": "api.batch",
+    "stream_generate": "api.generate",
 }
 
 

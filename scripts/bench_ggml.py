@@ -18,10 +18,11 @@ from typing import Any
 import click
 import numpy as np
 
-from mlx_kimi import kernels, memory
+from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.quants import GGML, Ggml
+from mlx_kimi.utils import memory
 
 
 class Memory(ctypes.Structure):

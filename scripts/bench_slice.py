@@ -23,7 +23,7 @@ from mlx_kimi.checkpoint import Extent, files
 from mlx_kimi.kernels import native
 from mlx_kimi.measure.bench import bench
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.units import MiB
+from mlx_kimi.utils.units import MiB
 
 TOKENS = 24
 PROMPT = "Rivers carry water from the hills down to the sea, quickly or slowly."  # long enough to fill a cache

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import mlx_kimi
-from mlx_kimi.units import GB
+from mlx_kimi.utils.units import GB
 
 IQ2_XXS, Q2_K_XL, TURBOQUANT = 9.3e6, 11.0e6, 11.0e6  # bytes an expert, for encodings that we do not run
 

@@ -27,12 +27,12 @@ import synthetic_gguf
 from click.testing import CliRunner
 
 import mlx_kimi
-from mlx_kimi import units
 from mlx_kimi.checkpoint.gguf import header
 from mlx_kimi.cli import main as command
 from mlx_kimi.server import parsing
 from mlx_kimi.text import linear_format
-from mlx_kimi.text.reply_readers import LinearReader
+from mlx_kimi.text.reply_parsers import LinearReader
+from mlx_kimi.utils import units
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 8, 31, 32, 255, 256, 4096, 2**16, 2**23, 2**31 - 1, 2**31, 2**32, 2**63, 2**64, -(2**40)]
 VALUES: list[Any] = [

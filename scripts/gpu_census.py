@@ -22,22 +22,22 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_kimi import memory
-from mlx_kimi.assembly.presets import PRESETS, preset
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.checkpoint.ranges import Share
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.experts import ExpertCache, slot_bytes
 from mlx_kimi.experts.readers import Read
 from mlx_kimi.kernels import Kernels, gpu, metal_kernels
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.model.kda import KDACache
-from mlx_kimi.model.kimi import Layer
+from mlx_kimi.loading.presets import PRESETS, preset
+from mlx_kimi.model.kimi.kda import KDACache
+from mlx_kimi.model.kimi.model import Layer
+from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear
-from mlx_kimi.model.residuals import Residuals
 from mlx_kimi.quants import VQ, Affine, Dense, Matrix
-from mlx_kimi.units import MB
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import MB
 
 LAYERS = {"KDA": 49, "MLA": 47, "KDA, starting a block": 48}
 TOKENS = (1, 16, 512, 8192)

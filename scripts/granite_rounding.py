@@ -22,7 +22,7 @@ from mlx_kimi.kernels import Kernels, experts
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.measure.evaluate import divergence, predictions
 from mlx_kimi.quants import Matrix
-from mlx_kimi.text_files import read_text
+from mlx_kimi.utils.text_files import read_text
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import emulator

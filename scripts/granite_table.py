@@ -13,7 +13,7 @@ from mlx_kimi.checkpoint import hub
 from mlx_kimi.convert.conversion import Run, convert
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.measure.evaluate import divergence, predictions
-from mlx_kimi.text_files import read_text
+from mlx_kimi.utils.text_files import read_text
 
 GRANITE, TOKENS, WINDOW = "ibm-granite/granite-3.1-1b-a400m-instruct", 4096, 512
 

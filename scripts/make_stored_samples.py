@@ -20,12 +20,12 @@ import synthetic
 from click.testing import CliRunner
 
 import mlx_kimi
-from mlx_kimi import user_cache
 from mlx_kimi.checkpoint import ExpertForm, hub
-from mlx_kimi.checkpoint.download import download
+from mlx_kimi.checkpoint.hub.download import download
 from mlx_kimi.cli import main
 from mlx_kimi.kernels import metal_kernels, tuning
 from mlx_kimi.quants import VQ
+from mlx_kimi.utils import user_cache
 
 SIZES = {"vocab_size": 576, "num_attention_heads": 1, "num_experts": 2, "num_experts_per_token": 1}
 WIDTHS = "hidden_size intermediate_size q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"

@@ -17,7 +17,7 @@ from synthetic import text_config
 from trainable import Trainable
 
 from mlx_kimi import load_tokenizer
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.configs.kimi import KimiConfig
 
 WORDS, ROWS = 1200, 1536
 # A reply's one hard token is the word that it repeats from the question. Left to itself, a run this short learns every

@@ -10,10 +10,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.config import Activation, KimiConfig
+from mlx_kimi.configs.kimi import Activation, KimiConfig
 from mlx_kimi.kernels import Kernels, kda, mla, plain_kernels
-from mlx_kimi.model.kda import KDACache
-from mlx_kimi.model.kimi import Kimi
+from mlx_kimi.model.kimi.kda import KDACache
+from mlx_kimi.model.kimi.model import Kimi
 from mlx_kimi.model.layers import FeedForward
 from mlx_kimi.quants import Matrix
 

@@ -9,7 +9,7 @@ import time
 
 import mlx_kimi
 from mlx_kimi.cli import main
-from mlx_kimi.decoding import reply
+from mlx_kimi.engine import generation as reply
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.server import responding, worker
 

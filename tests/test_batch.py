@@ -12,7 +12,7 @@ from test_hosted import write
 
 import mlx_kimi
 from mlx_kimi.cli import batch_file
-from mlx_kimi.decoding import loop
+from mlx_kimi.engine import engine as loop
 from mlx_kimi.memplan import sizes
 
 PROMPTS = [IDS[i : 2 * i + 1] for i in range(8)]

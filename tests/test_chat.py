@@ -13,7 +13,7 @@ import pytest
 from support import invoke, passes, refusal, reported, scripted
 
 import mlx_kimi
-from mlx_kimi.awake import awake
+from mlx_kimi.utils.awake import awake
 
 LONG = ["generate", "--ignore-chat-template", "--temp", "1", "--context", "4096"]
 

@@ -9,7 +9,7 @@ import pytest
 from support import IDS, TOLERANCE, contents, error, invoke, logits, patch_bytes, refusal, reported, shared
 
 import mlx_kimi
-from mlx_kimi import checkpoint, kernels, memory
+from mlx_kimi import checkpoint, kernels
 from mlx_kimi.checkpoint import trunk
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.calibration import Calibration
@@ -17,6 +17,7 @@ from mlx_kimi.convert.vq_encoder import Encoder
 from mlx_kimi.convert.weights import Expert
 from mlx_kimi.kernels import search
 from mlx_kimi.quants import VQ, Matrix, Mxfp4, Symmetric
+from mlx_kimi.utils import memory
 
 RANDOM = np.random.default_rng(0)
 
@@ -121,7 +122,7 @@ def test_a_saved_trunk_is_found_and_gives_the_same_bits(scratch_copy, tiny, tmp_
     convert(source, out, "--trunk-only", "--trunk-bits", "5")
     with monkeypatch.context() as patch:
         patch.delattr("mlx_kimi.quants.Affine.encode")
-        patch.setattr("mlx_kimi.loading.self_check", lambda *_: None)
+        patch.setattr("mlx_kimi.loading.load.self_check", lambda *_: None)
         for model in (load(source, trunk_bits=5)[0], load(out)[0]):
             assert np.array_equal(logits(model, IDS), wanted)
     assert mlx_kimi.load_tokenizer(out).encode("a") and reported("verify", "--model", out)["checksums"]["trunk"]

@@ -13,7 +13,7 @@ from trainable import Trainable
 
 import mlx_kimi
 from mlx_kimi import checkpoint
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.configs.kimi import KimiConfig
 
 
 def test_the_first_command():

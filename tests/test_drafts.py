@@ -14,12 +14,12 @@ from support import IDS, TOLERANCE, error, logits, passes, refusal, reported, sh
 from test_hosted import write
 
 import mlx_kimi
-from mlx_kimi import drafting
-from mlx_kimi.decoding import pacing
-from mlx_kimi.decoding.context import Context, advance
-from mlx_kimi.decoding.drafters import Ngrams, SmallModel
-from mlx_kimi.decoding.pacing import Guess, Pacer
-from mlx_kimi.decoding.reply import Reply
+from mlx_kimi.engine.generation import Reply
+from mlx_kimi.engine.sequence import Context, advance
+from mlx_kimi.engine.speculative import draft_models as drafting
+from mlx_kimi.engine.speculative import length_controller as pacing
+from mlx_kimi.engine.speculative.drafters import Ngrams, SmallModel
+from mlx_kimi.engine.speculative.length_controller import Guess, Pacer
 from mlx_kimi.kernels import mla
 from mlx_kimi.model import latent_cache
 from mlx_kimi.text.prompt import Prompt

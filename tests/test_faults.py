@@ -18,12 +18,12 @@ import pytest
 from support import IDS, invoke, reported
 
 import mlx_kimi
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import files
-from mlx_kimi.decoding import state_file
+from mlx_kimi.engine.prefix_cache import state_file
+from mlx_kimi.engine.runner import Model
 from mlx_kimi.experts import ExpertStore, methods
 from mlx_kimi.memplan import claims
-from mlx_kimi.runner import Model
+from mlx_kimi.utils import memory
 
 SAMPLING = {"temp": 1.0, "seed": 2}
 

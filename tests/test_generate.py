@@ -10,7 +10,7 @@ import reference
 from support import IDS
 
 import mlx_kimi
-from mlx_kimi.decoding.sampling import Sampler
+from mlx_kimi.engine.sampler import Sampler
 
 
 @pytest.fixture

@@ -19,10 +19,10 @@ import mlx_kimi
 from mlx_kimi import checkpoint, kernels
 from mlx_kimi.checkpoint import files
 from mlx_kimi.convert.weights import Expert
-from mlx_kimi.images import Preprocessor
 from mlx_kimi.kernels.samples import Samples
 from mlx_kimi.quants import GGML, Matrix
 from mlx_kimi.quants.repack import EQUIVALENTS, repack
+from mlx_kimi.text.images import Preprocessor
 
 FIXTURES = ["k3-gguf-antirez", "k3-gguf-llamacpp"]
 SIZES = {"num_experts": 3, "num_experts_per_token": 2, "moe_intermediate_size": 256, "routed_expert_hidden_size": 256}

@@ -8,7 +8,7 @@ from support import IDS, TOLERANCE, error, logits
 
 from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels import check, kda, native
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples

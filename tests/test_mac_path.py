@@ -25,13 +25,13 @@ from conftest import ON_A_MAC
 from support import IDS, ROOT, TOLERANCE, error, invoke, logits, reported
 
 import mlx_kimi
-from mlx_kimi import durable, memory
 from mlx_kimi.checkpoint import Extent, files
-from mlx_kimi.checkpoint.transfer import UncachedAppender
+from mlx_kimi.checkpoint.hub.transfer import UncachedAppender
 from mlx_kimi.experts import methods
 from mlx_kimi.memplan import machine, paging
-from mlx_kimi.model import moe
-from mlx_kimi.units import GB, GiB, MiB
+from mlx_kimi.model.kimi import moe
+from mlx_kimi.utils import durable, memory
+from mlx_kimi.utils.units import GB, GiB, MiB
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="the rest of the suite takes these paths there")
 
@@ -247,8 +247,10 @@ def test_the_compressor_counts_as_paging(monkeypatch):
 
 def test_a_mac_builds_no_c(monkeypatch):
     calls = []
-    fake = SimpleNamespace(Extension=lambda *_, **__: None, setup=lambda **options: calls.append(options))
+    fake = SimpleNamespace(
+        Extension=lambda *_, **__: None, find_packages=lambda **_: [], setup=lambda **options: calls.append(options)
+    )
     monkeypatch.setitem(sys.modules, "setuptools", fake)
     monkeypatch.setattr(sys, "platform", "darwin")
     runpy.run_path(ROOT / "setup.py")
-    assert calls == [{}]
+    assert calls == [{"packages": ["mlx_kimi.metal"]}]

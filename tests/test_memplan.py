@@ -13,7 +13,7 @@ from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, Usage, Weight
 from mlx_kimi.memplan.budget import refusal
 from mlx_kimi.quants import Dense
-from mlx_kimi.units import GB, GiB, MiB, parse_size, parse_tokens
+from mlx_kimi.utils.units import GB, GiB, MiB, parse_size, parse_tokens
 
 DEMANDS = Demands(
     weights=(Weight(50_000, 102_400, Dense(mx.bfloat16), 4),),

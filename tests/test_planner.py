@@ -12,11 +12,11 @@ from fake_hub import REPO, serving
 from support import IDS, ROOT, command, logits, reported, shared
 
 import mlx_kimi
-from mlx_kimi.assembly.presets import PRESETS
-from mlx_kimi.config import KimiConfig
+from mlx_kimi.configs.kimi import KimiConfig
+from mlx_kimi.loading.presets import PRESETS
 from mlx_kimi.memplan import Machine, Plan, gpu_cycles, hit_rates, machine, probes, traces
 from mlx_kimi.memplan.forecast import _busiest
-from mlx_kimi.units import GB, GiB
+from mlx_kimi.utils.units import GB, GiB
 
 K3_ON_64 = {"experts": "vq3r", "trunk_bits": 4, "ram": "64GiB", "disk_speed": 12.8, "context": 4096}
 KEYS = (

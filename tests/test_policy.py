@@ -7,9 +7,9 @@ import pytest
 import replay_traces
 from support import IDS, logits, shared
 
-from mlx_kimi.experts import lookahead
-from mlx_kimi.experts.lookahead import Lookahead
+from mlx_kimi.experts import prefetch as lookahead
 from mlx_kimi.experts.policy import Policy
+from mlx_kimi.experts.prefetch import Lookahead
 from mlx_kimi.memplan import traces
 
 

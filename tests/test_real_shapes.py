@@ -14,9 +14,11 @@ from support import IDS, edit_json, logits, patch_bytes, shared
 from synthetic import safetensors_header
 
 import mlx_kimi
-from mlx_kimi import assembly, checkpoint, kernels, memory
+from mlx_kimi import checkpoint, kernels
 from mlx_kimi.experts import ExpertStore, slot_bytes
 from mlx_kimi.experts.pool import SlotPool
+from mlx_kimi.loading import registry as assembly
+from mlx_kimi.utils import memory
 
 pytestmark = pytest.mark.xdist_group("real shapes")  # whose headers take a while to write and to read
 

@@ -11,8 +11,8 @@ import pytest
 from support import contents, invoke, patch_bytes, refusal, reported
 
 import mlx_kimi
-from mlx_kimi import durable
 from mlx_kimi.convert import journal
+from mlx_kimi.utils import durable
 
 SHARDS = [f"model-0000{i}-of-000004.safetensors" for i in (1, 2, 3, 4)]
 

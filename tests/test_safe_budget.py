@@ -11,9 +11,9 @@ import pytest
 from support import IDS, logits
 
 import mlx_kimi
-from mlx_kimi import memory
 from mlx_kimi.memplan import Machine, claims, machine, paging
-from mlx_kimi.units import GB
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import GB
 
 HOLD = """import sys, mlx_kimi
 model, _ = mlx_kimi.load(sys.argv[1], context=sys.argv[2])

@@ -20,7 +20,7 @@ from serving import ask, said, serving, until, user
 from support import refusal
 
 import mlx_kimi
-from mlx_kimi import memory
+from mlx_kimi.utils import memory
 
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}]
 CALL = (

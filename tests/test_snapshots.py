@@ -10,7 +10,7 @@ from test_hosted import write
 
 import mlx_kimi
 from mlx_kimi import kernels
-from mlx_kimi.decoding.state_folder import StateFolder
+from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
 from mlx_kimi.model import latent_cache
 
 SYSTEM = {"role": "system", "content": "the rain in spain"}

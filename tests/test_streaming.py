@@ -17,8 +17,8 @@ import pytest
 from support import IDS, logits
 
 import mlx_kimi
-from mlx_kimi import memory
 from mlx_kimi.experts import ExpertStore, methods, readers
+from mlx_kimi.utils import memory
 
 CHUNKS = [9, 1, 1, 1, 4, 1]
 

@@ -8,7 +8,7 @@ import pytest
 from support import shared
 
 import mlx_kimi
-from mlx_kimi.decoding.stops import Stops
+from mlx_kimi.engine.stop_strings import Stops
 from mlx_kimi.text import kimi
 
 USER = [{"role": "user", "content": "hi"}]

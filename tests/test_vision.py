@@ -16,8 +16,8 @@ from PIL import Image
 from support import TOLERANCE, error, passes, refusal, reported, shared
 
 import mlx_kimi
-from mlx_kimi.images import Preprocessor
-from mlx_kimi.model import vision
+from mlx_kimi.model.vision import tower as vision
+from mlx_kimi.text.images import Preprocessor
 
 RGB = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 5, 3), np.uint8)).resize((50, 30), Image.BICUBIC)
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.units import MiB, round_up
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import MiB, round_up
 
 AGAIN = "Download or copy it again."
 LEDGER = ".reclaimed"  # names the shards that a conversion has deleted

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_kimi import checkpoint
-from mlx_kimi.checkpoint import Checkpoint, Tensor, files, narrowed, outline, shards, waste
+from mlx_kimi.checkpoint import Checkpoint, Tensor, files, shards, waste
+from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.checkpoint.gguf import build as gguf_build
 from mlx_kimi.checkpoint.gguf import projector
-from mlx_kimi.config import text_config
+from mlx_kimi.checkpoint.hub import outline
+from mlx_kimi.configs.kimi import text_config
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 EXPERTS, VISION = "routed experts", "vision"
 _GROUPS = (  # the first that matches a tensor's name

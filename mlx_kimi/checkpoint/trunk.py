@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Extent, Tensor
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric, symmetric
 from mlx_kimi.quants.repack import EQUIVALENTS, repack
+from mlx_kimi.utils import memory
 
 BLOCK_WEIGHTS = 2**21  # converted at a time, so that a tensor's wide form never has to fit
 Unpack = Callable[[Matrix], mx.array]  # a fast `Matrix.decode`

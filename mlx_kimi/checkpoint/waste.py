@@ -10,7 +10,7 @@ import numpy as np
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Tensor
 from mlx_kimi.checkpoint.waste_bank import WasteBank
-from mlx_kimi.config import KimiConfig, is_kimi
+from mlx_kimi.configs.kimi import KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.quants import VQ, Dense, Encoding, Mxfp4, Symmetric, mxfp4, symmetric, vq
 

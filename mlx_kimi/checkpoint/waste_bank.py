@@ -13,7 +13,7 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Bank, Extent, Record
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.quants import VQ, Encoding
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 HEADER = struct.Struct("<4sHHBxHH2xI4II8x")
 _OWN_MXFP4 = 128  # a format that WASTE does not have, with codes in the place of indices

@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from mlx_kimi import durable
 from mlx_kimi.cli.common import adopt_saved_settings, load_model, note, progress_bar
 from mlx_kimi.cli.replies import as_result, check_settings, take_settings
 from mlx_kimi.cli.reply_file import ResumeLog
 from mlx_kimi.errors import InputError
-from mlx_kimi.text_files import read_text
-from mlx_kimi.units import format_size
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.text_files import read_text
+from mlx_kimi.utils.units import format_size
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.reply import Step
+    from mlx_kimi.engine.generation import Step
 
 _OWN = "max_tokens max_thinking_tokens max_image_tokens temp top_p top_k min_p seed stop"
 _CHAT = "thinking thinking_effort tools tool_choice response_format"
@@ -103,7 +103,7 @@ def _take_settings(options: dict[str, Any], alone: dict[str, Any]) -> dict[str, 
 
 
 def run(path: Path, output: Path | None, resume: bool, options: dict[str, Any], alone: dict[str, Any]) -> None:
-    from mlx_kimi.batch import USUAL_BATCH, stream_batch
+    from mlx_kimi.api.batch import USUAL_BATCH, stream_batch
 
     settings = _take_settings(options, alone)
     lines, record = _read(path), ResumeLog(output, resume, batch=True) if output else None

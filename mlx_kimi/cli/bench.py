@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import POSITIVE, Command, json_option, load_model, load_options, note, print_table
-from mlx_kimi.units import GB, format_size
+from mlx_kimi.utils.units import GB, format_size
 
 
 @click.command(cls=Command)

@@ -12,10 +12,10 @@ import click
 from mlx_kimi.cli.common import Command, adopt_saved_settings, load_model, load_options, note
 from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
 from mlx_kimi.errors import Error, InputError
-from mlx_kimi.paths import expanded
+from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.conversation import Conversation, Steps
+    from mlx_kimi.api.conversation import Conversation, Steps
 
 HELP = """\
 /image FILE   Attach an image to the next message
@@ -38,8 +38,8 @@ _CUT = {
 @load_options
 def chat(system_prompt: str | None, **options: Any) -> None:
     """Chat in the terminal. Each turn reads only what is new."""
-    from mlx_kimi.conversation import Conversation
-    from mlx_kimi.decoding import state_file
+    from mlx_kimi.api.conversation import Conversation
+    from mlx_kimi.engine.prefix_cache import state_file
 
     settings = take_settings(options) | {"prompt_cache_file": options.pop("prompt_cache_file")}
     adopt_saved_settings(options, {}, settings["prompt_cache_file"])
@@ -92,7 +92,7 @@ class _Session:
                 note(f"Error: {harmless(str(error))}")
 
     def _obey(self, line: str) -> None:
-        from mlx_kimi.conversation import image_part
+        from mlx_kimi.api.conversation import image_part
 
         own, (name, _, argument) = self._conversation, line.strip().partition(" ")
         if not (name[:1] == "/" and name[1:].isalpha() and "\n" not in line.strip()):

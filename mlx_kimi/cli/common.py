@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.errors import Error
-from mlx_kimi.launcher import launched_rank
-from mlx_kimi.paths import expanded
+from mlx_kimi.utils.launcher import launched_rank
+from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.runner import Model
+    from mlx_kimi.engine.runner import Model
     from mlx_kimi.text import Tokenizer
-    from mlx_kimi.units import Progress
+    from mlx_kimi.utils.units import Progress
 
 DEMO = "demo"
 POSITIVE = click.IntRange(min=1)
@@ -141,7 +141,7 @@ def progress_bar(label: str, sizes: bool = False) -> Iterator["Progress"]:
 
 def adopt_saved_settings(options: dict[str, Any], record: Mapping[str, Any], state: Path | None = None) -> None:
     """Where an option is auto, the setting of the reply or the state that is being resumed wins."""
-    from mlx_kimi.decoding.state_file import saved_settings
+    from mlx_kimi.engine.prefix_cache.state_file import saved_settings
 
     saved = {**(saved_settings(expanded(state)) if state else {}), **record}
     if options["trunk_bits"] == "auto" and "trunk_bits" in saved:
@@ -155,7 +155,7 @@ def adopt_saved_settings(options: dict[str, Any], record: Mapping[str, Any], sta
 
 def load_model(yes: bool, **options: Any) -> tuple["Model", "Tokenizer"]:
     """From the values of `load_options`."""
-    from mlx_kimi.loading import load
+    from mlx_kimi.loading.load import load
 
     if yes:
         options["confirm"] = lambda question: True

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, progress_bar, yes_option
-from mlx_kimi.text_files import read_text
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.text_files import read_text
+from mlx_kimi.utils.units import format_size
 
 
 def _layers(context: click.Context, parameter: click.Parameter, value: str | None) -> set[int] | None:

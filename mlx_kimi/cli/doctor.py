@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, print_table
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import GB, GiB
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import GB, GiB
 
 
 @click.command(cls=Command)

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, progress_bar
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import format_size
 
 
 @click.command(cls=Command)
@@ -18,7 +18,7 @@ from mlx_kimi.units import format_size
 @json_option
 def download(model: str, out: Path | None, revision: str | None, build: str | None, as_json: bool) -> None:
     """Download a model into a folder and check its hashes. Run it again to continue."""
-    from mlx_kimi.checkpoint.download import download
+    from mlx_kimi.checkpoint.hub.download import download
 
     folder = expanded(out or model.rpartition("/")[2]).absolute()
     with progress_bar("Downloading", sizes=True) as progress:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import POSITIVE, Command, json_option, load_model, load_options, progress_bar
-from mlx_kimi.text_files import read_text
+from mlx_kimi.utils.text_files import read_text
 
 
 @click.command(cls=Command)

@@ -15,12 +15,12 @@ from mlx_kimi.cli.common import Command, adopt_saved_settings, json_option, load
 from mlx_kimi.cli.replies import as_result, call_text, harmless, reply_options, take_settings
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import format_size
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.reply import Step
-    from mlx_kimi.runner import Model
+    from mlx_kimi.engine.generation import Step
+    from mlx_kimi.engine.runner import Model
 
 
 @click.command(cls=Command)
@@ -41,8 +41,8 @@ def generate(
     output: Path | None, resume: bool, dry_run: bool, trace: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Generate a reply. The answer goes to stdout; reasoning and progress go to stderr."""
-    from mlx_kimi import memory
-    from mlx_kimi.generate import size_prompt, stream_generate
+    from mlx_kimi.api.generate import size_prompt, stream_generate
+    from mlx_kimi.utils import memory
 
     if resume and output is None:
         raise click.UsageError("--resume needs the --output that it is to continue.")
@@ -131,7 +131,7 @@ def _show(stream: Iterable["Step"]) -> list["Step"]:
 
 
 def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
-    from mlx_kimi import memory
+    from mlx_kimi.utils import memory
 
     return {
         **as_result(steps),

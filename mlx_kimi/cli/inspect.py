@@ -7,7 +7,7 @@ import click
 
 from mlx_kimi.cli.common import DEMO, Command, json_option, print_table
 from mlx_kimi.cli.replies import harmless
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.units import format_size
 
 
 @click.command(cls=Command)

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from mlx_kimi.cli.common import Command, json_option, note, progress_bar
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import MB, format_size, parse_size
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import MB, format_size, parse_size
 
 
 def _share(context: click.Context, parameter: click.Parameter, value: str | None) -> tuple[int, int] | None:

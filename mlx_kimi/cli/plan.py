@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import Command, json_option, memory_options, note, print_table
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.units import format_size
 
 
 @click.command(cls=Command)
@@ -38,7 +38,7 @@ from mlx_kimi.units import format_size
 @json_option
 def plan(compare: bool, as_json: bool, **options: Any) -> None:
     """What a machine will do with a model: whether it fits, and how fast it would be. Needs no weights."""
-    from mlx_kimi import planning
+    from mlx_kimi.loading import planning
     from mlx_kimi.memplan.compare import compare as side_by_side
 
     result = planning.plan(**options)

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from mlx_kimi.paths import expanded
-from mlx_kimi.text_files import read_text
-from mlx_kimi.units import format_seconds
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.text_files import read_text
+from mlx_kimi.utils.units import format_seconds
 
 _PLAN_OPTIONS = "model budget context expert_cache trunk_bits kv_bits dtype vision mmproj draft draft_model"
 
@@ -56,7 +56,7 @@ def check_images(paths: list[str]) -> list[str]:
     """Their hashes. A bad one should not wait for the load."""
     digests = []
     for path in paths:
-        from mlx_kimi.images.opening import file_bytes, open_image
+        from mlx_kimi.text.images.opening import file_bytes, open_image
 
         open_image(path)
         digests.append(hashlib.sha256(file_bytes(path)).hexdigest())
@@ -68,9 +68,9 @@ def shaping(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def print_size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
-    from mlx_kimi.generate import size_prompt
-    from mlx_kimi.loading import load_tokenizer
-    from mlx_kimi.planning import plan
+    from mlx_kimi.api.generate import size_prompt
+    from mlx_kimi.loading.load import load_tokenizer
+    from mlx_kimi.loading.planning import plan
 
     planned = plan(**{name: options[name] for name in _PLAN_OPTIONS.split()})
     size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **shaping(settings))

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.cli.common import together
-from mlx_kimi.durable import check_place
-from mlx_kimi.paths import expanded
+from mlx_kimi.utils.durable import check_place
+from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.reply import Step
+    from mlx_kimi.engine.generation import Step
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COUNT = click.IntRange(min=0)
@@ -51,8 +51,8 @@ def take_settings(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_settings(given: dict[str, Any]) -> None:
-    from mlx_kimi.decoding.sampling import Sampler
-    from mlx_kimi.decoding.stops import Stops
+    from mlx_kimi.engine.sampler import Sampler
+    from mlx_kimi.engine.stop_strings import Stops
 
     Sampler(**{name: given[name] for name in ("temp", "top_p", "top_k", "min_p", "seed") if name in given})
     Stops(given.get("stop"))

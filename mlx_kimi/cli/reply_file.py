@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from mlx_kimi import durable
 from mlx_kimi.cli.replies import check_settings
 from mlx_kimi.errors import InputError
-from mlx_kimi.paths import expanded
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.decoding.reply import Step
+    from mlx_kimi.engine.generation import Step
 
 FORMAT_VERSION = 1
 _MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # images are matched by their content

@@ -10,12 +10,12 @@ from typing import Any
 
 import click
 
-from mlx_kimi import durable
 from mlx_kimi.cli.common import Command, load_model, load_options, note
 from mlx_kimi.cli.replies import sampling_options, take_settings
 from mlx_kimi.errors import InputError, UnsupportedError
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import parse_size
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import parse_size
 
 
 @click.command(cls=Command)
@@ -45,7 +45,7 @@ def server(
     """Keep a model loaded behind OpenAI's API. The options of a reply are defaults for requests."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise UnsupportedError("The server needs FastAPI and uvicorn. Install mlx-kimi[server].")
-    from mlx_kimi.decoding.state_folder import StateFolder
+    from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
     from mlx_kimi.server.app import Server, make_app
     from mlx_kimi.server.guard import Access, is_loopback
     from mlx_kimi.server.worker import Worker, log

@@ -15,14 +15,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi import durable
 from mlx_kimi.checkpoint import files
 from mlx_kimi.convert.weights import Expert
+from mlx_kimi.engine.runner import Model
 from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import native
-from mlx_kimi.loading import load
-from mlx_kimi.runner import Model
+from mlx_kimi.loading.load import load
+from mlx_kimi.utils import durable
 
 FILE = "calibration.npz"
 TOKENS = 2048

@@ -13,9 +13,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_kimi import assembly, checkpoint, durable, kernels, macos, memory, text
-from mlx_kimi.awake import awake
-from mlx_kimi.checkpoint import WORK, files, hub, narrowed, waste
+from mlx_kimi import checkpoint, kernels, text
+from mlx_kimi.checkpoint import WORK, files, hub, waste
+from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.convert import calibration, expert_steps, manifests, reclaim, trunk_steps
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.companions import companions
@@ -28,10 +28,13 @@ from mlx_kimi.convert.vq_encoder import EFFORTS
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
 from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
-from mlx_kimi.paths import expanded
+from mlx_kimi.loading import registry as assembly
 from mlx_kimi.quants import VQ
 from mlx_kimi.text.tokenizer import IdsOnly
-from mlx_kimi.units import Progress, format_seconds, format_size
+from mlx_kimi.utils import durable, macos, memory
+from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import Progress, format_seconds, format_size
 
 _CLUTTER = (".DS_Store", "._", ".fseventsd", ".Spotlight-V100", ".Trashes", "lost+found")
 

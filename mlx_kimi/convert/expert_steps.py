@@ -21,7 +21,7 @@ from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
 from mlx_kimi.convert.weights import Expert, relative_error, squared
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.quants import VQ, Mxfp4, mxfp4, vq
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 
 @dataclass

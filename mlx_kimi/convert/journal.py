@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_kimi import durable
 from mlx_kimi.checkpoint import WORK, Extent, files, hashes
 from mlx_kimi.errors import InputError
+from mlx_kimi.utils import durable
 
 FORMAT_VERSION = 1
 

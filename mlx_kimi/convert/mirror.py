@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi import checkpoint, durable
-from mlx_kimi.awake import awake
+from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, copies, files, hashes
 from mlx_kimi.checkpoint.copies import Manifest
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import CheckpointError, InputError, WriteError
-from mlx_kimi.units import Progress, format_size
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.units import Progress, format_size
 
 _HOLE = 2**26  # APFS fills those of less than about 32 MiB
 _BLOCK = 4096  # a file's space is taken in these

@@ -5,11 +5,11 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from mlx_kimi import durable
 from mlx_kimi.checkpoint import files, hashes, shards
 from mlx_kimi.convert.source import Source
 from mlx_kimi.errors import CheckpointError, WriteError
-from mlx_kimi.units import Progress
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.units import Progress
 
 _NOTHING_DELETED = "No shard was deleted."
 _UNFINISHED = (".part", ".incomplete", ".aria2", ".crdownload", ".download")

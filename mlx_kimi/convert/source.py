@@ -10,11 +10,12 @@ from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 
-from mlx_kimi import checkpoint, durable
+from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import files, hashes, hub, release, shards
-from mlx_kimi.checkpoint.download import Download
-from mlx_kimi.checkpoint.transfer import Transfer
+from mlx_kimi.checkpoint.hub.download import Download
+from mlx_kimi.checkpoint.hub.transfer import Transfer
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
+from mlx_kimi.utils import durable
 
 _HEADERS, _STAGING = "headers.json.gz", "source"
 

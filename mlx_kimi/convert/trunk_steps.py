@@ -8,10 +8,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
-from mlx_kimi.assembly import Blueprint
 from mlx_kimi.checkpoint import Tensor, files, waste
-from mlx_kimi.config import is_kimi
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
 from mlx_kimi.convert.settings import Settings
@@ -19,7 +17,9 @@ from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.weights import relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.loading.registry import Blueprint
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
+from mlx_kimi.utils import memory
 
 
 class Item(NamedTuple):

@@ -10,18 +10,21 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import assembly, checkpoint, kernels, macos, text
-from mlx_kimi.awake import awake
-from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, narrowed, waste
+from mlx_kimi import checkpoint, kernels, text
+from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, waste
+from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
+from mlx_kimi.loading import registry as assembly
 from mlx_kimi.quants import Dense
 from mlx_kimi.text.tokenizer import IdsOnly
-from mlx_kimi.units import Progress
+from mlx_kimi.utils import macos
+from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.units import Progress
 
 WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated weights have 1.4.
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import Bank, Tensor, files, trunk
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.quants import Dense, Matrix, Symmetric
+from mlx_kimi.utils import memory
 
 MLX_LOCK = threading.Lock()  # jobs overlap their reads and their NumPy, but use MLX one at a time
 

@@ -10,13 +10,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint.ranges import Share
-from mlx_kimi.experts.lookahead import Lookahead
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
+from mlx_kimi.experts.prefetch import Lookahead
 from mlx_kimi.experts.readers import THREADS, Read, Readers
 from mlx_kimi.experts.store import slot_bytes
-from mlx_kimi.html_table import table
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.html_table import table
+from mlx_kimi.utils.units import format_size
 
 READ_AHEAD = 8  # reads under way during a prompt. Each evicts an expert, so a prompt cannot flush the cache.
 

@@ -4,10 +4,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi import memory
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.experts.cache import ExpertCache
 from mlx_kimi.kernels import Kernels, experts, gpu
+from mlx_kimi.utils import memory
 
 
 def await_routes(x: mx.array, routes: mx.array, *others: mx.array | None) -> np.ndarray:

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import Extent, files
-from mlx_kimi.units import MiB
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import MiB
 
 BLOCK = 4096  # uncached reads start and end on these, in the file and in memory
 WINDOW = 2 * MiB  # of a mapping that one reader has in memory at a time

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint.files import PAGE
+from mlx_kimi.utils import memory
 
 SEGMENTS = 4  # a Metal dispatch binds them all, so at most gpu.MAX_SOURCES
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import Bank, Extent, files
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.experts.methods import BLOCK, DirectFile, MappedFile, can_populate
-from mlx_kimi.units import round_up
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import round_up
 
 IO_METHODS = ("auto", "mmap", "direct")
 _TRIALS = 12  # reads by each method before "auto" settles on the faster

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
 from mlx_kimi.kernels.residual_norm import Mixing

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import macos
 from mlx_kimi.kernels import Implementation, Kernels, brief, gpu, plain_kernels
 from mlx_kimi.kernels.cases import Case
 from mlx_kimi.kernels.samples import Arguments
+from mlx_kimi.utils import macos
 
 
 def _run(implementation: Implementation, arguments: Arguments) -> list[np.ndarray]:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import macos
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels.native import FLOAT_KINDS
-from mlx_kimi.memory import from_numpy
-from mlx_kimi.units import ceil_div
+from mlx_kimi.utils import macos
+from mlx_kimi.utils.memory import from_numpy
+from mlx_kimi.utils.units import ceil_div
 
 THREADS = 256
 SIMD_LANES = 32

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels import gpu
 from mlx_kimi.kernels.native import FLOAT_KINDS
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4
-from mlx_kimi.units import ceil_div
+from mlx_kimi.utils.memory import from_numpy
+from mlx_kimi.utils.units import ceil_div
 
 _TABLE_ROWS, _TABLE_SPLITS = 4096, 16  # of vq_table.metal. The splits give a large GPU enough threadgroups
 

@@ -11,9 +11,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import attention, gpu, native
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import Affine, Dense, Matrix
-from mlx_kimi.units import ceil_div
+from mlx_kimi.utils.memory import from_numpy
+from mlx_kimi.utils.units import ceil_div
 
 _GROUP_HEADS = 8  # that a threadgroup of latent_attention.metal takes
 _MIN_GROUPS, _MAX_SPLITS, _MIN_SPLIT_POSITIONS = 384, 32, 32  # positions are split until a large GPU has enough work

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import Dense, Matrix
+from mlx_kimi.utils.memory import from_numpy
 
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels

@@ -17,7 +17,7 @@ import numpy as np
 
 from mlx_kimi.kernels import attention, latent_attention, latent_pages, per_head
 from mlx_kimi.quants import Matrix
-from mlx_kimi.units import MiB, ceil_div
+from mlx_kimi.utils.units import MiB, ceil_div
 
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels

@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
+from mlx_kimi.utils import memory
 
 VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # best first
 LANES = 16  # of the widest variant: some kernels need widths that it divides

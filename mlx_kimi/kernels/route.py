@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import gpu, native
-from mlx_kimi.memory import from_numpy
+from mlx_kimi.utils.memory import from_numpy
 
 Choice = tuple[mx.array, mx.array]
 _MAX_METAL_EXPERTS = 4096  # whose keys must fit in a threadgroup's registers

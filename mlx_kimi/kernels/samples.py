@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels import experts, kda, native
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Part
-from mlx_kimi.units import ceil_div, round_up
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import ceil_div, round_up
 
 _MOST_DRAWN = 262_139  # a prime, so that no two rows are alike
 SITU = Activation(4.0, 25.0)

@@ -10,7 +10,7 @@ takes only minima, and ties fall alike on every back end.
 import mlx.core as mx
 
 from mlx_kimi.kernels import gpu, native
-from mlx_kimi.units import ceil_div
+from mlx_kimi.utils.units import ceil_div
 
 WIDEST_BEAM = 32
 _TAG = 256 * WIDEST_BEAM - 1

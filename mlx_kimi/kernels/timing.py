@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlx_kimi.kernels import Implementation
 from mlx_kimi.kernels.samples import Arguments
-from mlx_kimi.units import MiB
+from mlx_kimi.utils.units import MiB
 
 SAMPLE_BYTES = 256 * MiB  # of weights, so that no GPU's caches hold them
 CHAINED_CALLS = 20  # between two waits, since a wait for a GPU can take longer than the kernel

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import native
-from mlx_kimi.memory import from_numpy
+from mlx_kimi.utils.memory import from_numpy
 
 
 def plain(scores: mx.array, visible: Sequence[int], top: int) -> mx.array:

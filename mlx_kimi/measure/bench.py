@@ -10,12 +10,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.awake import awake
+from mlx_kimi.engine.runner import Model
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import OPERATIONS
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.runner import Model
+from mlx_kimi.utils.awake import awake
 
 FORMAT_VERSION = 1
 

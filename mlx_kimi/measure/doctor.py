@@ -15,8 +15,7 @@ from typing import Any
 import mlx.core as mx
 import psutil
 
-from mlx_kimi import kernels, macos
-from mlx_kimi.awake import awake
+from mlx_kimi import kernels
 from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import Kernels, check, native, timing, tuning
@@ -26,7 +25,9 @@ from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
-from mlx_kimi.units import GiB, MiB
+from mlx_kimi.utils import macos
+from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.units import GiB, MiB
 
 FORMAT_VERSION = 1
 EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())

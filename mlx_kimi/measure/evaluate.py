@@ -10,14 +10,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import durable
-from mlx_kimi.awake import awake
-from mlx_kimi.decoding.sampling import log_softmax
+from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.sampler import log_softmax
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
-from mlx_kimi.runner import Model
 from mlx_kimi.text import Tokenizer
-from mlx_kimi.units import Progress, format_size
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.units import Progress, format_size
 
 Loader = Callable[[], tuple[Model, Tokenizer]]
 

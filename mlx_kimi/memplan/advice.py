@@ -6,7 +6,7 @@ from mlx_kimi.memplan.budget import divide, remedies
 from mlx_kimi.memplan.encodings import EXPERT_QUALITY, TRUNK_QUALITY, converted
 from mlx_kimi.memplan.forecast import Forecast, forecast
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.units import GB, format_size
+from mlx_kimi.utils.units import GB, format_size
 
 _FASTEST_DISK = 13.7 * GB  # in a Mac
 _EXTERNAL_DISK = 7.1 * GB  # over Thunderbolt 5

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.memplan.footprint import Demands
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
 from mlx_kimi.memplan.sizes import LEAST_ROWS, MOST_SNAPSHOTS, Sizes
-from mlx_kimi.units import GiB, format_size
+from mlx_kimi.utils.units import GiB, format_size
 
 LEAST_CONTEXT, MOST_CONTEXT = 4096, 262144  # by default
 MOST_ROWS = 16384

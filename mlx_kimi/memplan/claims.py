@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 import psutil
 
-from mlx_kimi import memory, user_cache
+from mlx_kimi.utils import memory, user_cache
 
 FORMAT_VERSION = 1
 

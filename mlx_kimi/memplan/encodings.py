@@ -8,9 +8,9 @@ from mlx_kimi.checkpoint import ExpertForm, waste
 from mlx_kimi.checkpoint.waste_bank import HEADER
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.store import slot_size
-from mlx_kimi.memplan.demands import Demands, Weight
+from mlx_kimi.memplan.footprint import Demands, Weight
 from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Mxfp4, Symmetric, symmetric
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 _RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))
 EXPERT_ENCODINGS: dict[str, Encoding] = {encoding.name: encoding for encoding in _RUN}

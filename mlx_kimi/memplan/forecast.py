@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_kimi.memplan.budget import divide_for_helper
-from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.memplan.footprint import Demands
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import Speeds, speeds

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlx_kimi.memplan import traces
-from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.memplan.footprint import Demands
 
 TABLE = Path(__file__).with_name("hit_rates.json")  # written by scripts/make_hit_table.py
 GUESS = "a guess"

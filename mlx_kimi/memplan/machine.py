@@ -11,11 +11,11 @@ from typing import NamedTuple
 import mlx.core as mx
 import psutil
 
-from mlx_kimi import macos, memory
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.memplan import claims
-from mlx_kimi.units import GB, GiB, MiB, format_size, parse_ram
+from mlx_kimi.utils import macos, memory
+from mlx_kimi.utils.units import GB, GiB, MiB, format_size, parse_ram
 
 # Of RAM. WASTE measured full speed with 46 of 64 GiB, and an eighth of it with 52.
 SAFE_SHARE = 0.72

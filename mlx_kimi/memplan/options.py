@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.units import parse_size, parse_tokens
+from mlx_kimi.utils.units import parse_size, parse_tokens
 
 TRUNK_BITS = (8, 6, 5, 4)
 DTYPES = {"auto": mx.float32, "float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}

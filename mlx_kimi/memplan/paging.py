@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from mlx_kimi import macos, memory
+from mlx_kimi.utils import macos, memory
 
 INTERVAL = 5.0  # seconds between looks
 GROWTH = 0.01  # of RAM: this much, paged out since the last look, is paging

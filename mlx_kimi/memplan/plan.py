@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.memplan import report
 from mlx_kimi.memplan.budget import divide
-from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.memplan.footprint import Demands
 from mlx_kimi.memplan.forecast import Forecast, forecast, prompt_seconds
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import speeds
-from mlx_kimi.vision_config import MERGE
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,14 +12,14 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.checkpoint import Extent, files
 from mlx_kimi.experts import readers
 from mlx_kimi.experts.methods import BLOCK, DirectFile
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.kernels import native
 from mlx_kimi.kernels.timing import best_seconds
-from mlx_kimi.units import MiB, round_up
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import MiB, round_up
 
 
 def memory_speed(backend: str) -> float:

@@ -5,13 +5,13 @@ from dataclasses import asdict
 from html import escape
 from typing import Any
 
-from mlx_kimi.html_table import table
 from mlx_kimi.memplan.advice import advice
 from mlx_kimi.memplan.budget import divide_for_helper
 from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.paths import expanded
-from mlx_kimi.units import GB, GiB, format_seconds, format_size
+from mlx_kimi.utils.html_table import table
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import GB, GiB, format_seconds, format_size
 
 FORMAT_VERSION = 1
 _SIZES = "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_bytes disk_bytes context pass_rows lines"

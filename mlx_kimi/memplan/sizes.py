@@ -5,10 +5,10 @@ from typing import Self
 
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
-from mlx_kimi.memplan.demands import Demands
+from mlx_kimi.memplan.footprint import Demands
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
-from mlx_kimi.units import MiB, format_size, round_up
+from mlx_kimi.utils.units import MiB, format_size, round_up
 
 LEAST_ROWS = 512  # the floor counts a pass of this many
 CACHE_STEP = 256  # tokens by which attention caches grow

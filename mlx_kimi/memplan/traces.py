@@ -12,8 +12,8 @@ import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.policy import Policy
-from mlx_kimi.memplan.demands import Demands
-from mlx_kimi.paths import expanded
+from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.utils.paths import expanded
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.quants import Affine, Dense, Matrix
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 PAGE = 4096  # tokens
 

@@ -6,10 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.config import Activation
+from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants import Dense, Matrix
+from mlx_kimi.utils.memory import from_numpy
 
 PART_NAMES = ("weight", "scales", "biases")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from mlx_kimi import ipython
-from mlx_kimi.conversation import Conversation, Steps
+from mlx_kimi.api.conversation import Conversation, Steps
+from mlx_kimi.engine.runner import Model
 from mlx_kimi.notebook.rendering import as_html, as_text
-from mlx_kimi.runner import Model
 from mlx_kimi.text import Tokenizer
+from mlx_kimi.utils import ipython
 
 _REDRAW = 0.15  # seconds
 

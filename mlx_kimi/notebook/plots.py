@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from mlx_kimi.engine.runner import Model
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.memplan import Plan
-from mlx_kimi.runner import Model
-from mlx_kimi.units import GB, format_size
+from mlx_kimi.utils.units import GB, format_size
 
 
 def _axes(title: str) -> Any:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.quants.matrix import Encoding, Matrix, Part
 from mlx_kimi.quants.mxfp4 import MAGNITUDES
+from mlx_kimi.utils.memory import from_numpy
 
 Index = np.ndarray | int
 

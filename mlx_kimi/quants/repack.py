@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.quants.affine import Affine
 from mlx_kimi.quants.ggml import GGML, Ggml
 from mlx_kimi.quants.matrix import Encoding, Matrix
 from mlx_kimi.quants.mxfp4 import Mxfp4
+from mlx_kimi.utils import memory
 
 EQUIVALENTS: dict[Encoding, Encoding] = {
     GGML["Q8_0"]: Affine(8, 32, centered=True),

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.quants.affine import Affine
 from mlx_kimi.quants.matrix import Encoding, Matrix, Part
-from mlx_kimi.units import round_up
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import round_up
 
 GROUP = 128
 

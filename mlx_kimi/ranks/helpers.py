@@ -14,8 +14,8 @@ from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.errors import Error, RankError
 from mlx_kimi.experts import ExpertCache, Stats, StreamedExperts
 from mlx_kimi.kernels import native
-from mlx_kimi.memory import from_numpy
 from mlx_kimi.ranks.link import NOTHING, EndedError, Link
+from mlx_kimi.utils.memory import from_numpy
 
 
 def _pack(*arrays: np.ndarray) -> np.ndarray:

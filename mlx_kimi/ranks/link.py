@@ -18,9 +18,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.errors import RankError
-from mlx_kimi.launcher import launched_rank
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.launcher import launched_rank
 
 BEAT = 0.2  # seconds between rounds, at most
 SILENCE = 30.0  # seconds without one, after which a rank is taken for dead

@@ -11,7 +11,7 @@ from mlx_kimi.experts import ExpertCache, StreamedExperts
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.ranks.helpers import Helpers, serve
 from mlx_kimi.ranks.link import Link
-from mlx_kimi.units import format_size
+from mlx_kimi.utils.units import format_size
 
 
 def take_share(link: Link | None, source: Checkpoint) -> Share:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi.decoding.reply import Step
+from mlx_kimi.engine.generation import Step
 from mlx_kimi.server.parsing import Asked
 from mlx_kimi.text import Tokenizer
 

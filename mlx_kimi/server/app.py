@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 
 from mlx_kimi.errors import Error
 from mlx_kimi.server import parsing
+from mlx_kimi.server.errors import Problem
 from mlx_kimi.server.guard import Access, Guard
-from mlx_kimi.server.problems import Problem
 from mlx_kimi.server.responding import QueuedResponse
 from mlx_kimi.server.worker import Worker, log
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlx_kimi.server.problems import Problem
+from mlx_kimi.server.errors import Problem
 
 
 def is_loopback(host: str) -> bool:

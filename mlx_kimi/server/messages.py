@@ -3,8 +3,8 @@
 from typing import Any
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.images.opening import file_bytes, pixels_in
-from mlx_kimi.server.problems import Problem
+from mlx_kimi.server.errors import Problem
+from mlx_kimi.text.images.opening import file_bytes, pixels_in
 
 MOST_MESSAGES, MOST_IMAGES, MOST_IMAGE_BYTES, MOST_PIXELS = 4096, 16, 20 * 10**6, 50 * 10**6
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}

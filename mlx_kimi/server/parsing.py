@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from mlx_kimi.decoding.reply import Rules
-from mlx_kimi.decoding.sampling import Sampler
+from mlx_kimi.api.requests import encode_request
+from mlx_kimi.engine.generation import Rules
+from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.errors import ContextError, InputError
-from mlx_kimi.requests import encode_request
-from mlx_kimi.runner import Model
+from mlx_kimi.server.errors import Problem
 from mlx_kimi.server.messages import rebuilt
-from mlx_kimi.server.problems import Problem
 from mlx_kimi.text import Tokenizer
 from mlx_kimi.text.prompt import Prompt
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from queue import SimpleQueue
 
-from mlx_kimi import drafting
-from mlx_kimi.decoding.reply import Step
-from mlx_kimi.decoding.state_folder import StateFolder
+from mlx_kimi.api.generate import run
+from mlx_kimi.engine.generation import Step
+from mlx_kimi.engine.prefix_cache.cache import common_length
+from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
+from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.speculative import draft_models as drafting
 from mlx_kimi.errors import Error
-from mlx_kimi.generate import run
-from mlx_kimi.runner import Model
 from mlx_kimi.server.answers import Json, Piece, logprobs_of
+from mlx_kimi.server.errors import Problem
 from mlx_kimi.server.parsing import Asked
-from mlx_kimi.server.problems import Problem
-from mlx_kimi.snapshots import common_length
 from mlx_kimi.text import Tokenizer
 
 GRACE = 15.0  # seconds for which a prompt whose client has left keeps others waiting, in case that client retries

@@ -23,7 +23,7 @@ from mlx_kimi.text.tokenizer import (
     foreign,
     text_parts,
 )
-from mlx_kimi.text_files import as_plain_utf8
+from mlx_kimi.utils.text_files import as_plain_utf8
 
 
 def from_folder(folder: Path) -> Any:

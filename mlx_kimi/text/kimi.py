@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import tiktoken
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.config import text_config
+from mlx_kimi.configs.kimi import text_config
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.images import Picture, Preprocessor
 from mlx_kimi.text import chat, k3_format, linear_format
+from mlx_kimi.text.images import Picture, Preprocessor
 from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.reply_readers import K3Reader, LinearReader, TextReader
+from mlx_kimi.text.reply_parsers import K3Reader, LinearReader, TextReader
 from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages, foreign
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's

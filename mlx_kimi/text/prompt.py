@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from mlx_kimi.images import Picture
+from mlx_kimi.text.images import Picture
 
 
 @dataclass(frozen=True)

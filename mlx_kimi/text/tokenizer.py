@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mlx_kimi.engine.prefix_cache.cache import common_length
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.snapshots import common_length
 from mlx_kimi.text.prompt import Prompt
 
 Message = Mapping[str, Any]

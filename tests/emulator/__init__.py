@@ -22,8 +22,8 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi import memory
 from mlx_kimi.kernels import gpu
+from mlx_kimi.utils import memory
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build" / "emulator"

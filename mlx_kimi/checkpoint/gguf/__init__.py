@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.checkpoint.gguf import common, deepseek4, glm, k3, projector
+from mlx_kimi.checkpoint.gguf import common, projector
+from mlx_kimi.checkpoint.gguf.architectures import deepseek4, glm, k3
 from mlx_kimi.checkpoint.gguf.build import Build
 from mlx_kimi.checkpoint.ranges import Checkpoint, Tensor
-from mlx_kimi.config import is_kimi
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import InputError, UnsupportedError
 
 ARCHITECTURES = {"kimi-k3": k3, "kimi-k31": k3, "glm-dsa": glm, "deepseek4": deepseek4}

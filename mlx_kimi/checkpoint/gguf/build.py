@@ -13,7 +13,7 @@ from mlx_kimi.checkpoint.gguf.header import Header
 from mlx_kimi.checkpoint.ranges import Extent, Tensor
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.quants import Ggml
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 _IN_ORDER = "Give the parts back their own names, or download them again."
 

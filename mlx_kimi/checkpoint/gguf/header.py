@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.quants import GGML, Dense, Encoding, Ggml
-from mlx_kimi.units import round_up
+from mlx_kimi.utils.units import round_up
 
 MAGIC = b"GGUF"
 LARGEST, MOST_ENTRIES, MOST_ITEMS = 2**27, 2**16, 2**21  # bytes; keys or tensors; items of all arrays together

@@ -12,8 +12,8 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.gguf import common, names
 from mlx_kimi.checkpoint.gguf.build import Build
 from mlx_kimi.checkpoint.ranges import Tensor
+from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
-from mlx_kimi.vision_config import MERGE
 
 _PREFERRED = ("bf16", "f16", "f32")
 _OUTER = {

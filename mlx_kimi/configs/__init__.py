@@ -1,0 +1,1 @@
+"""Each architecture's hyperparameters, read from a model's config and checked."""

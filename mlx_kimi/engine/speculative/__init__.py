@@ -1,0 +1,1 @@
+"""Speculative decoding: guess the next tokens cheaply, then verify them all in one forward pass."""

@@ -1,5 +1,0 @@
-"""From a user's image to the pixels that the vision tower reads."""
-
-from mlx_kimi.images.preprocess import Picture, Preprocessor
-
-__all__ = ["Picture", "Preprocessor"]

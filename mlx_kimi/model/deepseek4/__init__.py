@@ -1,0 +1,1 @@
+"""DeepSeek-V4. Start with `model.py`."""

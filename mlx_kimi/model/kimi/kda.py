@@ -1,0 +1,77 @@
+"""Kimi Delta Attention: each head keeps a key × value matrix S, which decays and is corrected by each token.
+
+    q, k, v = silu(causal convolution of a projection of x);  q and k to unit length, and q / sqrt(d)
+    z = f_b f_a x + dt_bias,   A = exp(A_log),   β = σ(b_proj x)
+    g = g_min σ(A z)  in K3,   g = -A softplus(z)  in Kimi-Linear
+
+    S ← diag(exp g) S
+    S ← S + β k (v - Sᵀ k)ᵀ
+    out = o_proj (RMS(Sᵀ q) ⊙ σ(gate))
+
+Everything between the projections is one operation, which `kernels/kda.py` defines.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_kimi.configs.kimi import KimiConfig
+from mlx_kimi.kernels import Kernels, kda
+from mlx_kimi.model.batching import apart, joined
+from mlx_kimi.model.cache import RecurrentCache
+from mlx_kimi.model.layers import Linear, Weight, project
+
+
+class KDACache(RecurrentCache):
+    """The convolutions' last inputs, and S. Both are float32."""
+
+    def __init__(self, config: KimiConfig) -> None:
+        heads, dim = config.kda_heads, config.kda_head_dim
+        super().__init__(mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim)))
+
+
+class KDA(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        width, heads, dim = config.hidden_size, config.kda_heads, config.kda_head_dim
+        channels = heads * dim
+        self.q_proj, self.k_proj, self.v_proj = (Linear(width, channels, kernels) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (Weight(channels, 1, config.conv_kernel_size) for _ in range(3))
+        self.f_a_proj, self.f_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
+        self.A_log, self.dt_bias = mx.zeros(heads), mx.zeros(channels)
+        self.b_proj = Linear(width, heads, kernels)
+        if config.use_full_rank_gate:
+            self.g_proj = Linear(width, channels, kernels)
+        else:
+            self.g_a_proj, self.g_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
+        self.o_norm = Weight(dim)
+        self.o_proj = Linear(channels, width, kernels)
+
+    def __call__(self, x: mx.array, cache: KDACache) -> mx.array:
+        full_rank = self.config.use_full_rank_gate
+        layers = self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj
+        q, k, v, decay, beta, gate = project(x, *layers, self.g_proj if full_rank else self.g_a_proj)
+        inputs = kda.Inputs(q, k, v, self.f_b_proj(decay), beta, gate if full_rank else self.g_b_proj(gate))
+        outs = [out for (own,), rows in apart([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
+        return self.o_proj(joined(outs))
+
+    def _advance(self, cache: KDACache, inputs: kda.Inputs) -> Iterator[mx.array]:
+        """One sequence's outputs, in runs that end at its marks."""
+        before, first = cache.state, cache.offset
+        if cache.tentative:  # the inputs are a twenty-fifth of K3's state a token, and a replay needs no projection
+            cache.replay = lambda position: self._recur(inputs, 0, position - first, before)[1:]
+        for start, end in pairwise([0, *(mark - first for mark in cache.marked), len(inputs.q)]):
+            out, tail, state = self._recur(inputs, start, end, cache.state)
+            cache.state, cache.offset = (tail, state), first + end
+            if cache.offset in cache.marked:
+                cache.marked[cache.offset] = cache.state
+            yield out
+
+    def _recur(self, inputs: kda.Inputs, start: int, end: int, state: tuple[mx.array, ...]) -> kda.Result:
+        run = kda.Inputs(*(array[start:end] for array in inputs)) if end - start < len(inputs.q) else inputs
+        convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
+        weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
+        return self.kernels.kda(run, weights, *state, self.config.gate_lower_bound, self.config.rms_norm_eps)

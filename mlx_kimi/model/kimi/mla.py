@@ -1,0 +1,112 @@
+"""Multi-head latent attention, with no position encoding.
+
+    [qn ; qs] = a head's query        [c ; ks] = kv_a_proj x, with c normalized        [kn ; v] = kv_b_proj c
+    score = (qn · kn + qs · ks) / sqrt(d_n + d_s)
+
+Only [c ; ks] is cached. With Uk and Uv a head's two row ranges of kv_b_proj, qn · kn = (Ukᵀ qn) · c and
+the output is Uv Σ softmax(score) c, so keys and values need not be expanded. The "rope" channels qs and
+ks are never rotated. Everything between the projections is one operation, which `kernels/mla.py` defines.
+
+In K3.1 a token attends only to the positions that an indexer chooses: see `sparse.py`.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_kimi.configs.kimi import Indexing, KimiConfig
+from mlx_kimi.kernels import Kernels, mla
+from mlx_kimi.model import latent_cache
+from mlx_kimi.model import sparse_attention as sparse
+from mlx_kimi.model.batching import apart, joined
+from mlx_kimi.model.latent_cache import LatentCache
+from mlx_kimi.model.layers import Linear, RMSNorm, project
+
+INNER_EPS = 1e-6  # of the two low-rank norms, whatever rms_norm_eps is
+
+
+class Indexer(nn.Module):
+    def __init__(self, config: KimiConfig, sizes: Indexing, kernels: Kernels) -> None:
+        super().__init__()
+        self.sizes, self.kernels = sizes, kernels
+        self.wq_b = Linear(config.q_lora_rank or 0, sizes.heads * sizes.head_dim, kernels, least_bits=8)
+        self.wk = Linear(config.hidden_size, sizes.head_dim, kernels, least_bits=8)
+        self.k_norm = nn.LayerNorm(sizes.head_dim, eps=1e-5)
+        self.weights_proj = Linear(config.hidden_size, sizes.heads, kernels, least_bits=8)
+
+    def __call__(self, x: mx.array, q_latent: mx.array, keys: LatentCache) -> mx.array | None:
+        """The positions that each token attends to, [tokens, top], or None while that is all of them."""
+        keys.append(self.k_norm(self.wk(x).astype(mx.float32)))
+        if keys.offset <= self.sizes.top:
+            return None
+        # The weights' constant factor is left out, since it changes no order.
+        queries, weights = self.wq_b(q_latent).reshape(len(x), self.sizes.heads, -1), self.weights_proj(x)
+        visible, chosen = range(keys.offset - len(x) + 1, keys.offset + 1), []
+        for run in (slice(start, start + sparse.RUN) for start in range(0, len(x), sparse.RUN)):
+            chosen.append(sparse.choose(queries[run], weights[run], keys, visible[run], self.sizes.top, self.kernels))
+        return mx.concatenate(chosen)
+
+
+class MLA(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        width, heads, rank = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        queries = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+        if config.q_lora_rank:
+            self.q_a_proj = Linear(width, config.q_lora_rank, kernels)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, INNER_EPS, kernels)
+            self.q_b_proj = Linear(config.q_lora_rank, queries, kernels)
+        else:
+            self.q_proj = Linear(width, queries, kernels)
+        self.kv_a_proj_with_mqa = Linear(width, rank + config.qk_rope_head_dim, kernels)
+        self.kv_a_layernorm = RMSNorm(rank, INNER_EPS, kernels)
+        if config.split_kv_b:
+            self.k_b_proj = Linear(config.qk_nope_head_dim, heads * rank, kernels)
+            self.v_b_proj = Linear(rank, heads * config.v_head_dim, kernels)
+        else:
+            self.kv_b_proj = Linear(rank, heads * (config.qk_nope_head_dim + config.v_head_dim), kernels)
+        if config.indexing:
+            self.indexer = Indexer(config, config.indexing, kernels)
+        if config.mla_use_output_gate:
+            self.g_proj = Linear(width, heads * config.v_head_dim, kernels)
+        self.o_proj = Linear(heads * config.v_head_dim, width, kernels)
+
+    def __call__(self, x: mx.array, *caches: LatentCache) -> mx.array:
+        """The caches are of the latents and, in K3.1, of the indexer's keys."""
+        config = self.config
+        layers = [self.q_a_proj if config.q_lora_rank else self.q_proj, self.kv_a_proj_with_mqa]
+        q, compressed, *gate = project(x, *layers, *([self.g_proj] if config.mla_use_output_gate else []))
+        q_latent = self.q_a_layernorm(q) if config.q_lora_rank else x
+        q = self.q_b_proj(q_latent) if config.q_lora_rank else q
+        q = q.reshape(len(x), config.num_attention_heads, -1)
+        c, ks = mx.split(compressed, [config.kv_lora_rank], axis=-1)
+        latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
+        sequences = apart(caches, x, q_latent, q, latents)
+        out = joined([block for own, rows in sequences for block in self._attend(rows, *own)]).reshape(len(x), -1)
+        return self.o_proj(self.kernels.sigmoid_gate(out, *gate) if gate else out)
+
+    def _attend(
+        self, rows: Sequence[mx.array], cache: LatentCache, index_keys: LatentCache | None = None
+    ) -> Iterator[mx.array]:
+        """One sequence's outputs. An indexer takes the tokens in blocks, which bound its memory."""
+        x, q_latent, q, latents = rows
+        blocks = [slice(None)] if index_keys is None else mla.query_blocks(cache.offset, len(x), latent_cache.PAGE)
+        for block in blocks:
+            cache.append(latents[block])
+            chosen = None if index_keys is None else self.indexer(x[block], q_latent[block], index_keys)
+            out = self.kernels.mla(q[block], cache.pages(latents.shape[1]), self.projections, chosen)
+            if len(blocks) > 1:
+                mx.async_eval(out)  # in order, so that one block's temporaries are freed before the next's are made
+            yield out
+
+    @property
+    def projections(self) -> mla.Projections:
+        config = self.config
+        nope, values = config.qk_nope_head_dim, config.v_head_dim
+        if config.split_kv_b:
+            keys = self.k_b_proj.matrix
+            return mla.Projections(keys, range(config.kv_lora_rank), False, self.v_b_proj.matrix, range(values))
+        both = self.kv_b_proj.matrix
+        return mla.Projections(both, range(nope), True, both, range(nope, nope + values))

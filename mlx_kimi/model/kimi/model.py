@@ -1,0 +1,102 @@
+"""Kimi K3 and Kimi-Linear: one architecture, switched by its config. Names mirror the checkpoint's.
+
+Activations are [tokens, width], with no batch axis: see `stacked.py`.
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_kimi.configs.kimi import KimiConfig
+from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.kimi.kda import KDA, KDACache
+from mlx_kimi.model.kimi.mla import MLA
+from mlx_kimi.model.kimi.moe import MoE
+from mlx_kimi.model.kimi.residuals import Residuals
+from mlx_kimi.model.latent_cache import LatentCache
+from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
+from mlx_kimi.quants import Affine, Dense
+from mlx_kimi.utils.memory import from_numpy
+
+Cache = KDACache | LatentCache
+Images = Sequence[tuple[int, mx.array]]  # rows that take the place of embeddings, from a position on
+
+
+def mixing_site(config: KimiConfig) -> tuple[Weight | None, Weight | None]:
+    """The norm and the projection that score attention residuals, if the model has them."""
+    return (Weight(config.hidden_size), Weight(1, config.hidden_size)) if config.attn_res_block_size else (None, None)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: KimiConfig, index: int, kernels: Kernels) -> None:
+        super().__init__()
+        width, block = config.hidden_size, config.attn_res_block_size
+        self.starts_block = block is not None and index % block == 0
+        self.self_attention_res_norm, self.self_attention_res_proj = mixing_site(config)
+        self.input_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
+        self.self_attn: nn.Module = (KDA if index in config.kda_layers else MLA)(config, kernels)
+        self.mlp_res_norm, self.mlp_res_proj = mixing_site(config)
+        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps, kernels)
+        if index in config.moe_layers:
+            self.block_sparse_moe = MoE(config, index, kernels)
+        else:
+            self.mlp = FeedForward(width, config.intermediate_size, config.activation, kernels)
+
+    def __call__(self, stream: Residuals, caches: list[Cache], next_moe: MoE | None) -> None:
+        x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
+        if self.starts_block:
+            stream.start_block()
+        stream.add(self.self_attn(x, *caches))
+        x = stream.read(self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
+        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
+
+
+class Stack(nn.Module):
+    def __init__(self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype) -> None:
+        super().__init__()
+        self.config, self.kernels = config, kernels
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, dtype)
+        self.layers = [Layer(config, index, kernels) for index in range(config.num_hidden_layers)]
+        self.output_attn_res_norm, self.output_attn_res_proj = mixing_site(config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
+
+    def __call__(self, ids: mx.array, cache: list[Cache], images: Images = ()) -> mx.array:
+        x = self.embed_tokens(ids)
+        for start, rows in images:
+            x[start : start + len(rows)] = rows.astype(x.dtype)
+        stream = Residuals(x, self.kernels)
+        next_moe = {a: self.layers[b].block_sparse_moe for a, b in pairwise(self.config.moe_layers)}
+        index_keys = iter(cache[len(self.layers) :])  # K3.1's, after the layers' own
+        for index, layer in enumerate(self.layers):
+            caches = [cache[index], next(index_keys)] if "indexer" in layer.self_attn else [cache[index]]
+            layer(stream, caches, next_moe.get(index))
+        return stream.read(self.output_attn_res_norm, self.output_attn_res_proj, self.norm)
+
+
+class Kimi(nn.Module):
+    def __init__(
+        self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype, latents: Dense | Affine | None = None
+    ) -> None:
+        super().__init__()
+        self.config, self.latents = config, latents or Dense(dtype)
+        self.index_keys = self.latents if isinstance(self.latents, Dense) else Dense(mx.float16)
+        self.model = Stack(config, kernels, dtype)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
+
+    def __call__(self, ids: mx.array, cache: list[Cache], wanted: np.ndarray | None, images: Images = ()) -> mx.array:
+        """Logits [tokens, vocabulary], or those of the `wanted` rows alone."""
+        hidden = self.model(ids, cache, images)
+        return self.lm_head(hidden if wanted is None else hidden[from_numpy(wanted)])
+
+    def make_cache(self) -> list[Cache]:
+        config = self.config
+        cache: list[Cache] = [
+            KDACache(config) if i in config.kda_layers else LatentCache(self.latents)
+            for i in range(config.num_hidden_layers)
+        ]
+        cache += [LatentCache(self.index_keys) for layer in self.model.layers if "indexer" in layer.self_attn]
+        mx.eval([layer.state for layer in cache])  # another thread could not evaluate them
+        return cache

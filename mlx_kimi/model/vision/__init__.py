@@ -1,0 +1,1 @@
+"""Vision encoders, which turn an image into embeddings for the text model."""

@@ -1,0 +1,122 @@
+"""Opening an image as cameras and Macs save them: upright, with 8 bits a channel, and of a size that can be held."""
+
+import base64
+import binascii
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from mlx_kimi.errors import InputError
+from mlx_kimi.utils.paths import expanded
+
+MOST_PIXELS, MOST_BYTES = 89_000_000, 2**29
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF")  # Pillow runs other programs for some others
+_HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
+_AS_FILES_HAVE_IT = {"HSV": "RGB", "RGBa": "RGBA", "La": "LA"}
+_WITH_SIDE_IMAGES = ("MPO", "HEIF")  # depth maps and previews, which are no animation
+
+
+def file_bytes(source: object) -> bytes:
+    """Of a path, a data URL or bytes. An address is never fetched."""
+    if isinstance(source, Mapping):
+        source = source.get("url")
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str) and source.startswith("data:"):
+        try:
+            return base64.b64decode(source.partition(";base64,")[2])
+        except (binascii.Error, ValueError) as error:
+            raise InputError(f"The image's data URL is not valid base64 ({error}).") from error
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"An image is a path, bytes, a data URL or a PIL image, not {type(source).__name__}.")
+    if str(source).startswith(("http://", "https://")):
+        raise InputError(f"Images are not fetched. Download {source} and give its path.")
+    try:
+        with expanded(source).open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read the image {source}: {getattr(error, 'strerror', error)}.") from error
+    if len(data) > MOST_BYTES:
+        raise InputError(f"The image {source} is larger than the limit of {MOST_BYTES:,} bytes. Export a smaller copy.")
+    return data
+
+
+def open_image(source: object) -> Image.Image:
+    is_path = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
+    with _decoding(name := f"The image {source}" if is_path else "The image"):
+        image = source if isinstance(source, Image.Image) else _parse(file_bytes(source), name)
+        if not 0 < image.width * image.height <= MOST_PIXELS:
+            raise InputError(f"{name} has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}.")
+        image.load()
+        with suppress(Exception):  # damaged EXIF data is no reason to refuse the pixels
+            image = ImageOps.exif_transpose(image)
+        return _eight_bits(image, name)
+
+
+def pixels_in(data: bytes) -> int:
+    """From its header alone."""
+    with _decoding("The image"):
+        return math.prod(_parse(data, "The image").size)
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about odd EXIF data, and about sizes that we check ourselves
+            yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name} has more than the limit of {MOST_PIXELS:,} pixels. Export a smaller copy.") from error
+    except Exception as error:  # each decoder has its own
+        raise InputError(f"{name} is damaged or cut short ({error}). Save it again.") from error
+
+
+def _parse(data: bytes, name: str) -> Image.Image:
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
+        try:
+            import pillow_heif
+        except ImportError as error:
+            raise InputError(f"{name} is HEIC. Install mlx-kimi[heic], or export it as JPEG.") from error
+        pillow_heif.register_heif_opener()
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(data), formats=[kind for kind in _FORMATS if kind in Image.OPEN])
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"{name} is not JPEG, PNG, WebP, HEIC, AVIF, TIFF, GIF or BMP. Export it as PNG.") from error
+    if getattr(image, "is_animated", False) and image.format not in _WITH_SIDE_IMAGES:
+        raise InputError(f"{name} has several frames or pages, and the model sees still images. Export one of them.")
+    return image
+
+
+def _eight_bits(image: Image.Image, name: str) -> Image.Image:
+    """Pillow narrows 16-bit colour itself, but would clip 16-bit grey to white."""
+    if image.mode in _AS_FILES_HAVE_IT:
+        return image.convert(_AS_FILES_HAVE_IT[image.mode])
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.asarray(image)
+    if image.mode == "F" or levels.min() < 0 or levels.max() > 65535:
+        raise InputError(
+            f"{name} has 32-bit or floating-point pixels, whose white is unknown. Export it with 8 or 16 bits."
+        )
+    grey = Image.fromarray((levels >> 8).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+def as_file(source: object) -> bytes:
+    """Bytes that open as the same image, whatever becomes of `source`."""
+    if not isinstance(source, Image.Image):
+        return file_bytes(source)
+    image, file = open_image(source), io.BytesIO()
+    image.save(file, "PNG" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF", exif=b"")
+    return file.getvalue()

@@ -1,0 +1,93 @@
+"""What macOS needs of a program that holds most of its memory, and what it tells that program."""
+
+import ctypes
+import mmap
+import platform
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+from mlx_kimi.errors import GPUError
+from mlx_kimi.utils import memory
+
+_HOST_VM_INFO64 = 4
+_COUNT, _TOTAL = ctypes.c_uint32, ctypes.c_uint64
+
+
+class VmStatistics(ctypes.Structure):
+    """XNU's `vm_statistics64`, up to the last field that we read. All are pages."""
+
+    _fields_ = (
+        ("free", _COUNT),
+        ("active", _COUNT),
+        ("inactive", _COUNT),
+        ("wired", _COUNT),
+        ("event_totals", _TOTAL * 9),
+        ("purgeable", _COUNT),
+        ("speculative", _COUNT),
+        ("decompressions", _TOTAL),
+        ("compressions", _TOTAL),
+        ("swap_ins", _TOTAL),
+        ("swap_outs", _TOTAL),
+        ("compressor", _COUNT),
+        ("throttled", _COUNT),
+        ("external", _COUNT),
+        ("internal", _COUNT),
+        ("uncompressed", _TOTAL),
+    )
+
+    @property
+    def available_bytes(self) -> int:
+        """All that a program can take without paging. That includes cached files, which a download leaves "active"."""
+        return (self.free - self.speculative + self.external + self.purgeable) * mmap.PAGESIZE
+
+    @property
+    def paged_in_bytes(self) -> int:
+        """Since the Mac started, from the compressor and from swap."""
+        return (self.decompressions + self.swap_ins) * mmap.PAGESIZE
+
+
+def vm_statistics() -> VmStatistics | None:
+    """None on any other system."""
+    if not hasattr(memory.libc, "host_statistics64"):
+        return None
+    statistics, words = VmStatistics(), ctypes.c_uint32(ctypes.sizeof(VmStatistics) // 4)
+    host = memory.libc.mach_host_self()
+    failed = memory.libc.host_statistics64(host, _HOST_VM_INFO64, ctypes.byref(statistics), ctypes.byref(words))
+    return None if failed else statistics
+
+
+def wire_memory() -> None:
+    """Has MLX wire its arrays. Memory that is not wired is paged out between tokens."""
+    if sys.platform == "darwin":
+        if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 15:
+            warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=4)
+        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+
+
+def is_stopped_work(error: Exception) -> bool:
+    """Whether this is MLX's report of work that macOS stopped on the GPU."""
+    return "Command buffer execution failed" in str(error)
+
+
+@contextmanager
+def explaining_gpu_errors() -> Iterator[None]:
+    """Turns such a report into an error with advice."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_stopped_work(error):
+            raise
+        if "ImpactingInteractivity" in str(error).replace(" ", ""):
+            advice = (
+                "Its watchdog does that when the display has had to wait for the GPU. Put the display to sleep "
+                "(`pmset displaysleepnow`), or close programs that draw a lot, and try again."
+            )
+        elif "OutOfMemory" in str(error):
+            advice = "The GPU ran out of memory. Close other programs, or give a smaller budget."
+        else:
+            advice = "Try again. If it recurs, use the backend ops, and report it with the output of `mlx_kimi doctor`."
+        raise GPUError(f"macOS stopped the model's work on the GPU ({str(error).strip()}). {advice}") from error
