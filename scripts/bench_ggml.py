@@ -19,9 +19,8 @@ import click
 import numpy as np
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import GGML, Ggml
+from mlx_kimi.quants import GGML, ExpertForm, Ggml
 from mlx_kimi.utils import memory
 
 

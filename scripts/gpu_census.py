@@ -22,7 +22,6 @@ import mlx.core as mx
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.experts import ExpertCache, slot_bytes
@@ -35,7 +34,7 @@ from mlx_kimi.model.kimi.model import Layer
 from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear
-from mlx_kimi.quants import VQ, Affine, Dense, Matrix
+from mlx_kimi.quants import VQ, Affine, Dense, ExpertForm, Matrix
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MB
 

@@ -25,13 +25,12 @@ import numpy as np
 from apple_gpu.listing import Listing
 from apple_gpu.toolchain import HERE, Toolchain
 
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import experts, gpu, latent_attention, metal_kernels
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.memplan import gpu_cycles
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Mxfp4
 from mlx_kimi.utils import user_cache
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

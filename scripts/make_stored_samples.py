@@ -20,11 +20,11 @@ import synthetic
 from click.testing import CliRunner
 
 import mlx_kimi
-from mlx_kimi.checkpoint import ExpertForm, hub
+from mlx_kimi.checkpoint import hub
 from mlx_kimi.checkpoint.hub.download import download
 from mlx_kimi.cli import main
 from mlx_kimi.kernels import metal_kernels, tuning
-from mlx_kimi.quants import VQ
+from mlx_kimi.quants import VQ, ExpertForm
 from mlx_kimi.utils import user_cache
 
 SIZES = {"vocab_size": 576, "num_attention_heads": 1, "num_experts": 2, "num_experts_per_token": 1}

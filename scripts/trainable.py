@@ -10,7 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.configs.kimi import Activation, KimiConfig
+from mlx_kimi.configs.common import Activation
+from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.kernels import Kernels, kda, mla, plain_kernels
 from mlx_kimi.model.kimi.kda import KDACache
 from mlx_kimi.model.kimi.model import Kimi

@@ -7,14 +7,12 @@ from pathlib import Path
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or M5 chips round MLX's float32 products to 11 bits
 
 import emulator
-import mlx.core as mx
 import pytest
-from support import MODELS
+from support import MODELS, ON_A_MAC, invoke
 
 import mlx_kimi
 from mlx_kimi.kernels import native
-
-ON_A_MAC = mx.metal.is_available()
+from mlx_kimi.measure import doctor
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,3 +64,13 @@ def load():
             return stack.enter_context(model), tokenizer
 
         yield load_and_close
+
+
+@pytest.fixture
+def small_doctor(monkeypatch):
+    """Runs the doctor command on small workloads."""
+    examine = doctor.examine
+    monkeypatch.setattr(doctor, "EXPERTS", doctor.EXPERTS[::9])  # the kernels' own tests have them all
+    monkeypatch.setattr(doctor, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
+    return lambda *flags: invoke("doctor", *flags)

@@ -14,10 +14,13 @@ import pytest
 from click.testing import CliRunner
 from synthetic import text_config, write_container, write_release
 
+import mlx_kimi
 from mlx_kimi.cli import main
 
 ROOT = Path(__file__).parents[1]
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+ON_A_MAC = mx.metal.is_available()
+SHARD, INDEX = "model-00002-of-000005.safetensors", "model.safetensors.index.json"  # of the tiny "k3"
 TOLERANCE = 3e-5
 IDS = np.random.default_rng(1).integers(0, 256, 21).tolist()
 
@@ -56,6 +59,7 @@ ODD = text_config(
 )
 # Few tensors, and one that is large enough for a container to narrow.
 BRIEF = text_config("KMM", {"num_heads": 1, "head_dim": 32}, **SMALL | {"num_experts": 4, "intermediate_size": 512})
+INDEXER = {"index_num_heads": 24, "index_head_dim": 32, "index_topk": 12}
 MODELS = {
     "brief": lambda folder: write_release(folder, BRIEF),
     "brief-other": lambda folder: write_release(folder, BRIEF, seed=1),
@@ -154,3 +158,11 @@ def passes(model):
     rows, first = [], min(model.experts.store.banks)
     with model.observing(lambda layer, routes: layer == first and rows.append(len(routes))):
         yield rows
+
+
+def load_error(folder, **options):
+    """The one-line message with which loading or running a model fails."""
+    with pytest.raises(mlx_kimi.Error) as caught, mlx_kimi.load(folder, **options)[0] as model:
+        logits(model, IDS * 10)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)

@@ -6,8 +6,9 @@ import pytest
 import reference
 import synthetic
 import synthetic_gguf
+from gguf_models import MODELS
 from mlx_lm.models import glm_moe_dsa
-from support import BRIEF, ROOT, TOLERANCE, edit_json, error, logits, passes, reported
+from support import BRIEF, INDEXER, ROOT, TOLERANCE, edit_json, error, logits, passes, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint
@@ -18,12 +19,6 @@ from mlx_kimi.model import latent_cache
 
 OUTSIDE = np.load(ROOT / "tests/data/transformers.npz")
 IDS = OUTSIDE["ids"].tolist()
-INDEXER = {"index_num_heads": 24, "index_head_dim": 32, "index_topk": 12}
-MODELS = {
-    "deepseek4": synthetic_gguf.deepseek4,
-    "glm": lambda: synthetic_gguf.glm((True, False, True, False)),
-    "glm-5": synthetic_gguf.glm,
-}
 
 
 @pytest.fixture(scope="module")

@@ -9,14 +9,14 @@ import unicodedata
 import numpy as np
 import pytest
 import synthetic_gguf
-from support import IDS, contents, edit_json, logits, patch_bytes, reported
-from test_gguf import TINY, cut
-from test_hosted import write
+from gguf_models import TINY, cut
+from hosted_models import write
+from support import IDS, INDEX, SHARD, contents, edit_json, load_error, logits, patch_bytes, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint
 
-SHARD, INDEX, BANK = "model-00002-of-000005.safetensors", "model.safetensors.index.json", "experts-L2.bin"
+BANK = "experts-L2.bin"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
 
@@ -57,13 +57,6 @@ def behind_headers(stride, header, byte=b"\0"):
     return overwrite
 
 
-def refusal(folder, **options):
-    with pytest.raises(mlx_kimi.Error) as caught, mlx_kimi.load(folder, **options)[0] as model:
-        logits(model, IDS * 10)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
-
-
 @pytest.mark.parametrize("damage", [remove, shorten, empty, zero, pointer])
 @pytest.mark.parametrize(
     ("name", "file"),
@@ -76,7 +69,7 @@ def refusal(folder, **options):
 def test_damaged_file(name, file, damage, scratch_copy):
     folder = scratch_copy(name)
     damage(folder / file)
-    message = refusal(folder)
+    message = load_error(folder)
     assert file in message
     assert ("Git LFS" in message) == (damage is pointer)
 
@@ -149,14 +142,14 @@ def test_damaged_file(name, file, damage, scratch_copy):
 def test_named_cause(name, file, damage, cause, scratch_copy):
     folder = scratch_copy(name)
     damage(folder / file)
-    assert re.search(cause, refusal(folder))
+    assert re.search(cause, load_error(folder))
 
 
 @pytest.mark.parametrize("offset", [0, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32])
 def test_each_field_of_a_record_header(offset, scratch_copy):
     bank = scratch_copy("k3-vq3r") / BANK
     patch_bytes(bank, 7 * bank.stat().st_size // 12 + offset, b"\x63")
-    assert re.search(r"experts-L2\.bin: the record of expert 7 of layer 2 has a wrong header", refusal(bank.parent))
+    assert re.search(r"experts-L2\.bin: the record of expert 7 of layer 2 has a wrong header", load_error(bank.parent))
 
 
 def test_verify_checks_checksums(scratch_copy, tiny, load):
@@ -164,7 +157,7 @@ def test_verify_checks_checksums(scratch_copy, tiny, load):
     wanted = logits(load(bank.parent, verify=True)[0], IDS * 10)
     patch_bytes(bank, 5 * bank.stat().st_size // 12 + 100, b"damage")
     assert re.search(
-        r"experts-L2\.bin: the record of expert 5 of layer 2 fails its checksum", refusal(bank.parent, verify=True)
+        r"experts-L2\.bin: the record of expert 5 of layer 2 fails its checksum", load_error(bank.parent, verify=True)
     )
     assert not np.array_equal(logits(load(bank.parent)[0], IDS * 10), wanted)
     with pytest.warns(UserWarning, match="no checksums"):
@@ -174,7 +167,7 @@ def test_verify_checks_checksums(scratch_copy, tiny, load):
 def test_an_index_beyond_the_codebook(scratch_copy):
     bank = scratch_copy("linear-vq6r") / BANK
     patch_bytes(bank, 48, b"\x10")
-    assert "beyond its codebook" in refusal(bank.parent)
+    assert "beyond its codebook" in load_error(bank.parent)
 
 
 @pytest.mark.parametrize("name", ["1.input_layernorm", "gate.weight", "correction_bias", "o_proj", "lm_head"])
@@ -219,8 +212,8 @@ def test_folders_as_people_have_them(scratch_copy, tiny, load, tmp_path, monkeyp
 
 
 def test_no_model_there(tmp_path):
-    assert "does not exist" in refusal(tmp_path / "absent")
-    assert "neither config.json nor manifest.json" in refusal(tmp_path)
+    assert "does not exist" in load_error(tmp_path / "absent")
+    assert "neither config.json nor manifest.json" in load_error(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["k3", "k3-vq3r", "granitemoe"])
@@ -246,32 +239,32 @@ def test_every_text_file_with_a_mark_and_crlf_in_a_read_only_folder(name, encodi
 def test_an_index_that_disagrees_with_its_shards(scratch_copy):
     folder = scratch_copy("k3")
     edit_json(folder / INDEX, lambda i: i["weight_map"].pop(next(k for k, v in i["weight_map"].items() if v == SHARD)))
-    assert re.search(f"{SHARD} has .*{INDEX} does not place there", refusal(folder))
+    assert re.search(f"{SHARD} has .*{INDEX} does not place there", load_error(folder))
     (folder / INDEX).unlink()
     shutil.copy(folder / SHARD, folder / "model copy.safetensors")
-    assert re.search(f"model copy.safetensors and .*{SHARD} both have", refusal(folder))
+    assert re.search(f"model copy.safetensors and .*{SHARD} both have", load_error(folder))
 
 
 @pytest.mark.parametrize(("name", "file"), [("k3", "config.json"), ("k3-vq3r", "manifest.json")])
 def test_a_config_that_asks_for_rotary_attention(name, file, scratch_copy):
     folder = scratch_copy(name)
     edit_json(folder / file, lambda c: (c.get("text_config") or c["config"]).update(mla_use_nope=False))
-    assert re.search(f"{file}: .*mla_use_nope = False", refusal(folder))
+    assert re.search(f"{file}: .*mla_use_nope = False", load_error(folder))
 
 
 def test_a_tokenizer_from_another_model(scratch_copy, tmp_path):
     folder = scratch_copy("k3")
     names = folder / "tokenizer_config.json"
     names.write_text(names.read_text().replace("<|open|>", "<|im_end|>"))
-    assert "tokenizer_config.json is another model's tokenizer" in refusal(folder)
+    assert "tokenizer_config.json is another model's tokenizer" in load_error(folder)
     folder = shutil.copytree(checkpoint.DEMO, tmp_path / "demo")
     for name in ("tokenizer.model", "specials.json"):
         shutil.copy(scratch_copy("k3-vq3r" if name[0] == "t" else "k3-vq4p") / name, folder)
-    assert "tokenizer.model is another model's tokenizer" in refusal(folder)
+    assert "tokenizer.model is another model's tokenizer" in load_error(folder)
     (hosted := tmp_path / "hosted").mkdir()
     extra = {f"word{i}": 259 + i for i in range(200)}
     edit_json(write(hosted, "granitemoe") / "tokenizer.json", lambda t: t["model"]["vocab"].update(extra))
-    assert "tokenizer.json is another model's tokenizer" in refusal(hosted)
+    assert "tokenizer.json is another model's tokenizer" in load_error(hosted)
 
 
 @pytest.mark.parametrize("name", ["lm_head.weight", "embed_tokens.weight", "model.norm.weight"])
@@ -279,7 +272,7 @@ def test_a_tensor_at_either_end_that_is_zeros(name, scratch_copy):
     folder = scratch_copy("k3")
     (extent,) = next(t for key, t in checkpoint.open_path(folder).trunk.items() if key.endswith(name)).extents
     patch_bytes(extent.path, extent.offset, bytes(extent.size))
-    assert re.search(f"{extent.path.name} is unfinished: .*{name}", refusal(folder))
+    assert re.search(f"{extent.path.name} is unfinished: .*{name}", load_error(folder))
 
 
 def test_the_hubs_cache_and_a_link_to_one_part(tiny, tmp_path, load):

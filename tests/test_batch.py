@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import synthetic
 import synthetic_gguf
-from support import BRIEF, IDS, TOLERANCE, error, invoke, passes, refusal, reported
-from test_architectures import INDEXER, MODELS
-from test_hosted import write
+from gguf_models import MODELS
+from hosted_models import write
+from support import BRIEF, IDS, INDEXER, TOLERANCE, error, invoke, passes, refusal, reported
 
 import mlx_kimi
 from mlx_kimi.cli import batch_file

@@ -9,9 +9,9 @@ import mlx_lm
 import numpy as np
 import pytest
 import synthetic_gguf
+from hosted_models import write
 from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits, passes, refusal, reported, shared
-from test_hosted import write
 
 import mlx_kimi
 from mlx_kimi.engine.generation import Reply

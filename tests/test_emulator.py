@@ -7,8 +7,7 @@ import emulator
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ON_A_MAC
-from support import error
+from support import ON_A_MAC, error
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="a Mac needs no emulator")
 INCLUDE = Path(mx.__file__).parent / "include"

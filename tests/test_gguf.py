@@ -13,7 +13,8 @@ import pytest
 import synthetic
 import synthetic_gguf
 from fake_hub import REPO, serving
-from support import IDS, SMALL, TOLERANCE, command, error, invoke, logits, patch_bytes, refusal, reported, shared
+from gguf_models import TINY, cut
+from support import IDS, TOLERANCE, command, error, invoke, logits, patch_bytes, refusal, reported, shared
 
 import mlx_kimi
 from mlx_kimi import checkpoint, kernels
@@ -25,21 +26,6 @@ from mlx_kimi.quants.repack import EQUIVALENTS, repack
 from mlx_kimi.text.images import Preprocessor
 
 FIXTURES = ["k3-gguf-antirez", "k3-gguf-llamacpp"]
-SIZES = {"num_experts": 3, "num_experts_per_token": 2, "moe_intermediate_size": 256, "routed_expert_hidden_size": 256}
-TINY = synthetic.text_config("KMK", {"num_heads": 1, "head_dim": 32}, **SMALL | SIZES | {"attn_res_block_size": 12})
-
-
-def cut(path, size):
-    """Into raw parts. A sparse file's stay sparse."""
-    total = path.stat().st_size
-    parts = [path.with_name(f"{path.name}.part-{i + 1:02}-of-{-(-total // size):02}") for i in range(-(-total // size))]
-    with path.open("rb") as whole:
-        for i, part in enumerate(parts):
-            whole.seek(i * size)
-            part.write_bytes(whole.read(min(size, 2**22)))
-            os.truncate(part, min(size, total - i * size))
-    path.unlink()
-    return parts
 
 
 @pytest.fixture(scope="module")

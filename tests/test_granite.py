@@ -6,8 +6,7 @@ import granite_rounding
 import mlx.core as mx
 import mlx_lm
 import pytest
-from conftest import ON_A_MAC
-from support import GRANITE, ROOT, command
+from support import GRANITE, ON_A_MAC, ROOT, command
 
 import mlx_kimi
 from mlx_kimi import kernels

@@ -11,8 +11,7 @@ import tomllib
 import zipfile
 
 import pytest
-from conftest import ON_A_MAC
-from support import ROOT
+from support import ON_A_MAC, ROOT
 
 from mlx_kimi.cli import main
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 from fake_hub import REPO, serving
 from support import ROOT, command, invoke, reported
-from test_measure import small_doctor  # noqa: F401
 
 import mlx_kimi
 from mlx_kimi.cli import main
@@ -86,7 +85,7 @@ def json_keys(model, tmp_path):
     yield from keys("download --json ", json.loads(done.stdout))
 
 
-def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, small_doctor):  # noqa: F811
+def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, small_doctor):
     for probe in ("memory_speed", "product_speed", "disk_speed"):
         monkeypatch.setattr(probes, probe, lambda *_: 1e9)
     flags = (

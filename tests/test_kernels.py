@@ -3,16 +3,14 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ON_A_MAC
-from support import IDS, TOLERANCE, error, logits
+from support import IDS, ON_A_MAC, TOLERANCE, error, logits
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import check, kda, native
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
 
 BOUND = 1e-5
 TRUNK = [

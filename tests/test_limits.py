@@ -1,4 +1,4 @@
-"""Past each stated limit, refusal takes little memory and time. And what fuzzing has found."""
+"""Past each stated limit, load_error takes little memory and time. And what fuzzing has found."""
 
 import json
 import os
@@ -8,8 +8,7 @@ import sys
 import fuzz
 import mlx.core as mx
 import pytest
-from support import edit_json, invoke, reported
-from test_bad_files import INDEX, SHARD, refusal
+from support import INDEX, SHARD, edit_json, invoke, load_error, reported
 
 import mlx_kimi
 from mlx_kimi.checkpoint import files, shards
@@ -88,7 +87,7 @@ def test_absurd_numbers_in_a_request(options, load):
 def test_a_saved_trunk_with_absurd_numbers(change, tiny, tmp_path):
     reported("convert", "--model", tiny("brief"), "--out", tmp_path, "--trunk-only")
     edit_json(tmp_path / "narrowed.json", lambda manifest: manifest["trunk"][0].update(change))
-    assert "narrowed.json is malformed" in refusal(tmp_path)
+    assert "narrowed.json is malformed" in load_error(tmp_path)
 
 
 def test_a_state_whose_checksums_have_no_names(tmp_path, load):

@@ -21,8 +21,7 @@ import numpy as np
 import psutil
 import pytest
 import reference
-from conftest import ON_A_MAC
-from support import IDS, ROOT, TOLERANCE, error, invoke, logits, reported
+from support import IDS, ON_A_MAC, ROOT, TOLERANCE, error, invoke, logits, reported
 
 import mlx_kimi
 from mlx_kimi.checkpoint import Extent, files

@@ -8,13 +8,10 @@ import time
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
-from conftest import ON_A_MAC
-from support import command, reported
+from support import ON_A_MAC, command, reported
 
 import mlx_kimi
 from mlx_kimi import kernels
-from mlx_kimi.cli import main
 from mlx_kimi.experts import ExpertStore
 from mlx_kimi.measure import doctor
 
@@ -31,15 +28,6 @@ def test_bench(tiny, monkeypatch):
     assert 30 * record <= r["prompt_bytes_read"] <= 36 * record
     assert "waiting for the disk" in command("bench", *flags).stdout
     assert "context of 208" in command("bench", *flags, "--context", 100).stderr
-
-
-@pytest.fixture
-def small_doctor(monkeypatch):
-    examine = doctor.examine
-    monkeypatch.setattr(doctor, "EXPERTS", doctor.EXPERTS[::9])  # the kernels' own tests have them all
-    monkeypatch.setattr(doctor, "IDLE_SECONDS", 0.01)
-    monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
-    return lambda *flags: CliRunner().invoke(main, ["doctor", *map(str, flags)])
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,9 @@ from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits
 
 import mlx_kimi
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.memplan import Demands, Machine, Options, Plan, Usage, Weight
 from mlx_kimi.memplan.budget import refusal
-from mlx_kimi.quants import Dense
+from mlx_kimi.quants import Dense, ExpertForm
 from mlx_kimi.utils.units import GB, GiB, MiB, parse_size, parse_tokens
 
 DEMANDS = Demands(

@@ -10,9 +10,8 @@ import gpu_counts
 import mlx.core as mx
 import pytest
 from apple_gpu.listing import Listing
-from conftest import ON_A_MAC
 from gpu_census import take_census
-from support import ROOT
+from support import ON_A_MAC, ROOT
 
 import mlx_kimi
 from mlx_kimi.kernels import experts, gpu

@@ -8,16 +8,14 @@ import emulator
 import mlx.core as mx
 import numpy as np
 import pytest
-from conftest import ON_A_MAC
-from support import IDS, TOLERANCE, error, logits
+from support import IDS, ON_A_MAC, TOLERANCE, error, logits
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import check, experts, gpu
 from mlx_kimi.kernels.cases import Case, KernelUse, conversion_cases, expert_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.quants import VQ, Dense, Mxfp4
+from mlx_kimi.quants import VQ, Dense, ExpertForm, Mxfp4
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="faulty kernels are not run on a real GPU")
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"

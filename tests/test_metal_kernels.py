@@ -6,12 +6,11 @@ import pytest
 from support import error
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import check, experts, latent_attention, mla
 from mlx_kimi.kernels.cases import KernelUse, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
 
 pytestmark = pytest.mark.usefixtures("metal")
 BOUND = 1e-5

@@ -13,12 +13,11 @@ from mlx.utils import tree_flatten
 from support import IDS, K3, TOLERANCE, error, invoke, logits, reported
 
 import mlx_kimi
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.convert import conversion, vq_encoder
 from mlx_kimi.kernels import cases, check, gpu, metal_kernels, mla, timing, tuning
 from mlx_kimi.memplan import speeds
 from mlx_kimi.model import latent_cache
-from mlx_kimi.quants import VQ, Mxfp4
+from mlx_kimi.quants import VQ, ExpertForm, Mxfp4
 from mlx_kimi.utils import user_cache
 from mlx_kimi.utils.units import GiB, MiB
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import synthetic_gguf
+from gguf_models import TINY, cut
 from support import IDS, logits, patch_bytes, refusal, reported
-from test_gguf import TINY, cut
 from throttle import throttled
 
 import mlx_kimi

@@ -5,8 +5,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 import pytest
+from hosted_models import write
 from support import IDS, TOLERANCE, error, logits, passes, patch_bytes, reported
-from test_hosted import write
 
 import mlx_kimi
 from mlx_kimi import kernels

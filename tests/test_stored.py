@@ -6,17 +6,15 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from conftest import ON_A_MAC
-from support import ROOT, invoke, reported
+from support import ON_A_MAC, ROOT, invoke, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.checkpoint.hub.download import Download
 from mlx_kimi.kernels import metal_kernels, tuning
 from mlx_kimi.memplan import claims
-from mlx_kimi.quants import VQ
+from mlx_kimi.quants import VQ, ExpertForm
 from mlx_kimi.utils import user_cache
 
 REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1", "-m", "6", "--model"]

@@ -9,11 +9,11 @@ from typing import Any
 from mlx_kimi.checkpoint import copies, files, gguf, hub, release, shards, waste
 from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.checkpoint.gguf import build, header, names
-from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 from mlx_kimi.utils.paths import expanded
 
-__all__ = ["Bank", "Checkpoint", "ExpertForm", "Extent", "Record", "Tensor"]
+__all__ = ["Bank", "Checkpoint", "Extent", "Record", "Tensor"]
 
 DEMO = Path(__file__).parents[1] / "demo"
 WORK = ".conversion"  # in a converter's output, its own records

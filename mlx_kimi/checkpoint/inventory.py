@@ -14,7 +14,7 @@ from mlx_kimi.checkpoint import quantized_trunk as narrowed
 from mlx_kimi.checkpoint.gguf import build as gguf_build
 from mlx_kimi.checkpoint.gguf import projector
 from mlx_kimi.checkpoint.hub import outline
-from mlx_kimi.configs.kimi import text_config
+from mlx_kimi.configs.common import text_config
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.utils.units import round_up
 

@@ -12,10 +12,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import files, shards
-from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.checkpoint.shards import Entry
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import Affine, Dense, Encoding, Mxfp4
+from mlx_kimi.quants import Affine, Dense, Encoding, ExpertForm, Mxfp4
 from mlx_kimi.quants.affine import GROUPS
 
 CONFIG = "config.json"

@@ -8,11 +8,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, ExpertForm, Extent, Tensor
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Tensor
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.configs.kimi import KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import VQ, Dense, Encoding, Mxfp4, Symmetric, mxfp4, symmetric, vq
+from mlx_kimi.quants import VQ, Dense, Encoding, ExpertForm, Mxfp4, Symmetric, mxfp4, symmetric, vq
 
 MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
 TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}

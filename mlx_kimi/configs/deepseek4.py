@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mlx_kimi.configs.kimi import Keys
+from mlx_kimi.configs.common import Keys
 from mlx_kimi.errors import CheckpointError
 
 INDEXED_RATIO = 4  # a layer that compresses by this has overlapping groups and an indexer

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mlx_kimi.configs.common import REQUIRED, Activation, Keys, text_config
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 
-_REQUIRED: Any = object()
 _ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration", "KimiLinearForCausalLM"}
 _MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
 
@@ -31,18 +31,6 @@ _SUPPORTED: dict[str, tuple[object, ...]] = {
 }
 _SUPPORTED_IN_KDA = {"use_short_conv": True, "allow_neg_eigval": False}
 _SUPPORTED_IN_DSA = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "index_topk_freq": 1}
-
-
-class Activation(NamedTuple):
-    """act(a, b) = cap(a, gate_cap) · σ(a) · cap(b, up_cap), where cap(x, β) = β tanh(x / β).
-
-    That is SiTU. A cap of 0 means none, and with neither it is SwiGLU. With a limit, a is first clipped to it
-    from above, and b on both sides.
-    """
-
-    gate_cap: float = 0.0
-    up_cap: float = 0.0
-    limit: float = 0.0
 
 
 class Indexing(NamedTuple):
@@ -100,7 +88,7 @@ class KimiConfig:
         text = Keys(text_config(config))
         _refuse_unsupported(config, text.values)
         kda = Keys(text.get("linear_attn_config", dict))
-        dsa = Keys(text.get("dsa_config", dict, _REQUIRED if config["model_type"] == "kimi_k31" else {}))
+        dsa = Keys(text.get("dsa_config", dict, REQUIRED if config["model_type"] == "kimi_k31" else {}))
         layers = text.count("num_hidden_layers")
         first_moe, every = text.count("first_k_dense_replace", 0, least=0), text.count("moe_layer_freq", 1)
         activation = Activation()
@@ -156,11 +144,6 @@ class KimiConfig:
         return result
 
 
-def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """K3 nests its text model's keys; Kimi-Linear does not."""
-    return Keys(config).get("text_config", dict, config)
-
-
 def is_kimi(config: Mapping[str, Any]) -> bool:
     return config.get("model_type") in _MODEL_TYPES or text_config(config).get("model_type") == "kimi_linear"
 
@@ -184,7 +167,7 @@ def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> N
         )
 
 
-def _kda_layers(kda: "Keys", layers: int) -> frozenset[int]:
+def _kda_layers(kda: Keys, layers: int) -> frozenset[int]:
     linear, full = kda.get("kda_layers", list), kda.get("full_attn_layers", list)
     listed = linear + full
     if len(listed) != layers or any(type(i) is not int for i in listed) or sorted(listed) != [*range(1, layers + 1)]:
@@ -193,34 +176,3 @@ def _kda_layers(kda: "Keys", layers: int) -> frozenset[int]:
             "(num_hidden_layers), each once. Restore the model's own config."
         )
     return frozenset(i - 1 for i in linear)
-
-
-class Keys:
-    """Typed look-ups whose failures name the key. A null counts as absent."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
-
-    def get(self, key: str, kind: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
-        value = self.values.get(key)
-        if value is None and default is not _REQUIRED:
-            return default
-        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            raise self._bad(key)
-        return value
-
-    def number(self, key: str, default: Any = _REQUIRED) -> Any:
-        value = self.get(key, (int, float), default)
-        if value is not None and not abs(value) < 1e30:
-            raise self._bad(key)
-        return None if value is None else float(value)
-
-    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> Any:
-        value = self.get(key, int, default)
-        if value is not None and not least <= value < 2**24:
-            raise self._bad(key)
-        return value
-
-    def _bad(self, key: str) -> CheckpointError:
-        found = f"has an unusable {key}: {self.values[key]!r}" if key in self.values else f"lacks {key}"
-        return CheckpointError(f"The model's config {found}. Restore the model's own config.")

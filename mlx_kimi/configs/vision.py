@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mlx_kimi.configs.kimi import Keys
+from mlx_kimi.configs.common import Keys
 from mlx_kimi.errors import UnsupportedError
 
 MERGE = 2  # a token is a square of this many patches a side

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, ExpertForm, waste
+from mlx_kimi.checkpoint import Bank, waste
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
@@ -20,7 +20,7 @@ from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
 from mlx_kimi.convert.weights import Expert, relative_error, squared
 from mlx_kimi.errors import UnsupportedError
-from mlx_kimi.quants import VQ, Mxfp4, mxfp4, vq
+from mlx_kimi.quants import VQ, ExpertForm, Mxfp4, mxfp4, vq
 from mlx_kimi.utils.units import round_up
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from mlx_kimi.checkpoint import Checkpoint, waste
 from mlx_kimi.checkpoint import quantized_trunk as narrowed
-from mlx_kimi.configs.kimi import is_kimi, text_config
+from mlx_kimi.configs.common import text_config
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.convert.expert_steps import ExpertStep
 from mlx_kimi.convert.journal import Journal
 from mlx_kimi.convert.settings import Settings

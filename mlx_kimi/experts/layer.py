@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.experts.cache import ExpertCache
 from mlx_kimi.kernels import Kernels, experts, gpu
 from mlx_kimi.utils import memory

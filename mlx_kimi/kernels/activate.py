@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import gpu, native
 
 

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.window_attention import Past, Window
-from mlx_kimi.quants import Affine, Dense, Encoding, Ggml, Symmetric
+from mlx_kimi.quants import Affine, Dense, Encoding, ExpertForm, Ggml, Symmetric
 
 # Relative to the largest value. A sound kernel is well within these, and a broken one is off by a tenth or more.
 FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE = 1e-3, 4e-2

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import activate, gpu, gpu_products, linear, native
 from mlx_kimi.kernels.gpu_products import Location, Operands, ProductKernel
-from mlx_kimi.quants import VQ, Matrix
+from mlx_kimi.quants import VQ, ExpertForm, Matrix
 from mlx_kimi.utils import memory
 
 MAX_DISPATCH_ROWS = 2048  # of a grouped product on Metal, which bounds its temporaries and its time

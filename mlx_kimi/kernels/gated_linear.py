@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import mlx.core as mx
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import gpu, gpu_products, linear
 from mlx_kimi.kernels.gpu_products import Job, Location, Operands
 from mlx_kimi.quants import Matrix

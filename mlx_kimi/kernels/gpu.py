@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels.native import FLOAT_KINDS
 from mlx_kimi.utils import macos
 from mlx_kimi.utils.memory import from_numpy

@@ -6,10 +6,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import experts, kda, native
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Part
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertForm, Ggml, Matrix, Part
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import ceil_div, round_up
 

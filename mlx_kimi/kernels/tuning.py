@@ -10,10 +10,10 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import Implementation, Kernels, check, experts, gpu, metal_kernels, timing
 from mlx_kimi.kernels.cases import KernelUse, expert_cases
 from mlx_kimi.kernels.samples import SITU, Samples
+from mlx_kimi.quants import ExpertForm
 from mlx_kimi.utils import user_cache
 
 FORMAT_VERSION = 1

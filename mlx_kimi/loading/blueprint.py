@@ -9,7 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, trunk
-from mlx_kimi.configs.kimi import is_kimi, text_config
+from mlx_kimi.configs.common import text_config
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels

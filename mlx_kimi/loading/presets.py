@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, Checkpoint, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.checkpoint.gguf.architectures.glm import GLM_ROUTING, glm_5_2_indexers
 from mlx_kimi.configs.deepseek4 import DeepseekV4Config
 from mlx_kimi.configs.kimi import KimiConfig, is_kimi
@@ -18,7 +18,7 @@ from mlx_kimi.kernels import plain_kernels
 from mlx_kimi.loading.parameters import parameters
 from mlx_kimi.model.deepseek4.model import DeepseekV4
 from mlx_kimi.model.kimi.model import Kimi
-from mlx_kimi.quants import GGML, Dense, Encoding, Mxfp4
+from mlx_kimi.quants import GGML, Dense, Encoding, ExpertForm, Mxfp4
 
 _NOWHERE = Path()
 

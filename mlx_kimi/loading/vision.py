@@ -8,7 +8,7 @@ from itertools import chain
 import mlx.core as mx
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files, trunk
-from mlx_kimi.configs.kimi import text_config
+from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.vision import MERGE, VisionConfig
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.kernels import Kernels
@@ -16,8 +16,7 @@ from mlx_kimi.kernels.cases import KernelUse, attention_cases, matrix_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.loading.parameters import parameters
 from mlx_kimi.memplan import Tower, Weight
-from mlx_kimi.memplan.sizes import PATCH_RUN
-from mlx_kimi.model.vision.tower import Vision
+from mlx_kimi.model.vision.tower import PATCH_RUN, Vision
 from mlx_kimi.quants import Dense
 
 LEAST_BITS = 8

@@ -16,7 +16,6 @@ import mlx.core as mx
 import psutil
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import Kernels, check, native, timing, tuning
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, expert_cases, model_cases
@@ -24,7 +23,7 @@ from mlx_kimi.kernels.samples import Samples
 from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
 from mlx_kimi.utils import macos
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import GiB, MiB

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.kernels import experts, mla, plain_kernels
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.timing import SAMPLE_BYTES
 from mlx_kimi.kernels.window_attention import Past, Window
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Matrix, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Matrix, Mxfp4
 
 TRUNK = (Affine(4, 128, centered=True), Affine(6, 128), Affine(8, 128), Dense(mx.bfloat16))
 _FEW_TOKENS, _PROMPT_TOKENS = 8, 256

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_kimi.checkpoint import ExpertForm, waste
+from mlx_kimi.checkpoint import waste
 from mlx_kimi.checkpoint.waste_bank import HEADER
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.store import slot_size
 from mlx_kimi.memplan.footprint import Demands, Weight
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, Mxfp4, Symmetric, symmetric
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Mxfp4, Symmetric, symmetric
 from mlx_kimi.utils.units import round_up
 
 _RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlx_kimi.checkpoint import ExpertForm
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import mla
 from mlx_kimi.memplan.options import TRUNK_BITS, parse_count
-from mlx_kimi.quants import Affine, Encoding, Ggml
+from mlx_kimi.quants import Affine, Encoding, ExpertForm, Ggml
 
 
 class Weight(NamedTuple):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.memplan.footprint import Demands
@@ -11,8 +12,6 @@ from mlx_kimi.memplan.options import Options
 from mlx_kimi.utils.units import MiB, format_size, round_up
 
 LEAST_ROWS = 512  # the floor counts a pass of this many
-CACHE_STEP = 256  # tokens by which attention caches grow
-PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
 MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
 TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
 MOST_DRAFT = 15  # tokens

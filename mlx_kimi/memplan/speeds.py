@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_kimi import kernels
-from mlx_kimi.checkpoint import ExpertForm
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.errors import Error
 from mlx_kimi.kernels import timing
 from mlx_kimi.kernels.samples import Samples
@@ -17,7 +16,7 @@ from mlx_kimi.kernels.tuning import fastest_designs
 from mlx_kimi.memplan import gpu_cycles, probes
 from mlx_kimi.memplan.machine import Chip
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.quants import Dense, Encoding
+from mlx_kimi.quants import Dense, Encoding, ExpertForm
 from mlx_kimi.utils import user_cache
 from mlx_kimi.utils.units import GB, MiB
 

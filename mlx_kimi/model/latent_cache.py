@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_kimi.memplan.sizes import CACHE_STEP
+from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.quants import Affine, Dense, Matrix
 from mlx_kimi.utils.units import round_up
 

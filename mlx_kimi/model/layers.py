@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.quants import Dense, Matrix
 from mlx_kimi.utils.memory import from_numpy

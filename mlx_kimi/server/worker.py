@@ -11,7 +11,6 @@ from queue import SimpleQueue
 
 from mlx_kimi.api.generate import run
 from mlx_kimi.engine.generation import Step
-from mlx_kimi.engine.prefix_cache.cache import common_length
 from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
 from mlx_kimi.engine.runner import Model
 from mlx_kimi.engine.speculative import draft_models as drafting
@@ -20,6 +19,7 @@ from mlx_kimi.server.answers import Json, Piece, logprobs_of
 from mlx_kimi.server.errors import Problem
 from mlx_kimi.server.parsing import Asked
 from mlx_kimi.text import Tokenizer
+from mlx_kimi.text.prompt import common_length
 
 GRACE = 15.0  # seconds for which a prompt whose client has left keeps others waiting, in case that client retries
 _REMEMBERED = 4  # cut replies

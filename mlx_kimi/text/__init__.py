@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.configs.kimi import is_kimi, text_config
+from mlx_kimi.configs.common import text_config
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.text import from_gguf, kimi
 from mlx_kimi.text.images import Preprocessor

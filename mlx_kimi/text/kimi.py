@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import tiktoken
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.configs.kimi import text_config
+from mlx_kimi.configs.common import text_config
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.images import Picture, Preprocessor

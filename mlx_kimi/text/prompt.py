@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 from mlx_kimi.text.images import Picture
 
@@ -28,3 +30,7 @@ class Prompt:
         for at, picture in self.images.items():
             keys[at : at + picture.tokens] = [picture.key] * picture.tokens
         return keys
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_kimi.engine.prefix_cache.cache import common_length
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.text.prompt import Prompt, common_length
 
 Message = Mapping[str, Any]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.gguf.build import Build
-from mlx_kimi.checkpoint.ranges import Bank, ExpertForm, Extent, Record, Tensor
+from mlx_kimi.checkpoint.ranges import Bank, Extent, Record, Tensor
 from mlx_kimi.checkpoint.release import UncheckedBank
 from mlx_kimi.errors import CheckpointError, UnsupportedError
+from mlx_kimi.quants import ExpertForm
 
 _BLOCK = re.compile(r"((?:v\.)?blk)\.(\d{1,4})\.(.+)")
 _STACK = re.compile(r"blk\.(\d{1,4})\.ffn_(gate|up|down)_exps\.weight")

@@ -5,10 +5,8 @@ of one run share that run's, and each stands for a prefix of it. They share its 
 that list is what identifies the run. A key is a token id, or an image's `key` for each of its rows.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import mlx.core as mx
@@ -29,10 +27,6 @@ class Snapshot:
 
     def serves(self, keys: list[int]) -> bool:
         return self.length + (self.logits is None) <= len(keys) and self.keys[: self.length] == keys[: self.length]
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))
 
 
 def layers_at(cache: list[Any], length: int) -> list[Any]:

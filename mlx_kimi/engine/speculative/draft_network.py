@@ -9,9 +9,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memplan.sizes import CACHE_STEP, DRAFT_ROWS, DRAFT_WINDOW, TOKENIZER
+from mlx_kimi.memplan.sizes import DRAFT_ROWS, DRAFT_WINDOW, TOKENIZER
 from mlx_kimi.model.hosted.model import Head, TiedEmbedding
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense, Matrix

@@ -7,14 +7,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
-from mlx_kimi.configs.kimi import Keys, text_config
+from mlx_kimi.configs.common import CACHE_STEP, Keys, text_config
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.memplan import Usage
-from mlx_kimi.memplan.sizes import CACHE_STEP
 from mlx_kimi.model.hosted.model import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense

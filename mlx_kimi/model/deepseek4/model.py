@@ -14,8 +14,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.configs.deepseek4 import DeepseekV4Config
-from mlx_kimi.configs.kimi import Activation
 from mlx_kimi.experts import StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import apart, joined

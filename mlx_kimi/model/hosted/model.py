@@ -16,7 +16,7 @@ from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 from mlx_lm.utils import MODEL_REMAPPING
 
-from mlx_kimi.configs.kimi import Activation
+from mlx_kimi.configs.common import Activation
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels

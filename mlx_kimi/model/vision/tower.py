@@ -17,11 +17,11 @@ import numpy as np
 from mlx_kimi.configs.vision import MERGE, VisionConfig
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memplan.sizes import PATCH_RUN
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
 from mlx_kimi.quants import Dense
 from mlx_kimi.utils.memory import from_numpy
 
+PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
 EPS = 2**-23  # PyTorch's default for these norms, whatever the type
 
 
