@@ -20,7 +20,7 @@ import numpy as np
 
 from mlx_kimi import kernels
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import GGML, ExpertForm, Ggml
+from mlx_kimi.quants import GGML, ExpertLayout, Ggml
 from mlx_kimi.utils import memory
 
 
@@ -28,7 +28,7 @@ class Memory(ctypes.Structure):
     _fields_ = [("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool)]
 
 
-def theirs(library: ctypes.CDLL, form: ExpertForm) -> Callable[[], object]:
+def theirs(library: ctypes.CDLL, layout: ExpertLayout) -> Callable[[], object]:
     def call(name: str, *arguments: Any) -> c_void_p:
         function = getattr(library, f"ggml_{name}")
         function.restype = c_void_p
@@ -39,9 +39,9 @@ def theirs(library: ctypes.CDLL, form: ExpertForm) -> Callable[[], object]:
         ctypes.memmove(call("get_data", made), memory.address(data), data.nbytes)
         return made
 
-    samples, context = Samples(), call("init", Memory(16 * form.nbytes + 2**25, None, False))
+    samples, context = Samples(), call("init", Memory(16 * layout.nbytes + 2**25, None, False))
     graph = call("new_graph", context)
-    for encoding, rows, cols in form.matrices:
+    for encoding, rows, cols in layout.matrices:
         assert isinstance(encoding, Ggml)
         weights, x = samples.matrix(encoding, rows, cols), tensor(0, 1, cols, memory.raw(samples.normal(cols)))
         for _ in range(16):
@@ -50,8 +50,8 @@ def theirs(library: ctypes.CDLL, form: ExpertForm) -> Callable[[], object]:
     return lambda: call("graph_compute_with_ctx", context, graph, c_int(len(os.sched_getaffinity(0))))
 
 
-def ours(form: ExpertForm, exact: bool) -> Callable[[], object]:
-    experts, arguments = kernels.select("cpu", exact).experts, Samples().experts(form, SITU, np.arange(16)[None])
+def ours(layout: ExpertLayout, exact: bool) -> Callable[[], object]:
+    experts, arguments = kernels.select("cpu", exact).experts, Samples().experts(layout, SITU, np.arange(16)[None])
     return lambda: experts(*arguments())
 
 
@@ -61,10 +61,10 @@ def main(folder: Path) -> None:
     library = ctypes.CDLL(str(folder / "libggml-cpu.so"))
     library.ggml_cpu_init()
     for name in ("IQ2_XXS", "Q2_K", "Q4_K", "MXFP4"):
-        form = ExpertForm.all_in(3584, 3072, GGML[name])
+        layout = ExpertLayout.all_in(3584, 3072, GGML[name])
         sides = {"ggml": theirs, "auto": False, "float32": True}
         runs = {
-            side: [theirs(library, form) if side == "ggml" else ours(form, bool(how)) for _ in range(2)]
+            side: [theirs(library, layout) if side == "ggml" else ours(layout, bool(how)) for _ in range(2)]
             for side, how in sides.items()
         }
         seconds: dict[str, list[float]] = {side: [] for side in sides}
@@ -74,7 +74,9 @@ def main(folder: Path) -> None:
                 began = time.perf_counter()
                 own[turn % 2]()
                 seconds[side].append(time.perf_counter() - began)
-        speeds = (f"{side} {16 * form.nbytes / statistics.median(own) / 1e9:.1f} GB/s" for side, own in seconds.items())
+        speeds = (
+            f"{side} {16 * layout.nbytes / statistics.median(own) / 1e9:.1f} GB/s" for side, own in seconds.items()
+        )
         ratios = (f"{statistics.median(np.divide(seconds['ggml'], seconds[side])):.2f}" for side in ("auto", "float32"))
         print(f"{name}: {', '.join(speeds)}; times ggml's speed: {' and '.join(ratios)}", flush=True)
 

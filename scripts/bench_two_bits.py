@@ -25,7 +25,7 @@ def main(folder: Path) -> None:
                 layer.block_sparse_moe.experts.request(routes := random.choice(128, (1, 16), replace=False))
                 layer.block_sparse_moe.experts.outputs(x, routes)
         seconds[turn, i] = time.perf_counter() - began
-    sizes = [model.plan.demands.expert_bytes for model in models]
+    sizes = [model.plan.footprint.expert_bytes for model in models]
     print(f"A token's experts take {np.median(seconds, axis=0).round(3)} s.")
     ratio = statistics.median(seconds[:, 0] / seconds[:, 1])
     print(f"2 bits are {ratio:.2f} times as fast; their bytes allow {sizes[0] / sizes[1]:.2f}.")

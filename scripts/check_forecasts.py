@@ -48,9 +48,9 @@ def table() -> str:
         plan = mlx_kimi.plan(
             "kimi-k3", mac=chip, ram=f"{ram}GiB", disk_speed=disk, experts=encoding, trunk_bits=bits, context=4096
         )
-        size = plan.demands.expert_bytes if isinstance(experts, str) else int(experts)
+        size = plan.footprint.expert_bytes if isinstance(experts, str) else int(experts)
         slots = int((cache * GB if cache else plan.expert_cache_bytes) // size)
-        ours = replace(plan, demands=replace(plan.demands, expert_bytes=size), slots=slots).forecast
+        ours = replace(plan, footprint=replace(plan.footprint, expert_bytes=size), slots=slots).forecast
         forecast = "{:.2f} ({:.2f}–{:.2f})".format(ours.decode_tps, *ours.decode_tps_range)
         setup = [
             f"{chip}, {ram} GiB, {bits}-bit trunk",

@@ -31,7 +31,7 @@ from mlx_kimi.checkpoint.gguf import header
 from mlx_kimi.cli import main as command
 from mlx_kimi.server import parsing
 from mlx_kimi.text import linear_format
-from mlx_kimi.text.reply_parsers import LinearReader
+from mlx_kimi.text.reply_parsers import LinearParser
 from mlx_kimi.utils import units
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 8, 31, 32, 255, 256, 4096, 2**16, 2**23, 2**31 - 1, 2**31, 2**32, 2**63, 2**64, -(2**40)]
@@ -254,7 +254,7 @@ class Targets:
             "<|open|>",
         ] * 4
         ids = tokenizer.encode("".join(random.choices(words, k=30)), allow_special_tokens=True)
-        reader = tokenizer.reader({})
+        reader = tokenizer.reply_parser({})
         if random.random() < 0.3:
             names = [
                 linear_format.CALLS_BEGIN,
@@ -263,7 +263,7 @@ class Targets:
                 linear_format.CALL_END,
             ]
             reader, ids = (
-                LinearReader(tokenizer.token_bytes, dict(enumerate(names))),
+                LinearParser(tokenizer.token_bytes, dict(enumerate(names))),
                 random.choices([0, 1, 2, 3, 97, 228], k=40),
             )
         arguments = ""

@@ -34,7 +34,7 @@ from mlx_kimi.model.kimi.model import Layer
 from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear
-from mlx_kimi.quants import VQ, Affine, Dense, ExpertForm, Matrix
+from mlx_kimi.quants import VQ, Affine, Dense, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MB
 
@@ -82,22 +82,22 @@ class OneByOne:
         if not wait:
             return []
         read = self._queue.popleft()
-        read.offsets = [0] * len(self.store.banks[read.layer].form.parts)
+        read.offsets = [0] * len(self.store.banks[read.layer].layout.parts)
         return [read]
 
 
 def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Layer, Layer, ExpertCache]:
     """A layer, the next, and their empty cache. No weight is ever written or read."""
-    form = ExpertForm.all_in(config.expert_width, config.moe_intermediate_size, VQ())
+    layout = ExpertLayout.all_in(config.expert_width, config.moe_intermediate_size, VQ())
     codebooks = (np.zeros(VQ().codebook.shape, np.float16),) * 3
     stored = preset("kimi-k3").banks
-    banks = {i: replace(stored[i], form=form, codebooks=codebooks) for i in (first, first + 1, first + 2)}
+    banks = {i: replace(stored[i], layout=layout, codebooks=codebooks) for i in (first, first + 1, first + 2)}
     readers: Any = OneByOne(banks)
     cache = ExpertCache(readers, [slot_bytes(banks[first])] * SLOTS, Share(0, 1))
 
     layers = Layer(config, first, kernels), Layer(config, first + 1, kernels)
     for module in (module for layer in layers for module in layer.modules() if isinstance(module, Linear)):
-        encoding = Affine(module.least_bits, 128, centered=True)
+        encoding = Affine(module.min_bits, 128, centered=True)
         parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(module.rows, module.cols))
         module.hold(Matrix(encoding, module.rows, module.cols, parts))
     for layer in layers:

@@ -30,7 +30,7 @@ from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.memplan import gpu_cycles
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertLayout, Mxfp4
 from mlx_kimi.utils import user_cache
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -66,16 +66,16 @@ class Launch(NamedTuple):
 
 def product_workloads(encoding: Encoding) -> Iterator[Workload]:
     """An expert's gate and up, for one token, for 16 and for a tile of 64."""
-    form, weights = ExpertForm.all_in(EXPERT_WIDTH, EXPERT_INNER, encoding), 2 * EXPERT_WIDTH * EXPERT_INNER
+    layout, weights = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, encoding), 2 * EXPERT_WIDTH * EXPERT_INNER
     name = gpu_cycles.key(encoding)
 
     def run(tokens: int, decode: str = "codebook") -> mx.array:
         designs = Designs(decode)
-        return designs.implementation(*Samples().experts(form, SITU, np.zeros((tokens, 1), int))())
+        return designs.implementation(*Samples().experts(layout, SITU, np.zeros((tokens, 1), int))())
 
-    if experts.has_tables(form):
+    if experts.has_tables(layout):
         yield Workload(name, "vq_table", partial(run, 1, "table"), weights, 3 / 8)
-    yield Workload(f"{name}_codebook" if experts.has_tables(form) else name, "matvec", partial(run, 1), weights)
+    yield Workload(f"{name}_codebook" if experts.has_tables(layout) else name, "matvec", partial(run, 1), weights)
     yield Workload(f"{name}_16_tokens", "matvec_batch", partial(run, 16), weights, 16)
     yield Workload(f"{name}_64_tokens", "matmul", partial(run, 64), weights, 64)
 
@@ -98,8 +98,8 @@ def other_workloads() -> Iterator[Workload]:
         )
 
     def table_product() -> object:
-        form = ExpertForm.all_in(EXPERT_WIDTH, EXPERT_INNER, VQ())
-        return Designs("table").implementation(*samples.experts(form, SITU, np.zeros((1, 1), int))())
+        layout = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, VQ())
+        return Designs("table").implementation(*samples.experts(layout, SITU, np.zeros((1, 1), int))())
 
     yield Workload("kda", "kda", kda, 4 * channels * HEAD_DIM, 4)
     yield Workload("kda_inputs", "kda_inputs", kda, 4 * channels)

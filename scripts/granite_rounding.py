@@ -58,7 +58,7 @@ def divergences(model_name: str, text: str, tokens: int) -> np.ndarray:
     with model:
         reference = list(predict())
         unpack_experts(model.kernels)
-        cut_other_products(model.kernels, model.plan.demands.experts)
+        cut_other_products(model.kernels, model.plan.footprint.experts)
         with emulator.emulated(), mock.patch.object(experts, "MIN_UNPACKED_ROWS", 1):
             return np.array(list(map(divergence, reference, predict())))
 

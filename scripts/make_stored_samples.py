@@ -24,7 +24,7 @@ from mlx_kimi.checkpoint import hub
 from mlx_kimi.checkpoint.hub.download import download
 from mlx_kimi.cli import main
 from mlx_kimi.kernels import metal_kernels, tuning
-from mlx_kimi.quants import VQ, ExpertForm
+from mlx_kimi.quants import VQ, ExpertLayout
 from mlx_kimi.utils import user_cache
 
 SIZES = {"vocab_size": 576, "num_attention_heads": 1, "num_experts": 2, "num_experts_per_token": 1}
@@ -66,7 +66,7 @@ def write_all() -> None:
         chat.save("chat")
         shutil.copy(next(user_cache.folder().glob("claims/*.json")), "claim.json")
     with patch.object(tuning, "_is_sound", lambda *_: False):  # so that it needs no GPU
-        tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0)
+        tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 1, 0)
     for path in [Path("trunk/narrowed.json"), *user_cache.folder().glob("trunks/*.json")]:
         path.write_text(path.read_text().replace(str(Path.cwd()), "."))
 

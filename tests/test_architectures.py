@@ -122,11 +122,11 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path):
 
 @pytest.mark.parametrize(("name", "billions"), [("glm-5.2", 744), ("deepseek-v4", 284)])
 def test_presets_have_the_published_sizes(name, billions):
-    needs = mlx_kimi.plan(name, ram="128GB").demands
+    needs = mlx_kimi.plan(name, ram="128GB").footprint
     weights = (
         sum(w.rows * w.cols for w in needs.weights)
         + needs.table_weights
-        + needs.most_slots * 3 * needs.form.width * needs.form.inner
+        + needs.max_slots * 3 * needs.layout.width * needs.layout.inner
     )
     assert weights / 1e9 == pytest.approx(billions, rel=0.005)
 
@@ -146,9 +146,9 @@ def test_glm_keeps_every_real_layer(builds, tmp_path, load):
 
 def test_smaller_experts_have_smaller_slots(builds, load):
     whole = load(builds["deepseek4"])[0]
-    wanted, needs = logits(whole, IDS[:20], [9, 1]), whole.plan.demands
+    wanted, needs = logits(whole, IDS[:20], [9, 1]), whole.plan.footprint
     sizes = [slot_bytes(bank) * bank.count for bank in whole.experts.store.banks.values()]
-    assert whole.plan.expert_cache_bytes == sum(sizes) < needs.most_slots * needs.slot_bytes
+    assert whole.plan.expert_cache_bytes == sum(sizes) < needs.max_slots * needs.slot_bytes
     missed = whole.stats.missed
     logits(whole, IDS[:20], [9, 1])
     assert whole.stats.missed == missed

@@ -34,7 +34,7 @@ def test_logits_and_experts(name, chunks, backend, load):
         model.kernels.use("experts", tuning.Designs("table" if name in CONTAINERS[:2] else "codebook").implementation)
     with model.observing(lambda layer, chosen: routes.setdefault(layer, []).append(chosen)):
         assert error(logits(model, wanted["input_ids"], chunks), wanted["logits"]) <= TOLERANCE
-    assert len(routes) == model.plan.demands.layers > 0
+    assert len(routes) == model.plan.footprint.layers > 0
     for layer, chosen in routes.items():
         assert np.array_equal(np.sort(np.concatenate(chosen)), np.sort(wanted[f"layer.{layer}.topk_ids"]))
 

@@ -38,7 +38,7 @@ def test_generation_and_the_size_of_the_cache(name, tmp_path, load):
     model(mx.zeros((1, 256), mx.int32), cache=cache)
     config = COMMON | CONFIGS[name]  # for a prompt, MLA expands one layer's latents to each head's keys and values
     expanded = 4 * config["num_attention_heads"] * (config.get("qk_nope_head_dim", 0) + config.get("v_head_dim", 0))
-    assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.demands.usage.per_token - expanded) <= 1
+    assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.footprint.costs.per_token - expanded) <= 1
 
 
 def test_markers_in_a_users_text_stay_text(tmp_path):
@@ -47,7 +47,7 @@ def test_markers_in_a_users_text_stay_text(tmp_path):
     ids = tokenizer.apply_chat_template([{"role": "user", "content": text}])
     assert [i for i in ids if i >= 256] == [257, 256, 257]
     assert tokenizer.decode(ids) == f"<|turn|>user:{text}<|end|><|turn|>assistant:"
-    reader = tokenizer.reader({})
+    reader = tokenizer.reply_parser({})
     assert [reader.add(token)[1] for token in [*tokenizer.encode("é"), 257, *tokenizer.encode("x")]] == [
         "",
         "é",

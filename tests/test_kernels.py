@@ -10,7 +10,7 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import check, kda, native
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4
 
 BOUND = 1e-5
 TRUNK = [
@@ -64,7 +64,7 @@ def test_every_case_of_the_self_check(fast):
         trunk=TRUNK,
         unpacked=TRUNK,
         per_head=TRUNK[::3] if fast.backend == "metal" else TRUNK,
-        experts=[ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS],
+        experts=[ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS],
         kda=(1, 128, 4),
         head_widths=(192, 128),
         latents=(512, 576),
@@ -91,26 +91,26 @@ def test_products_with_tails(fast, encoding):
 
 @pytest.mark.parametrize("encoding", EXPERTS, ids=named)
 def test_experts_with_tails(fast, encoding):
-    form = ExpertForm.all_in(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding)
+    layout = ExpertLayout.all_in(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding)
     counts = [1, 2, 3, 4, 8, 9, 16, 17]
     for routes in (np.array([[2, 0, 1]]), np.arange(len(counts)).repeat(counts)[:, None]):
-        assert deviation(fast, "experts", Samples().experts(form, Activation(), routes)) <= BOUND
+        assert deviation(fast, "experts", Samples().experts(layout, Activation(), routes)) <= BOUND
 
 
 @pytest.mark.parametrize("encoding", [VQ(), Mxfp4()], ids=named)
 def test_experts_beyond_4_gib(fast, encoding):
     routes = np.array([[0, min(token, 1) + 1] for token in range(17)])
-    arguments = Samples().experts(ExpertForm.all_in(128, 64, encoding), SITU, routes, skip=2**32 + 4096)
+    arguments = Samples().experts(ExpertLayout.all_in(128, 64, encoding), SITU, routes, skip=2**32 + 4096)
     assert deviation(fast, "experts", arguments) <= BOUND
 
 
 def test_an_experts_bits_do_not_depend_on_its_company(fast):
     for routes in (np.array([[0, 1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3], [0, 1], [0, 4]])):
-        make = Samples().experts(ExpertForm.all_in(128, 128, VQ()), SITU, routes)
-        together, (apart, *arguments, jobs) = fast.experts(*make()), make()
+        make = Samples().experts(ExpertLayout.all_in(128, 128, VQ()), SITU, routes)
+        together, (split_batch, *arguments, jobs) = fast.experts(*make()), make()
         for job in reversed(jobs):
-            apart = fast.experts(apart, *arguments, [job])
-        assert mx.array_equal(together, apart)
+            split_batch = fast.experts(split_batch, *arguments, [job])
+        assert mx.array_equal(together, split_batch)
 
 
 @pytest.mark.parametrize("encoding", [VQ(), Affine(4, 128, centered=True), Affine(4, 128)], ids=named)
@@ -199,8 +199,8 @@ def test_ggufs_blocks(fast, name):
     for cols in {768, 9 * encoding.block}:
         matrix = samples.matrix(encoding, 131, cols)
         assert max(difference(fast, "linear", samples.normal(tokens, cols), matrix) for tokens in (1, 9, 17)) < BOUND
-    form = ExpertForm(512, 256, encoding, GGML["Q2_K"], encoding)
-    assert deviation(fast, "experts", samples.experts(form, Activation(limit=1.0), np.array([[2, 0, 1]]))) < BOUND
+    layout = ExpertLayout(512, 256, encoding, GGML["Q2_K"], encoding)
+    assert deviation(fast, "experts", samples.experts(layout, Activation(limit=1.0), np.array([[2, 0, 1]]))) < BOUND
     if fast.backend == "cpu":
         rounding = kernels.cpu_kernels(fast.add.args[0].variant, exact=False)
-        assert deviation(rounding, "experts", samples.experts(form, SITU, np.array([[2, 0, 1]]))) < 3e-4
+        assert deviation(rounding, "experts", samples.experts(layout, SITU, np.array([[2, 0, 1]]))) < 3e-4

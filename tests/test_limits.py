@@ -56,7 +56,7 @@ def test_past_the_limits(tiny, tmp_path):
 
 def test_too_many_tensors(tiny, monkeypatch):
     monkeypatch.setattr(files, "parse_json", json.loads)
-    monkeypatch.setattr(files, "MOST_VALUES", 100)
+    monkeypatch.setattr(files, "MAX_VALUES", 100)
     with pytest.raises(mlx_kimi.CheckpointError, match="limit of 100 tensors"):
         list(shards.entries(tiny("k3")))
 

@@ -47,8 +47,8 @@ def test_doctor_names_a_fault_and_no_user(small_doctor, tmp_path, monkeypatch):
     def broken(*_):
         raise RuntimeError(f"{Path.home()}/x.metal: no, {getpass.getuser()}; see /Users/Jo Doe/lib/y.h:3")
 
-    for form in ("cpu", "metal"):
-        monkeypatch.setattr(kernels.route, form, broken)
+    for implementation in ("cpu", "metal"):
+        monkeypatch.setattr(kernels.route, implementation, broken)
     done = small_doctor("--drive", tmp_path)
     assert done.exit_code == 1 and "FAULT: route" in done.stdout and "y.h:3" in done.stdout
     assert not any(private in done.stdout for private in (str(Path.home()), getpass.getuser(), "Jo Doe", str(tmp_path)))

@@ -9,20 +9,20 @@ from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits
 
 import mlx_kimi
-from mlx_kimi.memplan import Demands, Machine, Options, Plan, Usage, Weight
+from mlx_kimi.memplan import ActivationCosts, Machine, ModelFootprint, Options, Plan, TrunkWeight
 from mlx_kimi.memplan.budget import refusal
-from mlx_kimi.quants import Dense, ExpertForm
+from mlx_kimi.quants import Dense, ExpertLayout
 from mlx_kimi.utils.units import GB, GiB, MiB, parse_size, parse_tokens
 
-DEMANDS = Demands(
-    weights=(Weight(50_000, 102_400, Dense(mx.bfloat16), 4),),
-    usage=Usage(50 * MiB, 20_000, 6_000, 200_000, 0, 0, 10 * MiB, 0),
+DEMANDS = ModelFootprint(
+    weights=(TrunkWeight(50_000, 102_400, Dense(mx.bfloat16), 4),),
+    costs=ActivationCosts(50 * MiB, 20_000, 6_000, 200_000, 0, 0, 10 * MiB, 0),
     vocab_size=1000,
     longest_context=2**20,
     layers=30,
     experts=256,
     top_k=8,
-    form=ExpertForm.all_in(1024, 1024, Dense(mx.bfloat16)),
+    layout=ExpertLayout.all_in(1024, 1024, Dense(mx.bfloat16)),
     expert_bytes=10 * MiB,
     slot_bytes=10 * MiB,
     disk_bytes=90 * GB,

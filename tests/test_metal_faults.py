@@ -15,7 +15,7 @@ from mlx_kimi.kernels import check, experts, gpu
 from mlx_kimi.kernels.cases import Case, KernelUse, conversion_cases, expert_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.quants import VQ, Dense, ExpertForm, Mxfp4
+from mlx_kimi.quants import VQ, Dense, ExpertLayout, Mxfp4
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="faulty kernels are not run on a real GPU")
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
@@ -58,12 +58,12 @@ def plant(metal, tmp_path, monkeypatch):
 
 def first_fault(file):
     operation, encoding = USED_BY.get(file, "experts"), Mxfp4() if "mxfp4" in file else VQ()
-    cases = [*model_cases(replace(USE, experts=[ExpertForm.all_in(0, 0, encoding)])), *conversion_cases([], [(3, 4)])]
+    cases = [*model_cases(replace(USE, experts=[ExpertLayout.all_in(0, 0, encoding)])), *conversion_cases([], [(3, 4)])]
     implementation = kernels.metal_kernels().fast[operation]
     if file.startswith("vq_table"):
         implementation = Designs("table").implementation
         arguments = Samples().experts(
-            ExpertForm.all_in(2048, 64, VQ()), SITU, np.array([[0]])
+            ExpertLayout.all_in(2048, 64, VQ()), SITU, np.array([[0]])
         )  # a split has several steps
         cases.append(Case(operation, "", arguments))
     faults = (check.fault(implementation, case) for case in cases if case.operation == operation)
@@ -118,8 +118,8 @@ def test_planted_fault(file, old, new, symptom, plant):
 
 def test_a_32_bit_slot_offset(plant):
     plant("packed.h", "+ at.codes", "+ uint(at.codes)")
-    form = ExpertForm.all_in(0, 0, VQ())
-    near, far = (next(expert_cases(form, KernelUse(segment_bytes=size))) for size in (2**30, 2**33))
+    layout = ExpertLayout.all_in(0, 0, VQ())
+    near, far = (next(expert_cases(layout, KernelUse(segment_bytes=size))) for size in (2**30, 2**33))
     assert check.fault(experts.metal, near) is None
     assert "disagrees" in check.fault(experts.metal, far)
 

@@ -10,7 +10,7 @@ from mlx_kimi.kernels import check, experts, latent_attention, mla
 from mlx_kimi.kernels.cases import KernelUse, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4
 
 pytestmark = pytest.mark.usefixtures("metal")
 BOUND = 1e-5
@@ -28,7 +28,7 @@ def softmax_average(scores, values):
 @pytest.mark.parametrize(("width", "inner"), [(96, 160), (4128, 64)])
 def test_the_table_design(width, inner):
     """With fewer steps than splits, and with more rows than one threadgroup takes."""
-    arguments = Samples().experts(ExpertForm.all_in(width, inner, VQ()), SITU, np.array([[2, 0, 1]]))
+    arguments = Samples().experts(ExpertLayout.all_in(width, inner, VQ()), SITU, np.array([[2, 0, 1]]))
     assert check.error(Designs("table").implementation, experts.plain, arguments) < BOUND
 
 
@@ -36,17 +36,17 @@ def test_the_table_design(width, inner):
 @pytest.mark.parametrize("counts", [None, [1, 2, 16, 17, 70, 130]], ids=["one token", "a prompt"])
 def test_bits_depend_on_neither_batches_nor_company(counts, designs, monkeypatch):
     routes = np.array([[3, 1, 0, 2]]) if counts is None else np.arange(len(counts)).repeat(counts)[:, None]
-    make = Samples().experts(ExpertForm.all_in(64, 64, VQ()), SITU, routes)
-    together, (apart, *arguments, jobs) = designs.implementation(*make()), make()
+    make = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, routes)
+    together, (split_batch, *arguments, jobs) = designs.implementation(*make()), make()
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 64)
     for job in reversed(jobs):
-        apart = designs.implementation(apart, *arguments, [job])
-    assert mx.array_equal(together, apart)
+        split_batch = designs.implementation(split_batch, *arguments, [job])
+    assert mx.array_equal(together, split_batch)
 
 
 def test_only_experts_with_many_rows_are_unpacked_and_rounded():
     routes = np.arange(2).repeat([experts.MIN_UNPACKED_ROWS - 1, experts.MIN_UNPACKED_ROWS])[:, None]
-    make = Samples().experts(ExpertForm.all_in(64, 32, Mxfp4()), SITU, routes)
+    make = Samples().experts(ExpertLayout.all_in(64, 32, Mxfp4()), SITU, routes)
     got, wanted = wide(Designs(prefill="unpack").implementation(*make())), wide(experts.plain(*make()))
     few, many = routes[:, 0] == 0, routes[:, 0] == 1
     assert error(got[few], wanted[few]) < BOUND < error(got[many], wanted[many]) < 2e-2
@@ -57,7 +57,7 @@ def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 2048)
     monkeypatch.setattr(experts, "_grouped", lambda x, **_: x @ mx.ones((256, 256)))
     routes = np.tile(np.arange(8), (2048, 1))
-    out, *arguments = Samples().experts(ExpertForm.all_in(256, 32, Mxfp4()), SITU, routes)()
+    out, *arguments = Samples().experts(ExpertLayout.all_in(256, 32, Mxfp4()), SITU, routes)()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(experts.metal(out, *arguments))
@@ -65,7 +65,7 @@ def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
 
 
 def test_an_expert_that_a_token_chooses_twice():
-    arguments = Samples().experts(ExpertForm.all_in(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
+    arguments = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
     assert check.error(experts.metal, experts.plain, arguments) < BOUND
 
 

@@ -17,7 +17,7 @@ from mlx_kimi.convert import conversion, vq_encoder
 from mlx_kimi.kernels import cases, check, gpu, metal_kernels, mla, timing, tuning
 from mlx_kimi.memplan import speeds
 from mlx_kimi.model import latent_cache
-from mlx_kimi.quants import VQ, ExpertForm, Mxfp4
+from mlx_kimi.quants import VQ, ExpertLayout, Mxfp4
 from mlx_kimi.utils import user_cache
 from mlx_kimi.utils.units import GiB, MiB
 
@@ -108,13 +108,13 @@ def test_a_long_sparse_prompt_waits_only_for_its_routes(build, tmp_path, load, m
             patch.setattr(module, name, recording(getattr(module, name)))
         got = model(mx.array([IDS * 2]), cache)[0]
     assert error(got, wanted) <= TOLERANCE
-    assert waits.count("mlx_kimi.experts.layer") == 2 * model.plan.demands.layers  # evaluating, and then reading
+    assert waits.count("mlx_kimi.experts.layer") == 2 * model.plan.footprint.layers  # evaluating, and then reading
     assert not [module for module in waits if module.startswith(("mlx_kimi.kernels", "mlx_kimi.model"))]
 
 
 @pytest.mark.parametrize(("segment", "least"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
 def test_the_self_check_reaches_as_far_as_the_cache(segment, least):
-    case = next(cases.expert_cases(ExpertForm.all_in(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
+    case = next(cases.expert_cases(ExpertLayout.all_in(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
     assert max(job.offsets[0][0] for job in case.arguments()[-1]) in range(least, least + MiB)
 
 
@@ -205,7 +205,7 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
     assert ("vq_table" in used) == (winner.decode == "table") and len(timed) == 4
 
     monkeypatch.setattr(gpu, "sources_digest", lambda: "after an upgrade")
-    tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 96, VQ()), 3, 0)
+    tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 96, VQ()), 3, 0)
     assert len(timed) == 6
 
 
@@ -215,12 +215,12 @@ def test_a_design_that_is_wrong_is_not_chosen(fresh_tuning, tmp_path, monkeypatc
     source.write_text(source.read_text().replace("split = 0", "split = splits"))
     monkeypatch.setattr(tuning, "_time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
     gpu.compiled.cache_clear()
-    assert tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
+    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
     gpu.compiled.cache_clear()
 
 
 def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypatch):
-    form, calls, chains = ExpertForm.all_in(3584, 3072, VQ()), [], []
+    layout, calls, chains = ExpertLayout.all_in(3584, 3072, VQ()), [], []
 
     def record(out, x, layer, pools, jobs, **design):
         calls.append([(job.pool, job.offsets[0][0]) for job in jobs])
@@ -230,9 +230,9 @@ def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypa
     monkeypatch.setattr(check, "fault", lambda *_: None)
     monkeypatch.setattr(timing, "_LONG_CALL", float("inf"))
     monkeypatch.setattr(timing.mx, "eval", lambda results: isinstance(results, list) and chains.append(len(results)))
-    tuning.fastest_designs(metal_kernels(), form, 16, 10 * GiB)
+    tuning.fastest_designs(metal_kernels(), layout, 16, 10 * GiB)
     assert max(chains) == 20
-    assert 240 * MiB < len({expert for call in calls for expert in call}) * form.nbytes <= 256 * MiB
+    assert 240 * MiB < len({expert for call in calls for expert in call}) * layout.nbytes <= 256 * MiB
 
 
 def test_a_long_pass_bounds_mlxs_memory_and_restores_the_limits(tiny, load, monkeypatch):

@@ -49,7 +49,7 @@ def test_sizes_are_the_published_ones():
     wider_routers = 92 * 896 * 7168 // 2  # ours keep 8 bits
     assert k3().trunk_bytes == pytest.approx(29_294_179_840 + wider_routers, rel=1e-3)
     assert k3().disk_bytes == pytest.approx(1053.9 * GB, rel=1e-3)
-    assert k3().demands.token_expert_bytes == 18_262_786_048
+    assert k3().footprint.token_expert_bytes == 18_262_786_048
     assert mlx_kimi.plan("kimi-linear", experts="vq3r", ram="16GB").trunk_bytes == pytest.approx(
         1_035_872_000 + 26 * 256 * 2304 // 2, rel=5e-3
     )
@@ -69,7 +69,7 @@ def test_properties(name):
         for context in (None, 300, 20_000):
             options = replace(base.options, context=context)
             rams = sorted(int(2 ** choose.uniform(31, 41)) for _ in range(40))
-            plans = [Plan.make(base.demands, Machine.mac(None, ram, None), options) for ram in rams]
+            plans = [Plan.make(base.footprint, Machine.mac(None, ram, None), options) for ram in rams]
             caches = [plan.expert_cache_bytes for plan in plans]
             assert caches == sorted(caches) and caches[0] < caches[-1]
             for plan in plans:
@@ -77,7 +77,9 @@ def test_properties(name):
                 assert plan.fits == (plan.floor_bytes <= plan.budget_bytes)
                 assert plan.budget_bytes < 0.75 * plan.machine.ram
         contexts = sorted(int(2 ** choose.uniform(0, 20)) for _ in range(40))
-        floors = [Plan.make(base.demands, base.machine, replace(base.options, context=n)).floor_bytes for n in contexts]
+        floors = [
+            Plan.make(base.footprint, base.machine, replace(base.options, context=n)).floor_bytes for n in contexts
+        ]
         assert floors == sorted(floors) and floors[0] < floors[-1]
 
 
@@ -168,7 +170,7 @@ def test_a_hub_model_from_its_headers(name, tiny, tmp_path):
 
 
 def test_a_recorded_trace_forecasts_the_hits_that_happened(tiny, tmp_path, load):
-    trace, size = tmp_path / "routes.jsonl", 14 * mlx_kimi.plan(tiny("k3")).demands.slot_bytes
+    trace, size = tmp_path / "routes.jsonl", 14 * mlx_kimi.plan(tiny("k3")).footprint.slot_bytes
     flags = ["-p", "a", "--ignore-chat-template", "-m", "90", "--temp", "1", "--seed", "0", "--expert-cache", size]
     result = json.loads(command("generate", "--model", tiny("k3"), *flags, "--trace", trace, "--json").stdout)
     assert set(KEYS.split()) <= result["plan"].keys()
@@ -227,7 +229,7 @@ def test_the_docs_have_the_current_forecasts():
 def test_drives_machines_batches_and_drafts():
     one, mirrored, pair = k3(), k3(disk_speed=[12.8, 7.1, 7.1]), k3(machines=2)
     drive = [plan.forecast.token_seconds["the drive"] for plan in (one, mirrored)]
-    assert drive[0] == pytest.approx((1 - one.hit_rate) * 1472 * one.demands.expert_bytes / 12.8e9)
+    assert drive[0] == pytest.approx((1 - one.hit_rate) * 1472 * one.footprint.expert_bytes / 12.8e9)
     assert 0.8 < drive[0] / drive[1] / (27 / 12.8) < 1  # whole experts do not divide evenly
     assert one.decode_tps < pair.decode_tps < k3(machines=4).decode_tps < 4 * one.decode_tps
     assert 0.5 < pair.disk_bytes / one.disk_bytes < 0.53 and pair.as_dict()["helper_expert_cache_bytes"] > 40e9

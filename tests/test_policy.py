@@ -7,9 +7,9 @@ import pytest
 import replay_traces
 from support import IDS, logits, shared
 
-from mlx_kimi.experts import prefetch as lookahead
+from mlx_kimi.experts import prefetch
 from mlx_kimi.experts.policy import Policy
-from mlx_kimi.experts.prefetch import Lookahead
+from mlx_kimi.experts.prefetch import Prefetcher
 from mlx_kimi.memplan import traces
 
 
@@ -45,7 +45,7 @@ def test_it_beats_lru_and_lfu_on_real_routes(share):
 
 def test_a_prompt_warms_the_cache_and_does_not_flush_it(tiny, load):
     """It needs several times the cache, and the experts that it used most, early on, are still there at its end."""
-    model, _ = load(tiny("odd"), expert_cache=48 * load(tiny("odd"))[0].plan.demands.slot_bytes)
+    model, _ = load(tiny("odd"), expert_cache=48 * load(tiny("odd"))[0].plan.footprint.slot_bytes)
     favourites = []
 
     def note(layer, routes):
@@ -58,7 +58,7 @@ def test_a_prompt_warms_the_cache_and_does_not_flush_it(tiny, load):
 
 
 def test_guesses_are_followed_only_while_they_are_right():
-    ahead, guess = Lookahead(dict.fromkeys([1, 4], range(16))), list(range(16))
+    ahead, guess = Prefetcher(dict.fromkeys([1, 4], range(16))), list(range(16))
     assert ahead.worth_reading(1, guess, {(4, 1)}) == [(4, 0), (4, 2), (4, 3), (4, 4)]
     for needed, followed in (([], False), ([(4, expert) for expert in guess], True)):
         for _ in range(20):
@@ -70,11 +70,11 @@ def test_guesses_are_followed_only_while_they_are_right():
 def test_prefetch_is_counted_apart_and_changes_no_output(tiny, load, monkeypatch):
     results = []
     for least in (0, 2):
-        monkeypatch.setattr(lookahead, "LEAST_PRECISION", least)
-        model, _ = load(tiny("k3-vq3r"), expert_cache=8 * load(tiny("k3-vq3r"))[0].plan.demands.slot_bytes)
+        monkeypatch.setattr(prefetch, "MIN_PRECISION", least)
+        model, _ = load(tiny("k3-vq3r"), expert_cache=8 * load(tiny("k3-vq3r"))[0].plan.footprint.slot_bytes)
         results.append(logits(model, IDS, [1]))
         stats = model.stats
         assert stats.reused + stats.prefetched + stats.missed == 9 * len(IDS)
         assert (stats.prefetched > 0) == (least == 0)
-        assert stats.bytes_read >= (stats.prefetched + stats.missed) * model.plan.demands.expert_bytes
+        assert stats.bytes_read >= (stats.prefetched + stats.missed) * model.plan.footprint.expert_bytes
     assert np.array_equal(*results)

@@ -17,7 +17,7 @@ import mlx_kimi
 from mlx_kimi import checkpoint, kernels
 from mlx_kimi.experts import ExpertStore, slot_bytes
 from mlx_kimi.experts.pool import SlotPool
-from mlx_kimi.loading import registry as assembly
+from mlx_kimi.loading import registry
 from mlx_kimi.utils import memory
 
 pytestmark = pytest.mark.xdist_group("real shapes")  # whose headers take a while to write and to read
@@ -50,16 +50,16 @@ def opened(k3):
 
 
 def test_every_tensor_is_used_or_left_for_vision(opened):
-    blueprint = assembly.blueprint(opened, kernels.plain_kernels(), mx.float32)  # refuses a missing or unused one
-    experts = sum(bank.count * len(bank.form.parts) for bank in blueprint.banks.values())
+    blueprint = registry.blueprint(opened, kernels.plain_kernels(), mx.float32)  # refuses a missing or unused one
+    experts = sum(bank.count * len(bank.layout.parts) for bank in blueprint.banks.values())
     assert (len(opened.trunk), len(opened.vision), experts) == (2460, 168, 497_220 - 2460 - 168)
-    demands = blueprint.demands()
-    assert (demands.disk_bytes, demands.expert_bytes, demands.most_slots) == (
+    footprint = blueprint.footprint()
+    assert (footprint.disk_bytes, footprint.expert_bytes, footprint.max_slots) == (
         1_560_860_324_864,
         17_547_264,
         82_432,
     )
-    assert (demands.usage.state, demands.usage.per_token) == (464_633_856, 55_296)
+    assert (footprint.costs.state, footprint.costs.per_token) == (464_633_856, 55_296)
     assert {bank.extent()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
 
 

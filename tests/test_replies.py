@@ -24,7 +24,7 @@ REPLY = {"role": "assistant", "reasoning_content": "hm 世界", "content": "<|se
 
 
 def read(tokenizer, ids):
-    reader = tokenizer.reader({})
+    reader = tokenizer.reply_parser({})
     whole = reduce(Delta.then, [*map(reader.add, ids), reader.finish()])
     return whole.reasoning, whole.text, [call["function"] for call in whole.tool_calls]
 

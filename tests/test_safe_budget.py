@@ -52,7 +52,7 @@ def test_a_containers_limit(line, folder, limit, usage, prefix, tmp_path, monkey
 def test_two_loads_at_once_do_not_count_the_same_memory(tiny):
     """Each wants a context of 60% of what is safe. Neither has touched it when the other looks."""
     plan = mlx_kimi.plan(tiny("k3"))
-    context = int(0.6 * plan.budget_bytes / plan.demands.usage.per_token)
+    context = int(0.6 * plan.budget_bytes / plan.footprint.costs.per_token)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     both = [
         subprocess.Popen([sys.executable, "-c", HOLD, tiny("k3"), str(context)], text=True, **pipes) for _ in range(2)

@@ -112,7 +112,7 @@ def test_snapshots_stay_within_the_plan(count, tiny, load):
         for text in "abc":
             messages = [SYSTEM, user(text), {"role": "assistant"}, user("d")]
             steps, _ = run(model, tokenizer, messages, thinking=False)
-    assert max(most) == count and model.plan.lines["snapshots"] == count * model.plan.demands.snapshot_bytes
+    assert max(most) == count and model.plan.lines["snapshots"] == count * model.plan.footprint.snapshot_bytes
     ids = tokenizer.apply_chat_template(messages, thinking=False) + [step.token for step in steps]
     assert run(model, tokenizer, ids, 1)[1] == [1]  # the state in use is always there to go on from
 

@@ -10,11 +10,11 @@ from support import ON_A_MAC, ROOT, invoke, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import quantized_trunk
 from mlx_kimi.checkpoint.hub.download import Download
 from mlx_kimi.kernels import metal_kernels, tuning
 from mlx_kimi.memplan import claims
-from mlx_kimi.quants import VQ, ExpertForm
+from mlx_kimi.quants import VQ, ExpertLayout
 from mlx_kimi.utils import user_cache
 
 REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1", "-m", "6", "--model"]
@@ -37,7 +37,7 @@ def test_models_and_their_copies(wanted):
     mirrored = reported(*REPLY, "release", "--mirror", "mirror", "--mirror", "share", "--expert-cache", "min")
     assert mirrored["tokens"] == wanted["release"] and not any(drive["dropped"] for drive in mirrored["drives"])
     assert checkpoint.open_path(Path("share")).share == (1, 2)
-    assert narrowed.saved_for(checkpoint.open_path(Path("release"))) == {4: Path("trunk")}
+    assert quantized_trunk.saved_for(checkpoint.open_path(Path("release"))) == {4: Path("trunk")}
 
 
 def test_unfinished_work(wanted):
@@ -84,7 +84,7 @@ def test_the_users_cache(wanted, monkeypatch):
         assert [own.model for own in claims.current()] == ["release"]
     path = user_cache.folder() / "tuning.json"
     before = json.loads(path.read_text())["choices"]
-    monkeypatch.setattr(tuning, "_is_sound", lambda designs, form: designs.decode == "table")
+    monkeypatch.setattr(tuning, "_is_sound", lambda designs, layout: designs.decode == "table")
     monkeypatch.setattr(tuning, "_chosen_here", {})
-    assert tuning.fastest_designs(metal_kernels(), ExpertForm.all_in(64, 64, VQ()), 1, 0).decode == "table"
+    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 1, 0).decode == "table"
     assert before and before.items() < json.loads(path.read_text())["choices"].items()  # those of other kernels stay

@@ -79,7 +79,7 @@ def test_a_full_cache_reads_nothing_twice(tiny, load, reads):
 
 
 def test_a_cache_smaller_than_one_token_still_hits(tiny, load):
-    model, _ = load(tiny("k3"), expert_cache=6 * load(tiny("k3"))[0].plan.demands.slot_bytes)
+    model, _ = load(tiny("k3"), expert_cache=6 * load(tiny("k3"))[0].plan.footprint.slot_bytes)
     assert model.plan.slots == 6  # a token uses nine
     for _ in range(10):
         logits(model, IDS[:1])

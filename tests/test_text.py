@@ -95,7 +95,7 @@ def test_bad_messages(messages, small):
 
 
 def read(tokenizer, text, options):
-    reader = tokenizer.reader(options)
+    reader = tokenizer.reply_parser(options)
     pieces = [*map(reader.add, tokenizer.encode(text, allow_special_tokens=True)), reader.finish()]
     return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces)
 
@@ -109,7 +109,7 @@ def test_a_reply_is_split_and_has_no_markers(small):
 
 
 def test_text_comes_in_whole_characters(small):
-    reader = small.reader(None)
+    reader = small.reply_parser(None)
     assert [reader.add(token)[1] for token in small.encode("🙂é")] == ["", "", "", "🙂", "", "é"]
     assert (reader.add(0xF0).text, reader.finish().text) == ("", "\ufffd")
 

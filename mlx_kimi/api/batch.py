@@ -13,7 +13,7 @@ from mlx_kimi.engine.runner import Model
 from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts import Stats
-from mlx_kimi.memplan.options import MOST_BATCH, parse_count
+from mlx_kimi.memplan.options import MAX_BATCH, parse_count
 from mlx_kimi.text.tokenizer import Tokenizer
 from mlx_kimi.utils.awake import awake
 
@@ -62,7 +62,7 @@ def stream_batch(
     if not len(limits) == len(each) == len(prompts):
         raise InputError(f"There are {len(prompts)} prompts. A list for max_tokens or each needs as many items.")
     most = (
-        (model.batch if model.batch > 1 else USUAL_BATCH) if batch is None else parse_count(batch, "batch", MOST_BATCH)
+        (model.batch if model.batch > 1 else USUAL_BATCH) if batch is None else parse_count(batch, "batch", MAX_BATCH)
     )
     replies = []
     for index, (prompt, limit, own) in enumerate(zip(prompts, limits, each, strict=True)):

@@ -17,7 +17,7 @@ from mlx_kimi.engine.speculative import draft_models as drafting
 from mlx_kimi.engine.speculative.length_controller import Pacer
 from mlx_kimi.errors import Error
 from mlx_kimi.memplan import Plan
-from mlx_kimi.memplan.sizes import MOST_DRAFT
+from mlx_kimi.memplan.sizes import MAX_DRAFT_TOKENS
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Tokenizer
 from mlx_kimi.utils.awake import awake
@@ -48,7 +48,7 @@ def stream_generate(
     begun: Sequence[int] = (),
     draft: str | None = None,
     draft_model: Any = None,
-    num_draft_tokens: int = MOST_DRAFT,
+    num_draft_tokens: int = MAX_DRAFT_TOKENS,
     prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_progress_callback: Progress | None = None,
     **chat_options: Any,
@@ -101,7 +101,7 @@ def run(
     """Takes the memory and restores the state at once. The rest waits for the first step to be asked for."""
     model.prepare(len(prompt.ids), rules.max_tokens, [picture.tokens for picture in prompt.images.values()])
     if states:
-        states.restore([*prompt.keys(), *rules.begun])
+        states.restore([*prompt.cache_key(), *rules.begun])
     return _steps(model, Reply(model, prompt, rules), pacer, states, progress)
 
 

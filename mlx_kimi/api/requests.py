@@ -13,7 +13,7 @@ from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 
 Request = str | Sequence[int] | Sequence[Message]
-MOST_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
+MAX_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
 
 
 def _is_chat(prompt: Request) -> bool:
@@ -75,7 +75,7 @@ def encode_request(
     max_tokens = None if max_tokens == -1 else max_tokens
     for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
         checked(name, 0 if value is None else value, 0, whole=True)
-    if (length := _characters([prompt, chat_options])) > MOST_CHARACTERS * model.plan.context:
+    if (length := _characters([prompt, chat_options])) > MAX_CHARACTERS * model.plan.context:
         raise ContextError(
             f"The prompt has {length:,} characters, but the context is {model.plan.context} tokens. "
             "Shorten it, or load the model with a larger context."
@@ -84,7 +84,7 @@ def encode_request(
     model.check_prompt(encoded.ids)
     if begun := as_ids(begun):
         model.check_prompt(begun)
-    reader = tokenizer.reader(chat_options if _is_chat(prompt) else None)
+    reader = tokenizer.reply_parser(chat_options if _is_chat(prompt) else None)
     return encoded, Rules(
         sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, begun, logprobs
     )

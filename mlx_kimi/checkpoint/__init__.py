@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import copies, files, gguf, hub, release, shards, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import copies, files, gguf, hub, quantized_trunk, release, shards, waste
 from mlx_kimi.checkpoint.gguf import build, header, names
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
@@ -58,7 +57,7 @@ def _is_gguf(path: Path) -> bool:
 
 def gguf_files(path: Path) -> list[Path]:
     """Empty if the folder holds a model in another format, even if there are GGUFs beside that."""
-    own = (waste.MANIFEST, waste.TRUNK, narrowed.MANIFEST, shards.INDEX, "model*.safetensors")
+    own = (waste.MANIFEST, waste.TRUNK, quantized_trunk.MANIFEST, shards.INDEX, "model*.safetensors")
     return [] if any(any(path.glob(name)) for name in own) else build.find(path)
 
 
@@ -76,7 +75,7 @@ def is_release(folder: Path) -> bool:
 
 def text_path(folder: Path) -> Path:
     """Where a model's config and tokenizer are."""
-    return narrowed.source_of(folder) if (folder / narrowed.MANIFEST).exists() else folder
+    return quantized_trunk.source_of(folder) if (folder / quantized_trunk.MANIFEST).exists() else folder
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -97,14 +96,14 @@ def open_path(path: Path, mmproj: Path | None = None) -> Checkpoint:
 def _read(folder: Path, mmproj: Path | None) -> Checkpoint:
     if paths := gguf_files(folder):
         return gguf.read(paths, mmproj)
-    if mmproj and not (folder / narrowed.MANIFEST).exists():
+    if mmproj and not (folder / quantized_trunk.MANIFEST).exists():
         raise InputError(f"mmproj is for GGUF builds, and {folder} is not one. Leave it out.")
     if _is_container(folder):
         return waste.read(folder)
-    if (folder / narrowed.MANIFEST).exists():
-        if (source := narrowed.source_of(folder)) != text_path(source):
+    if (folder / quantized_trunk.MANIFEST).exists():
+        if (source := quantized_trunk.source_of(folder)) != text_path(source):
             raise CheckpointError(f"The source of {folder} is itself only a trunk. Convert from the model again.")
-        return narrowed.apply(open_path(source, mmproj), folder)
+        return quantized_trunk.apply(open_path(source, mmproj), folder)
     if (folder / WORK).exists():
         raise CheckpointError(f"The conversion in {folder} is unfinished. Run its command again to continue it.")
     if (folder / release.CONFIG).exists():

@@ -131,7 +131,7 @@ def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
             warnings.warn(f"{places[path]} is unfinished, so it is not read. {files.AGAIN}", stacklevel=3)
     return {
         layer: MirrorBank(
-            layer, bank.count, bank.form, bank, places, sizes, manifest.checksums.get(layer, {}) if manifest else None
+            layer, bank.count, bank.layout, bank, places, sizes, manifest.checksums.get(layer, {}) if manifest else None
         )
         for layer, bank in source.banks.items()
     }

@@ -24,7 +24,7 @@ AGAIN = "Download or copy it again."
 LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
 _LFS_POINTER = b"version https://git-lfs"
 LARGEST_TEXT = 2**28  # K3's index is 60 MB
-MOST_VALUES, DEEPEST = 2**21, 64  # in a JSON file. That index has 497,220
+MAX_VALUES, DEEPEST = 2**21, 64  # in a JSON file. That index has 497,220
 _LARGEST_READ = 2**26  # a read cannot be interrupted
 _F_NOCACHE = 48
 PAGE = 16384  # Apple's. Reads and writes bypass the file cache only where both the file and the memory are aligned
@@ -137,8 +137,8 @@ def read_small(path: Path) -> bytes:
 
 def parse_json(data: bytes) -> Any:
     """From bytes, so that byte-order marks are understood. Values are counted first: each takes memory to parse."""
-    if sum(map(data.count, (b",", b"[", b"{"))) > MOST_VALUES:
-        raise ValueError(f"it has more than the limit of {MOST_VALUES:,} values")
+    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
     with suppress(RecursionError):
         level = [value := json.loads(data)]
         for _ in range(DEEPEST + 1):

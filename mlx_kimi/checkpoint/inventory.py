@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlx_kimi import checkpoint
-from mlx_kimi.checkpoint import Checkpoint, Tensor, files, shards, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import Checkpoint, Tensor, files, quantized_trunk, shards, waste
 from mlx_kimi.checkpoint.gguf import build as gguf_build
 from mlx_kimi.checkpoint.gguf import projector
 from mlx_kimi.checkpoint.hub import outline
@@ -54,8 +53,8 @@ def inspect(model: str) -> dict[str, Any]:
 
 
 def _inspect(path: Path) -> dict[str, Any]:
-    if (path / narrowed.MANIFEST).exists():
-        report = _inspect(narrowed.source_of(path))
+    if (path / quantized_trunk.MANIFEST).exists():
+        report = _inspect(quantized_trunk.source_of(path))
         return report | {"name": f"{report['name']} (the source of this saved trunk)".lstrip()}
     paths = checkpoint.gguf_files(path)
     facts, items = _of_gguf(gguf_build.Build(paths)) if paths else _of_checkpoint(checkpoint.open_path(path))
@@ -149,11 +148,11 @@ def _of_gguf(build: gguf_build.Build) -> tuple[dict[str, Any], list[Item]]:
 def _of_checkpoint(source: Checkpoint) -> tuple[dict[str, Any], list[Item]]:
     items, paths = list(_items(source.trunk | source.vision)), source.files()
     for bank in source.banks.values():
-        for encoding, rows, cols in bank.form.matrices:
+        for encoding, rows, cols in bank.layout.matrices:
             sizes = bank.count * rows * cols, bank.count * encoding.nbytes(rows, cols)
             items.append(Item(EXPERTS, encoding.name.upper(), bank.layer, bank.count, *sizes))
     headers = sum(8 + len(shards.header_text(path)[0]) for path in paths if path.suffix == ".safetensors")
-    headers += sum(bank.count * (bank.extent()[0] - bank.form.nbytes) for bank in source.banks.values())
+    headers += sum(bank.count * (bank.extent()[0] - bank.layout.nbytes) for bank in source.banks.values())
     size, listed = sum(map(files.size_of, paths)), headers + sum(item.size for item in items)
     return {
         "format": "container" if (source.folder / waste.MANIFEST).exists() else "safetensors",

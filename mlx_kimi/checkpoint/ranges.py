@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
-from mlx_kimi.quants import Encoding, ExpertForm
+from mlx_kimi.quants import Encoding, ExpertLayout
 
 
 class Extent(NamedTuple):
@@ -51,7 +51,7 @@ class Bank(ABC):
 
     layer: int
     count: int
-    form: ExpertForm
+    layout: ExpertLayout
     codebooks: tuple[np.ndarray, ...] = field(default=(), kw_only=True)  # of gate, up and down, for VQ
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Checkpoint:
 
     def encodings(self) -> list[Encoding]:
         """All that its weights have."""
-        of_experts = [encoding for bank in self.banks.values() for encoding, _, _ in bank.form.matrices]
+        of_experts = [encoding for bank in self.banks.values() for encoding, _, _ in bank.layout.matrices]
         return list(dict.fromkeys([*(t.encoding for t in (self.trunk | self.vision).values()), *of_experts]))
 
     def expert_files(self) -> set[Path]:

@@ -15,7 +15,7 @@ from mlx_kimi.checkpoint import files, shards
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.checkpoint.shards import Entry
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import Affine, Dense, Encoding, ExpertForm, Mxfp4
+from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Mxfp4
 from mlx_kimi.quants.affine import GROUPS
 
 CONFIG = "config.json"
@@ -57,7 +57,7 @@ class ShardBank(UncheckedBank):
         return max(len(self.record(expert).reads) for expert in examples.values())
 
     def extent(self) -> tuple[int, int]:
-        return self.form.nbytes, self._most_reads
+        return self.layout.nbytes, self._most_reads
 
     def files(self) -> list[Path]:
         return self.paths
@@ -163,8 +163,8 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
         path = next(iter(matrices.values()))[1].extents[0].path
         raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}")
     gate, down = matrices[0, 0][1], matrices[0, 2][1]
-    form = ExpertForm(gate.cols, gate.rows, gate.encoding, gate.encoding, down.encoding)
-    wanted = form.matrices
+    layout = ExpertLayout(gate.cols, gate.rows, gate.encoding, gate.encoding, down.encoding)
+    wanted = layout.matrices
     for (_, role), (name, tensor) in matrices.items():
         if (tensor.encoding, *tensor.shape) != wanted[role]:
             raise CheckpointError(
@@ -174,7 +174,7 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
     paths: dict[Path, int] = {}
     extents = (x for expert in range(count) for role in range(3) for x in matrices[expert, role][1].extents)
     table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in extents])
-    return ShardBank(layer, count, form, list(paths), table.reshape(count, -1, 3))
+    return ShardBank(layer, count, layout, list(paths), table.reshape(count, -1, 3))
 
 
 def _record(parts: list[Extent]) -> Record:

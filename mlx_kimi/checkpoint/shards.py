@@ -38,8 +38,8 @@ def entries(folder: Path, known: Mapping[Path, tuple[bytes, int]] | None = None)
             raise CheckpointError(f"{path} has {min(unlisted)}, which {INDEX} does not place there. {files.AGAIN}")
         if twice := [name for name in header if homes.setdefault(name, path) != path]:
             raise CheckpointError(f"{homes[twice[0]]} and {path} both have {twice[0]}. Remove the one that is stale.")
-        if len(homes) > files.MOST_VALUES:
-            raise CheckpointError(f"With {path}, the model has more than the limit of {files.MOST_VALUES:,} tensors.")
+        if len(homes) > files.MAX_VALUES:
+            raise CheckpointError(f"With {path}, the model has more than the limit of {files.MAX_VALUES:,} tensors.")
         yield from header.items()
 
 

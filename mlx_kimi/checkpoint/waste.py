@@ -12,7 +12,7 @@ from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Tensor
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.configs.kimi import KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import VQ, Dense, Encoding, ExpertForm, Mxfp4, Symmetric, mxfp4, symmetric, vq
+from mlx_kimi.quants import VQ, Dense, Encoding, ExpertLayout, Mxfp4, Symmetric, mxfp4, symmetric, vq
 
 MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
 TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}
@@ -46,11 +46,11 @@ def read(folder: Path) -> Checkpoint:
             model, quant = None if own else KimiConfig.from_dict(config), manifest["expert_quant"]
         encoding = Mxfp4() if own and quant["fmt"] == "MXFP4" else _expert_encoding(quant, path)
 
-        def form(entry: dict[str, Any]) -> ExpertForm:
+        def layout(entry: dict[str, Any]) -> ExpertLayout:
             inner, width = (model.moe_intermediate_size, model.expert_width) if model else map(_whole, entry["shape"])
             if width % (unit := vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP) or inner % unit:
                 raise ValueError(f"its experts' sizes are not multiples of {unit}")
-            return ExpertForm.all_in(width, inner, encoding)
+            return ExpertLayout.all_in(width, inner, encoding)
 
         formats = OWN_TRUNK_FORMATS if own else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)
@@ -58,7 +58,9 @@ def read(folder: Path) -> Checkpoint:
         if len(tensors) < len(manifest["trunk"]):
             raise ValueError("it lists a tensor twice")
         files.require_apart(extent for tensor in tensors.values() for extent in tensor.extents)
-        banks = {int(layer): _bank(int(layer), entry, form(entry), path) for layer, entry in manifest["layers"].items()}
+        banks = {
+            int(layer): _bank(int(layer), entry, layout(entry), path) for layer, entry in manifest["layers"].items()
+        }
         return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True, config_file=MANIFEST)
 
 
@@ -74,9 +76,9 @@ def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
     """The numbers decide, not the `fmt` label, which the converter gives to several encodings."""
     encoding = VQ(quant.get("stages", 3), quant.get("entries", 256), quant.get("index_bits", 8))
     bytewise = encoding.index_bits == 8 and encoding.stages in range(1, 7) and encoding.entries in range(1, 257)
-    layout = quant.get("vec_dim", vq.VECTOR), quant.get("index_block", vq.BLOCK)
+    blocking = quant.get("vec_dim", vq.VECTOR), quant.get("index_block", vq.BLOCK)
     labelled = str(quant.get("fmt", "VQ")).upper().startswith("VQ")
-    if not (labelled and layout == (vq.VECTOR, vq.BLOCK) and (bytewise or encoding == VQ(4, 64, 6))):
+    if not (labelled and blocking == (vq.VECTOR, vq.BLOCK) and (bytewise or encoding == VQ(4, 64, 6))):
         raise UnsupportedError(
             f"{manifest} has an unknown expert encoding: expert_quant is {quant}. "
             "mlx_kimi reads VQ3R, VQ2R, VQ4P and other byte-indexed VQ of up to 6 stages."
@@ -107,13 +109,13 @@ def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, s
     return Tensor(shaped.shape, encoding, extents)
 
 
-def _bank(layer: int, entry: dict[str, Any], form: ExpertForm, manifest: Path) -> Bank:
+def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Path) -> Bank:
     path = files.inside(manifest.parent, entry["file"], manifest)
     count, total, base = _whole(entry["experts"]), _whole(entry["bytes"]), _whole(entry["codebook_base"])
     if (size := files.size_of(path)) < total:
         raise files.too_short(path, size, total)
-    books = _codebooks(manifest.parent / CODEBOOKS, base, form.down) if isinstance(form.down, VQ) else ()
-    bank = WasteBank(layer, count, form, path, total // count, base, codebooks=tuple(books))
+    books = _codebooks(manifest.parent / CODEBOOKS, base, layout.down) if isinstance(layout.down, VQ) else ()
+    bank = WasteBank(layer, count, layout, path, total // count, base, codebooks=tuple(books))
     if total % count or bank.stride % 4096 or bank.stride < bank.offsets[-1]:
         raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
     return bank

@@ -40,12 +40,12 @@ class WasteBank(Bank):
 
     @property
     def encoding(self) -> Encoding:
-        return self.form.down
+        return self.layout.down
 
     @cached_property
     def offsets(self) -> list[int]:
         """Of the gate, up and down indices, of their scales, and of the end."""
-        parts = self.form.parts
+        parts = self.layout.parts
         return list(accumulate((part.nbytes for part in parts[0::2] + parts[1::2]), initial=HEADER.size))
 
     def record(self, expert: int) -> Record:

@@ -101,7 +101,7 @@ class _Session:
             return
         match name:
             case "/image":
-                own.model.plan.demands.require_tower()
+                own.model.plan.footprint.require_tower()
                 self._images.append(image_part(_path(argument.strip()))["image"])
                 note("It goes with your next message.")
             case "/continue":

@@ -2,15 +2,14 @@
 
 from fnmatch import fnmatch
 
-from mlx_kimi.checkpoint import Checkpoint, files, hub, release, shards, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import Checkpoint, files, hub, quantized_trunk, release, shards, waste
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.text import chat, k3_format, kimi
 from mlx_kimi.text.images.preprocess import CONFIG as PREPROCESSOR
 from mlx_kimi.utils import durable
 
 _KEPT_FOR_KIMI = [PREPROCESSOR, "generation_config.json", "chat_template.jinja"]
-_NEVER = (release.CONFIG, shards.INDEX, waste.MANIFEST, narrowed.MANIFEST)
+_NEVER = (release.CONFIG, shards.INDEX, waste.MANIFEST, quantized_trunk.MANIFEST)
 
 
 def companions(source: Checkpoint) -> dict[str, bytes]:

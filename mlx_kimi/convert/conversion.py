@@ -14,8 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kimi import checkpoint, kernels, text
-from mlx_kimi.checkpoint import WORK, files, hub, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import WORK, files, hub, quantized_trunk, waste
 from mlx_kimi.convert import calibration, expert_steps, manifests, reclaim, trunk_steps
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.companions import companions
@@ -28,7 +27,7 @@ from mlx_kimi.convert.vq_encoder import EFFORTS
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError, WriteError
 from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
-from mlx_kimi.loading import registry as assembly
+from mlx_kimi.loading import registry
 from mlx_kimi.quants import VQ
 from mlx_kimi.text.tokenizer import IdsOnly
 from mlx_kimi.utils import durable, macos, memory
@@ -87,14 +86,14 @@ class _Conversion:
         self.source, self.journal, self.settings, self.run, self.out = source, journal, settings, run, journal.out
         self.kernels, self.manifest = (
             kernels.select("auto"),
-            self.out / (narrowed if settings.trunk_only else waste).MANIFEST,
+            self.out / (quantized_trunk if settings.trunk_only else waste).MANIFEST,
         )
         if not source.headers and not settings.trunk_only:
             raise InputError(
                 f"{source.folder} is converted already, and quantizing it again would add error. "
                 "Convert from the safetensors release, or use --trunk-only."
             )
-        blueprint = assembly.blueprint(source.checkpoint, self.kernels, mx.float32)
+        blueprint = registry.blueprint(source.checkpoint, self.kernels, mx.float32)
         layers = [] if settings.trunk_only else expert_steps.plan(source, blueprint.banks, settings)
         steps: list[Step] = [*trunk_steps.plan(source, blueprint, settings), *layers]
         self.steps = sorted(steps, key=lambda step: step.shards[-1])
@@ -178,7 +177,7 @@ class _Conversion:
                 durable.as_json(describe(self.source.checkpoint, self.settings, self.steps, self.journal)),
             )
             if self.settings.trunk_only:
-                narrowed.remember(self.out)
+                quantized_trunk.remember(self.out)
             if self.source.download and any(map(self.source.has, self.shards)):
                 self.run.say(
                     f"Source shards remain in {self.source.folder}. Run this with --reclaim on to delete them."

@@ -20,7 +20,7 @@ from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
 from mlx_kimi.convert.weights import Expert, relative_error, squared
 from mlx_kimi.errors import UnsupportedError
-from mlx_kimi.quants import VQ, ExpertForm, Mxfp4, mxfp4, vq
+from mlx_kimi.quants import VQ, ExpertLayout, Mxfp4, mxfp4, vq
 from mlx_kimi.utils.units import round_up
 
 
@@ -43,7 +43,7 @@ class ExpertStep(Step):
 
         def encode(number: int) -> tuple[list[np.ndarray], float, float]:
             expert, parts, error, total = Expert(source, number, shop.kernels), list[np.ndarray](), 0.0, 0.0
-            if source.form == self.target.form and not books:
+            if source.layout == self.target.layout and not books:
                 return expert.parts, 0.0, 1.0
             for which in range(3):
                 matrix = weights(expert, number, which)
@@ -86,16 +86,16 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
     encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
-        form = ExpertForm.all_in(bank.form.width, bank.form.inner, encoding)
-        if form.width % unit or form.inner % unit:
+        layout = ExpertLayout.all_in(bank.layout.width, bank.layout.inner, encoding)
+        if layout.width % unit or layout.inner % unit:
             raise UnsupportedError(
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "
-                f"{form.inner} by {form.width}. Run this model in place."
+                f"{layout.inner} by {layout.width}. Run this model in place."
             )
         base = 3 * STAGES * i if isinstance(encoding, VQ) else 0
-        target = WasteBank(layer, bank.count, form, Path(f"experts-L{layer}.bin"), 0, base)
+        target = WasteBank(layer, bank.count, layout, Path(f"experts-L{layer}.bin"), 0, base)
         target.stride = round_up(target.offsets[-1], 4096)
-        sizes = bank.count * target.stride, bank.count * 3 * form.width * form.inner
+        sizes = bank.count * target.stride, bank.count * 3 * layout.width * layout.inner
         steps.append(
             ExpertStep(f"layer {layer}", sorted(map(source.name_of, bank.files())), *sizes, bank, target, settings)
         )

@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlx_kimi.checkpoint import Checkpoint, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import Checkpoint, quantized_trunk, waste
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.convert.expert_steps import ExpertStep
@@ -61,7 +60,7 @@ def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], jou
             "experts": bank.count,
             "bytes": step.size,
             "codebook_base": bank.codebook_base,
-            "shape": [bank.form.inner, bank.form.width],
+            "shape": [bank.layout.inner, bank.layout.width],
             "error": round(journal.error(step.name), 5),
             **({"codebooks_crc32": books[0].crc32} if books else {}),
         }
@@ -86,7 +85,7 @@ def trunk_only(source: Checkpoint, settings: Settings, steps: Sequence[Step], jo
         trunk.append(entry | {"bits": item.target.encoding.bits, "group": item.target.encoding.group})
     folder = source.folder.resolve() / (source.entry.name if source.entry else "")
     return {
-        "format_version": narrowed.FORMAT_VERSION,
+        "format_version": quantized_trunk.FORMAT_VERSION,
         "bits": settings.bits,
         "source": [os.path.relpath(folder, journal.out.resolve()), str(folder)],
         "fingerprints": {name: journal.source[name] for step in steps for name in step.shards},

@@ -77,7 +77,7 @@ def _decoded(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...]
 
 
 def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
-    source, least = blueprint.checkpoint, blueprint.least_bits()
+    source, least = blueprint.checkpoint, blueprint.min_bits()
     for name, tensor in source.trunk.items():
         small, encoding = math.prod(tensor.shape) < waste.SMALL, tensor.encoding
         if bits and name in least and not small:
@@ -98,7 +98,7 @@ def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str
 def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[TrunkStep]:
     tensors = list(_for_container(blueprint, settings.bits))
     if settings.trunk_only:
-        trunk, narrowed = source.checkpoint.trunk, blueprint.narrowing(settings.bits)
+        trunk, narrowed = source.checkpoint.trunk, blueprint.requantized(settings.bits)
         tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in narrowed.items()]
         if not tensors:
             raise InputError(f"--trunk-bits {settings.trunk_bits} narrows nothing in {source.folder}. Run it as it is.")

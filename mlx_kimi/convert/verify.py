@@ -11,15 +11,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import checkpoint, kernels, text
-from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, waste
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, quantized_trunk, waste
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
-from mlx_kimi.loading import registry as assembly
+from mlx_kimi.loading import registry
 from mlx_kimi.quants import Dense
 from mlx_kimi.text.tokenizer import IdsOnly
 from mlx_kimi.utils import macos
@@ -35,7 +34,7 @@ def verify(model: str, source: str | None, found: Callable[[str], None], progres
     """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
     own, chosen = checkpoint.require_local(model), kernels.select("auto")
     own.require_whole()
-    tokenizer = text.open_tokenizer(own.origin, own.config, assembly.blueprint(own, chosen, mx.float32).vocab_size)
+    tokenizer = text.open_tokenizer(own.origin, own.config, registry.blueprint(own, chosen, mx.float32).vocab_size)
     if isinstance(tokenizer, IdsOnly):
         warnings.warn(tokenizer.absent, stacklevel=2)
     original = None if source is None else checkpoint.require_local(source)
@@ -72,7 +71,7 @@ class _Audit:
         self._tensors, self._calibration = own.trunk | own.vision, Calibration.read(own.folder)
         self._hashes = hashes.published(own.folder)
         self._done, self._total = 0, sum(x.size for tensor in self._tensors.values() for x in tensor.extents)
-        self._total += sum(bank.count * bank.form.nbytes for bank in own.banks.values())
+        self._total += sum(bank.count * bank.layout.nbytes for bank in own.banks.values())
         self._total += sum((own.folder / name).stat().st_size for name in self._hashes if (own.folder / name).exists())
 
     def hashes(self) -> int:
@@ -84,7 +83,9 @@ class _Audit:
 
     def checksums(self, folder: Path) -> bool:
         """Of the trunk and the codebooks, which only our own converter records."""
-        path = next((folder / name for name in (narrowed.MANIFEST, waste.MANIFEST) if (folder / name).exists()), None)
+        path = next(
+            (folder / name for name in (quantized_trunk.MANIFEST, waste.MANIFEST) if (folder / name).exists()), None
+        )
         manifest, pieces = files.read_json(path) if path else {}, {}
         with files.parsing(path or folder):
             for entry in (entry for entry in manifest.get("trunk", ()) if "crc32" in entry):
@@ -123,7 +124,7 @@ class _Audit:
 
     def bank(self, bank: Bank) -> float | None:
         sums, other = np.zeros(2), self.source.banks.get(bank.layer) if self.source else None
-        sizes = {(b.count, b.form.width, b.form.inner) if b else None for b in (bank, other)}
+        sizes = {(b.count, b.layout.width, b.layout.inner) if b else None for b in (bank, other)}
         if self.source and len(sizes) > 1:
             with self._noting():
                 raise CheckpointError(f"{self.source.folder} has no experts of this shape in layer {bank.layer}.")
@@ -148,7 +149,7 @@ class _Audit:
                 elif not self.own.has_checksums:
                     for which in range(3):
                         expert.matrix(which)
-            self._advance(bank.form.nbytes)
+            self._advance(bank.layout.nbytes)
         return _relative(sums)
 
     def _compare(self, what: str, pairs: Iterator[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -32,13 +32,13 @@ class Expert:
         self._bank, self._number, self._kernels, self._record = bank, number, kernels, bank.record(number)
         data = [files.read(extent) for extent in self._record.reads]
         bank.check(number, data, checksum=True)
-        places = zip(self._record.places, bank.form.parts, strict=True)
+        places = zip(self._record.places, bank.layout.parts, strict=True)
         self.parts = [data[read][at : at + part.nbytes] for (read, at), part in places]
 
     def matrix(self, which: int) -> np.ndarray:
         bank = self._bank
-        encoding, rows, cols = bank.form.matrices[which]
-        own = bank.form.by_matrix(self.parts)[which]
+        encoding, rows, cols = bank.layout.matrices[which]
+        own = bank.layout.by_matrix(self.parts)[which]
         with MLX_LOCK:
             parts = (memory.from_bytes(data, *part) for data, part in zip(own, encoding.parts(rows, cols), strict=True))
             book = mx.array(bank.codebooks[which]) if bank.codebooks else None

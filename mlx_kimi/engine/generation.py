@@ -13,7 +13,7 @@ from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.engine.sequence import Context
 from mlx_kimi.engine.stop_strings import Stops
 from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.tokenizer import Delta, Reader
+from mlx_kimi.text.tokenizer import Delta, ReplyParser
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Rules:
     """How a reply is chosen, read and ended."""
 
     sample: Sampler
-    reader: Reader
+    reader: ReplyParser
     stops: Stops
     end_ids: Set[int]
     max_tokens: int | None

@@ -24,10 +24,10 @@ from mlx_kimi.kernels.gpu_products import MATMUL
 from mlx_kimi.memplan import Plan
 from mlx_kimi.memplan.claims import Holder
 from mlx_kimi.memplan.paging import PagingWatch
-from mlx_kimi.model.batching import Stacked
+from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.kimi.model import Images
 from mlx_kimi.model.vision.tower import Vision
-from mlx_kimi.text.images import Picture
+from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
 from mlx_kimi.utils.html_table import table
 from mlx_kimi.utils.units import format_size
@@ -58,7 +58,7 @@ class Model(nn.Module):
         super().__init__()
         self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
         self.name, self.identity, self._load_tower, self._require_finite = origin
-        self.vocab_size, self.snapshots = plan.demands.vocab_size, Snapshots()
+        self.vocab_size, self.snapshots = plan.footprint.vocab_size, Snapshots()
         self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
         self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
         self.stacks = self.rewinds and getattr(network, "stacks", True)  # whether a pass can have several sequences
@@ -111,7 +111,7 @@ class Model(nn.Module):
         wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]
         images = [(end - len(f.ids) + at, rows) for f, end in zip(feeds, ends, strict=True) for at, rows in f.images]
         caches = [feed.cache for feed in feeds]
-        cache = [Stacked(own, counts) for own in zip(*caches, strict=True)] if feeds[1:] else caches[0]
+        cache = [BatchedCache(own, counts) for own in zip(*caches, strict=True)] if feeds[1:] else caches[0]
         routes: dict[int, np.ndarray] = {}
 
         def report(layer: int, chosen: np.ndarray) -> None:
@@ -151,7 +151,7 @@ class Model(nn.Module):
 
     def afford(self, plan: Plan, need: str, way_out: str) -> None:
         """Adopts a plan with more in it. What the budget cannot spare comes from snapshots, or the expert cache."""
-        least, counts = plan.demands.least_slots, range(plan.snapshots, 0, -1)
+        least, counts = plan.footprint.min_slots, range(plan.snapshots, 0, -1)
         choices = [plan, *(replace(plan, snapshots=count) for count in counts)]
         choices += [replace(plan, slots=count) for count in self.experts.pool.sizes() if count >= least]
         if (chosen := next((choice for choice in choices if choice.fits), None)) is None:
@@ -168,7 +168,7 @@ class Model(nn.Module):
             size = format_size(chosen.expert_cache_bytes)
             warnings.warn(f"The expert cache was cut to {size} to make room for {need}. {way_out}.", stacklevel=2)
 
-    def embed_image(self, picture: Picture) -> mx.array:
+    def embed_image(self, picture: PromptImage) -> mx.array:
         """An image's rows of the prompt. The first image loads the tower."""
         with self.lock:
             self._open_network()
@@ -233,13 +233,13 @@ class Model(nn.Module):
         return self["network"]
 
     def _repr_html_(self) -> str:
-        needs, plan = self.plan.demands, self.plan
+        footprint, plan = self.plan.footprint, self.plan
         width = f"{plan.trunk_bits} bits" if plan.trunk_bits else "as stored"
         rows = {
             "backend": self.backend,
-            "experts": f"{needs.layers} layers of {needs.experts} in {needs.form.name}, {needs.top_k} a token",
+            "experts": f"{footprint.layers} layers of {footprint.experts} in {footprint.layout.name}, {footprint.top_k} a token",
             "trunk": f"{format_size(plan.trunk_bytes)}, {width}",
-            "expert cache": f"{format_size(plan.expert_cache_bytes)}, {plan.slots:,} of {needs.most_slots:,} experts",
+            "expert cache": f"{format_size(plan.expert_cache_bytes)}, {plan.slots:,} of {footprint.max_slots:,} experts",
             "context": f"{plan.context:,} tokens",
             "budget": format_size(plan.budget_bytes),
         }
@@ -261,13 +261,13 @@ class Model(nn.Module):
         return [rows.tolist() for rows in np.split(ids, self.pass_ends(0, len(ids))[:-1])]
 
     def _make_room_for_image(self, tokens: int) -> None:
-        self.plan.demands.require_tower()
+        self.plan.footprint.require_tower()
         if tokens > self.plan.image_tokens:
             way_out = "Load it with vision or lower max_image_tokens"
             self.afford(replace(self.plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)
 
     def _yield_to_paging(self) -> None:
-        if self._watch.paging() and self.experts.shrink(self.plan.demands.least_slots):
+        if self._watch.paging() and self.experts.shrink(self.plan.footprint.min_slots):
             self.plan = replace(self.plan, slots=len(self.experts.pool))
             memory.trim()
             warnings.warn(

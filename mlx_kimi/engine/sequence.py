@@ -21,8 +21,8 @@ class Context:
     def __init__(self, model: Model, prompt: Prompt, alone: bool = True) -> None:
         """Unless it runs `alone`, it leaves a snapshot only at the prompt's first mark, for the others to share."""
         self._model, self._images, self._alone = model, prompt.images, alone
-        self.ids, self.keys = list(prompt.ids), prompt.keys()
-        self._marks = {*prompt.marks, len(prompt.ids)} if alone else set(prompt.marks[:1])
+        self.ids, self.keys = list(prompt.ids), prompt.cache_key()
+        self._marks = {*prompt.checkpoints, len(prompt.ids)} if alone else set(prompt.checkpoints[:1])
         self.reused = 0
         self.forget()
 

@@ -12,7 +12,7 @@ import numpy as np
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
-from mlx_kimi.experts.prefetch import Lookahead
+from mlx_kimi.experts.prefetch import Prefetcher
 from mlx_kimi.experts.readers import THREADS, Read, Readers
 from mlx_kimi.experts.store import slot_bytes
 from mlx_kimi.utils.html_table import table
@@ -61,7 +61,7 @@ class ExpertCache:
         self.pool = SlotPool(slot_sizes)
         needs = {layer: slot_bytes(bank) for layer, bank in store.banks.items()}
         self._policy = Policy(slot_sizes, needs, max(bank.count for bank in store.banks.values()))
-        self._lookahead = Lookahead(self._own)
+        self._lookahead = Prefetcher(self._own)
         # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
         # before its slot is written to, and added only once the read has succeeded.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
@@ -83,7 +83,7 @@ class ExpertCache:
         self._unsound = False
 
     @property
-    def wants_guesses(self) -> bool:
+    def wants_prefetch(self) -> bool:
         """Not once every expert is in the cache."""
         return len(self._contents) < self._expert_count
 

@@ -35,7 +35,7 @@ class StreamedExperts(nn.Module):
     def attach(self, cache: ExpertCache) -> None:
         bank = cache.store.banks[self.layer]
         codebooks = [memory.from_numpy(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
-        self._cache, self._weights = cache, experts.Layer(bank.form, self.activation, codebooks)
+        self._cache, self._weights = cache, experts.Layer(bank.layout, self.activation, codebooks)
 
     def __call__(self, x: mx.array, routes: mx.array) -> mx.array:
         """x [..., width] and routes [..., top_k] give each chosen expert's output, [..., top_k, width]."""
@@ -45,8 +45,8 @@ class StreamedExperts(nn.Module):
         return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
 
     @property
-    def wants_guesses(self) -> bool:
-        return self._cache.wants_guesses or bool(self._cache.helpers)
+    def wants_prefetch(self) -> bool:
+        return self._cache.wants_prefetch or bool(self._cache.helpers)
 
     def request(self, routes: np.ndarray, guess: mx.array | np.ndarray | None = None) -> None:
         """`guess` is at the next layer's choice for one token, [1, top_k], best first."""
@@ -62,7 +62,7 @@ class StreamedExperts(nn.Module):
         starts = np.searchsorted(flat[order], np.arange(self.count + 1))  # of each expert's rows in `order`
         for batch in self._cache.batches():
             jobs = [
-                experts.Job(segment, self._weights.form.by_matrix(at), order[starts[expert] : starts[expert + 1]])
+                experts.Job(segment, self._weights.layout.by_matrix(at), order[starts[expert] : starts[expert + 1]])
                 for expert, segment, at in batch
             ]
             out = self.kernels.experts(out, x, self._weights, self._cache.pool.segments, jobs)

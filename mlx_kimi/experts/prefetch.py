@@ -6,11 +6,11 @@ from itertools import pairwise
 from mlx_kimi.experts.policy import Key
 
 SHARE = 0.4  # of a guess, best first, that is considered: past it, a router's guesses are wrong too often
-MOST_READS = 4  # about as many as there is time for before the next layer knows its own mind
-LEAST_PRECISION = 0.5  # a wrong read can delay the right ones by as long as a right one saves
+MAX_READS = 4  # about as many as there is time for before the next layer knows its own mind
+MIN_PRECISION = 0.5  # a wrong read can delay the right ones by as long as a right one saves
 
 
-class Lookahead:
+class Prefetcher:
     """Scores guesses whether or not they are acted on, and acts only while they are mostly right."""
 
     def __init__(self, own: Mapping[int, range]) -> None:
@@ -26,5 +26,5 @@ class Lookahead:
 
     def worth_reading(self, layer: int, guess: Sequence[int], cached: Container[Key]) -> list[Key]:
         best = ((self._following[layer], expert) for expert in guess[: round(SHARE * len(guess))])
-        self._pending = [key for key in best if key not in cached and key[1] in self._own[key[0]]][:MOST_READS]
-        return self._pending if self.precision >= LEAST_PRECISION else []
+        self._pending = [key for key in best if key not in cached and key[1] in self._own[key[0]]][:MAX_READS]
+        return self._pending if self.precision >= MIN_PRECISION else []

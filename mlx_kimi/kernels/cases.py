@@ -17,7 +17,7 @@ from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
 from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.window_attention import Past, Window
-from mlx_kimi.quants import Affine, Dense, Encoding, ExpertForm, Ggml, Symmetric
+from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Ggml, Symmetric
 
 # Relative to the largest value. A sound kernel is well within these, and a broken one is off by a tenth or more.
 FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE = 1e-3, 4e-2
@@ -39,7 +39,7 @@ class KernelUse:
     trunk: Sequence[Encoding] = ()
     unpacked: Sequence[Encoding] = ()  # that are decoded whole
     per_head: Sequence[Encoding] = ()
-    experts: Sequence[ExpertForm] = ()
+    experts: Sequence[ExpertLayout] = ()
     unpacks_experts: bool = False
     segment_bytes: int = 0  # of the expert cache's largest array
     kda: tuple[int, int, int] | None = None  # heads, their width, and the convolutions' taps
@@ -68,8 +68,8 @@ def model_cases(use: KernelUse) -> Iterator[Case]:
     samples = Samples()
     yield from _elementwise_cases(samples, use)
     yield from matrix_cases(use)
-    for form in use.experts:
-        yield from expert_cases(form, use)
+    for layout in use.experts:
+        yield from expert_cases(layout, use)
     yield from attention_cases(use)
     if use.kda:
         heads, dim, taps = use.kda
@@ -138,20 +138,22 @@ def matrix_cases(use: KernelUse) -> Iterator[Case]:
         yield _case("per_head", name, dtype, samples.normal(2, 2, 16, dtype=dtype), weights, range(16), True)
 
 
-def expert_cases(form: ExpertForm, use: KernelUse) -> Iterator[Case]:
+def expert_cases(layout: ExpertLayout, use: KernelUse) -> Iterator[Case]:
     """At the far end of a cache segment, if that is beyond what 32 bits reach."""
     samples, skip = Samples(), min(use.segment_bytes // 4 * 4, 2**32) if use.segment_bytes > 2**31 else 0
-    in_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in form.matrices)
+    in_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in layout.matrices)
     width, inner = (256, 256) if in_blocks else (384, 128)
-    small = replace(form, width=width + form.width % 32, inner=inner + form.inner % 32)
+    small = replace(layout, width=width + layout.width % 32, inner=inner + layout.inner % 32)
     one_token = np.array([[1, 2, 0]])
     many_rows = np.array([[0, min(token, 2) + 1] for token in range(MATVEC_BATCH.vectors + 1)])
     for dtype in use.dtypes:
-        yield Case("experts", form.name, _without_last_job(samples.experts(small, SITU, one_token, skip, dtype)))
-        yield Case("experts", form.name, samples.experts(small, SITU, many_rows, skip, dtype))
+        yield Case("experts", layout.name, _without_last_job(samples.experts(small, SITU, one_token, skip, dtype)))
+        yield Case("experts", layout.name, samples.experts(small, SITU, many_rows, skip, dtype))
     if use.unpacks_experts:
         routes = np.zeros((experts.MIN_UNPACKED_ROWS, 1), int)
-        yield Case("experts", form.name, samples.experts(small, SITU, routes, skip), _tolerance(experts.UNPACKED_DTYPE))
+        yield Case(
+            "experts", layout.name, samples.experts(small, SITU, routes, skip), _tolerance(experts.UNPACKED_DTYPE)
+        )
 
 
 def _without_last_job(make: Arguments) -> Arguments:

@@ -17,7 +17,7 @@ import numpy as np
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import activate, gpu, gpu_products, linear, native
 from mlx_kimi.kernels.gpu_products import Location, Operands, ProductKernel
-from mlx_kimi.quants import VQ, ExpertForm, Matrix
+from mlx_kimi.quants import VQ, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
 
 MAX_DISPATCH_ROWS = 2048  # of a grouped product on Metal, which bounds its temporaries and its time
@@ -30,7 +30,7 @@ _VECTORS_A_CALL = 64
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    form: ExpertForm
+    layout: ExpertLayout
     activation: Activation
     codebooks: Sequence[mx.array | None] = (None, None, None)
 
@@ -49,7 +49,7 @@ class Job(NamedTuple):
 
 def plain(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
     def product(inputs: mx.array, job: Job, which: int) -> mx.array:
-        (encoding, rows, cols), data = layer.form.matrices[which], memory.raw(pools[job.pool])
+        (encoding, rows, cols), data = layer.layout.matrices[which], memory.raw(pools[job.pool])
         places = zip(job.offsets[which], encoding.parts(rows, cols), strict=True)
         parts = tuple(memory.from_bytes(data[at : at + part.nbytes], *part) for at, part in places)
         y = linear.plain(inputs, Matrix(encoding, rows, cols, parts, layer.codebooks[which]))
@@ -71,8 +71,8 @@ def cpu(
     pools: Sequence[mx.array],
     jobs: Sequence[Job],
 ) -> mx.array:
-    form, inputs, results, top_k = layer.form, native.floats(x), np.asarray(out), len(out) // len(x)
-    forms = [native.form(*matrix, library.input_bits) for matrix in form.matrices]
+    layout, inputs, results, top_k = layer.layout, native.floats(x), np.asarray(out), len(out) // len(x)
+    structs = [native.matrix_struct(*matrix, library.input_bits) for matrix in layout.matrices]
     bases = [memory.address(np.asarray(pool)) for pool in pools]
 
     def parts(job: Job, which: int) -> bytes:
@@ -86,25 +86,25 @@ def cpu(
     def one_by_one(vectors: Sequence[tuple[Job, int]]) -> None:
         count, rows = len(vectors), np.array([row for _, row in vectors])
         gates, ups, downs = (b"".join(parts(job, which) for job, _ in vectors) for which in range(3))
-        both, y = np.empty((2, count, form.inner), np.float32), np.empty((count, form.width), np.float32)
-        own, stride = (inputs, 0) if len(inputs) == 1 else (inputs[np.tile(rows // top_k, 2)], form.width)
-        if form.gate == form.up:
-            library.call("matvecs", forms[0], gates + ups, 2 * count, own, stride, both)
+        both, y = np.empty((2, count, layout.inner), np.float32), np.empty((count, layout.width), np.float32)
+        own, stride = (inputs, 0) if len(inputs) == 1 else (inputs[np.tile(rows // top_k, 2)], layout.width)
+        if layout.gate == layout.up:
+            library.call("matvecs", structs[0], gates + ups, 2 * count, own, stride, both)
         else:
-            library.call("matvecs", forms[0], gates, count, own, stride, both[0])
-            library.call("matvecs", forms[1], ups, count, own, stride, both[1])
-        library.call("matvecs", forms[2], downs, count, activated(both), form.inner, y)
+            library.call("matvecs", structs[0], gates, count, own, stride, both[0])
+            library.call("matvecs", structs[1], ups, count, own, stride, both[1])
+        library.call("matvecs", structs[2], downs, count, activated(both), layout.inner, y)
         results[rows] = y
 
     def together(job: Job) -> None:
         own = inputs[job.rows // top_k]
-        both, y = np.empty((2, len(own), form.inner), np.float32), np.empty_like(own)
+        both, y = np.empty((2, len(own), layout.inner), np.float32), np.empty_like(own)
         for which in range(2):
-            linear.multiply(library, forms[which], parts(job, which), own, both[which])
-        linear.multiply(library, forms[2], parts(job, 2), activated(both), y)
+            linear.multiply(library, structs[which], parts(job, which), own, both[which])
+        linear.multiply(library, structs[2], parts(job, 2), activated(both), y)
         results[job.rows] = y
 
-    few = _FEW_FOR_TABLES if form.down == VQ() and library.variant == "avx512" else 1
+    few = _FEW_FOR_TABLES if layout.down == VQ() and library.variant == "avx512" else 1
     vectors = [(job, row) for job in jobs if len(job.rows) <= few for row in job.rows]
     for start in range(0, len(vectors), _VECTORS_A_CALL):
         one_by_one(vectors[start : start + _VECTORS_A_CALL])
@@ -126,11 +126,11 @@ def metal(
     """Starts the work, and never waits. `tables` selects the second design for one token's VQ3R experts, and
     `unpack` the second design for experts with many rows, which rounds to 16 bits.
     """
-    form = layer.form
-    if not (gpu_products.covers(form.width) and gpu_products.covers(form.inner)):
+    layout = layer.layout
+    if not (gpu_products.covers(layout.width) and gpu_products.covers(layout.inner)):
         return plain(out, x, layer, pools, jobs)
     if len(x) == 1:
-        out = _one_token(out, x, layer, pools, jobs, tables and has_tables(form))
+        out = _one_token(out, x, layer, pools, jobs, tables and has_tables(layout))
         mx.async_eval(out)
         return out
     top_k, by_kernel = len(out) // len(x), dict[ProductKernel, list[Job]]()
@@ -156,14 +156,14 @@ def metal(
     return out
 
 
-def has_tables(form: ExpertForm) -> bool:
+def has_tables(layout: ExpertLayout) -> bool:
     """Whether the table design takes such experts."""
-    return form.gate == form.up == form.down == VQ() and form.width % 16 == form.inner % 16 == 0
+    return layout.gate == layout.up == layout.down == VQ() and layout.width % 16 == layout.inner % 16 == 0
 
 
-def metal_workspace(form: ExpertForm, rows: int) -> int:
+def metal_workspace(layout: ExpertLayout, rows: int) -> int:
     """The most bytes that `metal` holds beside the outputs, for a pass in which experts have so many rows in all."""
-    return 4 * min(rows, MAX_DISPATCH_ROWS) * (2 * form.width + form.inner) + 6 * form.width * form.inner
+    return 4 * min(rows, MAX_DISPATCH_ROWS) * (2 * layout.width + layout.inner) + 6 * layout.width * layout.inner
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
@@ -184,7 +184,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 def _operands(layer: Layer, pools: Sequence[mx.array], which: slice) -> Operands:
     """`which` selects among gate, up and down."""
-    encoding, _, cols = layer.form.matrices[which.start]
+    encoding, _, cols = layer.layout.matrices[which.start]
     return Operands(encoding, cols, [[pool] for pool in pools], layer.codebooks[which])
 
 
@@ -200,19 +200,19 @@ def _hidden(
     spans: Sequence[tuple[Job, int, int]],
 ) -> mx.array:
     """activation(gate · x, up · x) for each span, one after another. A span is an expert, a row of x and a count."""
-    form = layer.form
+    layout = layer.layout
     *starts, total = accumulate((count for _, _, count in spans), initial=0)
 
     def product(which: slice, activation: Activation | None) -> mx.array:
         jobs = [
             gpu_products.Job(
-                count, form.inner, first * form.width, start * form.inner, form.inner, _locations(job, which)
+                count, layout.inner, first * layout.width, start * layout.inner, layout.inner, _locations(job, which)
             )
             for (job, first, count), start in zip(spans, starts, strict=True)
         ]
-        return multiply(x, _operands(layer, pools, which), jobs, gpu.Output((total, form.inner)), activation)
+        return multiply(x, _operands(layer, pools, which), jobs, gpu.Output((total, layout.inner)), activation)
 
-    if form.gate == form.up:
+    if layout.gate == layout.up:
         return product(_GATE_AND_UP, layer.activation)
     return activate.metal(product(_GATE, None), product(_UP, None), layer.activation)
 
@@ -222,7 +222,11 @@ def _one_token(
 ) -> mx.array:
     """The last dispatch also copies the other rows of `out`, so a batch of experts needs none to be merged."""
     multiply = gpu_products.multiply_by_table if tables else gpu_products.multiply
-    width, inner, by_row = layer.form.width, layer.form.inner, {row: job for job in jobs for row in job.rows.tolist()}
+    width, inner, by_row = (
+        layer.layout.width,
+        layer.layout.inner,
+        {row: job for job in jobs for row in job.rows.tolist()},
+    )
     hidden = _hidden(multiply, x, layer, pools, [(job, 0, 1) for job in by_row.values()])
     products = [
         gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
@@ -236,7 +240,7 @@ def _grouped(
     x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], kernel: ProductKernel
 ) -> mx.array:
     """The outputs for x, which holds each job's rows in turn."""
-    multiply, width, inner = partial(gpu_products.multiply, kernel=kernel), layer.form.width, layer.form.inner
+    multiply, width, inner = partial(gpu_products.multiply, kernel=kernel), layer.layout.width, layer.layout.inner
     starts = accumulate((len(job.rows) for job in jobs), initial=0)
     spans = [(job, start, len(job.rows)) for job, start in zip(jobs, starts, strict=False)]
     products = [
@@ -251,7 +255,7 @@ def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) ->
     """One expert's outputs by MLX's own 16-bit product, which uses the matrix units of chips that have them."""
 
     def product(inputs: mx.array, which: slice) -> mx.array:
-        (location,), (_, rows, _) = _locations(job, which), layer.form.matrices[which.start]
+        (location,), (_, rows, _) = _locations(job, which), layer.layout.matrices[which.start]
         return inputs @ gpu_products.unpack(_operands(layer, pools, which), location, rows, UNPACKED_DTYPE).T
 
     x = x.astype(UNPACKED_DTYPE)

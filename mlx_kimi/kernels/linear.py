@@ -13,7 +13,7 @@ from mlx_kimi.quants import VQ, Affine, Dense, Matrix, Mxfp4
 BLOCK_WEIGHTS = 2**22  # of a trunk matrix that are widened to float32 at a time
 _PLAIN_PRODUCTS = 10**8  # what MLX does in a moment on a CPU
 _PRODUCTS_A_CALL = 3 * 10**10  # C cannot be interrupted, so no call to it takes more than a moment
-_MOST_TOKENS = 512  # beyond these, the inputs of one call no longer stay in cache
+_MAX_TOKENS = 512  # beyond these, the inputs of one call no longer stay in cache
 
 
 def plain(x: mx.array, matrix: Matrix) -> mx.array:
@@ -40,15 +40,15 @@ def plain(x: mx.array, matrix: Matrix) -> mx.array:
     return mx.concatenate(blocks, axis=-1)
 
 
-def multiply(library: native.Library, form: bytes, parts: bytes, x: np.ndarray, y: np.ndarray) -> None:
+def multiply(library: native.Library, matrix_struct: bytes, parts: bytes, x: np.ndarray, y: np.ndarray) -> None:
     """y[tokens, rows] = x[tokens, cols] · matrixᵀ"""
     if len(x) == 1 and x.size <= native.WIDEST:
-        library.call("matvecs", form, parts, 1, x, 0, y)
+        library.call("matvecs", matrix_struct, parts, 1, x, 0, y)
         return
-    most = min(max(1, _PRODUCTS_A_CALL // (x.shape[1] * y.shape[1])), _MOST_TOKENS)
+    most = min(max(1, _PRODUCTS_A_CALL // (x.shape[1] * y.shape[1])), _MAX_TOKENS)
     step = -(-len(x) // -(-len(x) // most))
     for start in range(0, len(x), step):
-        library.call("matmul", form, parts, x[start:], min(step, len(x) - start), y[start:])
+        library.call("matmul", matrix_struct, parts, x[start:], min(step, len(x) - start), y[start:])
 
 
 def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
@@ -58,7 +58,7 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
     packed = native.Packed(matrix)
     multiply(
         library,
-        packed.form,
+        packed.matrix_struct,
         packed.parts,
         native.floats(x).reshape(-1, matrix.cols),
         into.reshape(-1, matrix.rows),

@@ -83,7 +83,7 @@ def _table(encoding: Ggml) -> np.ndarray:
 
 
 @functools.cache
-def form(encoding: Encoding, rows: int, cols: int, input_bits: int = 24) -> bytes:
+def matrix_struct(encoding: Encoding, rows: int, cols: int, input_bits: int = 24) -> bytes:
     """C's `Form`."""
     blocks = 0, 0, 0
     match encoding:
@@ -121,5 +121,5 @@ class Packed:
     def __init__(self, matrix: Matrix) -> None:
         self._arrays = [memory.raw(part) for part in matrix.parts]
         self._codebook = None if matrix.codebook is None else aligned_floats(matrix.codebook)
-        self.form = form(matrix.encoding, matrix.rows, matrix.cols)
+        self.matrix_struct = matrix_struct(matrix.encoding, matrix.rows, matrix.cols)
         self.parts = parts([memory.address(array) for array in self._arrays], self._codebook)

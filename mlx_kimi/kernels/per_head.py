@@ -32,7 +32,7 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix, rows: range, trans
     y, into = native.output(tokens, heads, matrix.cols if transposed else len(rows))
     packed = native.Packed(matrix)
     sizes = tokens, heads, rows.start, len(rows), int(transposed)
-    library.call("per_head", packed.form, packed.parts, native.floats(x), *sizes, into)
+    library.call("per_head", packed.matrix_struct, packed.parts, native.floats(x), *sizes, into)
     return native.as_type(y, x.dtype)
 
 

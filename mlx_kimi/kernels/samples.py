@@ -8,11 +8,11 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import experts, kda, native
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertForm, Ggml, Matrix, Part
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertLayout, Ggml, Matrix, Part
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import ceil_div, round_up
 
-_MOST_DRAWN = 262_139  # a prime, so that no two rows are alike
+_MAX_DRAWN = 262_139  # a prime, so that no two rows are alike
 SITU = Activation(4.0, 25.0)
 Arguments = Callable[[], tuple[Any, ...]]  # made anew for each call, since `experts` writes into its first
 
@@ -28,7 +28,7 @@ class Samples:
         """A large part repeats itself, since it is only there to be timed."""
         array = memory.allocate(part.shape, part.dtype)
         unit = encoding.size if isinstance(encoding, Ggml) else 1
-        count, data = min(array.size, _MOST_DRAWN // unit * unit), memory.raw(array)
+        count, data = min(array.size, _MAX_DRAWN // unit * unit), memory.raw(array)
         drawn = memory.raw(self._draw(encoding, index, Part(part.dtype, (count,)), cols))
         for start in range(0, len(data), len(drawn)):
             data[start : start + len(drawn)] = drawn[: len(data) - start]
@@ -63,11 +63,16 @@ class Samples:
         return Matrix(encoding, rows, cols, parts, codebook)
 
     def experts(
-        self, form: ExpertForm, activation: Activation, routes: np.ndarray, skip: int = 0, dtype: mx.Dtype = mx.float32
+        self,
+        layout: ExpertLayout,
+        activation: Activation,
+        routes: np.ndarray,
+        skip: int = 0,
+        dtype: mx.Dtype = mx.float32,
     ) -> Arguments:
         """For routes [tokens, top_k]. The experts alternate between two pools, from `skip` bytes into the first."""
-        chosen, matrices = np.unique(routes), [self.matrix(*shape) for shape in form.matrices]
-        size = sum(round_up(part.nbytes, 4) for part in form.parts) * ceil_div(len(chosen), 2)
+        chosen, matrices = np.unique(routes), [self.matrix(*shape) for shape in layout.matrices]
+        size = sum(round_up(part.nbytes, 4) for part in layout.parts) * ceil_div(len(chosen), 2)
         ends, jobs = [skip, 0], []
         pools = [memory.allocate((ceil_div(start + size, 1024), 256), mx.uint32) for start in ends]
         for i, expert in enumerate(chosen):
@@ -79,9 +84,9 @@ class Samples:
                     places.append(ends[i % 2])
                     ends[i % 2] += round_up(len(data), 4)
             jobs.append(experts.Job(i % 2, offsets, np.flatnonzero(routes == expert)))
-        layer = experts.Layer(form, activation, [matrix.codebook for matrix in matrices])
-        x = self.normal(len(routes), form.width, dtype=dtype)
-        earlier_outputs = np.full((routes.size, form.width), 0.25, np.float32)
+        layer = experts.Layer(layout, activation, [matrix.codebook for matrix in matrices])
+        x = self.normal(len(routes), layout.width, dtype=dtype)
+        earlier_outputs = np.full((routes.size, layout.width), 0.25, np.float32)
         return lambda: (memory.from_numpy(earlier_outputs), x, layer, pools, jobs)
 
     def kda(

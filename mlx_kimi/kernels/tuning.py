@@ -13,7 +13,7 @@ import numpy as np
 from mlx_kimi.kernels import Implementation, Kernels, check, experts, gpu, metal_kernels, timing
 from mlx_kimi.kernels.cases import KernelUse, expert_cases
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import ExpertForm
+from mlx_kimi.quants import ExpertLayout
 from mlx_kimi.utils import user_cache
 
 FORMAT_VERSION = 1
@@ -45,53 +45,53 @@ def metal_sets() -> dict[str, Kernels]:
     return sets
 
 
-def fastest_designs(kernels: Kernels, form: ExpertForm, top_k: int, spare_bytes: int) -> Designs:
+def fastest_designs(kernels: Kernels, layout: ExpertLayout, top_k: int, spare_bytes: int) -> Designs:
     """The fastest sound designs that `kernels` may use for such experts. The samples stay within `spare_bytes`."""
     designs = Designs()
     if kernels.backend != "metal":
         return designs
-    if experts.has_tables(form):
+    if experts.has_tables(layout):
         candidates = {name: Designs(decode=name) for name in ("codebook", "table")}
-        designs = designs._replace(decode=_fastest(candidates, form, (1, top_k), spare_bytes))
-    if not kernels.exact and form.width * form.inner >= _MIN_UNPACKED_WEIGHTS:
+        designs = designs._replace(decode=_fastest(candidates, layout, (1, top_k), spare_bytes))
+    if not kernels.exact and layout.width * layout.inner >= _MIN_UNPACKED_WEIGHTS:
         candidates = {name: Designs(prefill=name) for name in ("fused", "unpack")}
-        designs = designs._replace(prefill=_fastest(candidates, form, (experts.MIN_UNPACKED_ROWS, 1), spare_bytes))
+        designs = designs._replace(prefill=_fastest(candidates, layout, (experts.MIN_UNPACKED_ROWS, 1), spare_bytes))
     return designs
 
 
-def _fastest(candidates: dict[str, Designs], form: ExpertForm, shape: tuple[int, int], spare_bytes: int) -> str:
+def _fastest(candidates: dict[str, Designs], layout: ExpertLayout, shape: tuple[int, int], spare_bytes: int) -> str:
     """For passes of `shape`: so many tokens, which all choose the same so many experts."""
     device = mx.device_info().get("device_name"), "MLX", version("mlx"), "kernels", gpu.sources_digest()
-    key = " ".join(map(str, [*device, *candidates, form.name, form.inner, form.width, *shape]))
+    key = " ".join(map(str, [*device, *candidates, layout.name, layout.inner, layout.width, *shape]))
     path, choices = user_cache.folder() / "tuning.json", {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # whatever is wrong with it, time again
         stored = json.loads(path.read_text("utf-8"))
         choices = dict(stored["choices"]) if stored["format_version"] == FORMAT_VERSION else {}
     if str(choices.get(key)) not in candidates and key not in _chosen_here:
-        sound = {name: designs for name, designs in candidates.items() if _is_sound(designs, form)}
-        times = _time_designs(sound, form, shape, spare_bytes) if len(sound) > 1 else {}
+        sound = {name: designs for name, designs in candidates.items() if _is_sound(designs, layout)}
+        times = _time_designs(sound, layout, shape, spare_bytes) if len(sound) > 1 else {}
         choices[key] = min(sound or candidates, key=lambda name: times.get(name, 0))
         user_cache.write_json(path, {"format_version": FORMAT_VERSION, "choices": choices})
     return _chosen_here.setdefault(key, choices.get(key, ""))
 
 
-def _is_sound(designs: Designs, form: ExpertForm) -> bool:
+def _is_sound(designs: Designs, layout: ExpertLayout) -> bool:
     use = KernelUse(unpacks_experts=designs.prefill == "unpack")
-    return not any(check.fault(designs.implementation, case) for case in expert_cases(form, use))
+    return not any(check.fault(designs.implementation, case) for case in expert_cases(layout, use))
 
 
 def _time_designs(
-    candidates: dict[str, Designs], form: ExpertForm, shape: tuple[int, int], spare_bytes: int
+    candidates: dict[str, Designs], layout: ExpertLayout, shape: tuple[int, int], spare_bytes: int
 ) -> dict[str, float]:
     """Successive calls take different experts, so that the weights come from memory and not from a cache."""
     tokens, top_k = shape
-    count = max(top_k, min(timing.CHAINED_CALLS * top_k, min(timing.SAMPLE_BYTES, spare_bytes) // form.nbytes))
+    count = max(top_k, min(timing.CHAINED_CALLS * top_k, min(timing.SAMPLE_BYTES, spare_bytes) // layout.nbytes))
     samples = Samples()
-    _, _, layer, pools, stored = samples.experts(form, SITU, np.arange(count)[None])()
-    x, next_expert = samples.normal(tokens, form.width), itertools.cycle(stored)
+    _, _, layer, pools, stored = samples.experts(layout, SITU, np.arange(count)[None])()
+    x, next_expert = samples.normal(tokens, layout.width), itertools.cycle(stored)
 
     def call(implementation: Implementation) -> mx.array:
         jobs = [next(next_expert)._replace(rows=np.arange(tokens) * top_k + choice) for choice in range(top_k)]
-        return implementation(mx.zeros((tokens * top_k, form.width)), x, layer, pools, jobs)
+        return implementation(mx.zeros((tokens * top_k, layout.width)), x, layer, pools, jobs)
 
     return {name: timing.best_seconds(partial(call, designs.implementation)) for name, designs in candidates.items()}

@@ -13,7 +13,7 @@ def plain(matrix: Matrix) -> mx.array:
 def cpu(library: native.Library, matrix: Matrix) -> mx.array:
     y, into = native.output(matrix.rows, matrix.cols)
     packed = native.Packed(matrix)
-    library.call("unpack", packed.form, packed.parts, into)
+    library.call("unpack", packed.matrix_struct, packed.parts, into)
     return y
 
 

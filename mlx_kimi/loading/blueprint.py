@@ -17,7 +17,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading import vision
 from mlx_kimi.loading.parameters import Parameter, parameters
-from mlx_kimi.memplan import Demands, Usage, Weight
+from mlx_kimi.memplan import ActivationCosts, ModelFootprint, TrunkWeight
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
 from mlx_kimi.utils import memory
@@ -43,7 +43,7 @@ class Blueprint(ABC):
         self.banks = {experts.layer: self._bank(experts) for experts in self._streamed}
 
     @abstractmethod
-    def usage(self) -> Usage: ...
+    def costs(self) -> ActivationCosts: ...
 
     @property
     @abstractmethod
@@ -58,7 +58,7 @@ class Blueprint(ABC):
             p.shape[0] for p in self._parameters if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
         )
 
-    def demands(self) -> Demands:
+    def footprint(self) -> ModelFootprint:
         banks, config = self.banks.values(), text_config(self.checkpoint.config)
         longest = config.get("max_position_embeddings") or config.get("model_max_length")
         largest, tower = max(banks, key=lambda bank: bank.extent()[0]), self.checkpoint.vision.values()
@@ -67,54 +67,54 @@ class Blueprint(ABC):
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
         paths = sorted({bank.record(0).reads[0].path for bank in banks})
         slots = sorted(map(slot_bytes, banks), reverse=True)
-        return Demands(
-            weights=(*weights, Weight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
-            usage=self.usage(),
+        return ModelFootprint(
+            weights=(*weights, TrunkWeight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
+            costs=self.costs(),
             vocab_size=self.vocab_size,
             longest_context=longest if isinstance(longest, int) else 0,
             layers=len(banks),
             experts=max(bank.count for bank in banks),
             top_k=self.top_k,
-            form=largest.form,
+            layout=largest.layout,
             expert_bytes=sum(bank.extent()[0] for bank in banks) // len(banks),
             slot_bytes=slots[0],
             smaller_slots=tuple(size for size in slots if size < slots[0]),
             convertible=is_kimi(self.checkpoint.config) and self.checkpoint.entry is None,
             disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
             table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
-            tower=vision.needs(self.checkpoint),
+            tower=vision.vision_footprint(self.checkpoint),
             expert_files={path: files.size_of(path) for path in paths if path.is_file()},
         )
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:
         """What the self-check must cover, for a trunk of this width."""
         held = self._held_encodings(trunk_bits)
-        quantized_again = [self.checkpoint.trunk[name].encoding for name in self.narrowing(trunk_bits)]
+        quantized_again = [self.checkpoint.trunk[name].encoding for name in self.requantized(trunk_bits)]
         per_head = list(dict.fromkeys(encoding for name, encoding in held.items() if self._is_per_head(name)))
         return KernelUse(
             dtype=self._dtype,
             trunk=list(dict.fromkeys(encoding for name, encoding in held.items() if not self._is_per_head(name))),
             unpacked=[*quantized_again, *per_head],
             per_head=per_head,
-            experts=list(dict.fromkeys(bank.form for bank in self.banks.values())),
+            experts=list(dict.fromkeys(bank.layout for bank in self.banks.values())),
         )
 
     def _held_encodings(self, trunk_bits: int | None) -> dict[str, Encoding]:
         linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
-        return {p.name: self._weight(p).narrowed(trunk_bits) for p in linear}
+        return {p.name: self._weight(p).encoding_at(trunk_bits) for p in linear}
 
     @abstractmethod
     def _is_per_head(self, name: str) -> bool:
         """Whether the matrix of this name is multiplied by `per_head`."""
 
-    def least_bits(self) -> dict[str, int]:
+    def min_bits(self) -> dict[str, int]:
         """For each matrix that may be stored narrower, by its name in the checkpoint."""
-        return {name: getattr(p.module, "least_bits", 8) for name, p in self._stored_matrices()}
+        return {name: getattr(p.module, "min_bits", 8) for name, p in self._stored_matrices()}
 
-    def narrowing(self, trunk_bits: int | None) -> dict[str, Encoding]:
+    def requantized(self, trunk_bits: int | None) -> dict[str, Encoding]:
         """The matrices that loading at this width would encode anew, and how."""
         weights = {name: self._weight(p) for name, p in self._stored_matrices() if isinstance(p.module, Linear)}
-        return {name: new for name, w in weights.items() if (new := w.narrowed(trunk_bits)) != w.encoding}
+        return {name: new for name, w in weights.items() if (new := w.encoding_at(trunk_bits)) != w.encoding}
 
     def _stored_matrices(self) -> list[tuple[str, Parameter]]:
         names = {tensor.extents: name for name, tensor in self.checkpoint.trunk.items()}
@@ -137,7 +137,7 @@ class Blueprint(ABC):
                 module.look_up = partial(_embedding_rows, tensor)
             else:
                 module.hold(
-                    trunk.read_matrix(tensor, self._weight(parameter).narrowed(trunk_bits), self.kernels.unpack)
+                    trunk.read_matrix(tensor, self._weight(parameter).encoding_at(trunk_bits), self.kernels.unpack)
                 )
             if attribute is not None or tensor.rows == self._streamed[0].count:  # a router would hide its NaN
                 self._require_finite(parameter)
@@ -169,11 +169,11 @@ class Blueprint(ABC):
             experts.attach(cache)
         return {experts.layer: experts for experts in self._streamed}
 
-    def _weight(self, parameter: Parameter) -> Weight:
+    def _weight(self, parameter: Parameter) -> TrunkWeight:
         tensor = self._tensors[parameter.name]
         if parameter.attribute is not None:
-            return Weight(tensor.rows, tensor.cols, Dense(mx.float32), None)
-        return Weight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.least_bits)
+            return TrunkWeight(tensor.rows, tensor.cols, Dense(mx.float32), None)
+        return TrunkWeight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.min_bits)
 
     def _check_trunk(self) -> None:
         folder = self.checkpoint.folder
@@ -195,7 +195,7 @@ class Blueprint(ABC):
         bank = self.checkpoint.banks.get(experts.layer)
         if bank is None:
             raise CheckpointError(f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.AGAIN}")
-        found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.form), (experts, experts)))
+        found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.layout), (experts, experts)))
         if found != wanted:
             raise CheckpointError(
                 f"{bank.record(0).reads[0].path}: the experts of layer {experts.layer} have the shape {list(found)}, "

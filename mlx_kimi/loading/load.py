@@ -13,8 +13,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_kimi import checkpoint, kernels, text
-from mlx_kimi.checkpoint import copies, hashes, hub
-from mlx_kimi.checkpoint import quantized_trunk as narrowed
+from mlx_kimi.checkpoint import copies, hashes, hub, quantized_trunk
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.engine.runner import Model, Origin
 from mlx_kimi.engine.speculative import draft_models as drafting
@@ -25,7 +24,7 @@ from mlx_kimi.experts.readers import Readers
 from mlx_kimi.kernels.cases import model_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.kernels.tuning import Designs, fastest_designs
-from mlx_kimi.loading import registry as assembly
+from mlx_kimi.loading import registry
 from mlx_kimi.loading.vision import load_tower
 from mlx_kimi.memplan import Machine, Options, Plan, claims
 from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
@@ -100,9 +99,9 @@ def load(
         if link := join():
             undo.callback(link.close)
         source = checkpoint.open_or_download(model, confirm, mmproj)
-        blueprint = assembly.blueprint(source, chosen, activations, options.kv_bits)
+        blueprint = registry.blueprint(source, chosen, activations, options.kv_bits)
         share = start.take_share(link, source)
-        demands, store = blueprint.demands().among(share.ranks), ExpertStore(blueprint.banks, io, verify)
+        footprint, store = blueprint.footprint().among(share.ranks), ExpertStore(blueprint.banks, io, verify)
         if verify and not source.has_checksums:
             warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=4)
         readers = Readers(source.folder, store, {folder: copies.open_mirror(source, folder) for folder in folders})
@@ -111,25 +110,25 @@ def load(
 
         if link and link.rank:
             pass_rows, designs = start.follow(link)
-            sizes = partial(divide_for_helper, demands, options=options, pass_rows=pass_rows)
+            sizes = partial(divide_for_helper, footprint, options=options, pass_rows=pass_rows)
             cache = _expert_cache(_claim(str(model), chosen, sizes, undo)[0], designs, blueprint, readers, share, undo)
             start.help_until_the_end(link, cache, blueprint.attach(cache))
 
         if vision:
-            demands.require_tower()
-        tokenizer = text.open_tokenizer(source.origin, source.config, demands.vocab_size)
+            footprint.require_tower()
+        tokenizer = text.open_tokenizer(source.origin, source.config, footprint.vocab_size)
         small = None if draft_model is None else drafting.DraftModel.open(draft_model, confirm)
         options = replace(options, draft_model_bytes=small.size if small else 0)
         _close_earlier_copy(source.origin)
-        plan, claim = _claim(str(model), chosen, partial(divide, demands, options=options), undo)
-        designs = fastest_designs(chosen, demands.form, demands.top_k, plan.expert_cache_bytes)
+        plan, claim = _claim(str(model), chosen, partial(divide, footprint, options=options), undo)
+        designs = fastest_designs(chosen, footprint.layout, footprint.top_k, plan.expert_cache_bytes)
         cache = _expert_cache(plan, designs, blueprint, readers, share, undo)
         cache.helpers = link and start.lead(link, plan.pass_rows, designs)
 
-        if plan.trunk_bits and blueprint.narrowing(plan.trunk_bits):
-            saved = narrowed.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
+        if plan.trunk_bits and blueprint.requantized(plan.trunk_bits):
+            saved = quantized_trunk.with_saved(source, plan.trunk_bits, trunk_bits != "auto")
             if saved is not source:
-                blueprint = assembly.blueprint(saved, chosen, activations, options.kv_bits)
+                blueprint = registry.blueprint(saved, chosen, activations, options.kv_bits)
         network = blueprint.fill(plan.trunk_bits, cache, progress or (lambda done, total: None))
         origin = Origin(
             str(model),
@@ -165,7 +164,7 @@ def _claim(
 
 
 def _expert_cache(
-    plan: Plan, designs: Designs, blueprint: assembly.Blueprint, readers: Readers, share: Share, undo: ExitStack
+    plan: Plan, designs: Designs, blueprint: registry.Blueprint, readers: Readers, share: Share, undo: ExitStack
 ) -> ExpertCache:
     """The kernels are tried first, while its memory is free for their samples."""
     designs.apply(blueprint.kernels)
@@ -175,7 +174,7 @@ def _expert_cache(
         segment_bytes=plan.expert_cache_bytes // SEGMENTS,
     )
     self_check(blueprint.kernels, model_cases(use))
-    cache = ExpertCache(readers, plan.demands.slot_sizes[: plan.slots].tolist(), share)
+    cache = ExpertCache(readers, plan.footprint.slot_sizes[: plan.slots].tolist(), share)
     undo.callback(cache.close)
     return cache
 

@@ -11,9 +11,9 @@ from mlx_kimi.checkpoint import Checkpoint
 from mlx_kimi.checkpoint.hub import outline
 from mlx_kimi.engine.speculative import draft_models as drafting
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.loading import registry as assembly
+from mlx_kimi.loading import registry
 from mlx_kimi.loading.presets import PRESETS, preset, preset_name
-from mlx_kimi.memplan import Demands, Machine, Options, Plan, traces
+from mlx_kimi.memplan import Machine, ModelFootprint, Options, Plan, traces
 from mlx_kimi.memplan.encodings import converted
 from mlx_kimi.memplan.options import parse_dtype
 from mlx_kimi.memplan.sizes import TOKENIZER
@@ -62,23 +62,23 @@ def plan(
     small = 0 if draft_model is None else drafting.size(draft_model)
     options = replace(options, mirrors=len(mirrors), draft_model_bytes=small, routes=routes)
     machine = None if ram is None and mac is None else Machine.mac(mac, ram, speed)
-    demands = _demands(model, mmproj, dtype, options)
+    footprint = _demands(model, mmproj, dtype, options)
     if vision:
-        demands.require_tower()
+        footprint.require_tower()
     if routes is not None:
-        traces.check_model(routes, demands, Path(trace or ""))
+        traces.check_model(routes, footprint, Path(trace or ""))
     if experts is not None:
-        demands = converted(demands, experts, options.trunk_bits)
+        footprint = converted(footprint, experts, options.trunk_bits)
     machine = machine or Machine.probe(kernels.select("auto").backend, speed)
-    machine = replace(machine, held=machine.held + TOKENIZER * demands.vocab_size, mirror_speeds=mirrors)
-    return Plan.make(demands.among(machines), machine, options)
+    machine = replace(machine, held=machine.held + TOKENIZER * footprint.vocab_size, mirror_speeds=mirrors)
+    return Plan.make(footprint.among(machines), machine, options)
 
 
 def _demands(
     model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None, dtype: str, options: Options
-) -> Demands:
-    def of(source: Checkpoint) -> Demands:
-        return assembly.blueprint(source, kernels.plain_kernels(), parse_dtype(dtype), options.kv_bits).demands()
+) -> ModelFootprint:
+    def of(source: Checkpoint) -> ModelFootprint:
+        return registry.blueprint(source, kernels.plain_kernels(), parse_dtype(dtype), options.kv_bits).footprint()
 
     if (name := preset_name(model)) and (model == name or not Path(model).exists()):
         return of(preset(name))

@@ -18,7 +18,7 @@ from mlx_kimi.kernels import plain_kernels
 from mlx_kimi.loading.parameters import parameters
 from mlx_kimi.model.deepseek4.model import DeepseekV4
 from mlx_kimi.model.kimi.model import Kimi
-from mlx_kimi.quants import GGML, Dense, Encoding, ExpertForm, Mxfp4
+from mlx_kimi.quants import GGML, Dense, Encoding, ExpertLayout, Mxfp4
 
 _NOWHERE = Path()
 
@@ -137,10 +137,10 @@ def preset_name(model: object) -> str | None:
 @dataclass
 class _AbsentBank(Bank):
     def record(self, expert: int) -> Record:
-        return Record((Extent(_NOWHERE, 0, self.form.nbytes),), ())
+        return Record((Extent(_NOWHERE, 0, self.layout.nbytes),), ())
 
     def extent(self) -> tuple[int, int]:
-        return self.form.nbytes, 1
+        return self.layout.nbytes, 1
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         """There is nothing to read."""
@@ -167,7 +167,7 @@ def preset(name: str) -> Checkpoint:
 
     network = _network(config)
     banks: dict[int, Bank] = {
-        own.layer: _AbsentBank(own.layer, own.count, ExpertForm(own.width, own.inner, *experts))
+        own.layer: _AbsentBank(own.layer, own.count, ExpertLayout(own.width, own.inner, *experts))
         for own in network.modules()
         if isinstance(own, StreamedExperts)
     }

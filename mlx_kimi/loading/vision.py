@@ -15,20 +15,20 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, matrix_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.loading.parameters import parameters
-from mlx_kimi.memplan import Tower, Weight
+from mlx_kimi.memplan import TrunkWeight, VisionFootprint
 from mlx_kimi.model.vision.tower import PATCH_RUN, Vision
 from mlx_kimi.quants import Dense
 
-LEAST_BITS = 8
+MIN_BITS = 8
 
 
-def _weight(name: str, tensor: Tensor) -> Weight:
+def _weight(name: str, tensor: Tensor) -> TrunkWeight:
     if len(tensor.shape) != 2 or "patch_embed" in name:
-        return Weight(tensor.rows, tensor.cols, Dense(mx.float32), None)
-    return Weight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), LEAST_BITS)
+        return TrunkWeight(tensor.rows, tensor.cols, Dense(mx.float32), None)
+    return TrunkWeight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), MIN_BITS)
 
 
-def needs(source: Checkpoint) -> Tower:
+def vision_footprint(source: Checkpoint) -> VisionFootprint:
     c = VisionConfig()
     with suppress(Error):  # which the first image will raise, since text needs none of this
         c = VisionConfig.from_dict(source.config)
@@ -38,7 +38,7 @@ def needs(source: Checkpoint) -> Tower:
         + 5 * c.qkv_hidden_size
         + c.qkv_hidden_size // c.vt_num_attention_heads
     )
-    return Tower(
+    return VisionFootprint(
         weights=tuple(_weight(name, tensor) for name, tensor in source.vision.items()),
         per_token=4 * MERGE**2 * patch,
         row=4 * c.text_hidden_size,
@@ -60,7 +60,7 @@ def load_tower(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> 
             f"{source.folder} has vision tensors that its config does not call for, such as {unused[0]}."
         )
     use = KernelUse(
-        trunk=list(dict.fromkeys(weight.narrowed(trunk_bits) for weight in needs(source).weights)),
+        trunk=list(dict.fromkeys(weight.encoding_at(trunk_bits) for weight in vision_footprint(source).weights)),
         unpacked=[tensor.encoding for tensor in source.vision.values()],
         head_widths=(head_width := config.qkv_hidden_size // config.vt_num_attention_heads, head_width),
     )
@@ -73,8 +73,8 @@ def load_tower(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> 
             module[attribute] = mx.contiguous(trunk.read_array(tensor).reshape(shape))
             mx.eval(module[attribute])
         else:
-            module.hold(trunk.read_matrix(tensor, _weight(name, tensor).narrowed(trunk_bits), kernels.unpack))
-    if (bits := min(getattr(tensor.encoding, "bits", LEAST_BITS) for tensor in source.vision.values())) < LEAST_BITS:
+            module.hold(trunk.read_matrix(tensor, _weight(name, tensor).encoding_at(trunk_bits), kernels.unpack))
+    if (bits := min(getattr(tensor.encoding, "bits", MIN_BITS) for tensor in source.vision.values())) < MIN_BITS:
         warnings.warn(
             f"{source.folder} stores its vision tower at {bits} bits, which harms what the model sees. "
             "`mlx_kimi convert` keeps it at 8.",

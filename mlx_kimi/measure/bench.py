@@ -45,7 +45,7 @@ def _timed_kernels(model: Model) -> Iterator[Counter[str]]:
 
 
 def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float]:
-    cache, demands, backend = model.make_cache(), model.plan.demands, model.backend
+    cache, footprint, backend = model.make_cache(), model.plan.footprint, model.backend
     before, began = model.stats, time.perf_counter()
     model.next_logits(prompt, cache)
     prompted, prompt_seconds = model.stats, time.perf_counter() - began
@@ -66,17 +66,17 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
 
     # The limits are measured in every trial, since a shared machine's speed drifts.
     memory, products = probes.memory_speed(backend), probes.product_speed(backend)
-    disk = probes.disk_speed(demands.expert_files, demands.expert_bytes)
-    needed = len(reply) * demands.token_experts
+    disk = probes.disk_speed(footprint.expert_files, footprint.expert_bytes)
+    needed = len(reply) * footprint.token_experts
     reused = (decoded.reused - prompted.reused) / needed
     limits = {
         "trunk": model.plan.trunk_bytes / memory,
-        "experts": demands.token_expert_bytes / memory,
-        "disk": (1 - reused) * demands.token_expert_bytes / disk,
+        "experts": footprint.token_expert_bytes / memory,
+        "disk": (1 - reused) * footprint.token_expert_bytes / disk,
     }
     token_limit = max(limits["trunk"] + limits["experts"], limits["disk"])
     prompt_bytes = prompted.bytes_read - before.bytes_read
-    prompt_limit = max(len(prompt) * (demands.trunk_flops + demands.expert_flops) / products, prompt_bytes / disk)
+    prompt_limit = max(len(prompt) * (footprint.trunk_flops + footprint.expert_flops) / products, prompt_bytes / disk)
     return {
         "prompt_tps": len(prompt) / prompt_seconds,
         "prompt_limit_tps": len(prompt) / prompt_limit,

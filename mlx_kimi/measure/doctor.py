@@ -23,7 +23,7 @@ from mlx_kimi.kernels.samples import Samples
 from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertForm, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4
 from mlx_kimi.utils import macos
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import GiB, MiB
@@ -54,7 +54,7 @@ def _kernel_sets() -> dict[str, Kernels]:
 
 
 def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
-    forms = [ExpertForm.all_in(0, 0, encoding) for encoding in EXPERTS]
+    forms = [ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS]
     cases = chain(
         model_cases(replace(_K3, experts=forms, unpacks_experts=not chosen.exact)),
         attention_cases(KernelUse(latents=(512, 512))),  # DeepSeek-V4's

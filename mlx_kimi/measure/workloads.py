@@ -12,7 +12,7 @@ from mlx_kimi.kernels.residual_norm import Mixing
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.timing import SAMPLE_BYTES
 from mlx_kimi.kernels.window_attention import Past, Window
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Matrix, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertLayout, Matrix, Mxfp4
 
 TRUNK = (Affine(4, 128, centered=True), Affine(6, 128), Affine(8, 128), Dense(mx.bfloat16))
 _FEW_TOKENS, _PROMPT_TOKENS = 8, 256
@@ -95,12 +95,12 @@ def _trunk_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
 def _expert_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     width, inner = 3584 // shrink, 3072 // shrink
     for encoding in (VQ(), Mxfp4(), *(GGML[name] for name in ("IQ2_XXS", "Q2_K", "Q4_K") if shrink == 1)):
-        form = ExpertForm.all_in(width, inner, encoding)
+        layout = ExpertLayout.all_in(width, inner, encoding)
         for tokens, count in ((1, 16), (_FEW_TOKENS, 4), (experts.MIN_UNPACKED_ROWS, 2)):
-            arguments = samples.experts(form, SITU, np.tile(np.arange(count), (tokens, 1)))
-            shapes = [(rows, cols) for _, rows, cols in form.matrices] * count
-            yield _product(Workload("experts", form.name, arguments, count * form.nbytes, tokens), encoding, shapes)
-        yield _fixed("unpack", form.name, form.nbytes // 3 + 4 * width * inner, samples.matrix(*form.matrices[0]))
+            arguments = samples.experts(layout, SITU, np.tile(np.arange(count), (tokens, 1)))
+            shapes = [(rows, cols) for _, rows, cols in layout.matrices] * count
+            yield _product(Workload("experts", layout.name, arguments, count * layout.nbytes, tokens), encoding, shapes)
+        yield _fixed("unpack", layout.name, layout.nbytes // 3 + 4 * width * inner, samples.matrix(*layout.matrices[0]))
 
 
 def _attention_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:

@@ -16,7 +16,7 @@ _WORTH_SAYING = 1.05
 def advice(sizes: Sizes, now: Forecast) -> str:
     if not sizes.fits:
         return remedies(sizes)
-    needs, machine = sizes.demands, replace(sizes.machine, disk_speed=now.disk_bytes_per_second)
+    footprint, machine = sizes.footprint, replace(sizes.machine, disk_speed=now.disk_bytes_per_second)
     same = replace(sizes.options, budget=sizes.budget_bytes, trunk_bits=sizes.trunk_bits or "stored", routes=None)
     larger = machine.safe_budget if machine.safe_budget > 1.2 * sizes.budget_bytes else 2 * sizes.budget_bytes
     memory = f"a budget of {format_size(larger)}" + (
@@ -25,19 +25,23 @@ def advice(sizes: Sizes, now: Forecast) -> str:
     faster = min(max(2 * now.disk_bytes_per_second, 7 * GB), _FASTEST_DISK)
     mirrored = replace(machine, mirror_speeds=(*machine.mirror_speeds, min(now.disk_bytes_per_second, _EXTERNAL_DISK)))
     changes = {
-        memory: (needs, machine, replace(same, budget=larger)),
-        f"a drive that reads {faster / GB:.1f} GB/s": (needs, replace(machine, disk_speed=faster), same),
-        "no expert_cache option": (needs, machine, replace(same, expert_cache=None)),
-        "a context of 4096": (needs, machine, replace(same, context=min(4096, sizes.context))),
+        memory: (footprint, machine, replace(same, budget=larger)),
+        f"a drive that reads {faster / GB:.1f} GB/s": (footprint, replace(machine, disk_speed=faster), same),
+        "no expert_cache option": (footprint, machine, replace(same, expert_cache=None)),
+        "a context of 4096": (footprint, machine, replace(same, context=min(4096, sizes.context))),
     }
     if same.expert_cache is None:  # memory that is there already comes before a purchase
-        changes[f"a mirror on one more drive, of {mirrored.mirror_speeds[-1] / GB:.2g} GB/s"] = needs, mirrored, same
+        changes[f"a mirror on one more drive, of {mirrored.mirror_speeds[-1] / GB:.2g} GB/s"] = (
+            footprint,
+            mirrored,
+            same,
+        )
     if sizes.run is None:  # these would measure other kernels, which the end of a reply should not wait for
-        changes[f"trunk_bits 4 ({TRUNK_QUALITY[4]})"] = needs, machine, replace(same, trunk_bits=4)
-        vq3r = converted(needs, "vq3r", same.trunk_bits)
-        if vq3r.expert_bytes < 0.9 * needs.expert_bytes and needs.convertible:
+        changes[f"trunk_bits 4 ({TRUNK_QUALITY[4]})"] = footprint, machine, replace(same, trunk_bits=4)
+        vq3r = converted(footprint, "vq3r", same.trunk_bits)
+        if vq3r.expert_bytes < 0.9 * footprint.expert_bytes and footprint.convertible:
             changes[f"a container with vq3r experts ({EXPERT_QUALITY['vq3r']})"] = vq3r, machine, same
-    base = forecast(divide(needs, machine, same)).decode_tps
+    base = forecast(divide(footprint, machine, same)).decode_tps
     plans = {name: divide(*change) for name, change in changes.items()}
     gains = {name: forecast(plan).decode_tps / base for name, plan in plans.items() if plan.fits}
     best = max(gains, key=gains.__getitem__)

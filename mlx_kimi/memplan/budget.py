@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
-from mlx_kimi.memplan.sizes import LEAST_ROWS, MOST_SNAPSHOTS, Sizes
+from mlx_kimi.memplan.sizes import MAX_SNAPSHOTS, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import GiB, format_size
 
-LEAST_CONTEXT, MOST_CONTEXT = 4096, 262144  # by default
-MOST_ROWS = 16384
+MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # by default
+MAX_ROWS = 16384
 TRUNK_SHARE = 2 / 3  # of the budget: a wider trunk does not "fit well"
 CONTEXT_SHARE = 1 / 20  # of the memory above the floor, for a longer default context
 ROWS_SHARE = 1 / 6  # and for longer passes: each further pass of a prompt reads the experts again
@@ -24,43 +24,43 @@ SNAPSHOT_SHARE = 1 / 8
 IMAGE_TOKENS = 4096  # that `vision` leaves room for
 
 
-def divide(demands: Demands, machine: Machine, options: Options) -> Sizes:
-    context, budget = options.context or LEAST_CONTEXT, options.budget or machine.safe_budget
-    floor = Sizes(demands, machine, options, budget, context, None, min(LEAST_ROWS, context), demands.least_slots)
+def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Sizes:
+    context, budget = options.context or MIN_CONTEXT, options.budget or machine.safe_budget
+    floor = Sizes(footprint, machine, options, budget, context, None, min(MIN_ROWS, context), footprint.min_slots)
     sizes = floor = _choose_trunk(replace(floor, image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0))
     spare, for_context = max(0, budget - floor.peak_bytes), 0
     if options.context is None:
         # Where every expert fits with room to spare, some of that room is free for the context too.
         unneeded = max(
-            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - demands.cache_bytes(demands.most_slots)
+            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - footprint.cache_bytes(footprint.max_slots)
         )
-        longest = min(demands.longest_context, MOST_CONTEXT)
+        longest = min(footprint.longest_context, MAX_CONTEXT)
         sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
-    sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MOST_ROWS), ROWS_SHARE * spare)
-    for_snapshots = min(int(SNAPSHOT_SHARE * spare), MOST_SNAPSHOTS * demands.snapshot_bytes)
-    sizes = replace(sizes, snapshots=for_snapshots // demands.snapshot_bytes)
+    sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MAX_ROWS), ROWS_SHARE * spare)
+    for_snapshots = min(int(SNAPSHOT_SHARE * spare), MAX_SNAPSHOTS * footprint.snapshot_bytes)
+    sizes = replace(sizes, snapshots=for_snapshots // footprint.snapshot_bytes)
     return _with_cache(sizes, floor, spare - for_context - for_rows - for_snapshots)
 
 
-def divide_for_helper(demands: Demands, machine: Machine, options: Options, pass_rows: int) -> Sizes:
+def divide_for_helper(footprint: ModelFootprint, machine: Machine, options: Options, pass_rows: int) -> Sizes:
     """For a rank other than the first. Beside the rows that it is sent, all its memory is expert cache."""
     own = Options(options.budget, expert_cache=options.expert_cache, mirrors=options.mirrors)
     budget = options.budget or machine.safe_budget
-    floor = Sizes(demands.of_helper(), machine, own, budget, pass_rows, None, pass_rows, demands.least_slots)
+    floor = Sizes(footprint.of_helper(), machine, own, budget, pass_rows, None, pass_rows, footprint.min_slots)
     return _with_cache(floor, floor, max(0, budget - floor.peak_bytes))
 
 
 def _with_cache(sizes: Sizes, floor: Sizes, left: int) -> Sizes:
-    demands, asked = sizes.demands, sizes.options.expert_cache
+    footprint, asked = sizes.footprint, sizes.options.expert_cache
     if asked is None:
-        return replace(sizes, slots=demands.slots_in(floor.expert_cache_bytes + left))
+        return replace(sizes, slots=footprint.slots_in(floor.expert_cache_bytes + left))
     if asked == "min":
         return sizes
-    slots = demands.slots_in(asked)
-    if slots < demands.least_slots:
+    slots = footprint.slots_in(asked)
+    if slots < footprint.min_slots:
         raise InputError(
             f"An expert_cache of {format_size(asked)} is too small: this model needs "
-            f'{format_size(floor.expert_cache_bytes)} for {demands.least_slots} experts. Give more, or "min".'
+            f'{format_size(floor.expert_cache_bytes)} for {footprint.min_slots} experts. Give more, or "min".'
         )
     sizes = replace(sizes, slots=slots)
     return sizes if sizes.fits else replace(floor, slots=slots)
@@ -99,17 +99,17 @@ def refusal(sizes: Sizes) -> str:
 
 
 def remedies(sizes: Sizes) -> str:
-    usage, machine = sizes.demands.usage, sizes.machine
-    narrow = replace(sizes.demands, usage=usage._replace(per_token=usage.per_token_at_8_bits))
+    costs, machine = sizes.footprint.costs, sizes.machine
+    narrow = replace(sizes.footprint, costs=costs._replace(per_token=costs.per_token_at_8_bits))
     shorter = (n for n in (2**19, 2**17, 2**15, 4096, 1024, 256) if n < sizes.context)
     kinds = [
-        {"expert_cache min": replace(sizes, slots=sizes.demands.least_slots)},
+        {"expert_cache min": replace(sizes, slots=sizes.footprint.min_slots)},
         {
             f"batch {n}": replace(sizes, options=replace(sizes.options, batch=n))
             for n in range(sizes.options.batch - 1, 0, -1)
         },
         {"no drafts": replace(sizes, options=replace(sizes.options, drafts=False))},
-        {"kv_bits 8": replace(sizes, demands=narrow)},
+        {"kv_bits 8": replace(sizes, footprint=narrow)},
         {f"trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},
         {f"context {n}": replace(sizes, context=n, pass_rows=min(sizes.pass_rows, n)) for n in shorter},
     ]

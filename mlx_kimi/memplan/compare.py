@@ -12,13 +12,13 @@ _KEYS = ("fits", "disk_bytes", "trunk_bytes", "expert_cache_bytes", "hit_rate", 
 
 def compare(plan: Plan) -> list[dict[str, Any]]:
     """`plan` is of the model as it is stored. Encodings larger than its own are left out."""
-    rows, own = [], plan.demands
-    for name in dict.fromkeys([own.form.name, "mxfp4", "vq3r", "vq4p", "vq2r"]):
+    rows, own = [], plan.footprint
+    for name in dict.fromkeys([own.layout.name, "mxfp4", "vq3r", "vq4p", "vq2r"]):
         seen = set()
-        for bits in ("stored", *TRUNK_BITS) if name == own.form.name else TRUNK_BITS:
-            needs = own if name == own.form.name else converted(own, name, bits)
-            other = Plan.make(needs, plan.machine, replace(plan.options, trunk_bits=bits))
-            if needs.form.nbytes <= own.form.nbytes * 1.01 and other.trunk_bytes not in seen:
+        for bits in ("stored", *TRUNK_BITS) if name == own.layout.name else TRUNK_BITS:
+            footprint = own if name == own.layout.name else converted(own, name, bits)
+            other = Plan.make(footprint, plan.machine, replace(plan.options, trunk_bits=bits))
+            if footprint.layout.nbytes <= own.layout.nbytes * 1.01 and other.trunk_bytes not in seen:
                 seen.add(other.trunk_bytes)
                 row = {"experts": name, "trunk_bits": bits} | {key: getattr(other, key) for key in _KEYS}
                 rows.append(

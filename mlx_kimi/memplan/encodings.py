@@ -8,8 +8,8 @@ from mlx_kimi.checkpoint import waste
 from mlx_kimi.checkpoint.waste_bank import HEADER
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.store import slot_size
-from mlx_kimi.memplan.footprint import Demands, Weight
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertForm, Mxfp4, Symmetric, symmetric
+from mlx_kimi.memplan.footprint import ModelFootprint, TrunkWeight
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertLayout, Mxfp4, Symmetric, symmetric
 from mlx_kimi.utils.units import round_up
 
 _RUN = (Dense(mx.bfloat16), Affine(8, 64), Affine(4, 64), Mxfp4(), VQ(), VQ(4, 64, 6), VQ(2))
@@ -35,38 +35,38 @@ TRUNK_QUALITY: dict[object, str] = {
 TRUNK_QUALITY |= {4: "10-12% weight error"}
 
 
-def converted(demands: Demands, name: str, trunk_bits: int | str) -> Demands:
+def converted(footprint: ModelFootprint, name: str, trunk_bits: int | str) -> ModelFootprint:
     """VQ experts come in a WASTE container, whose trunk has 4 bits unless it is converted with 8."""
     encoding = EXPERT_ENCODINGS.get({"bf16": "bfloat16"}.get(str(name).lower(), str(name).lower()))
     if encoding is None:
         raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
-    if encoding.name == demands.form.name and not demands.smaller_slots:
-        return demands
-    form = ExpertForm.all_in(demands.form.width, demands.form.inner, encoding)
-    size, weights = form.nbytes, demands.weights
-    rest = demands.disk_bytes - demands.all_experts * demands.expert_bytes
+    if encoding.name == footprint.layout.name and not footprint.smaller_slots:
+        return footprint
+    layout = ExpertLayout.all_in(footprint.layout.width, footprint.layout.inner, encoding)
+    size, weights = layout.nbytes, footprint.weights
+    rest = footprint.disk_bytes - footprint.all_experts * footprint.expert_bytes
     if isinstance(encoding, VQ):
         size = round_up(HEADER.size + size, 4096)
-        if not isinstance(demands.form.down, VQ):
+        if not isinstance(footprint.layout.down, VQ):
             bits = 8 if trunk_bits in (5, 6, 8) else 4
             weights = tuple(w._replace(encoding=_in_container(w, bits)) for w in weights)
-            at_8_bits = Symmetric(8).nbytes(1, demands.table_weights + demands.vision_weights)
+            at_8_bits = Symmetric(8).nbytes(1, footprint.table_weights + footprint.vision_weights)
             rest = sum(weight.nbytes() for weight in weights) + at_8_bits
     return replace(
-        demands,
-        form=form,
+        footprint,
+        layout=layout,
         weights=weights,
         expert_bytes=size,
         slot_bytes=slot_size(size, 1),
         smaller_slots=(),
-        disk_bytes=rest + demands.all_experts * size,
-        source_bytes=demands.source_bytes or demands.disk_bytes,
+        disk_bytes=rest + footprint.all_experts * size,
+        source_bytes=footprint.source_bytes or footprint.disk_bytes,
     )
 
 
-def _in_container(weight: Weight, bits: int) -> Encoding:
-    if weight.least_bits is None:
+def _in_container(weight: TrunkWeight, bits: int) -> Encoding:
+    if weight.min_bits is None:
         return weight.encoding
     if weight.rows * weight.cols < waste.SMALL or weight.cols % symmetric.GROUP:
         return Dense(mx.float32)
-    return Symmetric(max(bits, weight.least_bits)).affine
+    return Symmetric(max(bits, weight.min_bits)).affine

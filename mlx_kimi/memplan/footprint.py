@@ -12,29 +12,29 @@ import numpy as np
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import mla
 from mlx_kimi.memplan.options import TRUNK_BITS, parse_count
-from mlx_kimi.quants import Affine, Encoding, ExpertForm, Ggml
+from mlx_kimi.quants import Affine, Encoding, ExpertLayout, Ggml
 
 
-class Weight(NamedTuple):
+class TrunkWeight(NamedTuple):
     """A trunk tensor, as a matrix."""
 
     rows: int
     cols: int
     encoding: Encoding  # without loss
-    least_bits: int | None  # routers and the output head are not narrowed below 8; None for what never is
+    min_bits: int | None  # routers and the output head are not narrowed below 8; None for what never is
 
-    def narrowed(self, bits: int | None) -> Encoding:
+    def encoding_at(self, bits: int | None) -> Encoding:
         """Its encoding in a trunk of `bits`. Nothing is ever widened, or quantized again at the same width."""
-        narrow = bits and self.least_bits and Affine.widest(max(bits, self.least_bits), self.cols)
+        narrow = bits and self.min_bits and Affine.widest(max(bits, self.min_bits), self.cols)
         if not narrow or (isinstance(self.encoding, Affine | Ggml) and self.encoding.bits <= narrow.bits):
             return self.encoding
         return min(self.encoding, narrow, key=lambda encoding: encoding.nbytes(self.rows, self.cols))
 
     def nbytes(self, bits: int | None = None) -> int:
-        return self.narrowed(bits).nbytes(self.rows, self.cols)
+        return self.encoding_at(bits).nbytes(self.rows, self.cols)
 
 
-class Usage(NamedTuple):
+class ActivationCosts(NamedTuple):
     """What running takes beside the weights. Sizes are bytes."""
 
     state: int  # recurrent state, of any context
@@ -50,10 +50,10 @@ class Usage(NamedTuple):
     mla_shape: mla.Shape | None = None  # if a GPU expands its latents for a long pass
 
 
-class Tower(NamedTuple):
+class VisionFootprint(NamedTuple):
     """The vision tower and its projector. Sizes are bytes."""
 
-    weights: tuple[Weight, ...] = ()
+    weights: tuple[TrunkWeight, ...] = ()
     per_token: int = 0  # of an image, while the tower runs
     row: int = 0  # for each of its tokens, from then until they are read
     workspace: int = 0
@@ -61,28 +61,28 @@ class Tower(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demands:
-    weights: tuple[Weight, ...]  # that stay in memory; the last is the codebooks
-    usage: Usage
+class ModelFootprint:
+    weights: tuple[TrunkWeight, ...]  # that stay in memory; the last is the codebooks
+    costs: ActivationCosts
     vocab_size: int
     longest_context: int
     layers: int  # with routed experts
     experts: int  # in each of them
     top_k: int
-    form: ExpertForm
+    layout: ExpertLayout
     expert_bytes: int  # read for one, on average
     slot_bytes: int  # for the largest
     disk_bytes: int
     smaller_slots: tuple[int, ...] = ()  # for each layer whose experts need less, the largest first
     convertible: bool = False  # to a container that WASTE's format was made for
     table_weights: int = 0  # of the embedding table, which stays on disk
-    tower: Tower = field(default_factory=Tower)
+    tower: VisionFootprint = field(default_factory=VisionFootprint)
     source_bytes: int = 0  # of the model that this one would have to be converted from
     expert_files: dict[Path, int] = field(default_factory=dict)  # and their sizes; none if they are not here
     machines: int = 1  # that divide the experts among them
 
     @cached_property
-    def distinct_weights(self) -> Mapping[Weight, int]:
+    def distinct_weights(self) -> Mapping[TrunkWeight, int]:
         return Counter(self.weights)
 
     @property
@@ -95,7 +95,7 @@ class Demands:
 
     @property
     def snapshot_bytes(self) -> int:
-        return self.usage.state + 4 * self.vocab_size
+        return self.costs.state + 4 * self.vocab_size
 
     def trunk_bytes(self, bits: int | None) -> int:
         return self._trunk_sizes[bits]
@@ -107,13 +107,13 @@ class Demands:
 
     def main_matrix(self, bits: int | None) -> tuple[Encoding, int, int]:
         """The encoding and shape that most of the trunk's bytes have."""
-        matrices = (weight for weight in self.distinct_weights if weight.least_bits)
+        matrices = (weight for weight in self.distinct_weights if weight.min_bits)
         weight = max(matrices, key=lambda weight: self.distinct_weights[weight] * weight.nbytes(bits))
-        return weight.narrowed(bits), weight.rows, weight.cols
+        return weight.encoding_at(bits), weight.rows, weight.cols
 
     @cached_property
     def trunk_weights(self) -> int:
-        return sum(count * w.rows * w.cols for w, count in self.distinct_weights.items() if w.least_bits)
+        return sum(count * w.rows * w.cols for w, count in self.distinct_weights.items() if w.min_bits)
 
     @property
     def token_experts(self) -> int:
@@ -126,7 +126,7 @@ class Demands:
     @property
     def expert_flops(self) -> int:
         """Of one token."""
-        return 6 * self.token_experts * self.form.width * self.form.inner
+        return 6 * self.token_experts * self.layout.width * self.layout.inner
 
     @property
     def trunk_flops(self) -> int:
@@ -139,32 +139,32 @@ class Demands:
         return self.layers * self.experts
 
     @property
-    def most_slots(self) -> int:
+    def max_slots(self) -> int:
         """Of one machine."""
         return self.layers * -(-self.experts // self.machines)
 
-    def among(self, machines: int) -> "Demands":
+    def among(self, machines: int) -> "ModelFootprint":
         """Each row's outputs then pass through several buffers, on their way from one machine to another."""
         machines = parse_count(machines, "machines", self.experts)
-        in_transit = 4 * self.form.width * (4 * self.top_k + 3 + machines) * (machines > 1)
-        return replace(self, machines=machines, usage=self.usage._replace(per_row=self.usage.per_row + in_transit))
+        in_transit = 4 * self.layout.width * (4 * self.top_k + 3 + machines) * (machines > 1)
+        return replace(self, machines=machines, costs=self.costs._replace(per_row=self.costs.per_row + in_transit))
 
-    def of_helper(self) -> "Demands":
+    def of_helper(self) -> "ModelFootprint":
         """What a rank other than the first asks: it has no trunk and no context."""
-        per_row = 4 * ((self.top_k + 2) * self.form.width + 3 * self.form.inner)
-        alone = replace(self, weights=self.weights[-1:], usage=Usage(0, 0, 0, per_row, 0, 0, 0, 0))
+        per_row = 4 * ((self.top_k + 2) * self.layout.width + 3 * self.layout.inner)
+        alone = replace(self, weights=self.weights[-1:], costs=ActivationCosts(0, 0, 0, per_row, 0, 0, 0, 0))
         return alone.among(self.machines)
 
     @property
-    def least_slots(self) -> int:
+    def min_slots(self) -> int:
         """The experts of one token in one layer."""
-        return min(self.top_k, self.most_slots)
+        return min(self.top_k, self.max_slots)
 
     @cached_property
     def slot_sizes(self) -> np.ndarray:
         """A token's worth for each layer in turn, so that any cache has some of the largest, and a fair mix."""
         by_layer = [*[self.slot_bytes] * (self.layers - len(self.smaller_slots)), *self.smaller_slots]
-        return np.resize(np.repeat(by_layer, self.top_k), self.most_slots)
+        return np.resize(np.repeat(by_layer, self.top_k), self.max_slots)
 
     @cached_property
     def _slot_ends(self) -> np.ndarray:

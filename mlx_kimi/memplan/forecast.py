@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_kimi.memplan.budget import divide_for_helper
-from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import Speeds, speeds
@@ -17,7 +17,7 @@ PROMPT, ANSWER = 512, 1000  # tokens of the exchange that is forecast
 # From the bytes that Argodrive read for K3 prompts of each length.
 _PROMPT_TOKENS, _INDEPENDENT = (1, 5, 270, 618, 1533, 8192), (1, 4, 57, 84, 110, 190)
 _HOP, _NETWORK = 0.15e-3, 1.2e9  # assumed, for a Thunderbolt bridge or 10 Gb Ethernet: seconds, and bytes a second
-_MOST_COUNTED = 64  # experts of a layer whose division is worked out exactly
+_MAX_COUNTED = 64  # experts of a layer whose division is worked out exactly
 
 
 @dataclass(frozen=True)
@@ -55,40 +55,42 @@ def _busiest(top_k: int, chances: list[float]) -> np.ndarray:
     return np.diff(at_most, prepend=0)
 
 
-def _waited(needs: Demands, speeds: Sequence[float], shares: list[float], tokens: int) -> float:
+def _waited(footprint: ModelFootprint, speeds: Sequence[float], shares: list[float], tokens: int) -> float:
     """Seconds a pass, where each machine has a share of its own experts to get through. A layer waits for the last.
 
     Experts are whole, and each goes to the drive where it ends first.
     """
-    distinct = needs.experts * (1 - (1 - min(1, needs.top_k / needs.experts)) ** tokens)  # of unrelated tokens
-    count = max(1, min(round(distinct), _MOST_COUNTED))
+    distinct = footprint.experts * (
+        1 - (1 - min(1, footprint.top_k / footprint.experts)) ** tokens
+    )  # of unrelated tokens
+    count = max(1, min(round(distinct), _MAX_COUNTED))
     ends = np.sort(np.outer(np.arange(1, count + 1), 1 / np.array(speeds)).ravel())[:count]
-    chances = _busiest(count, [share / needs.machines for share in shares])
-    return float(chances[1:] @ ends) * distinct / count * needs.layers * needs.expert_bytes
+    chances = _busiest(count, [share / footprint.machines for share in shares])
+    return float(chances[1:] @ ends) * distinct / count * footprint.layers * footprint.expert_bytes
 
 
 def token_parts(sizes: Sizes, speed: Speeds, hits: list[float], position: int) -> dict[str, float]:
     """With a hit rate for each machine. A batch's pass is divided among its tokens."""
-    needs, batch, misses = sizes.demands, sizes.options.batch, [1 - min(rate, 1) for rate in hits]
-    cached, many = position * needs.usage.per_token + 2 * needs.usage.state, batch * (batch > 1) / speed.flops
-    multiplying = _waited(needs, [speed.experts], [1] * needs.machines, batch)
+    footprint, batch, misses = sizes.footprint, sizes.options.batch, [1 - min(rate, 1) for rate in hits]
+    cached, many = position * footprint.costs.per_token + 2 * footprint.costs.state, batch * (batch > 1) / speed.flops
+    multiplying = _waited(footprint, [speed.experts], [1] * footprint.machines, batch)
     parts = {
-        "the drive": _waited(needs, speed.drives, misses, batch),
-        "the trunk": max(sizes.trunk_bytes / speed.trunk, many * needs.trunk_flops),
-        "the experts' arithmetic": max(multiplying, many * needs.expert_flops / needs.machines),
-        "attention": batch * max(cached / speed.trunk, position * needs.usage.attention_flops / speed.flops),
-        "Python": needs.layers * speed.layer_overhead
-        + batch * misses[0] * needs.token_experts / needs.machines * speed.read_overhead,
+        "the drive": _waited(footprint, speed.drives, misses, batch),
+        "the trunk": max(sizes.trunk_bytes / speed.trunk, many * footprint.trunk_flops),
+        "the experts' arithmetic": max(multiplying, many * footprint.expert_flops / footprint.machines),
+        "attention": batch * max(cached / speed.trunk, position * footprint.costs.attention_flops / speed.flops),
+        "Python": footprint.layers * speed.layer_overhead
+        + batch * misses[0] * footprint.token_experts / footprint.machines * speed.read_overhead,
     }
-    if needs.machines > 1:
-        parts["the network"] = _network_seconds(needs, batch)
+    if footprint.machines > 1:
+        parts["the network"] = _network_seconds(footprint, batch)
     return {name: seconds / batch for name, seconds in parts.items()}
 
 
-def _network_seconds(needs: Demands, rows: int) -> float:
+def _network_seconds(footprint: ModelFootprint, rows: int) -> float:
     """Of one pass. A layer takes four collectives, each of which goes round the ring."""
-    size = 4 * rows * needs.form.width * (1 + needs.top_k / needs.machines)
-    return needs.layers * (needs.machines - 1) * (4 * _HOP + size / _NETWORK)
+    size = 4 * rows * footprint.layout.width * (1 + footprint.top_k / footprint.machines)
+    return footprint.layers * (footprint.machines - 1) * (4 * _HOP + size / _NETWORK)
 
 
 def _decode_tps(parts: dict[str, float]) -> float:
@@ -96,34 +98,36 @@ def _decode_tps(parts: dict[str, float]) -> float:
     return 1 / (sum(parts.values()) - hidden)
 
 
-def _touched(needs: Demands, tokens: float) -> float:
+def _touched(footprint: ModelFootprint, tokens: float) -> float:
     """How many different experts a run of tokens needs."""
     independent = np.exp(np.interp(np.log(tokens), np.log(_PROMPT_TOKENS), np.log(_INDEPENDENT)))
-    return needs.all_experts * (1 - (1 - needs.top_k / max(needs.experts, needs.top_k)) ** independent)
+    return footprint.all_experts * (1 - (1 - footprint.top_k / max(footprint.experts, footprint.top_k)) ** independent)
 
 
 def _hit_rates(sizes: Sizes) -> tuple[list[float], str]:
     """For each machine, all being alike. A single run starts cold, so each expert misses when it is first needed."""
-    needs, (prompt, reply), most = sizes.demands, sizes.run or (0, 0), 1.0
+    footprint, (prompt, reply), most = sizes.footprint, sizes.run or (0, 0), 1.0
     if prompt and reply:
-        most = float(1 - (_touched(needs, prompt + reply) - _touched(needs, prompt)) / (reply * needs.token_experts))
-    rate, source = hit_rate(needs, sizes.slots, sizes.options.routes)
+        most = float(
+            1 - (_touched(footprint, prompt + reply) - _touched(footprint, prompt)) / (reply * footprint.token_experts)
+        )
+    rate, source = hit_rate(footprint, sizes.slots, sizes.options.routes)
     rates = [rate]
-    if needs.machines > 1:
-        helper = divide_for_helper(needs, sizes.machine, sizes.options, sizes.pass_rows)
-        rates += [hit_rate(needs, helper.slots, sizes.options.routes)[0]] * (needs.machines - 1)
+    if footprint.machines > 1:
+        helper = divide_for_helper(footprint, sizes.machine, sizes.options, sizes.pass_rows)
+        rates += [hit_rate(footprint, helper.slots, sizes.options.routes)[0]] * (footprint.machines - 1)
     return [min(rate, most) for rate in rates], source
 
 
 def prompt_seconds(sizes: Sizes, speed: Speeds, tokens: int) -> float:
-    needs, passes = sizes.demands, -(-tokens // sizes.pass_rows)
-    touched = _touched(needs, tokens / passes) / needs.machines
-    reading = (touched + (passes - 1) * max(0, touched - sizes.slots)) * needs.expert_bytes / sum(speed.drives)
-    experts = tokens * needs.expert_flops / needs.machines / speed.flops
-    experts += passes * touched * needs.expert_bytes / speed.experts
-    trunk = tokens * (needs.trunk_flops + tokens / 2 * needs.usage.attention_flops) / speed.flops
-    overhead = passes * (sizes.trunk_bytes / speed.trunk + needs.layers * speed.layer_overhead)
-    overhead += _network_seconds(needs, tokens)
+    footprint, passes = sizes.footprint, -(-tokens // sizes.pass_rows)
+    touched = _touched(footprint, tokens / passes) / footprint.machines
+    reading = (touched + (passes - 1) * max(0, touched - sizes.slots)) * footprint.expert_bytes / sum(speed.drives)
+    experts = tokens * footprint.expert_flops / footprint.machines / speed.flops
+    experts += passes * touched * footprint.expert_bytes / speed.experts
+    trunk = tokens * (footprint.trunk_flops + tokens / 2 * footprint.costs.attention_flops) / speed.flops
+    overhead = passes * (sizes.trunk_bytes / speed.trunk + footprint.layers * speed.layer_overhead)
+    overhead += _network_seconds(footprint, tokens)
     return float(trunk + overhead + max(reading, experts + passes * touched * speed.read_overhead))
 
 
@@ -140,7 +144,7 @@ def _scaled(speed: Speeds, compute: float, disk: float) -> Speeds:
 
 
 def forecast(sizes: Sizes) -> Forecast:
-    needs, speed = sizes.demands, speeds(sizes)
+    footprint, speed = sizes.footprint, speeds(sizes)
     hits, source = _hit_rates(sizes)
     prompt = min(PROMPT, sizes.context)
     position = min(sizes.run[0] if sizes.run else prompt, sizes.context)
@@ -154,8 +158,8 @@ def forecast(sizes: Sizes) -> Forecast:
     slowest = token_parts(sizes, low, [max(0, rate - doubt * (1 - rate)) for rate in hits], position)
     fastest = token_parts(sizes, high, [rate + doubt * (1 - rate) for rate in hits], position)
 
-    first_token, stored = prompt_seconds(sizes, speed, prompt), needs.trunk_bytes(None)
-    narrowing = needs.trunk_weights / speed.narrowing if sizes.trunk_bits else 0
+    first_token, stored = prompt_seconds(sizes, speed, prompt), footprint.trunk_bytes(None)
+    narrowing = footprint.trunk_weights / speed.narrowing if sizes.trunk_bits else 0
     return Forecast(
         hit_rate=sum(hits) / len(hits),
         hit_rate_source=source,

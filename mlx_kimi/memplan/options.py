@@ -12,7 +12,7 @@ from mlx_kimi.utils.units import parse_size, parse_tokens
 
 TRUNK_BITS = (8, 6, 5, 4)
 DTYPES = {"auto": mx.float32, "float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
-MOST_BATCH = 256
+MAX_BATCH = 256
 Size = str | int
 
 
@@ -56,7 +56,7 @@ class Options:
             None if kv_bits is None else int(kv_bits),
             vision,
             drafts=parse_draft(draft, draft_model),
-            batch=parse_count(batch, "batch", MOST_BATCH),
+            batch=parse_count(batch, "batch", MAX_BATCH),
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.memplan import report
 from mlx_kimi.memplan.budget import divide
-from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.forecast import Forecast, forecast, prompt_seconds
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
@@ -21,8 +21,8 @@ class Plan(Sizes):
     """`print` gives the report, and `as_dict` what `--json` prints."""
 
     @classmethod
-    def make(cls, demands: Demands, machine: Machine, options: Options) -> "Plan":
-        return cls(**vars(divide(demands, machine, options)))
+    def make(cls, footprint: ModelFootprint, machine: Machine, options: Options) -> "Plan":
+        return cls(**vars(divide(footprint, machine, options)))
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -43,10 +43,12 @@ class Plan(Sizes):
 
     def prompt_seconds(self, tokens: int, image_tokens: Sequence[int] = ()) -> float:
         """A forecast, for a prompt that includes images of these sizes."""
-        speed, needs = speeds(self), self.demands
+        speed, footprint = speeds(self), self.footprint
         if image_tokens:
-            needs.require_tower()
-        tower = sum(2 * MERGE**2 * n * needs.vision_weights + n * n * needs.tower.pair_flops for n in image_tokens)
+            footprint.require_tower()
+        tower = sum(
+            2 * MERGE**2 * n * footprint.vision_weights + n * n * footprint.tower.pair_flops for n in image_tokens
+        )
         return prompt_seconds(self, speed, max(1, tokens)) + tower / speed.flops
 
     def as_dict(self) -> dict[str, Any]:

@@ -19,29 +19,29 @@ _SIZES = "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_byte
 
 def _free_disk(sizes: Sizes) -> int | None:
     """On the model's drive, or on the home folder's if the model is not here."""
-    folder = next(iter(sizes.demands.expert_files), expanded("~") / "model").parent
+    folder = next(iter(sizes.footprint.expert_files), expanded("~") / "model").parent
     return shutil.disk_usage(folder).free if sizes.machine.chip is None and folder.is_dir() else None
 
 
 def _helper(sizes: Sizes) -> Sizes:
-    return divide_for_helper(sizes.demands, sizes.machine, sizes.options, sizes.pass_rows)
+    return divide_for_helper(sizes.footprint, sizes.machine, sizes.options, sizes.pass_rows)
 
 
 def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
-    needs = sizes.demands
+    footprint = sizes.footprint
     return {
         "format_version": FORMAT_VERSION,
         **{name: getattr(sizes, name) for name in _SIZES.split()},
         "machine": sizes.machine.name,
         "ram_bytes": sizes.machine.ram,
-        "experts": needs.form.name,
+        "experts": footprint.layout.name,
         "cached_experts": sizes.slots,
-        "machines": needs.machines,
-        "helper_expert_cache_bytes": _helper(sizes).expert_cache_bytes if needs.machines > 1 else None,
+        "machines": footprint.machines,
+        "helper_expert_cache_bytes": _helper(sizes).expert_cache_bytes if footprint.machines > 1 else None,
         "batch": sizes.options.batch,
         "mirror_bytes_per_second": sizes.machine.mirror_speeds,
         "trunk_bits": sizes.trunk_bits or "stored",
-        "converting_disk_bytes": needs.source_bytes + needs.disk_bytes,
+        "converting_disk_bytes": footprint.source_bytes + footprint.disk_bytes,
         "free_disk_bytes": _free_disk(sizes),
         **asdict(forecast),
         "advice": advice(sizes, forecast),
@@ -49,7 +49,7 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
 
 
 def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
-    needs, kv_bits = sizes.demands, sizes.options.kv_bits
+    footprint, kv_bits = sizes.footprint, sizes.options.kv_bits
     notes = {
         "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
         "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
@@ -60,10 +60,10 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
         "mirrors": "their read buffers",
         "activations": f"{sizes.pass_rows:,} rows a pass",
         "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
-        "expert cache": f"{sizes.slots:,} of {needs.most_slots:,} {needs.form.name} experts"
-        + (f", smaller in {len(needs.smaller_slots)} layers" if needs.smaller_slots else ""),
+        "expert cache": f"{sizes.slots:,} of {footprint.max_slots:,} {footprint.layout.name} experts"
+        + (f", smaller in {len(footprint.smaller_slots)} layers" if footprint.smaller_slots else ""),
     }
-    notes["trunk"] += f", {8 * sizes.trunk_bytes / needs.trunk_weights:.1f} bits a weight"
+    notes["trunk"] += f", {8 * sizes.trunk_bytes / footprint.trunk_weights:.1f} bits a weight"
     memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]
     memory += [("peak", sizes.peak_bytes, f"the floor is {format_size(sizes.floor_bytes)}")]
     memory += [("budget", sizes.budget_bytes, f"{sizes.budget_bytes / GiB:.1f} of {sizes.machine.ram / GiB:.1f} GiB")]
@@ -75,16 +75,20 @@ def _verdict(sizes: Sizes) -> str:
 
 
 def _remarks(sizes: Sizes, f: Forecast) -> list[str]:
-    needs, free, disk = sizes.demands, _free_disk(sizes), format_size(sizes.disk_bytes)
-    disk += f", and {format_size(needs.source_bytes + needs.disk_bytes)} while converting" if needs.source_bytes else ""
+    footprint, free, disk = sizes.footprint, _free_disk(sizes), format_size(sizes.disk_bytes)
+    disk += (
+        f", and {format_size(footprint.source_bytes + footprint.disk_bytes)} while converting"
+        if footprint.source_bytes
+        else ""
+    )
     disk += "" if free is None else f"; {format_size(free)} is free"
     paging = f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
     rates = " + ".join(f"{speed / GB:.3g}" for speed in (f.disk_bytes_per_second, *sizes.machine.mirror_speeds))
     remarks = [f"Disk: {disk}. It reads {rates} GB/s{', with full mirrors' * bool(sizes.machine.mirror_speeds)}."]
-    if needs.machines > 1:
+    if footprint.machines > 1:
         cache = format_size(_helper(sizes).expert_cache_bytes)
         remarks += [
-            f"This is the first of {needs.machines} such machines. Each other has {cache} of cache, and no trunk."
+            f"This is the first of {footprint.machines} such machines. Each other has {cache} of cache, and no trunk."
         ]
     return remarks + [paging] * (sizes.budget_bytes > sizes.machine.safe_budget)
 

@@ -6,15 +6,15 @@ from typing import Self
 from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
-from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
 from mlx_kimi.utils.units import MiB, format_size, round_up
 
-LEAST_ROWS = 512  # the floor counts a pass of this many
-MOST_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
+MIN_ROWS = 512  # the floor counts a pass of this many
+MAX_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
 TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
-MOST_DRAFT = 15  # tokens
+MAX_DRAFT_TOKENS = 15  # tokens
 DRAFT_WINDOW, DRAFT_ROWS = 2048, 64  # tokens that a draft model reads: in all, and at a time
 
 _LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
@@ -22,7 +22,7 @@ _LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the a
 
 @dataclass(frozen=True, repr=False)
 class Sizes:
-    demands: Demands
+    footprint: ModelFootprint
     machine: Machine
     options: Options
     budget_bytes: int
@@ -45,59 +45,61 @@ class Sizes:
     @property
     def slots_in_use(self) -> int:
         """Those that the run could fill. Wired memory is all in use from the start."""
-        needs = self.demands
+        footprint = self.footprint
         if self.run is None or self.machine.backend == "metal":
             return self.slots
-        return min(self.slots, needs.token_experts * self._tokens)
+        return min(self.slots, footprint.token_experts * self._tokens)
 
     @property
     def trunk_bytes(self) -> int:
-        return self.demands.trunk_bytes(self.trunk_bits)
+        return self.footprint.trunk_bytes(self.trunk_bits)
 
     @property
     def expert_cache_bytes(self) -> int:
-        return self.demands.cache_bytes(self.slots)
+        return self.footprint.cache_bytes(self.slots)
 
     @property
     def activation_bytes(self) -> int:
-        usage, form, rows = self.demands.usage, self.demands.form, self.pass_rows
+        costs, layout, rows = self.footprint.costs, self.footprint.layout, self.pass_rows
         if self.run and self.run[0]:
             rows = -(-self.run[0] // -(-self.run[0] // rows))  # passes are of equal size
-        exact = rows * (usage.per_row + self._tokens * usage.per_score)
-        exact += min(rows, mla.QUERY_BLOCK) * usage.per_block_row + usage.workspace
+        exact = rows * (costs.per_row + self._tokens * costs.per_score)
+        exact += min(rows, mla.QUERY_BLOCK) * costs.per_block_row + costs.workspace
         if self.image_tokens:  # the tower runs between passes
-            exact = max(exact, self.image_tokens * self.demands.tower.per_token + self.demands.tower.workspace)
+            exact = max(exact, self.image_tokens * self.footprint.tower.per_token + self.footprint.tower.workspace)
         if self.machine.backend == "cpu":
             return exact
         # MLX's lazy graphs keep temporaries longer than the C kernels do.
         if self.machine.backend == "ops":  # which unpacks experts to float32
-            return 2 * exact + 24 * form.width * form.inner + 64 * MiB
-        expansion = usage.mla_shape.expansion_bytes(rows, self._tokens) if usage.mla_shape else 0
-        return exact + max(exact, expansion) + experts.metal_workspace(form, rows * self.demands.top_k) + 64 * MiB
+            return 2 * exact + 24 * layout.width * layout.inner + 64 * MiB
+        expansion = costs.mla_shape.expansion_bytes(rows, self._tokens) if costs.mla_shape else 0
+        return exact + max(exact, expansion) + experts.metal_workspace(layout, rows * self.footprint.top_k) + 64 * MiB
 
     @property
     def vision_bytes(self) -> int:
         """The tower's weights, and the rows of the images in a pass, the first and last of which reach beyond it."""
-        tower = self.demands.tower
+        tower = self.footprint.tower
         rows = min(self._tokens, self.pass_rows + 2 * self.image_tokens)
         return sum(w.nbytes(self.trunk_bits) for w in tower.weights) + rows * tower.row if self.image_tokens else 0
 
     def latent_bytes(self, tokens: int) -> int:
-        return round_up(tokens, CACHE_STEP) * (self.demands.usage.per_token + self.demands.usage.index_per_token)
+        return round_up(tokens, CACHE_STEP) * (self.footprint.costs.per_token + self.footprint.costs.index_per_token)
 
     def sequence_bytes(self, tokens: int) -> int:
-        return self.demands.snapshot_bytes + self.latent_bytes(tokens)
+        return self.footprint.snapshot_bytes + self.latent_bytes(tokens)
 
     def snapshot_room(self, *tokens: int) -> int:
         """While runs have so many tokens each. Snapshots and runs borrow from each other what is not needed yet."""
-        planned = self.snapshots * self.demands.snapshot_bytes + self.options.batch * self.sequence_bytes(self.context)
+        planned = self.snapshots * self.footprint.snapshot_bytes + self.options.batch * self.sequence_bytes(
+            self.context
+        )
         return planned - sum(map(self.sequence_bytes, tokens))
 
     @property
     def draft_bytes(self) -> int:
         """The state from before a draft, what its rows need to be taken back, their logits, and any draft model."""
-        rows = (1 + MOST_DRAFT) * (self.demands.usage.per_draft_row + 8 * self.demands.vocab_size)
-        return self.demands.usage.state + rows + self.options.draft_model_bytes if self.options.drafts else 0
+        rows = (1 + MAX_DRAFT_TOKENS) * (self.footprint.costs.per_draft_row + 8 * self.footprint.vocab_size)
+        return self.footprint.costs.state + rows + self.options.draft_model_bytes if self.options.drafts else 0
 
     @property
     def buffer_cache_bytes(self) -> int:
@@ -107,22 +109,22 @@ class Sizes:
     @property
     def lines(self) -> dict[str, int]:
         """Memory by part. They add up to `peak_bytes`."""
-        needs, others = self.demands, (self.options.batch - 1) * self.sequence_bytes(self.context)
+        footprint, others = self.footprint, (self.options.batch - 1) * self.sequence_bytes(self.context)
         optional = {
-            "index keys": round_up(self._tokens, CACHE_STEP) * needs.usage.index_per_token,
+            "index keys": round_up(self._tokens, CACHE_STEP) * footprint.costs.index_per_token,
             "batch": others,
             "drafts": self.draft_bytes,
-            "mirrors": self.options.mirrors * THREADS * needs.slot_bytes,
+            "mirrors": self.options.mirrors * THREADS * footprint.slot_bytes,
         }
         return {
             "trunk": self.trunk_bytes,
-            "KDA state": needs.usage.state,
-            "latent cache": round_up(self._tokens, CACHE_STEP) * needs.usage.per_token,
+            "KDA state": footprint.costs.state,
+            "latent cache": round_up(self._tokens, CACHE_STEP) * footprint.costs.per_token,
             **{name: size for name, size in optional.items() if size},
-            "snapshots": min(MOST_SNAPSHOTS * needs.snapshot_bytes, self.snapshot_room(self._tokens) - others),
+            "snapshots": min(MAX_SNAPSHOTS * footprint.snapshot_bytes, self.snapshot_room(self._tokens) - others),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
-            "expert cache": needs.cache_bytes(self.slots_in_use),
+            "expert cache": footprint.cache_bytes(self.slots_in_use),
             "runtime": self.machine.held + _LATER_GROWTH + self.buffer_cache_bytes,
         }
 
@@ -134,7 +136,7 @@ class Sizes:
     def floor_bytes(self) -> int:
         """The least budget that runs this trunk at this context."""
         return replace(
-            self, pass_rows=min(LEAST_ROWS, self.context), slots=self.demands.least_slots, snapshots=0, run=None
+            self, pass_rows=min(MIN_ROWS, self.context), slots=self.footprint.min_slots, snapshots=0, run=None
         ).peak_bytes
 
     @property
@@ -144,13 +146,13 @@ class Sizes:
     @property
     def disk_bytes(self) -> int:
         """Of one machine."""
-        needs = self.demands
-        return needs.disk_bytes - (needs.all_experts - needs.most_slots) * needs.expert_bytes
+        footprint = self.footprint
+        return footprint.disk_bytes - (footprint.all_experts - footprint.max_slots) * footprint.expert_bytes
 
     def summary(self) -> str:
         trunk = "as stored" if self.trunk_bits is None else f"narrowed to {self.trunk_bits} bits"
         return (
             f"Budget {format_size(self.budget_bytes)}: trunk {format_size(self.trunk_bytes)} ({trunk}), "
             f"expert cache {format_size(self.expert_cache_bytes)} "
-            f"({self.slots:,} of {self.demands.most_slots:,} experts), context {self.context:,} tokens."
+            f"({self.slots:,} of {self.footprint.max_slots:,} experts), context {self.context:,} tokens."
         )

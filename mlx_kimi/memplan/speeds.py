@@ -16,7 +16,7 @@ from mlx_kimi.kernels.tuning import fastest_designs
 from mlx_kimi.memplan import gpu_cycles, probes
 from mlx_kimi.memplan.machine import Chip
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.quants import Dense, Encoding, ExpertForm
+from mlx_kimi.quants import Dense, Encoding, ExpertLayout
 from mlx_kimi.utils import user_cache
 from mlx_kimi.utils.units import GB, MiB
 
@@ -51,21 +51,23 @@ class Speeds(NamedTuple):
 
 
 def speeds(sizes: Sizes) -> Speeds:
-    needs, machine = sizes.demands, sizes.machine
+    footprint, machine = sizes.footprint, sizes.machine
     rest = (20e9 if machine.backend == "metal" else 0.15e9, *_OVERHEAD[machine.backend], machine.mirror_speeds)
     if chip := machine.chip:
         weights = [
-            (w.narrowed(sizes.trunk_bits), w.rows * count, w.cols) for w, count in needs.distinct_weights.items()
+            (w.encoding_at(sizes.trunk_bits), w.rows * count, w.cols) for w, count in footprint.distinct_weights.items()
         ]
-        flops = _ISSUE_SHARE * chip.arithmetic * 1e12 / gpu_cycles.prefill_cycles(needs.form.down)
-        trunk_speed, expert_speed = _counted_speed(chip, weights), _counted_speed(chip, needs.form.matrices)
+        flops = _ISSUE_SHARE * chip.arithmetic * 1e12 / gpu_cycles.prefill_cycles(footprint.layout.down)
+        trunk_speed, expert_speed = _counted_speed(chip, weights), _counted_speed(chip, footprint.layout.matrices)
         return Speeds(trunk_speed, expert_speed, flops, machine.disk_speed or 0, *rest)
     # No sample is larger than what the model itself holds, so measuring stays within a closed model's budget.
-    sample = _SAMPLE[machine.backend] // (1 if needs.expert_files else 2)  # a model that is not here gets a quick look
-    encoding, _, cols = needs.main_matrix(sizes.trunk_bits)
+    sample = _SAMPLE[machine.backend] // (
+        1 if footprint.expert_files else 2
+    )  # a model that is not here gets a quick look
+    encoding, _, cols = footprint.main_matrix(sizes.trunk_bits)
     trunk, flops = _trunk_speeds(machine.backend, encoding, cols, min(sample, sizes.trunk_bytes))
-    count = max(1, min(needs.top_k, sample // needs.form.nbytes))
-    expert_speed = _expert_speed(machine.backend, needs.form, count, needs.top_k, sizes.expert_cache_bytes)
+    count = max(1, min(footprint.top_k, sample // footprint.layout.nbytes))
+    expert_speed = _expert_speed(machine.backend, footprint.layout, count, footprint.top_k, sizes.expert_cache_bytes)
     return Speeds(trunk, expert_speed, flops, _disk_speed(sizes), *rest)
 
 
@@ -92,15 +94,15 @@ def _trunk_speeds(backend: str, encoding: Encoding, cols: int, size: int) -> tup
 _expert_speeds: dict[object, float] = {}
 
 
-def _expert_speed(backend: str, form: ExpertForm, count: int, top_k: int, spare_bytes: int) -> float:
+def _expert_speed(backend: str, layout: ExpertLayout, count: int, top_k: int, spare_bytes: int) -> float:
     """Of `count` experts, with the design that a load would choose."""
-    if backend == "ops" and not isinstance(form.down, Dense):  # too slow to measure at full size
-        form = replace(form, width=256, inner=256)
-    if (key := (backend, form, count, top_k)) not in _expert_speeds:
+    if backend == "ops" and not isinstance(layout.down, Dense):  # too slow to measure at full size
+        layout = replace(layout, width=256, inner=256)
+    if (key := (backend, layout, count, top_k)) not in _expert_speeds:
         chosen = kernels.select(backend, exact=backend == "metal")  # on Metal, only a prompt's products ever round
-        fastest_designs(chosen, form, top_k, spare_bytes).apply(chosen)
-        arguments = Samples().experts(form, Activation(), np.arange(count)[None])
-        _expert_speeds[key] = count * form.nbytes / timing.seconds(chosen.experts, arguments, 4)
+        fastest_designs(chosen, layout, top_k, spare_bytes).apply(chosen)
+        arguments = Samples().experts(layout, Activation(), np.arange(count)[None])
+        _expert_speeds[key] = count * layout.nbytes / timing.seconds(chosen.experts, arguments, 4)
     return _expert_speeds[key]
 
 
@@ -109,14 +111,14 @@ _disk_speeds: dict[object, float] = {}
 
 def _disk_speed(sizes: Sizes) -> float:
     """Of the model's drive; or, if it is not here yet, of the one that the user's caches are on."""
-    needs = sizes.demands
+    footprint = sizes.footprint
     if sizes.machine.disk_speed:
         return sizes.machine.disk_speed
-    key = next(iter(needs.expert_files), None)
+    key = next(iter(footprint.expert_files), None)
     if key not in _disk_speeds:
         try:
-            if needs.expert_files:
-                _disk_speeds[key] = probes.disk_speed(needs.expert_files, needs.expert_bytes, 0.3)
+            if footprint.expert_files:
+                _disk_speeds[key] = probes.disk_speed(footprint.expert_files, footprint.expert_bytes, 0.3)
             else:
                 user_cache.folder().mkdir(parents=True, exist_ok=True)
                 _disk_speeds[key] = probes.empty_drive_speed(user_cache.folder(), 32 * MiB, 4 * MiB, 0.05)

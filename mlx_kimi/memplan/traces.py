@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts.policy import Policy
-from mlx_kimi.memplan.footprint import Demands
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.utils.paths import expanded
 
 FORMAT_VERSION = 1
@@ -63,11 +63,14 @@ def read(path: Path) -> np.ndarray:
     return np.stack(tokens)
 
 
-def check_model(routes: np.ndarray, demands: Demands, path: Path) -> None:
-    if routes.shape[1:] != (demands.layers, demands.top_k) or not 0 <= routes.min() <= routes.max() < demands.experts:
+def check_model(routes: np.ndarray, footprint: ModelFootprint, path: Path) -> None:
+    if (
+        routes.shape[1:] != (footprint.layers, footprint.top_k)
+        or not 0 <= routes.min() <= routes.max() < footprint.experts
+    ):
         raise InputError(
-            f"The trace {path} is of another model: this one has {demands.layers} layers that each choose "
-            f"{demands.top_k} of {demands.experts} experts. Record one with generate --trace."
+            f"The trace {path} is of another model: this one has {footprint.layers} layers that each choose "
+            f"{footprint.top_k} of {footprint.experts} experts. Record one with generate --trace."
         )
 
 

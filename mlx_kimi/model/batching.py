@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 
-class Stacked:
+class BatchedCache:
     """Stands for one layer's cache, where each sequence has its own. `counts` are their rows in the pass."""
 
     def __init__(self, caches: Sequence[Any], counts: Sequence[int]) -> None:
@@ -16,16 +16,16 @@ class Stacked:
 
     # mlx-lm's models ask a cache for its parts, and for the mask.
 
-    def __getitem__(self, part: int) -> "Stacked":
-        return Stacked([cache[part] for cache in self.caches], self.counts)
+    def __getitem__(self, part: int) -> "BatchedCache":
+        return BatchedCache([cache[part] for cache in self.caches], self.counts)
 
     def make_mask(self, _: int, **options: Any) -> list[Any]:
         return [cache.make_mask(count, **options) for cache, count in zip(self.caches, self.counts, strict=True)]
 
 
-def apart(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any], Sequence[mx.array]]]:
+def split_batch(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any], Sequence[mx.array]]]:
     """For each sequence, its own of a layer's caches, and its rows of the arrays."""
-    if not isinstance(caches[0], Stacked):
+    if not isinstance(caches[0], BatchedCache):
         return [(caches, arrays)]
     return [
         ([cache.caches[i] for cache in caches], [array[rows] for array in arrays])
@@ -33,5 +33,5 @@ def apart(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any],
     ]
 
 
-def joined(arrays: list[mx.array]) -> mx.array:
+def join_batch(arrays: list[mx.array]) -> mx.array:
     return mx.concatenate(arrays) if len(arrays) > 1 else arrays[0]

@@ -21,11 +21,11 @@ def rotate(heads: mx.array, by: np.ndarray) -> mx.array:
 
 
 class Linear(nn.Module):
-    """W x, with W in any encoding. `least_bits` bounds how far the trunk's width may narrow it."""
+    """W x, with W in any encoding. `min_bits` bounds how far the trunk's width may narrow it."""
 
-    def __init__(self, inputs: int, outputs: int, kernels: Kernels, least_bits: int = 4) -> None:
+    def __init__(self, inputs: int, outputs: int, kernels: Kernels, min_bits: int = 4) -> None:
         super().__init__()
-        self.kernels, self.least_bits = kernels, least_bits
+        self.kernels, self.min_bits = kernels, min_bits
         self.hold(Matrix(Dense(mx.float32), outputs, inputs, (mx.zeros((outputs, inputs)),)))
 
     def hold(self, matrix: Matrix) -> None:

@@ -58,7 +58,7 @@ def plot_speed(subject: Plan | Model) -> Any:
             f"The model needs {format_size(plan.floor_bytes)}, which is more than is safe on {machine.name}."
         )
     budgets = np.linspace(plan.floor_bytes, machine.safe_budget, 24).astype(int)
-    forecasts = [Plan.make(plan.demands, machine, replace(options, budget=int(size))).forecast for size in budgets]
+    forecasts = [Plan.make(plan.footprint, machine, replace(options, budget=int(size))).forecast for size in budgets]
     axes = _axes(f"Forecast for {machine.name}")
     axes.plot(budgets / GB, [f.decode_tps for f in forecasts], label="decoding")
     axes.fill_between(budgets / GB, *np.array([f.decode_tps_range for f in forecasts]).T, alpha=0.2, label="its range")

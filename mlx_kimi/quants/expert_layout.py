@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class ExpertForm:
+class ExpertLayout:
     """The shape and encodings of a layer's experts. Gate and up are [inner, width], down is [width, inner]."""
 
     width: int
@@ -22,7 +22,7 @@ class ExpertForm:
     down: Encoding
 
     @classmethod
-    def all_in(cls, width: int, inner: int, encoding: Encoding) -> "ExpertForm":
+    def all_in(cls, width: int, inner: int, encoding: Encoding) -> "ExpertLayout":
         return cls(width, inner, encoding, encoding, encoding)
 
     @property

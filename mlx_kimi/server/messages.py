@@ -6,7 +6,7 @@ from mlx_kimi.errors import InputError
 from mlx_kimi.server.errors import Problem
 from mlx_kimi.text.images.opening import file_bytes, pixels_in
 
-MOST_MESSAGES, MOST_IMAGES, MOST_IMAGE_BYTES, MOST_PIXELS = 4096, 16, 20 * 10**6, 50 * 10**6
+MAX_MESSAGES, MAX_IMAGES, MAX_IMAGE_BYTES, MAX_PIXELS = 4096, 16, 20 * 10**6, 50 * 10**6
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _KINDS = {
     "name": str,
@@ -20,8 +20,8 @@ _REFUSED = ("audio", "function_call", "partial", "prefix", "images")  # other ke
 
 
 def rebuilt(messages: object) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not 0 < len(messages) <= MOST_MESSAGES:
-        raise Problem(f"messages must be a list of 1 to {MOST_MESSAGES:,} messages.", "messages")
+    if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise Problem(f"messages must be a list of 1 to {MAX_MESSAGES:,} messages.", "messages")
     images: list[bytes] = []
     return [_message(message, f"messages[{i}]", images) for i, message in enumerate(messages)]
 
@@ -51,13 +51,13 @@ def _part(part: Any, where: str, images: list[bytes]) -> dict[str, Any]:
     url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image
     if not isinstance(url, str) or not url.startswith("data:"):
         raise Problem(f"{where}.image_url must be a data URL. The server reads no file and fetches nothing.", where)
-    if len(images) == MOST_IMAGES or len(url) * 3 // 4 > MOST_IMAGE_BYTES:
-        raise Problem(f"{where}: the limit is {MOST_IMAGES} images, of {MOST_IMAGE_BYTES:,} bytes each.", where)
+    if len(images) == MAX_IMAGES or len(url) * 3 // 4 > MAX_IMAGE_BYTES:
+        raise Problem(f"{where}: the limit is {MAX_IMAGES} images, of {MAX_IMAGE_BYTES:,} bytes each.", where)
     try:
         images.append(file_bytes(url))
         pixels = pixels_in(images[-1])
     except InputError as error:
         raise Problem(f"{where}: {error}", where) from error
-    if pixels > MOST_PIXELS:
-        raise Problem(f"{where} has {pixels:,} pixels, and the limit is {MOST_PIXELS:,}. Send a smaller copy.", where)
+    if pixels > MAX_PIXELS:
+        raise Problem(f"{where} has {pixels:,} pixels, and the limit is {MAX_PIXELS:,}. Send a smaller copy.", where)
     return {"type": "image", "image": images[-1]}

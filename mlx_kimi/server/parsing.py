@@ -16,7 +16,7 @@ from mlx_kimi.server.messages import rebuilt
 from mlx_kimi.text import Tokenizer
 from mlx_kimi.text.prompt import Prompt
 
-MOST_TOOLS, MOST_STOPS, LONGEST_STOP, MOST_LOGPROBS = 512, 16, 256, 20
+MAX_TOOLS, MAX_STOPS, LONGEST_STOP, MAX_LOGPROBS = 512, 16, 256, 20
 _EFFORTS = {
     "none": None,
     "minimal": "low",
@@ -112,19 +112,19 @@ def parse(data: bytes, chat: bool, model: Model, tokenizer: Tokenizer, defaults:
     most_calls = None if body.take("parallel_tool_calls", bool, default=True) else 1
     most_calls = 0 if body.left.get("tool_choice") == "none" else most_calls
     if chat:
-        prompt, count = rebuilt(body.left.pop("messages", None)), body.number("top_logprobs", 0, MOST_LOGPROBS, True)
+        prompt, count = rebuilt(body.left.pop("messages", None)), body.number("top_logprobs", 0, MAX_LOGPROBS, True)
         top = count or 0 if body.take("logprobs", bool) else None
         if count and top is None:
             raise body.bad("top_logprobs", "needs logprobs to be true")
         options |= _thinking(body, defaults) | _tools(body, tokenizer) | _format(body, tokenizer)
         options["max_image_tokens"] = defaults.get("max_image_tokens")
     else:
-        prompt, top = _raw_prompt(body), body.number("logprobs", 0, MOST_LOGPROBS, whole=True)
+        prompt, top = _raw_prompt(body), body.number("logprobs", 0, MAX_LOGPROBS, whole=True)
     body.finish()
     try:
         encoded, rules = encode_request(model, tokenizer, prompt, sample, limit, top is not None, **options)
         if encoded.images:
-            model.plan.demands.require_tower()
+            model.plan.footprint.require_tower()
     except InputError as error:
         code = "context_length_exceeded" if isinstance(error, ContextError) else None
         raise Problem(str(error), "messages" if chat else "prompt", code=code) from error
@@ -156,8 +156,8 @@ def _sampler(body: _Body, defaults: Mapping[str, Any]) -> Sampler:
 def _stops(body: _Body) -> list[str]:
     given = body.take("stop", str, list, default=[])
     stops = [given] if isinstance(given, str) else given
-    if len(stops) > MOST_STOPS or not all(isinstance(stop, str) and len(stop) <= LONGEST_STOP for stop in stops):
-        raise body.bad("stop", f"must be up to {MOST_STOPS} strings, of up to {LONGEST_STOP} characters")
+    if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and len(stop) <= LONGEST_STOP for stop in stops):
+        raise body.bad("stop", f"must be up to {MAX_STOPS} strings, of up to {LONGEST_STOP} characters")
     return [stop for stop in stops if stop]
 
 
@@ -197,8 +197,8 @@ def _tools(body: _Body, tokenizer: Tokenizer) -> dict[str, Any]:
         return name if isinstance(function, dict) and isinstance(name := function.get("name"), str) else None
 
     tools, choice = body.take("tools", list, default=[]), body.take("tool_choice", str, dict, default="auto")
-    if len(tools) > MOST_TOOLS or not all(map(name_of, tools)):
-        raise body.bad("tools", f'must be up to {MOST_TOOLS} of {{"type": "function", "function": {{"name": …}}}}')
+    if len(tools) > MAX_TOOLS or not all(map(name_of, tools)):
+        raise body.bad("tools", f'must be up to {MAX_TOOLS} of {{"type": "function", "function": {{"name": …}}}}')
     if isinstance(choice, dict):
         tools, choice = [tool for tool in tools if name_of(tool) == name_of(choice)], "required"
     if choice not in ("auto", "none", "required") or (choice == "required" and not tools):

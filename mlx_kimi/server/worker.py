@@ -19,7 +19,7 @@ from mlx_kimi.server.answers import Json, Piece, logprobs_of
 from mlx_kimi.server.errors import Problem
 from mlx_kimi.server.parsing import Asked
 from mlx_kimi.text import Tokenizer
-from mlx_kimi.text.prompt import common_length
+from mlx_kimi.text.prompt import common_prefix_length
 
 GRACE = 15.0  # seconds for which a prompt whose client has left keeps others waiting, in case that client retries
 _REMEMBERED = 4  # cut replies
@@ -103,7 +103,7 @@ class Worker:
                 job.tell(Problem.of(error.with_traceback(None)))
 
     def _reply(self, job: Job) -> None:
-        asked, model, keys = job.asked, self.model, job.asked.prompt.keys()
+        asked, model, keys = job.asked, self.model, job.asked.prompt.cache_key()
         job.chosen = self._cut.pop(job.digest, [])
         rules = replace(asked.rules, begun=[token for token, _ in job.chosen])
         steps = run(model, asked.prompt, rules, drafting.pacer(model, self.tokenizer), self._states)
@@ -131,7 +131,9 @@ class Worker:
             if self._closing or (job.left and len(job.chosen) > begun):
                 raise _AbandonedError
             waiting = self.waiting
-            if not job.left or any(2 * common_length(keys, own.asked.prompt.keys()) > len(keys) for own in waiting):
+            if not job.left or any(
+                2 * common_prefix_length(keys, own.asked.prompt.cache_key()) > len(keys) for own in waiting
+            ):
                 wanted_at = time.monotonic()
             elif waiting and time.monotonic() - wanted_at > GRACE:
                 raise _AbandonedError
@@ -143,7 +145,7 @@ class Worker:
         saved = max((own.length for own in held if own.serves(keys)), default=0)
         runs = [*(own.keys for own in held), *(self._states.runs() if self._states else ())]
         common, whole = max(
-            ((n := common_length(keys, own), n in (len(own), len(keys))) for own in runs), default=(0, True)
+            ((n := common_prefix_length(keys, own), n in (len(own), len(keys))) for own in runs), default=(0, True)
         )
         parting = "" if whole or not common else f" It leaves its saved prefix at token {common:,}."
         log.info("Request %d: %s prompt tokens, %s cached.%s", job.number, f"{len(keys):,}", f"{saved:,}", parting)

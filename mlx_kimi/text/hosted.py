@@ -12,10 +12,10 @@ from typing import Any
 from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, Error, InputError
 from mlx_kimi.text.tokenizer import (
-    DecodingReader,
+    DecodingParser,
     Delta,
     Message,
-    Reader,
+    ReplyParser,
     Tokenizer,
     as_ids,
     as_text,
@@ -108,17 +108,17 @@ class HostedTokenizer(Tokenizer):
             )
         return ids
 
-    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
         if options is None:
-            return DecodingReader(self)
+            return DecodingParser(self)
         if not {"<think>", "</think>"} <= self._markers.keys():
-            return DecodingReader(self, self._special)
+            return DecodingParser(self, self._special)
         tags = self._markers["<think>"], self._markers["</think>"]
         prompt = self.apply_chat_template([{"role": "user", "content": "."}], **options)
         return ThinkingReader(self, self._special, *tags, [i for i in prompt[-4:] if i in tags][-1:] == [tags[0]])
 
 
-class ThinkingReader(DecodingReader):
+class ThinkingReader(DecodingParser):
     """For a model that reasons between two tokens, the first of which its template may have written."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int], opens: int, closes: int, thinking: bool) -> None:

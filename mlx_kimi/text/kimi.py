@@ -14,10 +14,10 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.text import chat, k3_format, linear_format
-from mlx_kimi.text.images import Picture, Preprocessor
+from mlx_kimi.text.images import Preprocessor, PromptImage
 from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.reply_parsers import K3Reader, LinearReader, TextReader
-from mlx_kimi.text.tokenizer import Message, Reader, Tokenizer, as_ids, as_text, checked_messages, foreign
+from mlx_kimi.text.reply_parsers import K3Parser, LinearParser, TextParser
+from mlx_kimi.text.tokenizer import Message, ReplyParser, Tokenizer, as_ids, as_text, checked_messages, foreign
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
 SPECIAL_TOKENS = 256
@@ -164,14 +164,14 @@ class KimiTokenizer(Tokenizer):
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         return self._around(ids, [], [self._preprocessor(image, max_image_tokens) for image in images])
 
-    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
         if options is None:
-            return TextReader(self.token_bytes)
+            return TextParser(self.token_bytes)
         markers = {i: name for name, i in self.special_tokens.items()}
         if not self._is_k3:
-            return LinearReader(self.token_bytes, markers)
+            return LinearParser(self.token_bytes, markers)
         to_answer, _ = self._encode(k3_format.closing("think") + k3_format.opening("response"), [])
-        return K3Reader(self.token_bytes, markers, self._options(options).thinking, to_answer)
+        return K3Parser(self.token_bytes, markers, self._options(options).thinking, to_answer)
 
     @property
     def _is_k3(self) -> bool:
@@ -202,21 +202,21 @@ class KimiTokenizer(Tokenizer):
         except TypeError as error:
             raise InputError("image_sizes must be a list of (width, height).") from error
         _require_one_each(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
-        ids, marks = list[int](), []
+        ids, checkpoints = list[int](), []
         for piece in pieces:
             if piece is None:
-                marks.append(len(ids))
+                checkpoints.append(len(ids))
                 continue
             for text in images.pop(0) if isinstance(piece, chat.Image) else [piece]:
                 if isinstance(text, chat.Marker) and text not in self.special_tokens:
                     raise CheckpointError(f"{self._names_file} does not name {text}, so this model cannot take that.")
                 ids += [self.special_tokens[text]] if isinstance(text, chat.Marker) else self.encode(text)
-        return ids, marks
+        return ids, checkpoints
 
-    def _around(self, ids: list[int], marks: list[int], pictures: list[Picture]) -> Prompt:
+    def _around(self, ids: list[int], checkpoints: list[int], pictures: list[PromptImage]) -> Prompt:
         pads = [at for at, i in enumerate(ids) if i == self.special_tokens.get(k3_format.MEDIA_PAD)]
         _require_one_each(len(pads), len(pictures))
-        return Prompt.around(ids, marks, dict(zip(pads, pictures, strict=True)))
+        return Prompt.around(ids, checkpoints, dict(zip(pads, pictures, strict=True)))
 
 
 def _require_one_each(places: int, images: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlx_kimi.text.k3_format import CLOSE, OPEN, SEP
 from mlx_kimi.text.linear_format import ARGUMENTS, CALL_BEGIN, CALL_END, CALLS_BEGIN, CALLS_END
-from mlx_kimi.text.tokenizer import Delta, Reader
+from mlx_kimi.text.tokenizer import Delta, ReplyParser
 
 _LONGEST_TAG = 1024  # bytes; past this, the model has left a tag unfinished and is writing text
 
@@ -34,7 +34,7 @@ class _Calls:
         return Delta(tool_calls=(self._head | {"function": self._head["function"] | {"arguments": self._arguments}},))
 
 
-class TextReader(Reader):
+class TextParser(ReplyParser):
     """For raw text, in which a marker is shown by its name."""
 
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
@@ -51,7 +51,7 @@ class TextReader(Reader):
         return Delta(text=text)
 
 
-class LinearReader(TextReader):
+class LinearParser(TextParser):
     def __init__(self, token_bytes: Callable[[int], bytes], markers: Mapping[int, str]) -> None:
         super().__init__(token_bytes)
         self._markers, self._among_calls, self._calls = markers, False, _Calls()
@@ -79,7 +79,7 @@ class LinearReader(TextReader):
         return Delta() if self._among_calls else Delta(text=text)
 
 
-class K3Reader(TextReader):
+class K3Parser(TextParser):
     """Opening an element ends whatever was open and cannot hold it, so a reply may skip or fail to close one."""
 
     def __init__(

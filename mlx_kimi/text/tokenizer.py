@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.text.prompt import Prompt, common_length
+from mlx_kimi.text.prompt import Prompt, common_prefix_length
 
 Message = Mapping[str, Any]
 
@@ -28,7 +28,7 @@ class Delta(NamedTuple):
         return Delta(*map(add, self, later))
 
 
-class Reader(ABC):
+class ReplyParser(ABC):
     """Turns a reply's tokens into its parts as they come, in whole characters."""
 
     @abstractmethod
@@ -80,18 +80,18 @@ class Tokenizer(ABC):
         max_image_tokens: int | None,
     ) -> Prompt:
         """Its marks are found by rendering the start of the conversation alone."""
-        ids, marks = self.apply_chat_template(messages, **options), []
+        ids, checkpoints = self.apply_chat_template(messages, **options), []
         for count in sorted(landmarks(messages)):
             with suppress(InputError):  # a template may refuse a conversation that has no user
                 start = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
-                marks.append(common_length(start, ids))
-        return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, marks)
+                checkpoints.append(common_prefix_length(start, ids))
+        return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, checkpoints)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         raise InputError("This model takes no images. Only Kimi K3 does.")
 
     @abstractmethod
-    def reader(self, options: Mapping[str, Any] | None) -> Reader:
+    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
         """For a reply to a chat with these options, or with None for the continuation of raw text."""
 
 
@@ -160,11 +160,11 @@ class IdsOnly(Tokenizer):
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
         return self.encode("")
 
-    def reader(self, options: Mapping[str, Any] | None) -> Reader:
-        return DecodingReader(self)
+    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
+        return DecodingParser(self)
 
 
-class DecodingReader(Reader):
+class DecodingParser(ReplyParser):
     """Works with any tokenizer, by decoding the newest tokens together with those just before them."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:

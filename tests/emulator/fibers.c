@@ -7,7 +7,7 @@
 #include <string.h>
 #include <ucontext.h>
 
-enum { MOST_THREADS = 1024, SIMD = 32, STACK = 32768 + 320 };
+enum { MAX_THREADS = 1024, SIMD = 32, STACK = 32768 + 320 };
 enum Outcome { OK, DIVERGENT_SIMD, DIVERGENT_BARRIER, BAD_ACCESS };
 enum State { AT_SIMD, AT_BARRIER, DONE };
 
@@ -29,10 +29,10 @@ static struct Fiber {
   enum State state;
   int line, turn;
   uint32_t position[3];  // the thread in its group, and the group's x and y
-} fibers[MOST_THREADS], *current, *last_lane;
+} fibers[MAX_THREADS], *current, *last_lane;
 
-static char stacks[MOST_THREADS][STACK], signal_stack[65536];
-static _Alignas(16) float exchanged[MOST_THREADS / SIMD][2][SIMD][4];
+static char stacks[MAX_THREADS][STACK], signal_stack[65536];
+static _Alignas(16) float exchanged[MAX_THREADS / SIMD][2][SIMD][4];
 static Jump scheduler;
 static sigjmp_buf faulted;
 static Kernel kernel;

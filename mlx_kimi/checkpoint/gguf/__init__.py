@@ -1,26 +1,24 @@
-"""GGUF builds. An architecture is a module here, which turns keys and tensors into a config and a trunk."""
+"""GGUF builds. What differs between architectures is in `architectures/`."""
 
 from pathlib import Path
 from typing import Any
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.gguf import common, projector
-from mlx_kimi.checkpoint.gguf.architectures import deepseek4, glm, k3
+from mlx_kimi.checkpoint.gguf.architectures import k3, readers
 from mlx_kimi.checkpoint.gguf.build import Build
 from mlx_kimi.checkpoint.ranges import Checkpoint, Tensor
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import InputError, UnsupportedError
-
-ARCHITECTURES = {"kimi-k3": k3, "kimi-k31": k3, "glm-dsa": glm, "deepseek4": deepseek4}
 
 
 def _architecture(build: Build) -> str:
     name = build.keys.get("general.architecture")
     if name == "clip":
         raise InputError(f"{build.paths[0]} is a projector. Give the model itself, and this as --mmproj.")
-    if not isinstance(name, str) or name not in ARCHITECTURES:
+    if not isinstance(name, str) or name not in readers():
         raise UnsupportedError(
-            f"{build.paths[0]} has the architecture {name!r}. mlx_kimi runs GGUFs of {', '.join(ARCHITECTURES)}."
+            f"{build.paths[0]} has the architecture {name!r}. mlx_kimi runs GGUFs of {', '.join(readers())}."
         )
     return name
 
@@ -35,7 +33,7 @@ def _tokenizer(build: Build) -> dict[str, Any]:
     tokenizer = {
         key.removeprefix("tokenizer."): value for key, value in build.keys.items() if key.startswith("tokenizer.")
     }
-    kimi = ARCHITECTURES[_architecture(build)] is k3
+    kimi = readers()[_architecture(build)] is k3
     ends = [tokenizer.get(f"ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
     return {"model_type": "kimi_k3" if kimi else None, "gguf_tokenizer": tokenizer, "eos_token_id": ends}
 
@@ -49,7 +47,7 @@ def read(paths: list[Path], mmproj: Path | None = None) -> Checkpoint:
         banks = common.take_banks(tensors)
         if not banks:
             raise KeyError("blk.N.ffn_gate_exps.weight")
-        config, trunk = ARCHITECTURES[name].read(common.Keys(build, name), tensors, banks)
+        config, trunk = readers()[name].read(common.Keys(build, name), tensors, banks)
     if name == "kimi-k31" and config["model_type"] != "kimi_k31":
         raise UnsupportedError(f"{paths[0]} is K3.1 without its indexer.attn_k tensors. Choose another build.")
     if mmproj and not is_kimi(config):

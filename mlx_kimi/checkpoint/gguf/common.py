@@ -11,7 +11,7 @@ from mlx_kimi.checkpoint.gguf.build import Build
 from mlx_kimi.checkpoint.ranges import Bank, Extent, Record, Tensor
 from mlx_kimi.checkpoint.release import UncheckedBank
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import ExpertForm
+from mlx_kimi.quants import ExpertLayout
 
 _BLOCK = re.compile(r"((?:v\.)?blk)\.(\d{1,4})\.(.+)")
 _STACK = re.compile(r"blk\.(\d{1,4})\.ffn_(gate|up|down)_exps\.weight")
@@ -105,7 +105,7 @@ class StackedBank(UncheckedBank):
         return Record(tuple(map(files.located, own)), ((0, 0), (1, 0), (2, 0)))
 
     def extent(self) -> tuple[int, int]:
-        return self.form.nbytes, 3
+        return self.layout.nbytes, 3
 
     def files(self) -> list[Path]:
         return sorted({piece.path for stack in self.stacks for piece in files.pieces(stack)})
@@ -119,6 +119,6 @@ def take_banks(tensors: dict[str, Tensor]) -> dict[int, Bank]:
         count, inner, width = gate.shape
         if (up.shape, down.shape) != (gate.shape, (count, width, inner)):
             raise ValueError(f"the expert stacks of block {layer} differ in shape")
-        form = ExpertForm(width, inner, gate.encoding, up.encoding, down.encoding)
-        banks[layer] = StackedBank(layer, count, form, tuple(stack.extents[0] for stack in stacks))
+        layout = ExpertLayout(width, inner, gate.encoding, up.encoding, down.encoding)
+        banks[layer] = StackedBank(layer, count, layout, tuple(stack.extents[0] for stack in stacks))
     return banks

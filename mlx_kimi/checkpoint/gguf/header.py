@@ -17,13 +17,13 @@ from mlx_kimi.quants import GGML, Dense, Encoding, Ggml
 from mlx_kimi.utils.units import round_up
 
 MAGIC = b"GGUF"
-LARGEST, MOST_ENTRIES, MOST_ITEMS = 2**27, 2**16, 2**21  # bytes; keys or tensors; items of all arrays together
+LARGEST, MAX_ENTRIES, MAX_ITEMS = 2**27, 2**16, 2**21  # bytes; keys or tensors; items of all arrays together
 TYPES: dict[int, Encoding] = {0: Dense(mx.float32), 1: Dense(mx.float16), 26: Dense(mx.int32), 30: Dense(mx.bfloat16)}
 TYPES |= {encoding.id: encoding for encoding in GGML.values()}
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
-Reader = Callable[[int, int], bytes]  # offset and size
+ReplyParser = Callable[[int, int], bytes]  # offset and size
 
 
 class Entry(NamedTuple):
@@ -48,7 +48,7 @@ class Header(NamedTuple):
 class _Cursor:
     """Reads ahead in growing steps. No count is believed until the file is seen to have room for it."""
 
-    def __init__(self, path: Path, size: int, read: Reader) -> None:
+    def __init__(self, path: Path, size: int, read: ReplyParser) -> None:
         self._path, self._size, self._read, self._data, self.at, self._items = path, size, read, b"", 0, 0
 
     def require(self, count: int, what: str) -> None:
@@ -77,8 +77,8 @@ class _Cursor:
             (kind,), (count,) = self.numbers("I", 1, key), self.numbers("Q", 1, key)
             self.require(count * (8 if kind == _STRING else 1), f"the length of {key}")
             self._items += count
-            if self._items > MOST_ITEMS:
-                raise ValueError(f"with {key}, its arrays have more than the limit of {MOST_ITEMS:,} items")
+            if self._items > MAX_ITEMS:
+                raise ValueError(f"with {key}, its arrays have more than the limit of {MAX_ITEMS:,} items")
         if kind == _STRING:
             return self.string(key) if count is None else [self.string(key) for _ in range(count)]
         if kind not in _SCALARS:
@@ -88,7 +88,7 @@ class _Cursor:
         )
 
 
-def parse(path: Path, size: int, read: Reader) -> Header:
+def parse(path: Path, size: int, read: ReplyParser) -> Header:
     cursor = _Cursor(path, size, read)
     if size < 24 or cursor.take(4, "") != MAGIC:
         raise CheckpointError(f"{path} has no GGUF header: it is damaged, or is not the first part. {files.AGAIN}")
@@ -98,8 +98,8 @@ def parse(path: Path, size: int, read: Reader) -> Header:
         tensor_count, key_count = cursor.numbers("Q", 2, "")
         for count, what in ((tensor_count, "tensors"), (key_count, "keys")):
             cursor.require(12 * count, f"its count of {what}, {count:,},")
-            if count > MOST_ENTRIES:
-                raise ValueError(f"its count of {what} is above the limit of {MOST_ENTRIES:,}")
+            if count > MAX_ENTRIES:
+                raise ValueError(f"its count of {what} is above the limit of {MAX_ENTRIES:,}")
         keys = {(key := cursor.string("a key's length")): cursor.value(key[:80]) for _ in range(key_count)}
         listed = [_entry(cursor, path) for _ in range(tensor_count)]
         alignment = keys.get("general.alignment", 32)

@@ -14,7 +14,7 @@ import mlx.core as mx
 from mlx_kimi.memplan import Plan
 from mlx_kimi.model.cache import RecurrentCache
 
-MOST_HELD = 24
+MAX_HELD = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +81,10 @@ class Snapshots:
             return 3 if s.length in marks else 2 if s.length == done else 0, s.length
 
         planned = [Snapshot(keys, mark, [], None) for mark in marks if done < mark < end]
-        kept = sorted(self.held + planned, key=worth)[-MOST_HELD:]
+        kept = sorted(self.held + planned, key=worth)[-MAX_HELD:]
         while kept:
             others = {id(s.keys): len(s.keys) for s in kept if s.keys is not keys}
-            if len(kept) * plan.demands.snapshot_bytes + sum(map(plan.latent_bytes, others.values())) <= room:
+            if len(kept) * plan.footprint.snapshot_bytes + sum(map(plan.latent_bytes, others.values())) <= room:
                 break
             del kept[0]
         self.held = [s for s in self.held if s in kept]

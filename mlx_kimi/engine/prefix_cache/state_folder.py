@@ -59,7 +59,10 @@ class StateFolder:
         keys, lengths = keys[: run[-1].length], {own.length for own in run}
         name = hashlib.sha256(json.dumps(model.identity()).encode() + np.array(keys).tobytes()).hexdigest()[:24]
         size = (
-            len(run) * model.plan.demands.snapshot_bytes + model.plan.latent_bytes(len(keys)) + 8 * len(keys) + _HEADER
+            len(run) * model.plan.footprint.snapshot_bytes
+            + model.plan.latent_bytes(len(keys))
+            + 8 * len(keys)
+            + _HEADER
         )
         if size > self._cap:
             warnings.warn(

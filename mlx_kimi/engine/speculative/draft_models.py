@@ -16,7 +16,7 @@ from mlx_kimi.engine.speculative.length_controller import Pacer
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.memplan.options import parse_count, parse_draft
-from mlx_kimi.memplan.sizes import MOST_DRAFT
+from mlx_kimi.memplan.sizes import MAX_DRAFT_TOKENS
 from mlx_kimi.text.tokenizer import IdsOnly
 
 Name = str | os.PathLike[str]
@@ -61,11 +61,11 @@ def size(name: Name) -> int:
 
 
 def pacer(
-    model: Model, tokenizer: text.Tokenizer, draft: str | None = None, given: Any = None, most: int = MOST_DRAFT
+    model: Model, tokenizer: text.Tokenizer, draft: str | None = None, given: Any = None, most: int = MAX_DRAFT_TOKENS
 ) -> Pacer | None:
     """For one reply. If the plan has no room for it yet, room is made."""
     parse_draft(draft, given)
-    most, chosen = parse_count(most, "num_draft_tokens", MOST_DRAFT), draft or model.draft
+    most, chosen = parse_count(most, "num_draft_tokens", MAX_DRAFT_TOKENS), draft or model.draft
     if given is not None:
         chosen = _given(model, given)
     if chosen in (None, "off"):
@@ -73,7 +73,7 @@ def pacer(
     if not model.rewinds:
         raise UnsupportedError("This model's kind of cache cannot take a draft back. Give draft off.")
     _afford(model, 0)
-    sparsity = min(1, model.plan.demands.top_k / model.plan.demands.experts)
+    sparsity = min(1, model.plan.footprint.top_k / model.plan.footprint.experts)
     if isinstance(chosen, str):
         return Pacer(Ngrams(), most, sparsity)
     own = None if isinstance(tokenizer, IdsOnly) else chosen.tokenizer

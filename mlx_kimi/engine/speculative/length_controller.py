@@ -8,7 +8,7 @@ from typing import NamedTuple
 MARGIN = 1.05  # by which a draft must promise to beat plain decoding
 HOPELESS = 0.25  # a chance of being reached, below which a guess is not asked for
 MEMORY = 0.9  # of the guesses scored, from one to the next: text is predictable in stretches
-CREDIT, MOST_CREDIT, INCOME = 3.0, 8.0, 0.02  # what drafting may lose: at first, at most, and more for each pass
+CREDIT, MAX_CREDIT, INCOME = 3.0, 8.0, 0.02  # what drafting may lose: at first, at most, and more for each pass
 
 
 class Guess(NamedTuple):
@@ -59,7 +59,7 @@ class Pacer:
             gain = -self._drafting_seconds / self._plain_seconds
         else:  # a draft model has just read the prompt, which says nothing of what drafts will cost
             self._plain_seconds, gain = passing, 0.0
-        self._credit = min(self._credit + gain + INCOME, MOST_CREDIT)
+        self._credit = min(self._credit + gain + INCOME, MAX_CREDIT)
 
     def _cost(self, length: int) -> float:
         """A length that was not tried is no dearer than usual, unless a shorter one already cost more."""

@@ -8,11 +8,11 @@
 
 #include "common.h"
 
-enum { MOST_WORKERS = 63, SPIN_NANOSECONDS = 400000 };  // a token's jobs come faster than a thread wakes
+enum { MAX_WORKERS = 63, SPIN_NANOSECONDS = 400000 };  // a token's jobs come faster than a thread wakes
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-static pthread_t workers[MOST_WORKERS];
+static pthread_t workers[MAX_WORKERS];
 static int worker_count, started, avoided_cpu;
 static cpu_set_t cpus;
 static atomic_int stopping;
@@ -23,8 +23,8 @@ static long current_count;
 static atomic_long unclaimed, unfinished;
 
 // Untouched pages cost nothing. The last is the calling thread's.
-static float scratches[MOST_WORKERS + 1][SCRATCH_FLOATS] ALIGNED;
-static _Thread_local long thread_number = MOST_WORKERS;
+static float scratches[MAX_WORKERS + 1][SCRATCH_FLOATS] ALIGNED;
+static _Thread_local long thread_number = MAX_WORKERS;
 
 float *scratch(void) { return scratches[thread_number]; }
 
@@ -65,7 +65,7 @@ static void wake_workers(void) {
 }
 
 static void start_workers(void) {
-  int wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : MIN(CPU_COUNT(&cpus) - 1, MOST_WORKERS);
+  int wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : MIN(CPU_COUNT(&cpus) - 1, MAX_WORKERS);
   sigset_t all, before;  // signals are the interpreter's
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);

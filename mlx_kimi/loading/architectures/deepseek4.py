@@ -11,8 +11,8 @@ from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan import Usage
-from mlx_kimi.model import sparse_attention as sparse
+from mlx_kimi.memplan import ActivationCosts
+from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.deepseek4.model import DeepseekV4
 from mlx_kimi.model.latent_cache import PAGE
 from mlx_kimi.quants import Dense
@@ -38,14 +38,16 @@ class DeepseekV4Blueprint(Blueprint):
     def _is_per_head(self, name: str) -> bool:
         return name.endswith(".attn_output_a.weight")
 
-    def usage(self) -> Usage:
+    def costs(self) -> ActivationCosts:
         c, size, blocks = self.config, self._dtype.size, self.network.blk
         heads, indexed = c.num_attention_heads * c.head_dim, c.compress_ratios.count(INDEXED_RATIO)
         compressed = sum(c.head_dim / ratio for ratio in c.compress_ratios if ratio)
         whole = max((1 / ratio for ratio in c.compress_ratios if ratio not in (0, INDEXED_RATIO)), default=0)
-        per_token = int(size * compressed + 4 * (sparse.RUN + 2) * c.head_dim * whole) + 1  # and what a run gathers
+        per_token = (
+            int(size * compressed + 4 * (sparse_attention.RUN + 2) * c.head_dim * whole) + 1
+        )  # and what a run gathers
         mixture = (c.num_experts_per_tok + 3) * c.hidden_size + 3 * c.moe_intermediate_size + 4 * c.n_routed_experts
-        return Usage(
+        return ActivationCosts(
             state=sum(getattr(own, "nbytes", 0) for block in blocks for own in block.make_caches(self._dtype).values()),
             per_token=per_token,
             per_token_at_8_bits=per_token,
@@ -56,13 +58,15 @@ class DeepseekV4Blueprint(Blueprint):
             ),
             per_score=0,
             per_block_row=0,
-            workspace=4 * sparse.RUN * (2 * c.index_n_heads * PAGE + 3 * c.index_topk * c.head_dim + 8 * heads)
+            workspace=4
+            * sparse_attention.RUN
+            * (2 * c.index_n_heads * PAGE + 3 * c.index_topk * c.head_dim + 8 * heads)
             + 16 * c.vocab_size,
             attention_flops=int(
                 4 * c.num_attention_heads * sum(c.head_dim / r for r in c.compress_ratios if r > INDEXED_RATIO)
             )
             + 2 * indexed * c.index_n_heads * c.index_head_dim // INDEXED_RATIO,
-            index_per_token=(indexed * size * c.index_head_dim + 12 * sparse.RUN) // INDEXED_RATIO,
+            index_per_token=(indexed * size * c.index_head_dim + 12 * sparse_attention.RUN) // INDEXED_RATIO,
             per_draft_row=4 * len(blocks) * (5 * c.head_dim + 4 * c.index_head_dim),
         )
 

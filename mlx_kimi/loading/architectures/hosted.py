@@ -13,7 +13,7 @@ from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan import Usage
+from mlx_kimi.memplan import ActivationCosts
 from mlx_kimi.model.hosted.model import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
@@ -95,7 +95,7 @@ class HostedBlueprint(Blueprint):
     def _is_per_head(self, name: str) -> bool:
         return name in self._per_head_names
 
-    def usage(self) -> Usage:
+    def costs(self) -> ActivationCosts:
         config, experts = text_config(self.checkpoint.config), self._streamed[0]
         heads = config.get("num_attention_heads", 64)
         widest = max(
@@ -105,7 +105,7 @@ class HostedBlueprint(Blueprint):
         per_token += per_token // len(self.network.inner.layers)  # a layer's cache is copied as it grows
         if "kv_lora_rank" in config:  # and for a prompt, one layer's latents are expanded
             per_token += 4 * heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
-        return Usage(
+        return ActivationCosts(
             state=self._state,
             per_token=per_token,
             per_token_at_8_bits=per_token,

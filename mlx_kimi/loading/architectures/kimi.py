@@ -12,8 +12,8 @@ from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.kernels import Kernels, mla
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan import Usage
-from mlx_kimi.model import sparse_attention as sparse
+from mlx_kimi.memplan import ActivationCosts
+from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.kimi.kda import KDACache
 from mlx_kimi.model.kimi.model import Kimi
 from mlx_kimi.model.latent_cache import PAGE
@@ -74,7 +74,7 @@ class KimiBlueprint(Blueprint):
     def _is_per_head(self, name: str) -> bool:
         return name.endswith((".kv_b_proj.weight", ".k_b_proj.weight", ".v_b_proj.weight"))
 
-    def usage(self) -> Usage:
+    def costs(self) -> ActivationCosts:
         c = self.config
         width, heads, latent = c.hidden_size, c.num_attention_heads, self._latent_width
         saved = -(-c.num_hidden_layers // c.attn_res_block_size) if c.attn_res_block_size else 0
@@ -90,8 +90,8 @@ class KimiBlueprint(Blueprint):
         )
         mla_layers = c.num_hidden_layers - len(c.kda_layers)
         index = c.indexing or Indexing(0, 0, 0)
-        scores = 4 * sparse.RUN * (2 * index.heads * PAGE + 3 * index.top * latent)
-        return Usage(
+        scores = 4 * sparse_attention.RUN * (2 * index.heads * PAGE + 3 * index.top * latent)
+        return ActivationCosts(
             state=len(c.kda_layers) * layer_state,
             per_token=mla_layers * self.network.latents.nbytes(1, latent),
             per_token_at_8_bits=mla_layers * (self._latents[8] or self.network.latents).nbytes(1, latent),
@@ -101,7 +101,7 @@ class KimiBlueprint(Blueprint):
             workspace=8 * PAGE * latent + layer_state + 16 * c.vocab_size + scores,
             attention_flops=2 * mla_layers * (index.heads * index.head_dim or heads * (latent + c.kv_lora_rank)),
             index_per_token=mla_layers * self.network.index_keys.nbytes(1, index.head_dim)
-            + 12 * sparse.RUN * bool(c.indexing),
+            + 12 * sparse_attention.RUN * bool(c.indexing),
             per_draft_row=4 * len(c.kda_layers) * c.kda_heads * (5 * c.kda_head_dim + 1),
             mla_shape=mla.Shape(heads, c.kv_lora_rank, c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim),
         )

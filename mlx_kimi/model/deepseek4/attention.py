@@ -15,7 +15,7 @@ import numpy as np
 from mlx_kimi.configs.deepseek4 import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.window_attention import Past, Window
-from mlx_kimi.model import sparse_attention as sparse
+from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.cache import History
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
@@ -64,13 +64,13 @@ class Attention(nn.Module):
         self.spans = 2 if ratio == INDEXED_RATIO else 1  # groups that a compressed vector covers
         self.compressors = (("attn", c.head_dim), ("indexer", c.index_head_dim))[: self.spans if ratio else 0]
         for name, size in self.compressors:
-            self[f"{name}_compressor_kv"] = Linear(width, self.spans * size, kernels, least_bits=8)
-            self[f"{name}_compressor_gate"] = Linear(width, self.spans * size, kernels, least_bits=8)
+            self[f"{name}_compressor_kv"] = Linear(width, self.spans * size, kernels, min_bits=8)
+            self[f"{name}_compressor_gate"] = Linear(width, self.spans * size, kernels, min_bits=8)
             self[f"{name}_compressor_ape"] = Weight(ratio, self.spans * size)
             self[f"{name}_compressor_norm"] = RMSNorm(size, c.rms_norm_eps, kernels)
         if ratio == INDEXED_RATIO:
-            queries = Linear(c.q_lora_rank, c.index_n_heads * c.index_head_dim, kernels, least_bits=8)
-            self.indexer = {"attn_q_b": queries, "proj": Linear(width, c.index_n_heads, kernels, least_bits=8)}
+            queries = Linear(c.q_lora_rank, c.index_n_heads * c.index_head_dim, kernels, min_bits=8)
+            self.indexer = {"attn_q_b": queries, "proj": Linear(width, c.index_n_heads, kernels, min_bits=8)}
 
     def make_caches(self, dtype: mx.Dtype) -> Caches:
         caches: Caches = {"window": History(self.config.sliding_window, self.config.head_dim)}
@@ -89,8 +89,8 @@ class Attention(nn.Module):
         q = self.attn_q_b(latent).reshape(len(x), c.num_attention_heads, -1)
         index = [self["indexer"]["attn_q_b"](latent), self["indexer"]["proj"](x)] if "indexer" in self else []
         runs = []
-        for start in range(0, len(x), sparse.RUN):
-            run = slice(start, start + sparse.RUN)
+        for start in range(0, len(x), sparse_attention.RUN):
+            run = slice(start, start + sparse_attention.RUN)
             queries = turned(
                 mx.fast.rms_norm(q[run].astype(mx.float32), None, c.rms_norm_eps), positions[run], self.rates
             )
@@ -135,5 +135,5 @@ class Attention(nn.Module):
         visible, chosen = ((positions + 1) // self.ratio).tolist(), None
         if index and max(visible) > c.index_topk:
             queries = turned(index[0].reshape(len(positions), c.index_n_heads, -1), positions, self.rates)
-            chosen = sparse.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels)
+            chosen = sparse_attention.choose(queries, index[1], caches["indexer"], visible, c.index_topk, self.kernels)
         return Past(caches["attn"].pages(c.head_dim), visible, chosen)

@@ -18,7 +18,7 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.configs.deepseek4 import DeepseekV4Config
 from mlx_kimi.experts import StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.model.batching import apart, joined
+from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.deepseek4.attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
 from mlx_kimi.utils.memory import from_numpy
@@ -26,7 +26,7 @@ from mlx_kimi.utils.memory import from_numpy
 
 def add_mixer(module: nn.Module, name: str, outputs: int, scales: int) -> None:
     module[f"{name}_fn"] = Linear(
-        module.config.hc_mult * module.config.hidden_size, outputs, module.kernels, least_bits=8
+        module.config.hc_mult * module.config.hidden_size, outputs, module.kernels, min_bits=8
     )
     module[f"{name}_base"], module[f"{name}_scale"] = Weight(outputs), Weight(scales)
 
@@ -55,7 +55,7 @@ class Block(Attention):
         for site in ("attn", "ffn"):
             add_mixer(self, f"hc_{site}", (2 + c.hc_mult) * c.hc_mult, 3)
             self[f"{site}_norm"] = RMSNorm(width, c.rms_norm_eps, kernels)
-        self.ffn_gate_inp = Linear(width, c.n_routed_experts, kernels, least_bits=8)
+        self.ffn_gate_inp = Linear(width, c.n_routed_experts, kernels, min_bits=8)
         if index < c.num_hash_layers:
             self.ffn_gate_tid2eid = Weight(c.vocab_size, c.num_experts_per_tok)
         else:
@@ -67,9 +67,9 @@ class Block(Attention):
 
     def __call__(self, streams: mx.array, ids: mx.array, caches: dict[str, Any]) -> mx.array:
         x, logits = mixed(self, "hc_attn", streams)
-        sequences = apart(list(caches.values()), self.attn_norm(x).astype(self.dtype))
+        sequences = split_batch(list(caches.values()), self.attn_norm(x).astype(self.dtype))
         attended = [self.attend(rows, dict(zip(caches, own, strict=True))) for own, (rows,) in sequences]
-        streams = updated(self.config, streams, logits, joined(attended))
+        streams = updated(self.config, streams, logits, join_batch(attended))
         x, logits = mixed(self, "hc_ffn", streams)
         return updated(self.config, streams, logits, self.mixture(self.ffn_norm(x).astype(self.dtype), ids))
 
@@ -96,7 +96,7 @@ class DeepseekV4(nn.Module):
         self.blk = [Block(config, index, kernels, dtype) for index in range(config.num_hidden_layers)]
         add_mixer(self, "output_hc", config.hc_mult, 1)
         self.output_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
-        self.output = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
+        self.output = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
         self.cache_names = tuple(tuple(block.make_caches(dtype)) for block in self.blk)
 
     def __call__(self, ids: mx.array, cache: list[Any], wanted: np.ndarray | None) -> mx.array:

@@ -20,7 +20,7 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.model.batching import Stacked
+from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.hosted import shared_indexers
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.utils.memory import from_numpy
@@ -110,7 +110,7 @@ def _take_stacked(attention: nn.Module, turn: SimpleNamespace) -> None:
 
     class InTurn(type(attention)):  # type: ignore[misc]
         def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-            if not isinstance(cache, Stacked):
+            if not isinstance(cache, BatchedCache):
                 turn.sequence = 0
                 return super().__call__(x, mask, cache)
             outs = []
@@ -172,11 +172,11 @@ class Hosted(nn.Module):
             elif isinstance(module, nn.Linear):
                 rows, cols = module.weight.shape
                 kind = Head if path.endswith("lm_head") else Linear
-                new = kind(cols, rows, kernels, least_bits=8 if kind is Head or rows in routed else 4)
+                new = kind(cols, rows, kernels, min_bits=8 if kind is Head or rows in routed else 4)
                 if "bias" in module:
                     new.bias = module.bias
             elif tied:
-                new = TiedEmbedding(module.weight.shape[1], len(module.weight), kernels, least_bits=8)
+                new = TiedEmbedding(module.weight.shape[1], len(module.weight), kernels, min_bits=8)
                 new.dtype = dtype
             else:
                 new = Embedding(len(module.weight), module.weight.shape[1], dtype)

@@ -19,7 +19,7 @@ import mlx.nn as nn
 
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
-from mlx_kimi.model.batching import apart, joined
+from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.cache import RecurrentCache
 from mlx_kimi.model.layers import Linear, Weight, project
 
@@ -55,8 +55,8 @@ class KDA(nn.Module):
         layers = self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj
         q, k, v, decay, beta, gate = project(x, *layers, self.g_proj if full_rank else self.g_a_proj)
         inputs = kda.Inputs(q, k, v, self.f_b_proj(decay), beta, gate if full_rank else self.g_b_proj(gate))
-        outs = [out for (own,), rows in apart([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
-        return self.o_proj(joined(outs))
+        outs = [out for (own,), rows in split_batch([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
+        return self.o_proj(join_batch(outs))
 
     def _advance(self, cache: KDACache, inputs: kda.Inputs) -> Iterator[mx.array]:
         """One sequence's outputs, in runs that end at its marks."""

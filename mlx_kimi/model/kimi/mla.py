@@ -17,9 +17,8 @@ import mlx.nn as nn
 
 from mlx_kimi.configs.kimi import Indexing, KimiConfig
 from mlx_kimi.kernels import Kernels, mla
-from mlx_kimi.model import latent_cache
-from mlx_kimi.model import sparse_attention as sparse
-from mlx_kimi.model.batching import apart, joined
+from mlx_kimi.model import latent_cache, sparse_attention
+from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, project
 
@@ -30,10 +29,10 @@ class Indexer(nn.Module):
     def __init__(self, config: KimiConfig, sizes: Indexing, kernels: Kernels) -> None:
         super().__init__()
         self.sizes, self.kernels = sizes, kernels
-        self.wq_b = Linear(config.q_lora_rank or 0, sizes.heads * sizes.head_dim, kernels, least_bits=8)
-        self.wk = Linear(config.hidden_size, sizes.head_dim, kernels, least_bits=8)
+        self.wq_b = Linear(config.q_lora_rank or 0, sizes.heads * sizes.head_dim, kernels, min_bits=8)
+        self.wk = Linear(config.hidden_size, sizes.head_dim, kernels, min_bits=8)
         self.k_norm = nn.LayerNorm(sizes.head_dim, eps=1e-5)
-        self.weights_proj = Linear(config.hidden_size, sizes.heads, kernels, least_bits=8)
+        self.weights_proj = Linear(config.hidden_size, sizes.heads, kernels, min_bits=8)
 
     def __call__(self, x: mx.array, q_latent: mx.array, keys: LatentCache) -> mx.array | None:
         """The positions that each token attends to, [tokens, top], or None while that is all of them."""
@@ -43,8 +42,10 @@ class Indexer(nn.Module):
         # The weights' constant factor is left out, since it changes no order.
         queries, weights = self.wq_b(q_latent).reshape(len(x), self.sizes.heads, -1), self.weights_proj(x)
         visible, chosen = range(keys.offset - len(x) + 1, keys.offset + 1), []
-        for run in (slice(start, start + sparse.RUN) for start in range(0, len(x), sparse.RUN)):
-            chosen.append(sparse.choose(queries[run], weights[run], keys, visible[run], self.sizes.top, self.kernels))
+        for run in (slice(start, start + sparse_attention.RUN) for start in range(0, len(x), sparse_attention.RUN)):
+            chosen.append(
+                sparse_attention.choose(queries[run], weights[run], keys, visible[run], self.sizes.top, self.kernels)
+            )
         return mx.concatenate(chosen)
 
 
@@ -83,8 +84,8 @@ class MLA(nn.Module):
         q = q.reshape(len(x), config.num_attention_heads, -1)
         c, ks = mx.split(compressed, [config.kv_lora_rank], axis=-1)
         latents = mx.concatenate([self.kv_a_layernorm(c), ks], axis=-1)
-        sequences = apart(caches, x, q_latent, q, latents)
-        out = joined([block for own, rows in sequences for block in self._attend(rows, *own)]).reshape(len(x), -1)
+        sequences = split_batch(caches, x, q_latent, q, latents)
+        out = join_batch([block for own, rows in sequences for block in self._attend(rows, *own)]).reshape(len(x), -1)
         return self.o_proj(self.kernels.sigmoid_gate(out, *gate) if gate else out)
 
     def _attend(

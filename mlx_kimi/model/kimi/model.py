@@ -84,7 +84,7 @@ class Kimi(nn.Module):
         self.config, self.latents = config, latents or Dense(dtype)
         self.index_keys = self.latents if isinstance(self.latents, Dense) else Dense(mx.float16)
         self.model = Stack(config, kernels, dtype)
-        self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, least_bits=8)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
 
     def __call__(self, ids: mx.array, cache: list[Cache], wanted: np.ndarray | None, images: Images = ()) -> mx.array:
         """Logits [tokens, vocabulary], or those of the `wanted` rows alone."""

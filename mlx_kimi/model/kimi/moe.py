@@ -17,7 +17,7 @@ from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
 
 class Router(Linear):
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
-        super().__init__(config.hidden_size, config.num_experts, kernels, least_bits=8)
+        super().__init__(config.hidden_size, config.num_experts, kernels, min_bits=8)
         self.config = config
         self.e_score_correction_bias = mx.zeros(config.num_experts)
 
@@ -45,7 +45,7 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, following: "MoE | None") -> mx.array:
         # Neighbouring layers see much the same input, so the next one's router can guess from this one's.
-        guesses = following and len(x) == 1 and self.experts.wants_guesses
+        guesses = following and len(x) == 1 and self.experts.wants_prefetch
         routers = [self.gate, following.gate] if following and guesses else [self.gate]
         logits = project(x.astype(mx.float32), *routers)
         chosen, weights = self.gate.choose(logits[0])

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from mlx_kimi.errors import InputError
 from mlx_kimi.utils.paths import expanded
 
-MOST_PIXELS, MOST_BYTES = 89_000_000, 2**29
+MAX_PIXELS, MAX_BYTES = 89_000_000, 2**29
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "HEIF")  # Pillow runs other programs for some others
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _AS_FILES_HAVE_IT = {"HSV": "RGB", "RGBa": "RGBA", "La": "LA"}
@@ -39,11 +39,11 @@ def file_bytes(source: object) -> bytes:
         raise InputError(f"Images are not fetched. Download {source} and give its path.")
     try:
         with expanded(source).open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot read the image {source}: {getattr(error, 'strerror', error)}.") from error
-    if len(data) > MOST_BYTES:
-        raise InputError(f"The image {source} is larger than the limit of {MOST_BYTES:,} bytes. Export a smaller copy.")
+    if len(data) > MAX_BYTES:
+        raise InputError(f"The image {source} is larger than the limit of {MAX_BYTES:,} bytes. Export a smaller copy.")
     return data
 
 
@@ -51,8 +51,8 @@ def open_image(source: object) -> Image.Image:
     is_path = isinstance(source, str | os.PathLike) and not str(source).startswith("data:")
     with _decoding(name := f"The image {source}" if is_path else "The image"):
         image = source if isinstance(source, Image.Image) else _parse(file_bytes(source), name)
-        if not 0 < image.width * image.height <= MOST_PIXELS:
-            raise InputError(f"{name} has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}.")
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise InputError(f"{name} has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}.")
         image.load()
         with suppress(Exception):  # damaged EXIF data is no reason to refuse the pixels
             image = ImageOps.exif_transpose(image)
@@ -74,7 +74,7 @@ def _decoding(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(f"{name} has more than the limit of {MOST_PIXELS:,} pixels. Export a smaller copy.") from error
+        raise InputError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Export a smaller copy.") from error
     except Exception as error:  # each decoder has its own
         raise InputError(f"{name} is damaged or cut short ({error}). Save it again.") from error
 

@@ -18,7 +18,7 @@ CONFIG, WASTE_CONFIG = "preprocessor_config.json", "vision.json"
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class PromptImage:
     size: tuple[int, int]  # the upright original's width and height, which the prompt states
     pixels: np.ndarray  # uint8 [height, width, 3], padded to whole tokens
     preprocessor: "Preprocessor"
@@ -115,7 +115,7 @@ class Preprocessor:
             )
         return size
 
-    def __call__(self, source: object, max_tokens: int | None = None) -> Picture:
+    def __call__(self, source: object, max_tokens: int | None = None) -> PromptImage:
         from PIL import Image  # only prompts with images wait for it
 
         from mlx_kimi.text.images.opening import open_image
@@ -127,7 +127,7 @@ class Preprocessor:
         else:
             pixels = np.asarray(image.convert("RGB"))
         padding = [(0, -length % (MERGE * self.patch_size)) for length in pixels.shape[:2]]
-        return Picture(original.size, np.pad(pixels, [*padding, (0, 0)]), self)
+        return PromptImage(original.size, np.pad(pixels, [*padding, (0, 0)]), self)
 
     def _over_chessboard(self, rgba: np.ndarray) -> np.ndarray:
         y, x = np.ogrid[: len(rgba), : rgba.shape[1]]

@@ -6,6 +6,8 @@ from mlx_kimi.checkpoint.gguf import common
 from mlx_kimi.checkpoint.gguf.common import Keys
 from mlx_kimi.checkpoint.ranges import Bank, Tensor
 
+GGUF_NAMES = ("deepseek4",)
+
 
 def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     keys.require("attention.head_count_kv", 1)
@@ -52,7 +54,7 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "n_routed_experts": keys["expert_count"],
         "num_experts_per_tok": keys["expert_used_count"],
         "n_shared_experts": keys["expert_shared_count"],
-        "moe_intermediate_size": banks[0].form.inner,
+        "moe_intermediate_size": banks[0].layout.inner,
         "routed_scaling_factor": keys["expert_weights_scale"],
         "num_hash_layers": hashed,
         "swiglu_limits": limits[:layers] if isinstance(limits, list) else [limits] * layers,

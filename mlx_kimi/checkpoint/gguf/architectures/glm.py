@@ -6,6 +6,7 @@ from mlx_kimi.checkpoint.gguf import common
 from mlx_kimi.checkpoint.gguf.common import Keys
 from mlx_kimi.checkpoint.ranges import Bank, Tensor
 
+GGUF_NAMES = ("glm-dsa",)
 _LAYER = {
     **common.LAYER,
     **common.mixture("mlp"),
@@ -76,7 +77,7 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
 
     trunk = common.renamed({n: t for n, t in tensors.items() if used(n)}, common.OUTER, _LAYER, "model.layers")
     heads, rank, nope = trunk["model.layers.0.self_attn.embed_q.weight"].shape
-    inner = banks[min(banks)].form.inner
+    inner = banks[min(banks)].layout.inner
     return {
         "model_type": "glm_moe_dsa",
         "vocab_size": trunk["model.embed_tokens.weight"].rows,

@@ -11,6 +11,7 @@ from mlx_kimi.checkpoint.gguf import common
 from mlx_kimi.checkpoint.gguf.common import Keys
 from mlx_kimi.checkpoint.ranges import Bank, Tensor
 
+GGUF_NAMES = ("kimi-k3", "kimi-k31")
 _PREFIX = "language_model."
 _OUTER = common.OUTER | {"output_res_score": "model.output_attn_res_norm"}
 _LAYER = {
@@ -106,9 +107,9 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "intermediate_size": rows("mlp.gate_proj"),
         "num_experts": keys["expert_count"],
         "num_experts_per_token": keys["expert_used_count"],
-        "num_shared_experts": rows("shared_experts.gate_proj") // bank.form.inner,
-        "moe_intermediate_size": bank.form.inner,
-        "routed_expert_hidden_size": bank.form.width,
+        "num_shared_experts": rows("shared_experts.gate_proj") // bank.layout.inner,
+        "moe_intermediate_size": bank.layout.inner,
+        "routed_expert_hidden_size": bank.layout.width,
         "latent_moe_use_norm": True,
         "moe_renormalize": keys.get("expert_weights_norm", True),
         "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
