@@ -21,11 +21,11 @@ from mlx_kimi.errors import (
 if TYPE_CHECKING:
     from mlx_kimi.api.batch import BatchResponse, batch_generate, stream_batch
     from mlx_kimi.api.generate import PromptSize, generate, size_prompt, stream_generate
-    from mlx_kimi.engine.generation import Step
-    from mlx_kimi.engine.runner import Model
-    from mlx_kimi.loading.load import load, load_tokenizer
-    from mlx_kimi.loading.planning import plan
-    from mlx_kimi.memplan import Plan
+    from mlx_kimi.engine.model import Model
+    from mlx_kimi.engine.outputs import Step
+    from mlx_kimi.loading.entry_points import load, plan
+    from mlx_kimi.loading.load import load_tokenizer
+    from mlx_kimi.memplan.plan import Plan
     from mlx_kimi.notebook.chat import Chat
     from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed
     from mlx_kimi.text import Tokenizer
@@ -65,19 +65,19 @@ __all__ = [
 os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
 os.environ.setdefault("MLX_METAL_RESIDENCY_REFRESH_INTERVAL_MS", "500")
 
-_HOMES = {
+_MODULE_OF = {
     "BatchResponse": "api.batch",
     "Chat": "notebook.chat",
-    "Model": "engine.runner",
-    "Plan": "memplan",
+    "Model": "engine.model",
+    "Plan": "memplan.plan",
     "PromptSize": "api.generate",
-    "Step": "engine.generation",
+    "Step": "engine.outputs",
     "Tokenizer": "text",
     "batch_generate": "api.batch",
     "generate": "api.generate",
-    "load": "loading.load",
+    "load": "loading.entry_points",
     "load_tokenizer": "loading.load",
-    "plan": "loading.planning",
+    "plan": "loading.entry_points",
     "plot_expert_use": "notebook.plots",
     "plot_memory": "notebook.plots",
     "plot_speed": "notebook.plots",
@@ -91,13 +91,13 @@ class _Package(ModuleType):
     """Imports each public name at its first use, so that `--help` does not wait for MLX."""
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing the submodule `generate` would otherwise hide the function.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
+        if not (name in _MODULE_OF and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The entry for `python -m mlx_kimi.generate`. The functions that it exports are defined in `api/generate.py`."""
 
 from mlx_kimi.api.generate import PromptSize, generate, size_prompt, stream_generate
-from mlx_kimi.engine.generation import Step
+from mlx_kimi.engine.outputs import Step
 
 __all__ = ["PromptSize", "Step", "generate", "size_prompt", "stream_generate"]
 

@@ -42,7 +42,7 @@ def chat(text: str) -> list[dict[str, str]]:
 
 def run(text: str, count: int, **options: Any) -> tuple[Any, ...]:
     """Tokens, their rate, and the bytes read for prompt and reply."""
-    model.snapshots.held.clear()
+    model.prefix_cache.clear()
     before, steps = model.stats, list(mlx_kimi.stream_generate(model, tokenizer, chat(text), count, **options))
     return [step.token for step in steps], steps[-1].generation_tps, (model.stats - before).bytes_read
 
@@ -66,7 +66,7 @@ for name, text in WORK.items():
     )
 if not sys.argv[2:]:
     alone = [run(f"Tell me about {topic}.", 24) for topic in TOPICS]
-    model.snapshots.held.clear()
+    model.prefix_cache.clear()
     before, together = model.stats, list[list[Any]]([] for _ in TOPICS)
     for i, step in mlx_kimi.stream_batch(model, tokenizer, [chat(f"Tell me about {topic}.") for topic in TOPICS], 24):
         together[i].append(step)

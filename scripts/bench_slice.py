@@ -90,8 +90,9 @@ def main(slices: Path, binary: Path, rounds: int, variant: str | None) -> None:
             print(f"{label}, WASTE: bench {benched:.2f} tok/s, decode {theirs:.2f} tok/s", flush=True)
             for name in ("slice.waste", "slice"):
                 size = None if cache > 400 * MiB else cache
-                with mlx_kimi.load(slices / name, expert_cache=size, trunk_bits=4, io="direct")[0] as model:
-                    result = bench(model, prompt, TOKENS, 1)
+                model, tokenizer = mlx_kimi.load(slices / name, expert_cache=size, trunk_bits=4, io="direct")
+                with model:
+                    result = bench(model, tokenizer, prompt, TOKENS, 1)
                     print(
                         f"{label}, {name}: {result['generation_tps'] / theirs:.1f} × WASTE; {describe(result)}",
                         flush=True,

@@ -29,6 +29,7 @@ from click.testing import CliRunner
 import mlx_kimi
 from mlx_kimi.checkpoint.gguf import header
 from mlx_kimi.cli import main as command
+from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.server import parsing
 from mlx_kimi.text import linear_format
 from mlx_kimi.text.reply_parsers import LinearParser
@@ -202,7 +203,7 @@ class Targets:
         shutil.copytree(self._saved, folder)
 
         def chat() -> None:
-            self._loaded[0].snapshots.held.clear()
+            self._loaded[0].prefix_cache.clear()
             with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
                 (own := mlx_kimi.Chat(*self._loaded, max_tokens=1)).load(folder / "chat")
                 own.resume()
@@ -225,7 +226,7 @@ class Targets:
         body = {"messages": MESSAGES, **OPTIONS, "temperature": 1, "logprobs": True, "reasoning": {"effort": "low"}}
         model, tokenizer = self._loaded
         asked = parsing.parse(json.dumps(changed_json(body, random)).encode(), True, model, tokenizer, {})
-        asked.rules.sample(model.next_logits([1], model.make_cache()), [1], True)
+        Sampler(asked.request.sampling)(model.next_logits([1], model.make_cache()), [1])
 
     def messages(self, random: Random) -> None:
         given = changed_json([MESSAGES, *OPTIONS.values()], random)

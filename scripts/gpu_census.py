@@ -28,7 +28,7 @@ from mlx_kimi.experts import ExpertCache, slot_bytes
 from mlx_kimi.experts.readers import Read
 from mlx_kimi.kernels import Kernels, gpu, metal_kernels
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.loading.presets import PRESETS, preset
+from mlx_kimi.loading.architectures.kimi_presets import PRESETS
 from mlx_kimi.model.kimi.kda import KDACache
 from mlx_kimi.model.kimi.model import Layer
 from mlx_kimi.model.kimi.residuals import Residuals
@@ -90,7 +90,7 @@ def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Laye
     """A layer, the next, and their empty cache. No weight is ever written or read."""
     layout = ExpertLayout.all_in(config.expert_width, config.moe_intermediate_size, VQ())
     codebooks = (np.zeros(VQ().codebook.shape, np.float16),) * 3
-    stored = preset("kimi-k3").banks
+    stored = PRESETS["kimi-k3"].as_checkpoint().banks
     banks = {i: replace(stored[i], layout=layout, codebooks=codebooks) for i in (first, first + 1, first + 2)}
     readers: Any = OneByOne(banks)
     cache = ExpertCache(readers, [slot_bytes(banks[first])] * SLOTS, Share(0, 1))

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import os
 import shutil
+from itertools import islice
 from pathlib import Path
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or M5 chips round MLX's float32 products to 11 bits
@@ -11,6 +12,8 @@ import pytest
 from support import MODELS, ON_A_MAC, invoke
 
 import mlx_kimi
+from mlx_kimi.engine.speculative import draft_models
+from mlx_kimi.engine.speculative.length_controller import DraftLengthController, Guess
 from mlx_kimi.kernels import native
 from mlx_kimi.measure import doctor
 
@@ -74,3 +77,26 @@ def small_doctor(monkeypatch):
     monkeypatch.setattr(doctor, "IDLE_SECONDS", 0.01)
     monkeypatch.setattr(doctor, "examine", lambda drive: examine(drive, shrink=8))
     return lambda *flags: invoke("doctor", *flags)
+
+
+@pytest.fixture
+def always_verify(monkeypatch):
+    """Has every guess of a drafter verified, whatever that costs, so that no test depends on timing."""
+
+    def propose(controller, ids, max_length):
+        return [guess.token for guess in islice(controller.drafter(ids), min(max_length, controller.max_length))]
+
+    monkeypatch.setattr(DraftLengthController, "propose", propose)
+    monkeypatch.setattr(DraftLengthController, "learn", lambda *_: None)
+
+
+@pytest.fixture
+def draft_with(monkeypatch):
+    """Replaces the n-gram drafter by a function from the tokens so far to the guessed ones."""
+
+    def replace_drafter(guess):
+        monkeypatch.setattr(
+            draft_models, "NgramDrafter", lambda: lambda ids: (Guess(token, 1.0) for token in guess(ids))
+        )
+
+    return replace_drafter

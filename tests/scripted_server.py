@@ -6,36 +6,42 @@ fails if it says "explode".
 
 import re
 import time
+from dataclasses import replace
+
+import mlx.core as mx
 
 import mlx_kimi
 from mlx_kimi.cli import main
-from mlx_kimi.engine import generation as reply
+from mlx_kimi.engine.engine import Engine
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.server import responding, worker
 
-tokenizer, now = mlx_kimi.load_tokenizer("demo"), {"prompt": ""}
-begin, choose, request = reply.Reply.__init__, reply.Reply._choose, ExpertCache.request
+tokenizer = mlx_kimi.load_tokenizer("demo")
+running = {"prompt": ""}
+add_request, request_experts = Engine.add, ExpertCache.request
 
 
-def beginning(self, model, prompt, *rest):
-    begin(self, model, prompt, *rest)
-    now["prompt"] = tokenizer.decode(prompt.ids)
-    scripts = re.findall(r"\[\[(.*?)\]\]", now["prompt"], re.DOTALL)
-    self.script = scripts and [*tokenizer.encode(scripts[-1], allow_special_tokens=True), min(tokenizer.eos_token_ids)]
+def add_with_script(engine, request):
+    running["prompt"] = tokenizer.decode(request.prompt.ids)
+    scripts = re.findall(r"\[\[(.*?)\]\]", running["prompt"], re.DOTALL)
+    if not scripts:
+        return add_request(engine, request)
+    script = [*tokenizer.encode(scripts[-1], allow_special_tokens=True), min(tokenizer.eos_token_ids)]
+
+    def follow_script(tokens, logits):
+        return logits + 1000 * (mx.arange(logits.shape[1]) == script[len(tokens) - len(request.prompt.ids)])
+
+    return add_request(engine, replace(request, sampling=replace(request.sampling, logits_processors=[follow_script])))
 
 
-def choosing(self):
-    token, logprobs = choose(self)
-    return self.script[len(self.context.ids) - self._size] if self.script else token, logprobs
-
-
-def requesting(self, layer, routes, guess):
-    if "explode" in now["prompt"]:
+def request_slowly(cache, layer, routes, guess):
+    if "explode" in running["prompt"]:
         raise ZeroDivisionError("a secret")
-    time.sleep(("slowly" in now["prompt"]) * (2.0 if len(routes) > 1 else 0.1) / len(self.store.banks))
-    request(self, layer, routes, guess)
+    if "slowly" in running["prompt"]:
+        time.sleep((2.0 if len(routes) > 1 else 0.1) / len(cache.store.banks))
+    request_experts(cache, layer, routes, guess)
 
 
-reply.Reply.__init__, reply.Reply._choose, ExpertCache.request = beginning, choosing, requesting
-responding.HEARTBEAT, worker.GRACE = 0.2, 0.1
+Engine.add, ExpertCache.request = add_with_script, request_slowly
+responding.HEARTBEAT_SECONDS, worker.GRACE_SECONDS = 0.2, 0.1
 main()

@@ -12,7 +12,7 @@ from support import BRIEF, IDS, INDEXER, TOLERANCE, error, invoke, passes, refus
 
 import mlx_kimi
 from mlx_kimi.cli import batch_file
-from mlx_kimi.engine import engine as loop
+from mlx_kimi.engine import scheduler
 from mlx_kimi.memplan import sizes
 
 PROMPTS = [IDS[i : 2 * i + 1] for i in range(8)]
@@ -20,7 +20,7 @@ PROMPTS = [IDS[i : 2 * i + 1] for i in range(8)]
 
 def alone(loaded, prompts, count, **options):
     replies = [list(mlx_kimi.stream_generate(*loaded, prompt, count, **options)) for prompt in prompts]
-    loaded[0].snapshots.held.clear()
+    loaded[0].prefix_cache.clear()
     return replies
 
 
@@ -32,6 +32,7 @@ def test_eight_share_their_passes_and_their_reads(tiny, load):
     loaded = load(tiny("k3-vq3r"), expert_cache="min")
     wanted, read_alone = alone(loaded, PROMPTS, 6), loaded[0].stats.bytes_read
     mlx_kimi.batch_generate(*loaded, PROMPTS[:2], 1)  # which must not set the size of the next
+    loaded[0].prefix_cache.clear()
     with passes(loaded[0]) as rows:
         got = mlx_kimi.batch_generate(*loaded, PROMPTS, max_tokens=6)
     assert got.token_ids == ids(wanted) and got.texts == ["".join(s.text for s in steps) for steps in wanted]
@@ -63,7 +64,7 @@ def test_other_architectures(name, tmp_path, load):
 def test_replies_join_and_leave_and_prompts_span_passes(tiny, load):
     loaded, limits = load(tiny("brief")), [5, 1, 3, 0, 7, 2, 2, 4]
     wanted = [ids(alone(loaded, [p], n, temp=1.0, seed=n))[0] for p, n in zip(PROMPTS, limits, strict=True)]
-    loaded[0].plan = replace(loaded[0].plan, pass_rows=5)
+    loaded[0].governor.adopt(replace(loaded[0].plan, pass_rows=5))
     with passes(loaded[0]) as rows:
         got = mlx_kimi.batch_generate(*loaded, PROMPTS, limits, batch=3, temp=1.0, each=[{"seed": n} for n in limits])
     assert got.token_ids == wanted and max(rows) <= 5
@@ -71,10 +72,10 @@ def test_replies_join_and_leave_and_prompts_span_passes(tiny, load):
 
 def test_a_batch_that_outgrows_its_memory(tiny, load, monkeypatch):
     monkeypatch.setattr(sizes, "CACHE_STEP", 1)
-    monkeypatch.setattr(loop, "_HEADROOM", 0)
+    monkeypatch.setattr(scheduler, "HEADROOM_TOKENS", 0)
     model, _ = loaded = load(tiny("brief"), context=64)
-    plan = replace(model.plan, snapshots=1)
-    model.plan = replace(plan, budget_bytes=plan.peak_bytes)
+    plan = replace(model.plan, prefix_entries=1)
+    model.governor.adopt(replace(plan, budget_bytes=plan.peak_bytes))
     wanted = ids(alone(loaded, PROMPTS[:3], 50))
     with passes(model) as rows:
         assert mlx_kimi.batch_generate(*loaded, PROMPTS[:3], 50).token_ids == wanted
@@ -99,7 +100,8 @@ def test_a_system_prompt_is_read_once_a_wave(tiny, load):
         (["a", ""], {}, "Prompt 2 of 2: The prompt is empty"),
         (["a"], {"max_tokens": [1, 2]}, "as many"),
         (["a"], {"batch": 0}, "batch must"),
-        (["a"], {"draft": "ngram"}, "one reply at a time"),
+        (["a"], {"draft": "medusa"}, "ngram or off"),
+        (["a"], {"each": [{"draft_model": "a/b"}]}, "same for the whole batch"),
         (["a"], {"tmep": 1}, "tmep"),
     ],
 )
@@ -125,12 +127,15 @@ def test_the_command_and_resuming_it(tmp_path, monkeypatch):
     assert wanted[0][:2] == ("first", reported("generate", "-p", lines[0]["prompt"], "-m", "9")["tokens"])
     assert [own[0] for own in wanted] == ["first", 1, 2] and len(wanted[1][1]) == 3
     with monkeypatch.context() as patch:
-        calls, as_result = [], batch_file.as_result
-        patch.setattr(
-            batch_file,
-            "as_result",
-            lambda s: (_ for _ in ()).throw(KeyboardInterrupt) if calls else calls.append(1) or as_result(s),
-        )
+        written, completion_json = [], batch_file.completion_json
+
+        def interrupt_the_second_reply(completion):
+            if written:
+                raise KeyboardInterrupt
+            written.append(completion)
+            return completion_json(completion)
+
+        patch.setattr(batch_file, "completion_json", interrupt_the_second_reply)
         assert invoke(*flags, "-o", out).exit_code == 130
     out.write_text(out.read_text() + '{"cut sho')
     assert "Add --resume" in refusal(*flags, "-o", out)

@@ -14,17 +14,14 @@ from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits, passes, refusal, reported, shared
 
 import mlx_kimi
-from mlx_kimi.engine.generation import Reply
-from mlx_kimi.engine.sequence import Context, advance
-from mlx_kimi.engine.speculative import draft_models as drafting
-from mlx_kimi.engine.speculative import length_controller as pacing
-from mlx_kimi.engine.speculative.drafters import Ngrams, SmallModel
-from mlx_kimi.engine.speculative.length_controller import Guess, Pacer
+from mlx_kimi.engine.generation import GenerationState
+from mlx_kimi.engine.sequence import Sequence
+from mlx_kimi.engine.speculative import length_controller
+from mlx_kimi.engine.speculative.drafters import ModelDrafter, NgramDrafter
+from mlx_kimi.engine.speculative.length_controller import DraftLengthController, Guess
 from mlx_kimi.kernels import mla
 from mlx_kimi.model import latent_cache
 from mlx_kimi.text.prompt import Prompt
-
-PLENTY = 2**40
 
 
 def steps(loaded, prompt=IDS, max_tokens=16, **options):
@@ -35,46 +32,37 @@ def tokens(*arguments, **options):
     return [step.token for step in steps(*arguments, **options)]
 
 
-@pytest.fixture
-def always(monkeypatch):
-    """Verifies all that a drafter offers, however dear."""
-
-    def draft(self, ids, most):
-        return [guess.token for guess in islice(self._drafter(ids), min(most, self._most))]
-
-    monkeypatch.setattr(Pacer, "draft", draft)
-    monkeypatch.setattr(Pacer, "learn", lambda *_: None)
-
-
-def guessing(monkeypatch, function):
-    monkeypatch.setattr(drafting, "Ngrams", lambda: lambda ids: (Guess(token, 1.0) for token in function(ids)))
-
-
 def check_every_acceptance(model, prompt, draft):
-    def arrays(context):
-        layers = [layer.prefix(context.done).state for layer in context.cache]
-        return [np.array(own) for _, own in tree_flatten(layers) if isinstance(own, mx.array) and own.any()]
+    def arrays(sequence):
+        layers = [layer.prefix(sequence.num_computed).state for layer in sequence.cache]
+        return [np.array(leaf) for _, leaf in tree_flatten(layers) if isinstance(leaf, mx.array) and leaf.any()]
 
-    def begun():
-        model.snapshots.held.clear()
-        advance(model, [context := Context(model, Prompt(prompt[:-1]))], PLENTY)
-        context.append(prompt[-1])
-        return context
+    def advance(sequence, draft=()):
+        pending = sequence.num_pending()
+        (result,) = model.runner.run_pass([sequence.begin_pass(pending, list(draft), [])])
+        sequence.end_pass(pending, [], result)
 
-    plain = begun()
+    def before_the_last_prompt_token():
+        model.prefix_cache.clear()
+        sequence = Sequence(Prompt(prompt[:-1]), model.runner, model.prefix_cache)
+        advance(sequence)
+        sequence.append(prompt[-1])
+        return sequence
+
+    plain = before_the_last_prompt_token()
     for accepted in range(len(draft) + 1):
-        advance(model, [plain], PLENTY)
-        advance(model, [drafted := begun()], PLENTY, draft)
+        advance(plain)
+        advance(drafted := before_the_last_prompt_token(), draft)
         for token in draft[:accepted]:
             drafted.append(token)
         before = model.stats
-        drafted.settle()
-        assert model.stats == before and drafted.done == plain.done == len(prompt) + accepted
+        drafted.roll_back()
+        assert model.stats == before and drafted.num_computed == plain.num_computed == len(prompt) + accepted
         assert error(drafted.logits, plain.logits) < TOLERANCE
         assert all(error(a, b) < TOLERANCE for a, b in zip(arrays(drafted), arrays(plain), strict=True))
         drafted.append(7)
-        advance(model, [drafted], PLENTY)
-        assert error(drafted.logits, logits(model, drafted.ids)[-1:]) < TOLERANCE
+        advance(drafted)
+        assert error(drafted.logits, logits(model, drafted.token_ids)[-1:]) < TOLERANCE
         plain.append([*draft, 0][accepted])
 
 
@@ -97,11 +85,11 @@ def test_a_draft_is_taken_back_in_other_architectures(name, tmp_path, load):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temp": 1.0, "seed": 3}])
-def test_the_reply_is_that_of_plain_decoding(sampling, tiny, load, always, monkeypatch):
+def test_the_reply_is_that_of_plain_decoding(sampling, tiny, load, always_verify, draft_with):
     loaded = load(tiny("k3"), expert_cache="min")
     wanted = tokens(loaded, **sampling)
     whole = [*IDS, *wanted]
-    guessing(monkeypatch, lambda ids: [*whole[len(ids) :][:3], 575])  # the fourth is wrong
+    draft_with(lambda ids: [*whole[len(ids) :][:3], 575])  # the fourth is wrong
     with passes(loaded[0]) as rows:
         got = steps(loaded, draft="ngram", **sampling)
     assert [step.token for step in got] == wanted and rows == [5, 5, 5, 3]
@@ -111,17 +99,17 @@ def test_the_reply_is_that_of_plain_decoding(sampling, tiny, load, always, monke
     assert rows == [1]  # the snapshot is where the reply ended
 
 
-def test_a_reply_that_ends_within_a_draft(tiny, load, always, monkeypatch):
+def test_a_reply_that_ends_within_a_draft(tiny, load, always_verify, draft_with):
     loaded = load(tiny("k3"))
     wanted = tokens(loaded, temp=1.0, seed=1)
-    guessing(monkeypatch, lambda ids: wanted[len(ids) - len(IDS) :])
+    draft_with(lambda ids: wanted[len(ids) - len(IDS) :])
     loaded[1].eos_token_ids.add(wanted[5])
     assert tokens(loaded, draft="ngram", temp=1.0, seed=1) == wanted[:6]
     assert steps(loaded, [*IDS, *wanted[:5], 9], 1)[0].cached_tokens == len(IDS) + 5
 
 
 @pytest.mark.parametrize("broken", [False, True])
-def test_sampling_is_unbiased(broken, tiny, load, always, monkeypatch):
+def test_sampling_is_unbiased(broken, tiny, load, always_verify, draft_with, monkeypatch):
     """The second token's distribution, against the model's own probabilities, when the likeliest is always drafted."""
     loaded, draws = load(tiny("brief"), draft="ngram"), 250
     first = tokens(loaded, IDS[:2], 1)[0]
@@ -129,17 +117,18 @@ def test_sampling_is_unbiased(broken, tiny, load, always, monkeypatch):
     best = np.argsort(-scores)[:3]
     wanted = np.exp((scores[best] - scores.max()) / 2)
     wanted *= draws / wanted.sum()
-    guessing(monkeypatch, lambda ids: [int(best[0])])
+    draft_with(lambda ids: [int(best[0])])
     if broken:  # the usual mistake: a rejected token is drawn again from the whole distribution
-        choose = Reply._choose
+        sample = GenerationState.sample
 
-        def twice(self):
-            choice, context = choose(self), self.context
-            if context._draft and not context.foresaw(choice[0]):
-                return self._rules.sample(context.logits, [0] * 9, False)
-            return choice
+        def sample_twice(generation):
+            token, logprobs = sample(generation)
+            sequence = generation.sequence
+            if sequence.accepts(int(best[0])) and token != best[0]:
+                return generation.sampler(sequence.logits, [0] * 9)
+            return token, logprobs
 
-        monkeypatch.setattr(Reply, "_choose", twice)
+        monkeypatch.setattr(GenerationState, "sample", sample_twice)
 
     def force(ids, logits):
         return mx.where(mx.arange(logits.shape[1]) == first, 0, -mx.inf)[None] if len(ids) == 2 else logits
@@ -156,7 +145,7 @@ def test_sampling_is_unbiased(broken, tiny, load, always, monkeypatch):
 
 def test_ngrams_follow_the_longest_match():
     def guessed(ids):
-        return [guess.token for guess in islice(Ngrams()(ids), 4)]
+        return [guess.token for guess in islice(NgramDrafter()(ids), 4)]
 
     assert guessed([1, 2, 3, 4, 9, 3, 5, 2, 3]) == [4, 9, 3, 5]
     assert guessed([8, 160000, 7, 160000]) == [7, 160000, 7, 160000]
@@ -169,18 +158,22 @@ def test_ngrams_follow_the_longest_match():
 )
 def test_the_length_adapts_to_acceptance_and_to_cost(right, row_cost, least, most, monkeypatch):
     """On a simulated clock, as multiples of plain decoding's speed."""
-    monkeypatch.setattr(pacing.time, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(length_controller.time, "perf_counter", lambda: 0.0)
     text = (np.random.default_rng(0).random(600) < right).astype(int).tolist()
-    pacer, done, seconds = Pacer(lambda ids: (Guess(1, 0.85) for _ in count()), 15, 16 / 896), 0, 0.0
+    controller, done, seconds = (
+        DraftLengthController(lambda ids: (Guess(1, 0.85) for _ in count()), 15, 16 / 896),
+        0,
+        0.0,
+    )
     while done < 500:
-        draft = pacer.draft([], 99)
+        draft = controller.propose([], 99)
         got = text[done : done + 1 + [*text[done : done + len(draft)], 0].index(0)]
-        pacer.learn(got, cost := 1 + row_cost * len(draft))
+        controller.learn(got, cost := 1 + row_cost * len(draft))
         done, seconds = done + len(got), seconds + cost
     assert least <= done / seconds <= most
 
 
-def test_a_draft_model(tmp_path, load, always):
+def test_a_draft_model(tmp_path, load, always_verify):
     """The model drafts for itself, so every guess is right."""
     loaded = load(write(tmp_path, "qwen3_moe"), draft_model=tmp_path)
     wanted, theirs = tokens(loaded, draft="off"), mlx_lm.load(str(tmp_path))
@@ -208,12 +201,12 @@ def test_a_draft_model_with_another_vocabulary(tmp_path):
             cache[0].update_and_fetch(*[mx.zeros((1, 1, ids.shape[1], 1))] * 2)
             return 30 * mx.eye(320)[[*script, *script][cache[0].offset]][None, None]
 
-    drafter = SmallModel(Reciter(), own, large, 10**6)
+    drafter = ModelDrafter(Reciter(), own, large, 10**6)
     for done in (2, 3, 6, 1):
         assert [guess.token for guess in islice(drafter(wanted[:done]), 5)] == wanted[done:][:5]
 
 
-def test_the_command(tiny, tmp_path, always):
+def test_the_command(tiny, tmp_path, always_verify):
     flags = ["generate", "-p", "What is a river? What is a river?", "-m", "12"]
     plain, by_ngram = reported(*flags), reported(*flags, "--draft", "ngram")
     by_model = reported(*flags, "--draft-model", write(tmp_path, "granitemoe"))

@@ -19,8 +19,8 @@ from support import IDS, invoke, reported
 
 import mlx_kimi
 from mlx_kimi.checkpoint import files
-from mlx_kimi.engine.prefix_cache import state_file
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.prefix_cache.state_file import StateFile
+from mlx_kimi.engine.runner import ModelRunner
 from mlx_kimi.experts import ExpertStore, methods
 from mlx_kimi.memplan import claims
 from mlx_kimi.utils import memory
@@ -72,10 +72,10 @@ def test_a_drive_that_fails_in_a_reply_and_comes_back(fault, cause, method, scra
 
 
 def test_the_text_so_far_is_kept(load, monkeypatch, tmp_path):
-    loaded, run_pass, passes = load("demo"), Model.run_pass, []
+    loaded, run_pass, passes = load("demo"), ModelRunner.run_pass, []
     chat, flags = [{"role": "user", "content": "What is a river?"}], ["generate", "-p", "What is a river?"]
     wanted = mlx_kimi.generate(*loaded, chat, 4)
-    loaded[0].snapshots.held.clear()
+    loaded[0].prefix_cache.clear()
 
     def fifth_fails(*arguments):
         passes.append(1)
@@ -86,12 +86,12 @@ def test_the_text_so_far_is_kept(load, monkeypatch, tmp_path):
                 return run_pass(*arguments)
         return run_pass(*arguments)
 
-    monkeypatch.setattr(Model, "run_pass", fifth_fails)
+    monkeypatch.setattr(ModelRunner, "run_pass", fifth_fails)
     for call, prompt, text in ((mlx_kimi.generate, chat, str), (mlx_kimi.batch_generate, [chat], lambda r: r.texts[0])):
         with pytest.raises(mlx_kimi.CheckpointError, match="bank is missing") as raised:
             call(*loaded, prompt)
         assert text(raised.value.partial) == wanted
-        loaded[0].snapshots.held.clear()
+        loaded[0].prefix_cache.clear()
     for more in (["--json"], ["-o", tmp_path / "out"]):
         done = invoke(*flags, *more)
         assert done.exit_code == 1 and wanted in done.stdout and "bank is missing" in done.stderr
@@ -135,7 +135,7 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
     wanted = mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING, prompt_cache_file=path)
 
     def prefill():
-        model.snapshots.held.clear()
+        model.prefix_cache.clear()
         mlx_kimi.generate(*loaded, prompt, 1)
 
     work = {
@@ -145,14 +145,14 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
         "drafts": lambda: mlx_kimi.generate(
             *loaded, prompt, 6, begun=IDS[3:4], draft="ngram", logits_processors=[repeat]
         ),
-        "save": lambda: state_file.save(model, path, prompt),
+        "save": lambda: model.prefix_cache.save(StateFile(model, path), prompt),
     }[phase]
     before, points, choose = resources(), interrupted(work, 0), random.Random(0)
     for _ in range(count):
         interrupted(work, choose.randint(1, points))
-        assert [own.name for own in tmp_path.iterdir()] == ["state"] and state_file.contents(model, path)
+        assert [own.name for own in tmp_path.iterdir()] == ["state"] and StateFile(model, path).headers()
         assert mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING) == wanted
-        model.prepare(1, 1)  # which waits for guesses that are still being read
+        model.governor.prepare_run(1, 1)  # which waits for guesses that are still being read
         assert not model.experts._policy.pinned.any()
     assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
     threads, files_open, claimed = resources()
@@ -201,7 +201,7 @@ def test_tokens_leak_nothing(count, tiny, load):
         for seed in range(tokens // 100):
             steps = list(mlx_kimi.stream_generate(*loaded, [seed % 256, 1], 100, temp=1.0, seed=seed, draft="ngram"))
             assert len(steps) == 100
-        loaded[0].snapshots.held.clear()
+        loaded[0].prefix_cache.clear()
         return resources(), mx.get_active_memory(), memory.held()
 
     loaded = load(tiny("brief"), expert_cache="min", io="direct")

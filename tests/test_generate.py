@@ -11,6 +11,7 @@ from support import IDS
 
 import mlx_kimi
 from mlx_kimi.engine.sampler import Sampler
+from mlx_kimi.engine.sampling_params import SamplingParams
 
 
 @pytest.fixture
@@ -87,9 +88,9 @@ def test_a_seed_repeats_a_reply(k3):
     ],
 )
 def test_sampling_distribution(options, weights):
-    sample = Sampler(**{"temp": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 0} | options)
+    sample = Sampler(SamplingParams(**{"temp": 1.0, "seed": 0} | options))
     logits, wanted = mx.log(mx.array([[0.5, 0.25, 0.15, 0.1]])) + 3, np.array(weights) / sum(weights)
-    shares = np.bincount([sample(logits, [0] * position, False)[0] for position in range(2000)], minlength=4) / 2000
+    shares = np.bincount([sample(logits, [0] * position)[0] for position in range(2000)], minlength=4) / 2000
     assert (np.abs(shares - wanted) <= 4 * np.sqrt(wanted * (1 - wanted) / 2000)).all()
 
 

@@ -74,7 +74,7 @@ def test_the_fixtures(name, backend, load):
     messages = about["image_prompt"]["messages"]
     for part in (part for part in messages[0]["content"] if "image" in part):
         part["image"] = folder / part["image"]
-        rows = model.embed_image(Preprocessor(in_patch_limit=40)(part["image"]))
+        rows = model.runner.embed_image(Preprocessor(in_patch_limit=40)(part["image"]))
         assert error(rows, expected[f"image.{part['image'].stem}.projector"]) < TOLERANCE
     steps = list(mlx_kimi.stream_generate(model, tokenizer, messages, 3, thinking=False, logprobs=True))
     assert [step.token for step in steps] == expected["image_prompt.greedy_ids"].tolist()[:3]
@@ -91,7 +91,7 @@ def test_parts_give_the_whole_files_bits(whole, copy, load):
         assert any(len(files.pieces(extent)) > 1 for extent in extents)
     for model, io in ((parts[-1], "mmap"), (copy.parent, "direct"), (copy.parents[1], "auto")):
         assert np.array_equal(logits(load(model, io=io)[0], IDS), wanted)
-    assert "tower" not in load(copy.parent)[0] and not source.vision  # whatever the vision key says
+    assert load(copy.parent)[0].runner.vision is None and not source.vision  # whatever the vision key says
 
 
 def test_the_other_commands(whole, tmp_path, load):

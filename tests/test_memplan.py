@@ -9,8 +9,11 @@ from mlx.utils import tree_flatten
 from support import IDS, TOLERANCE, error, logits
 
 import mlx_kimi
-from mlx_kimi.memplan import ActivationCosts, Machine, ModelFootprint, Options, Plan, TrunkWeight
 from mlx_kimi.memplan.budget import refusal
+from mlx_kimi.memplan.footprint import ActivationCosts, ModelFootprint, TrunkWeight
+from mlx_kimi.memplan.machine import Machine
+from mlx_kimi.memplan.options import Options
+from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.quants import Dense, ExpertLayout
 from mlx_kimi.utils.units import GB, GiB, MiB, parse_size, parse_tokens
 
@@ -107,7 +110,7 @@ def test_the_loader_allocates_what_the_plan_says(name, bits, tiny, load):
 def test_a_prompt_takes_as_few_passes_as_the_plan_allows(tiny, load):
     model, _ = load(tiny("k3"))
     wanted, rows = logits(model, IDS), []
-    model.plan = replace(model.plan, pass_rows=8)
+    model.governor.adopt(replace(model.plan, pass_rows=8))
     with model.observing(lambda layer, routes: rows.append(len(routes))):
         assert error(logits(model, IDS), wanted) <= TOLERANCE
     assert np.array_equal(rows, [7] * 9)

@@ -13,9 +13,11 @@ from support import IDS, ROOT, command, logits, reported, shared
 
 import mlx_kimi
 from mlx_kimi.configs.kimi import KimiConfig
-from mlx_kimi.loading.presets import PRESETS
-from mlx_kimi.memplan import Machine, Plan, gpu_cycles, hit_rates, machine, probes, traces
+from mlx_kimi.loading import registry
+from mlx_kimi.memplan import gpu_cycles, hit_rates, machine, probes, traces
 from mlx_kimi.memplan.forecast import _busiest
+from mlx_kimi.memplan.machine import Machine
+from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.utils.units import GB, GiB
 
 K3_ON_64 = {"experts": "vq3r", "trunk_bits": 4, "ram": "64GiB", "disk_speed": 12.8, "context": 4096}
@@ -58,10 +60,10 @@ def test_sizes_are_the_published_ones():
 @pytest.mark.parametrize("name", ["kimi-k3", "kimi-linear"])  # the fixtures have no others
 def test_presets_are_the_released_configs(name):
     released = json.loads(shared("reference", name, "config.json").read_text())
-    assert KimiConfig.from_dict(PRESETS[name][0]) == KimiConfig.from_dict(released)
+    assert KimiConfig.from_dict(registry.presets()[name].config) == KimiConfig.from_dict(released)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", registry.presets())
 def test_properties(name):
     choose = random.Random(0)
     for experts, bits in (("vq3r", "auto"), ("mxfp4", 4), (None, 8)):

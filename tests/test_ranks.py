@@ -94,7 +94,7 @@ def test_a_rank_that_dies_ends_the_others(victim, how, tiny, tmp_path):
 
 
 def test_rank_0_alone_needs_the_users_files_and_ends_even_when_idle(tiny, tmp_path):
-    hasty = "from mlx_kimi.cli import main, ranks; ranks._GRACE = 0; main()"
+    hasty = "from mlx_kimi.cli import main, ranks; ranks.GRACE_SECONDS = 0; main()"
     line = [sys.executable, "-c", hasty, "chat", "--model", tiny("brief"), "--prompt-cache-file"]
     with ranks(tmp_path, [*line, tmp_path / "state"], [*line, tmp_path / "absent/state"]) as (first, second):
         assert "Budget" in first.stderr.readline()

@@ -11,7 +11,8 @@ import pytest
 from support import IDS, logits
 
 import mlx_kimi
-from mlx_kimi.memplan import Machine, claims, machine, paging
+from mlx_kimi.memplan import claims, machine, paging
+from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import GB
 

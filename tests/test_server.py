@@ -100,7 +100,7 @@ def test_a_second_turn_and_a_shared_system_prompt_are_cached(demo):
     assert cached >= first.usage.prompt_tokens
     other = ask(demo, [{**system[0], "role": "system"}, *user("Hello")], tools=TOOLS, max_tokens=1).usage
     assert other.prompt_tokens > other.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens / 2
-    assert "leaves its saved prefix at token" in demo.log().rsplit("prompt tokens", 1)[1]
+    assert "differs from the most similar earlier prompt at token" in demo.log().rsplit("prompt tokens", 1)[1]
 
 
 @pytest.mark.parametrize(

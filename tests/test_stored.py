@@ -64,7 +64,7 @@ def test_states_conversations_and_traces(wanted, load):
     assert reply["tokens"] == wanted["release"] and reply["cached_tokens"] == reply["prompt_tokens"]
     model, tokenizer = load("release", backend=backend)
     (chat := mlx_kimi.Chat(model, tokenizer, max_tokens=3)).load("chat")
-    assert model.snapshots.held and chat.resume() == mlx_kimi.generate(
+    assert model.prefix_cache.entries and chat.resume() == mlx_kimi.generate(
         *load("release"), chat.messages[:1], 6, thinking=False
     )
     assert "trace" in mlx_kimi.plan("release", ram="8GB", expert_cache="min", trace="trace").forecast.hit_rate_source

@@ -53,11 +53,11 @@ def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
     monkeypatch.setattr(vision, "PATCH_RUN", 10)
     (folder, expected, _), key = fixture, f"image.{name.split('.')[0]}"
     model, picture = load(folder, backend=backend)[0], Preprocessor.read(folder)(folder / "images" / name)
-    assert "tower" not in model and not model.plan.lines["vision"]
+    assert model.runner.vision is None and not model.plan.lines["vision"]
     assert [1, *picture.grid] == expected[f"{key}.grid_thw"].tolist()
     assert error(picture.patches(), expected[f"{key}.pixel_values"].flatten(1)) < 1e-6
-    assert error(model.embed_image(picture), expected[f"{key}.projector"]) < TOLERANCE
-    assert error(model.tower.tower(picture.patches(), picture.grid), expected[f"{key}.tower"]) < TOLERANCE
+    assert error(model.runner.embed_image(picture), expected[f"{key}.projector"]) < TOLERANCE
+    assert error(model.runner.vision.tower(picture.patches(), picture.grid), expected[f"{key}.tower"]) < TOLERANCE
     assert model.plan.lines["vision"] > 10**6
 
 
@@ -66,13 +66,14 @@ def test_the_image_prompt(rows, fixture, load):
     """With 11 rows a pass, boundaries fall within both images."""
     folder, expected, messages = fixture
     model, tokenizer = load(folder)
-    model.plan, ids = replace(model.plan, pass_rows=rows), expected["image_prompt.input_ids"].tolist()
+    model.governor.adopt(replace(model.plan, pass_rows=rows))
+    ids = expected["image_prompt.input_ids"].tolist()
     assert tokenizer.apply_chat_template(messages, thinking=False) == ids
     steps = list(mlx_kimi.stream_generate(model, tokenizer, messages, 8, thinking=False))
     assert [step.token for step in steps] == expected["image_prompt.greedy_ids"].tolist()
     images, pads = [part["image"] for part in messages[0]["content"][::2]], np.flatnonzero(np.array(ids) == 405)
     for end in (len(ids), pads[0] + 1, pads[1] + 1, pads[1] + 2):  # two of these end in an image
-        model.snapshots.held.clear()
+        model.prefix_cache.clear()
         (step,) = mlx_kimi.stream_generate(
             model, tokenizer, ids[:end], 1, images=images[: (pads < end).sum()], logprobs=True
         )
@@ -84,14 +85,14 @@ def test_the_image_prompt(rows, fixture, load):
 def test_a_containers_tower(name, fixture, load):
     folder, expected, _ = fixture
     container = shared("fixtures", name)
-    rows = load(container)[0].embed_image(Preprocessor.read(container)(folder / "images/alpha.png"))
+    rows = load(container)[0].runner.embed_image(Preprocessor.read(container)(folder / "images/alpha.png"))
     assert 1e-4 < error(rows, expected["image.alpha.projector"]) < 0.03
 
 
 def test_a_narrow_trunk_leaves_the_tower_at_8_bits(seeing, load):
     model, _ = load(seeing, trunk_bits=4)
-    model.embed_image(Preprocessor()(RGB))
-    assert {module.encoding.bits for module in model.tower.modules() if hasattr(module, "encoding")} == {8}
+    model.runner.embed_image(Preprocessor()(RGB))
+    assert {module.encoding.bits for module in model.runner.vision.modules() if hasattr(module, "encoding")} == {8}
 
 
 def test_an_image_is_matched_by_its_content(seeing, load, tmp_path):
@@ -112,12 +113,12 @@ def test_an_image_is_matched_by_its_content(seeing, load, tmp_path):
 
 def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(seeing, load):
     model, tokenizer = load(seeing)
-    model.plan = replace(model.plan, snapshots=1)  # or some of those would go instead
+    model.governor.adopt(replace(model.plan, prefix_entries=1))  # or some of those would go instead
     needed, slots = replace(model.plan, image_tokens=4).peak_bytes, model.plan.slots
-    model.plan = replace(model.plan, budget_bytes=needed - model.plan.expert_cache_bytes)
+    model.governor.adopt(replace(model.plan, budget_bytes=needed - model.plan.expert_cache_bytes))
     with pytest.raises(mlx_kimi.DoesNotFitError, match="max_image_tokens"):
         mlx_kimi.generate(model, tokenizer, asking(RGB), 1)
-    model.plan = replace(model.plan, budget_bytes=needed - 1)
+    model.governor.adopt(replace(model.plan, budget_bytes=needed - 1))
     with pytest.warns(UserWarning, match="room for an image"):
         mlx_kimi.generate(model, tokenizer, asking(RGB), 1)
     assert model.plan.fits and len(model.experts.pool) == model.plan.slots == slots * 3 // 4

@@ -1,4 +1,4 @@
-"""`generate`, `stream_generate` and `size_prompt`."""
+"""`generate`, `stream_generate` and `size_prompt`: one reply, as a batch of one."""
 
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -6,31 +6,26 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_kimi.api.requests import Request, encode_prompt, encode_request
-from mlx_kimi.engine.engine import decode, prefill
-from mlx_kimi.engine.generation import Reply, Rules, Step
-from mlx_kimi.engine.prefix_cache.state_file import StateFile
-from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
-from mlx_kimi.engine.runner import Model
-from mlx_kimi.engine.sampler import OutsideSampler, Processor, Sampler
-from mlx_kimi.engine.speculative import draft_models as drafting
-from mlx_kimi.engine.speculative.length_controller import Pacer
+from mlx_kimi.api.requests import PromptInput, encode_prompt, make_request
+from mlx_kimi.engine.engine import Engine
+from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.outputs import Completion, Step
+from mlx_kimi.engine.request import Request
+from mlx_kimi.engine.sampling_params import CustomSampler, LogitsProcessor
 from mlx_kimi.errors import Error
-from mlx_kimi.memplan import Plan
-from mlx_kimi.memplan.sizes import MAX_DRAFT_TOKENS
-from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS
+from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.text.tokenizer import Tokenizer
 from mlx_kimi.utils.awake import awake
-from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import Progress
 
-States = StateFile | StateFolder | None
+Steps = Generator[Step, None, None]
 
 
 def stream_generate(
     model: Model,
     tokenizer: Tokenizer,
-    prompt: Request,
+    prompt: PromptInput,
     max_tokens: int | None = None,
     *,
     temp: float = 0.0,
@@ -38,8 +33,8 @@ def stream_generate(
     top_k: int = 0,
     min_p: float = 0.0,
     seed: int | None = None,
-    sampler: OutsideSampler | None = None,
-    logits_processors: Sequence[Processor] | None = None,
+    sampler: CustomSampler | None = None,
+    logits_processors: Sequence[LogitsProcessor] | None = None,
     logprobs: bool = False,
     stop: str | Sequence[str] | None = None,
     max_thinking_tokens: int | None = None,
@@ -53,114 +48,99 @@ def stream_generate(
     prompt_progress_callback: Progress | None = None,
     **chat_options: Any,
 ) -> Generator[Step, None, None]:
-    """Yields a `Step` for each token of the reply. What the model has already read of the prompt is not read again.
+    """Yields a `Step` for each token of the reply. The start of the prompt is taken from the prefix cache if it can be.
 
     Args:
-        prompt: A string, which is continued as it is; token ids; or chat messages.
-        max_tokens: None or -1 runs to the end of the reply, or of the context.
-        temp: 0 is greedy. `top_p`, `top_k` and `min_p` filter as in mlx-lm.
+        prompt: A string, which is continued as raw text; token ids; or chat messages.
+        max_tokens: The most tokens to generate. None or -1 goes on to the end of the reply, or of the context.
+        temp: The temperature; 0 is greedy. `top_p`, `top_k` and `min_p` filter the tokens as in mlx-lm.
         seed: Makes a sampled reply repeatable.
-        sampler: One of mlx-lm's, in place of those five. `logits_processors` are as in mlx-lm too.
-        logprobs: Whether steps carry the log-probabilities of the whole vocabulary.
+        sampler: One of mlx-lm's samplers, in place of those five options. `logits_processors` are as in mlx-lm too.
+        logprobs: Whether each step carries the log-probabilities of the whole vocabulary.
         stop: The answer ends before the first of these strings.
-        max_thinking_tokens: After so many, the reasoning is closed and the answer begins.
-        images: For the prompt's pads or placeholders, in order. Messages can instead hold their images.
-        max_image_tokens: A larger image is scaled down to this.
-        begun: Tokens of a reply that was cut. They come again as the first steps, at no cost, and it goes on.
-        draft: "ngram" or "off". None: as the model was loaded. Drafts change the speed, and not the reply.
-        draft_model: Instead, a small model's folder or Hub id; what `mlx_lm.load` returns; or that model alone, if it
-            has this one's vocabulary.
-        num_draft_tokens: The longest draft. Each is only as long as promises to pay.
-        prompt_cache_file: State is restored from it if it exists, and saved to it.
-        prompt_progress_callback: Called with the prompt's new tokens done so far, and their total.
-        chat_options: For chat messages, such as `thinking=False` or `tools`.
+        max_thinking_tokens: After this many tokens of reasoning, the reasoning is closed and the answer begins.
+        images: One for each image placeholder in the prompt, in order. Chat messages can hold their images instead.
+        max_image_tokens: An image that would take more tokens is scaled down.
+        begun: The tokens of a reply that was cut short. They come again as the first steps, and the reply goes on.
+        draft: "ngram" turns speculative decoding on, and "off" turns it off. None leaves it as the model was loaded.
+            It changes the speed, and not the reply.
+        draft_model: Speculative decoding with a small model: its folder or Hub id, what `mlx_lm.load` returns, or
+            that model without its tokenizer if it has this model's vocabulary.
+        num_draft_tokens: The most tokens in a draft. Each draft is only as long as is expected to save time.
+        prompt_cache_file: The model's state is restored from this file if it exists, and is saved to it.
+        prompt_progress_callback: Called with the number of prompt tokens computed so far, and the number to compute.
+        chat_options: Options for the chat template, such as `thinking=False` or `tools`.
     """
-    sample = Sampler(temp, top_p, top_k, min_p, seed, sampler, logits_processors)
-    encoded, rules = encode_request(
-        model,
-        tokenizer,
-        prompt,
-        sample,
-        max_tokens,
-        logprobs,
-        stop,
-        max_thinking_tokens,
-        images,
-        max_image_tokens,
-        begun,
-        **chat_options,
-    )
-    states = None if prompt_cache_file is None else StateFile(model, expanded(prompt_cache_file))
-    pacer = drafting.pacer(model, tokenizer, draft, draft_model, num_draft_tokens)
-    return run(model, encoded, rules, pacer, states, prompt_progress_callback)
+    options = dict(locals())
+    for name in ("model", "tokenizer", "prompt", "chat_options"):
+        del options[name]
+    return stream_request(model, tokenizer, make_request(model, tokenizer, prompt, **options, **chat_options))
 
 
-def run(
-    model: Model, prompt: Prompt, rules: Rules, pacer: Pacer | None, states: States, progress: Progress | None = None
-) -> Generator[Step, None, None]:
-    """Takes the memory and restores the state at once. The rest waits for the first step to be asked for."""
-    model.prepare(len(prompt.ids), rules.max_tokens, [picture.tokens for picture in prompt.images.values()])
-    if states:
-        states.restore([*prompt.cache_key(), *rules.begun])
-    return _steps(model, Reply(model, prompt, rules), pacer, states, progress)
+def stream_request(model: Model, tokenizer: Tokenizer, request: Request) -> Steps:
+    """Starts a request at once, so that its errors show here. No forward pass runs until a step is asked for."""
+    engine = Engine(model, tokenizer)
+    engine.add(request)
+    return _steps(engine)
 
 
-def _steps(
-    model: Model, reply: Reply, pacer: Pacer | None, states: States, progress: Progress | None
-) -> Generator[Step, None, None]:
-    with awake():
-        try:
-            if states and not reply.left:
-                prefill(model, reply.context, progress)
-            for step in decode(model, reply, pacer, progress):
-                if states and reply.chosen == 1 and reply.left and step.prompt_tps:
-                    states.save(reply.context.keys)  # so that a kill does not lose the prompt
-                yield step
-        finally:
-            if states:
-                states.save(reply.context.keys)
+def _steps(engine: Engine) -> Steps:
+    with awake(), engine:
+        while engine.has_unfinished:
+            for _, result in engine.step():
+                if isinstance(result, Exception):
+                    raise result
+                yield result
 
 
-def generate(model: Model, tokenizer: Tokenizer, prompt: Request, max_tokens: int | None = None, **options: Any) -> str:
-    """The whole answer, without the model's reasoning. The options are those of `stream_generate`.
+def generate(
+    model: Model, tokenizer: Tokenizer, prompt: PromptInput, max_tokens: int | None = None, **options: Any
+) -> str:
+    """Returns the whole answer, without the model's reasoning. The options are those of `stream_generate`.
 
-    If it fails or is interrupted on the way, the exception's `partial` has the answer so far.
+    If it fails or is interrupted on the way, the exception's `partial` attribute has the answer so far.
     """
-    steps, pieces = stream_generate(model, tokenizer, prompt, max_tokens, **options), list[str]()
-    with attaching_partial(lambda: "".join(pieces)), closing(steps):
+    steps = stream_generate(model, tokenizer, prompt, max_tokens, **options)
+    completion = Completion()
+    with attaching_partial(lambda: completion.text), closing(steps):
         for step in steps:
-            pieces.append(step.text)
-    return "".join(pieces)
+            completion.add(step)
+    return completion.text
 
 
 @contextmanager
-def attaching_partial(so_far: Callable[[], object]) -> Iterator[None]:
+def attaching_partial(result_so_far: Callable[[], object]) -> Iterator[None]:
+    """Gives an error or an interrupt from this block a `partial` attribute, so that finished work is not lost."""
     try:
         yield
     except (Error, KeyboardInterrupt) as error:
-        error.partial = so_far()  # type: ignore[union-attr]
+        error.partial = result_so_far()  # type: ignore[union-attr]
         raise
 
 
 @dataclass(frozen=True)
 class PromptSize:
-    tokens: int
-    image_tokens: tuple[int, ...]  # of those, each image's
-    fits: bool  # in the plan's context
+    """How large a prompt is, and how long the model would take to read it."""
+
+    tokens: int  # in all, with those of its images
+    image_tokens: tuple[int, ...]  # for each image
+    fits: bool  # whether the plan's context can hold it
     seconds: float  # a forecast of the time to the first token, if nothing is cached
 
 
 def size_prompt(
     model: Model | Plan,
     tokenizer: Tokenizer,
-    prompt: Request,
+    prompt: PromptInput,
     *,
     images: Sequence[object] | None = None,
     max_image_tokens: int | None = None,
     **chat_options: Any,
 ) -> PromptSize:
-    """Runs nothing. With a `Plan` and `load_tokenizer`, it needs no loaded model either."""
+    """Counts a prompt's tokens and forecasts its time. With a `Plan` and `load_tokenizer`, no model need be loaded."""
     plan = model if isinstance(model, Plan) else model.plan
     encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
-    count, each = len(encoded.ids), tuple(picture.tokens for picture in encoded.images.values())
-    return PromptSize(count, each, count <= plan.context, plan.prompt_seconds(count, each))
+    num_tokens = len(encoded.ids)
+    image_tokens = tuple(image.tokens for image in encoded.images.values())
+    seconds = plan.prompt_seconds(num_tokens, image_tokens)
+    return PromptSize(num_tokens, image_tokens, num_tokens <= plan.context, seconds)

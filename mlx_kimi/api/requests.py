@@ -1,42 +1,73 @@
-"""Checking and encoding what is asked of a model, before anything runs."""
+"""Turning a user's prompt and keyword options into a `Request`. All checks happen here, before anything runs."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from mlx_kimi.checkpoint.files import DEEPEST
-from mlx_kimi.engine.generation import Rules
-from mlx_kimi.engine.runner import Model
-from mlx_kimi.engine.sampler import Sampler, checked
-from mlx_kimi.engine.stop_strings import Stops
+from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.prefix_cache.state_file import StateFile
+from mlx_kimi.engine.request import Request
+from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.errors import ContextError, InputError
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
+from mlx_kimi.utils.options import number
+from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import Progress
 
-Request = str | Sequence[int] | Sequence[Message]
-MAX_CHARACTERS = 64  # for each token of the context. Longer text is refused without being encoded
+PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
+MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
 
 
-def _is_chat(prompt: Request) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+def make_request(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: PromptInput,
+    /,
+    *,
+    images: Sequence[object] | None = None,
+    max_image_tokens: int | None = None,
+    begun: Sequence[int] = (),
+    prompt_cache_file: str | os.PathLike[str] | None = None,
+    prompt_progress_callback: Progress | None = None,
+    **options: Any,
+) -> Request:
+    """Validates and tokenizes what `stream_generate` takes.
 
+    Of `options`, those that `SamplingParams` and `DraftParams` do not declare are for the chat template.
+    """
+    sampling = SamplingParams.pick(options)
+    drafts = DraftParams.pick(options)
+    declared = {*SamplingParams.names(), *DraftParams.names()}
+    chat_options = {name: value for name, value in options.items() if name not in declared}
 
-def _characters(value: object) -> int:
-    """Of all the text in it, images aside."""
-    total, left = 0, [(value, 0)]
-    while left:
-        value, depth = left.pop()
-        if depth > DEEPEST:
-            raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
-        if isinstance(value, Mapping):
-            image = next((key for key in ("image", "image_url") if value.get("type") == key), None)
-            value = [*value, *(item for key, item in value.items() if key != image)]
-        total += len(value) if isinstance(value, str) else 0
-        left += (
-            [(item, depth + 1) for item in value if not isinstance(item, int)]
-            if isinstance(value, list | tuple)
-            else []
+    context = model.plan.context
+    num_characters = _count_characters([prompt, chat_options])
+    if num_characters > MAX_CHARACTERS_PER_TOKEN * context:
+        raise ContextError(
+            f"The prompt has {num_characters:,} characters, but the context is {context} tokens. "
+            "Shorten it, or load the model with a larger context."
         )
-    return total
+    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
+    model.runner.check_tokens(np.array(encoded.ids))
+    if encoded.images:
+        model.plan.footprint.require_tower()
+    resumed_tokens = as_ids(begun)
+    if resumed_tokens:
+        model.runner.check_tokens(np.array(resumed_tokens))
+    return Request(
+        encoded,
+        sampling,
+        drafts,
+        chat_options=chat_options if _is_chat(prompt) else None,
+        resumed_tokens=resumed_tokens,
+        store=None if prompt_cache_file is None else StateFile(model, expanded(prompt_cache_file)),
+        on_progress=prompt_progress_callback,
+    )
 
 
 def encode_prompt(
@@ -44,47 +75,38 @@ def encode_prompt(
     prompt: Any,
     images: Sequence[object] | None,
     max_image_tokens: int | None,
-    options: dict[str, Any],
+    chat_options: Mapping[str, Any],
 ) -> Prompt:
-    checked("max_image_tokens", 1 if max_image_tokens is None else max_image_tokens, 1, whole=True)
+    """Tokenizes any kind of prompt. Messages go through the model's chat template."""
+    if max_image_tokens is not None:
+        number(1, whole=True)(max_image_tokens, "max_image_tokens")
     if not isinstance(images, list | tuple | None):
         raise InputError("images must be a list, even of one.")
     if _is_chat(prompt):
-        return tokenizer.chat_prompt(prompt, options, images, max_image_tokens)
-    if options:
-        raise InputError(f"{next(iter(options))} is not an option for a prompt of text or ids.")
+        return tokenizer.chat_prompt(prompt, chat_options, images, max_image_tokens)
+    if chat_options:
+        raise InputError(f"{next(iter(chat_options))} is not an option for a prompt of text or ids.")
     ids = tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
     return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
 
 
-def encode_request(
-    model: Model,
-    tokenizer: Tokenizer,
-    prompt: Request,
-    sample: Sampler,
-    max_tokens: int | None = None,
-    logprobs: bool = False,
-    stop: str | Sequence[str] | None = None,
-    max_thinking_tokens: int | None = None,
-    images: Sequence[object] | None = None,
-    max_image_tokens: int | None = None,
-    begun: Sequence[int] = (),
-    **chat_options: Any,
-) -> tuple[Prompt, Rules]:
-    """Checks and encodes what `stream_generate` is given."""
-    max_tokens = None if max_tokens == -1 else max_tokens
-    for name, value in (("max_tokens", max_tokens), ("max_thinking_tokens", max_thinking_tokens)):
-        checked(name, 0 if value is None else value, 0, whole=True)
-    if (length := _characters([prompt, chat_options])) > MAX_CHARACTERS * model.plan.context:
-        raise ContextError(
-            f"The prompt has {length:,} characters, but the context is {model.plan.context} tokens. "
-            "Shorten it, or load the model with a larger context."
-        )
-    stops, encoded = Stops(stop), encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
-    model.check_prompt(encoded.ids)
-    if begun := as_ids(begun):
-        model.check_prompt(begun)
-    reader = tokenizer.reply_parser(chat_options if _is_chat(prompt) else None)
-    return encoded, Rules(
-        sample, reader, stops, tokenizer.eos_token_ids, max_tokens, max_thinking_tokens, begun, logprobs
-    )
+def _is_chat(prompt: PromptInput) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+
+
+def _count_characters(root: object) -> int:
+    """Returns the length of all the text in nested lists and dicts. The data of images does not count."""
+    total = 0
+    stack = [(root, 0)]
+    while stack:
+        value, depth = stack.pop()
+        if depth > DEEPEST:
+            raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
+        if isinstance(value, Mapping):
+            image_key = value.get("type") if value.get("type") in ("image", "image_url") else None
+            value = [*value, *(item for key, item in value.items() if key != image_key)]
+        if isinstance(value, str):
+            total += len(value)
+        elif isinstance(value, list | tuple):
+            stack += [(item, depth + 1) for item in value if not isinstance(item, int)]
+    return total

@@ -1,4 +1,4 @@
-"""The commands. Each parses, calls the library and prints. Heavy imports wait until a command runs."""
+"""The commands. Each parses its flags, calls the library and prints. Slow imports wait until a command runs."""
 
 import click
 

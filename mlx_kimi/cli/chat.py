@@ -1,71 +1,79 @@
-"""mlx_kimi.chat"""
+"""The `chat` command."""
 
 import shlex
 import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from mlx_kimi.cli.common import Command, adopt_saved_settings, load_model, load_options, note
-from mlx_kimi.cli.replies import call_text, harmless, reply_options, take_settings
+from mlx_kimi.cli.common import note
+from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
+from mlx_kimi.cli.replies import format_tool_call, harmless, reply_flags, take_reply_options
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.api.conversation import Conversation, Steps
+    from mlx_kimi.api.conversation import Conversation
+    from mlx_kimi.api.generate import Steps
 
 HELP = """\
 /image FILE   Attach an image to the next message
-/continue     Go on with a reply that was cut
-/retry        Make the last reply again
+/continue     Go on with a reply that was cut short
+/retry        Generate the last reply again
 /reset        Forget the conversation
-/save FILE    Save it, with the model's state as FILE.state
-/load FILE    Go back to a saved one
+/save FILE    Save the conversation, with the model's state in FILE.state
+/load FILE    Go back to a saved conversation
 /quit         Leave; so does Ctrl-D
 Ctrl-C ends a reply. Alt-Enter starts a new line. Begin a message with // to send a /."""
-_CUT = {
+_CUT_NOTES = {
     "max_tokens": "Cut by --max-tokens. /continue goes on.",
     "interrupt": "Interrupted. /continue goes on.",
     "context": "Cut by --context. /save, restart with a larger one, /load and /continue.",
 }
 
 
-@click.command(cls=Command)
-@reply_options
-@load_options
-def chat(system_prompt: str | None, **options: Any) -> None:
-    """Chat in the terminal. Each turn reads only what is new."""
+@click.command(cls=ModelCommand)
+@reply_flags
+@model_flags
+def chat(system_prompt: str | None, **flags: Any) -> None:
+    """Chat with a model in the terminal. Earlier turns are cached, so each turn computes only its new text."""
     from mlx_kimi.api.conversation import Conversation
-    from mlx_kimi.engine.prefix_cache import state_file
+    from mlx_kimi.engine.prefix_cache.state_file import StateFile
 
-    settings = take_settings(options) | {"prompt_cache_file": options.pop("prompt_cache_file")}
-    adopt_saved_settings(options, {}, settings["prompt_cache_file"])
-    model, tokenizer = load_model(**options)
+    settings = take_reply_options(flags)
+    state_file = flags["prompt_cache_file"]
+    model, tokenizer = ModelChoice.take(flags).resuming({}, state_file).load()
     with model:
-        if settings["prompt_cache_file"]:  # so that another model's is refused now
-            state_file.restore(model, expanded(settings["prompt_cache_file"]))
+        if state_file:  # read now, so that another model's file is refused before the first message
+            model.prefix_cache.load(StateFile(model, expanded(state_file)))
         note(f"{model.plan.summary()}\n/help lists the commands.")
-        _Session(Conversation(model, tokenizer, system_prompt, **settings)).run(_line_reader())
+        conversation = Conversation(model, tokenizer, system_prompt, prompt_cache_file=state_file, **settings)
+        _TerminalChat(conversation).run(_line_reader())
 
 
 def _line_reader() -> Callable[[], str]:
+    """Returns a function that reads one message, with line editing and history if there is a terminal."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         return input
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
-    keys, output = KeyBindings(), create_output()
+    keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    output.enable_cpr = False  # type: ignore[attr-defined]  # a terminal that does not answer would stall it
+    output = create_output()
+    # Do not ask the terminal for its cursor's position: one that does not answer would stall the prompt.
+    output.enable_cpr = False  # type: ignore[attr-defined]
     return PromptSession[str](">>> ", key_bindings=keys, output=output).prompt
 
 
-def _path(argument: str) -> Path:
-    """As typed, or as a Mac's terminal quotes a file that is dropped on it."""
+def _parse_path(argument: str) -> Path:
+    """Reads a path as it was typed, or as a Mac's terminal quotes a file that is dropped on it."""
+    argument = argument.strip()
     with suppress(ValueError, OSError):
         if not expanded(argument).exists() and len(words := shlex.split(argument)) == 1:
             argument = words[0]
@@ -74,16 +82,20 @@ def _path(argument: str) -> Path:
     return expanded(argument)
 
 
-class _Session:
-    def __init__(self, conversation: "Conversation") -> None:
-        self._conversation, self._images = conversation, list[str]()
+class _TerminalChat:
+    """Reads messages and slash commands, and shows the replies."""
 
-    def run(self, read: Callable[[], str]) -> None:
+    def __init__(self, conversation: "Conversation") -> None:
+        self._conversation = conversation
+        self._images: list[str] = []  # attached to the next message
+
+    def run(self, read_line: Callable[[], str]) -> None:
         while True:
             try:
-                if (line := read()).strip() in ("/quit", "/exit"):
+                line = read_line()
+                if line.strip() in ("/quit", "/exit"):
                     return
-                self._obey(line)
+                self._handle(line)
             except EOFError:
                 return
             except KeyboardInterrupt:
@@ -91,51 +103,61 @@ class _Session:
             except Error as error:
                 note(f"Error: {harmless(str(error))}")
 
-    def _obey(self, line: str) -> None:
+    def _handle(self, line: str) -> None:
+        name, _, argument = line.strip().partition(" ")
+        if name.startswith("/") and name[1:].isalpha() and "\n" not in line.strip():
+            self._run_command(name, argument)
+        elif line.strip():
+            self._show_reply(partial(self._send, line[1:] if line.startswith("//") else line))
+
+    def _send(self, text: str, **options: Any) -> "Steps":
+        steps = self._conversation.send(text, self._images, **options)
+        self._images = []  # only now, so that a message that is refused keeps its images
+        return steps
+
+    def _run_command(self, name: str, argument: str) -> None:
         from mlx_kimi.api.conversation import image_part
 
-        own, (name, _, argument) = self._conversation, line.strip().partition(" ")
-        if not (name[:1] == "/" and name[1:].isalpha() and "\n" not in line.strip()):
-            if line.strip():
-                self._show(lambda **more: own.send(line[1:] if line.startswith("//") else line, self._images, **more))
-            return
+        conversation = self._conversation
         match name:
             case "/image":
-                own.model.plan.footprint.require_tower()
-                self._images.append(image_part(_path(argument.strip()))["image"])
+                conversation.model.plan.footprint.require_tower()
+                self._images.append(image_part(_parse_path(argument))["image"])
                 note("It goes with your next message.")
             case "/continue":
-                self._show(own.resume, len(own.tokens or ()))
+                self._show_reply(conversation.resume, num_shown=len(conversation.tokens or ()))
             case "/retry":
-                self._show(own.retry)
+                self._show_reply(conversation.retry)
             case "/reset":
-                own.reset()
+                conversation.reset()
                 self._images.clear()
                 note("The conversation is forgotten.")
             case "/save":
-                own.save(_path(argument.strip()))
-                note(f"Saved {len(own.messages)} messages.")
+                conversation.save(_parse_path(argument))
+                note(f"Saved {len(conversation.messages)} messages.")
             case "/load":
-                own.load(_path(argument.strip()))
-                note(f"Loaded {len(own.messages)} messages.")
+                conversation.load(_parse_path(argument))
+                note(f"Loaded {len(conversation.messages)} messages.")
+            case "/help":
+                note(HELP)
             case _:
-                note(HELP if name == "/help" else f"{name} is not a command. /help lists them.")
+                note(f"{name} is not a command. /help lists them.")
 
-    def _show(self, begin: Callable[..., "Steps"], repeated: int = 0) -> None:
-        from mlx_kimi.cli.terminal import screen
+    def _show_reply(self, start_reply: Callable[..., "Steps"], num_shown: int = 0) -> None:
+        """Shows a reply as it comes, apart from its first `num_shown` tokens, which are on the screen already."""
+        from mlx_kimi.cli.terminal import open_screen
 
-        own = self._conversation
-        with suppress(KeyboardInterrupt), screen() as shown:
-            shown.status("Reading the prompt")
-            steps = begin(
-                prompt_progress_callback=lambda done, total: shown.status(
-                    f"Reading the prompt: {done:,} of {total:,} tokens"
-                )
-            )
-            self._images = [] if begin not in (own.resume, own.retry) else self._images
-            with closing(steps):
-                for step in (step for step in steps if step.generation_tokens > repeated):
-                    shown.write(step.reasoning, dim=True)
-                    shown.write(step.text + "".join(f"\n{call_text(call)}" for call in step.tool_calls))
-                    shown.status(own.status)
-        note(f"[{own.status or 'No tokens'}] {_CUT.get(own.cut_by or '', '')}".rstrip())
+        conversation = self._conversation
+        with suppress(KeyboardInterrupt), open_screen() as screen:
+
+            def show_progress(done: int, total: int) -> None:
+                screen.status(f"Reading the prompt: {done:,} of {total:,} tokens")
+
+            screen.status("Reading the prompt")
+            with closing(start_reply(prompt_progress_callback=show_progress)) as steps:
+                for step in steps:
+                    if step.generation_tokens > num_shown:
+                        screen.write(step.reasoning, dim=True)
+                        screen.write(step.text + "".join(f"\n{format_tool_call(call)}" for call in step.tool_calls))
+                        screen.status(conversation.status)
+        note(f"[{conversation.status or 'No tokens'}] {_CUT_NOTES.get(conversation.cut_by or '', '')}".rstrip())

@@ -1,4 +1,4 @@
-"""mlx_kimi.generate"""
+"""The `generate` command."""
 
 import json
 import sys
@@ -11,82 +11,103 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.cli import batch_file, prompts
-from mlx_kimi.cli.common import Command, adopt_saved_settings, json_option, load_model, load_options, note, progress_bar
-from mlx_kimi.cli.replies import as_result, call_text, harmless, reply_options, take_settings
+from mlx_kimi.cli.common import POSITIVE, flag_name, json_option, note, progress_bar
+from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
+from mlx_kimi.cli.replies import completion_json, format_tool_call, harmless, reply_flags, take_reply_options
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import format_size
 
 if TYPE_CHECKING:
-    from mlx_kimi.engine.generation import Step
-    from mlx_kimi.engine.runner import Model
+    from mlx_kimi.engine.model import Model
+    from mlx_kimi.engine.outputs import Completion, Step
+    from mlx_kimi.memplan.plan import Plan
 
 
-@click.command(cls=Command)
-@click.option("--prompt", "-p", help="A user's turn in the model's chat format.  [default, or -: standard input]")
-@click.option("--prompt-file", type=Path, metavar="FILE", help="Take the prompt from there.")
-@click.option("--batch-file", type=Path, metavar="FILE", help="JSON lines of prompts, to be decoded together.")
-@click.option("--batch", type=click.IntRange(min=1), help="How many of those at a time.  [default: 8]")
-@click.option("--image", type=Path, multiple=True, metavar="FILE", help="Goes before the prompt. Can be repeated.")
-@click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text.")
-@reply_options
-@click.option("--output", "-o", type=Path, metavar="FILE", help="Also write the answer there, as it comes.")
-@click.option("--resume", is_flag=True, help="Continue the reply in --output, after a kill or a limit.")
-@click.option("--dry-run", is_flag=True, help="Only size the prompt, in tokens and time. Loads no weights.")
-@click.option("--trace", type=Path, metavar="FILE", help="Record the routes there, for plan --trace.")
-@load_options
+@click.command(cls=ModelCommand)
+@click.option("--prompt", "-p", help="Your message to the model. Without it, or with -, standard input is read.")
+@click.option("--prompt-file", type=Path, metavar="FILE", help="Read the prompt from this text file.")
+@click.option(
+    "--batch-file",
+    type=Path,
+    metavar="FILE",
+    help='Answer many prompts together. Each line of the file is JSON, such as {"prompt": "Hello"}.',
+)
+@click.option("--batch", type=POSITIVE, help="How many prompts of --batch-file to answer at a time.  [default: 8]")
+@click.option(
+    "--image",
+    type=Path,
+    multiple=True,
+    metavar="FILE",
+    help="An image to put before the prompt. Repeat it for several.",
+)
+@click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text, not as a chat message.")
+@reply_flags
+@click.option("--output", "-o", type=Path, metavar="FILE", help="Also write the answer to this file, as it comes.")
+@click.option("--resume", is_flag=True, help="Continue the reply in --output, after it was stopped or hit a limit.")
+@click.option(
+    "--dry-run", is_flag=True, help="Only count the prompt's tokens and forecast the wait. The model is not loaded."
+)
+@click.option(
+    "--trace", type=Path, metavar="FILE", help="Record which experts each token uses, for `mlx_kimi plan --trace`."
+)
+@model_flags
 @json_option
-def generate(
-    output: Path | None, resume: bool, dry_run: bool, trace: Path | None, as_json: bool, **options: Any
-) -> None:
-    """Generate a reply. The answer goes to stdout; reasoning and progress go to stderr."""
+def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | None, as_json: bool, **flags: Any) -> None:
+    """Generate a reply to a prompt. The answer goes to stdout, and the reasoning and progress go to stderr."""
     from mlx_kimi.api.generate import size_prompt, stream_generate
-    from mlx_kimi.utils import memory
+    from mlx_kimi.engine.outputs import Completion
 
     if resume and output is None:
         raise click.UsageError("--resume needs the --output that it is to continue.")
-    written = [expanded(path).resolve() for path in (output, trace, options["prompt_cache_file"]) if path]
+    written = [expanded(path).resolve() for path in (output, trace, flags["prompt_cache_file"]) if path]
     if len(set(written)) < len(written):
         raise click.UsageError("--output, --trace and --prompt-cache-file each need a file of their own.")
-    if path := options.pop("batch_file"):
-        batch_file.run(path, output, resume, options, {"dry_run": dry_run, "trace": trace})
+    if path := flags.pop("batch_file"):
+        batch_file.run(path, output, resume, flags | {"dry_run": dry_run, "trace": trace})
         return
-    if options.pop("batch"):
+    if flags["batch"]:
         raise click.UsageError("--batch needs a --batch-file.")
+
     file = ReplyFile(output, resume) if output else None
-    settings = take_settings(options) | prompts.take(options, bool(file and file.has_request))
-    settings, state = file.settings(settings) if file else settings, options.pop("prompt_cache_file")
+    settings = take_reply_options(flags) | prompts.take_prompt_flags(flags, bool(file and file.header))
+    if file:
+        settings = file.merge_settings(settings)
     images = settings.get("image", [])
-    prompt, options["vision"] = prompts.as_request(settings), options["vision"] or bool(images)
+    prompt = prompts.take_prompt(settings)
+    choice = ModelChoice.take(flags)
+    if images:
+        choice = choice.with_options(vision=True)
     if dry_run:
-        prompts.print_size(prompt, settings, options, as_json)
+        prompts.print_size(prompt, settings, choice, as_json)
         return
-    digests = prompts.check_images(images)
-    adopt_saved_settings(options, file.saved_settings if file else {}, state)
-    model, tokenizer = load_model(**options)
-    with model, _recording(model, trace), progress_bar("Reading the prompt") as progress:
+
+    image_digests = prompts.check_images(images)
+    state_file = flags["prompt_cache_file"]
+    model, tokenizer = choice.resuming(file.header if file else {}, state_file).load()
+    completion = Completion()
+    with model, _tracing(model, trace), progress_bar("Reading the prompt") as progress:
         if file:
-            file.match(**model.identity(), image=digests)
-        more = {"begun": file.tokens if file else (), "prompt_cache_file": state, "prompt_progress_callback": progress}
-        with closing(stream_generate(model, tokenizer, prompt, **settings | more)) as stream:
-            recorded = file.recording(stream) if file else stream
-            steps = _collect(recorded) if as_json else _show(recorded)
-    result = _result(model, steps)
-    if not steps:
-        result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **prompts.shaping(settings)).tokens
-    if as_json:  # the model is closed, so the forecast's measurements have its memory
-        plan = model.plan.for_run(result["prompt_tokens"], settings.get("max_tokens"))
-        own, *mirrors = (drive.bytes_per_second for drive in model.drives if not drive.dropped)
-        if mirrors and own and all(mirrors):
-            plan = replace(plan, machine=replace(plan.machine, disk_speed=own, mirror_speeds=tuple(mirrors)))
-        print(json.dumps({"format_version": 1, **result, "plan": plan.as_dict(), "peak_memory_bytes": memory.peak()}))
+            file.require_same(**model.identity(), image=image_digests)
+        more = {"begun": file.tokens if file else (), "prompt_cache_file": state_file}
+        stream = stream_generate(model, tokenizer, prompt, prompt_progress_callback=progress, **settings | more)
+        with closing(stream):
+            steps = file.record(stream) if file else stream
+            (_collect if as_json else _show)(steps, completion)
+
+    result = _result(model, completion)
+    if not completion.tokens:
+        result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **prompts.template_options(settings)).tokens
+    if as_json:
+        _print_json(result, _plan_of_the_run(model, result["prompt_tokens"], settings.get("max_tokens")))
     else:
         note(_summary(model, result))
 
 
 @contextmanager
-def _recording(model: "Model", path: Path | None) -> Iterator[None]:
+def _tracing(model: "Model", path: Path | None) -> Iterator[None]:
+    """Within this block, the experts that each token chooses are written to `path`, if there is one."""
     from mlx_kimi.memplan.traces import Recorder
 
     if path is None:
@@ -100,60 +121,78 @@ def _recording(model: "Model", path: Path | None) -> Iterator[None]:
         yield
 
 
-def _collect(stream: Iterable["Step"]) -> list["Step"]:
-    """A reply that fails on the way is still printed, as far as it came."""
-    steps: list[Step] = []
+def _collect(steps: Iterable["Step"], completion: "Completion") -> None:
+    """Adds up a reply for --json. If it fails on the way, what there is of it is still printed."""
     try:
-        steps.extend(stream)
+        for step in steps:
+            completion.add(step)
     except (Error, KeyboardInterrupt) as error:
-        if steps:
+        if completion.tokens:
             failure = {"finish_reason": "error", "error": str(error) or "Interrupted."}
-            print(json.dumps({"format_version": 1, **as_result(steps), **failure}))
+            print(json.dumps({"format_version": 1, **completion_json(completion), **failure}))
         raise
-    return steps
 
 
-def _show(stream: Iterable["Step"]) -> list["Step"]:
-    steps, thinking = [], False
-    for step in stream:
-        steps.append(step)
+def _show(steps: Iterable["Step"], completion: "Completion") -> None:
+    """Adds up a reply, and prints it as it comes."""
+    is_thinking = False
+    for step in steps:
+        completion.add(step)
         if step.reasoning:
-            note(("" if thinking else "Thinking: ") + harmless(step.reasoning), end="")
-            thinking = True
-        if thinking and (step.text or step.finish_reason):
+            note(("" if is_thinking else "Thinking: ") + harmless(step.reasoning), end="")
+            is_thinking = True
+        if is_thinking and (step.text or step.finish_reason):
             note("\n")
-            thinking = False
+            is_thinking = False
         print(harmless(step.text) if sys.stdout.isatty() else step.text, end="", flush=True)
         for call in step.tool_calls:
-            note(call_text(call))
+            note(format_tool_call(call))
     print(flush=True)
-    return steps
 
 
-def _result(model: "Model", steps: list["Step"]) -> dict[str, Any]:
+def _result(model: "Model", completion: "Completion") -> dict[str, Any]:
     from mlx_kimi.utils import memory
 
     return {
-        **as_result(steps),
+        **completion_json(completion),
         "peak_memory_bytes": memory.peak(),
         "backend": model.backend,
         "experts": asdict(model.stats),
-        "experts_by_rank": list(map(asdict, model.stats_by_rank)),
+        "experts_by_rank": [asdict(stats) for stats in model.stats_by_rank],
         "drives": [drive._asdict() for drive in model.drives],
     }
 
 
-def _summary(model: "Model", r: dict[str, Any]) -> str:
-    stats, cut = model.stats, f", cut by --{r['limit'].replace('_', '-')}" if r["limit"] else ""
-    cached = f" ({r['cached_tokens']} cached)" if r["cached_tokens"] else ""
-    drafted = f" ({r['drafted_tokens']} drafted)" if r["drafted_tokens"] else ""
-    drives = [
-        f"\n{d.folder}: {format_size(d.bytes_read)} at {format_size(d.bytes_per_second)}/s." for d in model.drives
-    ]
-    return (
-        f"\n{model.plan.summary()}\n"
-        f"Prompt: {r['prompt_tokens']} tokens{cached}, {r['prompt_tps']:.2f} tok/s. "
-        f"Reply: {len(r['tokens'])} tokens{drafted}, {r['generation_tps']:.2f} tok/s{cut}.\n"
+def _plan_of_the_run(model: "Model", prompt_tokens: int, max_tokens: int | None) -> "Plan":
+    """Returns the plan for a reply of this size. With mirrors, it has the speeds that the drives really reached."""
+    plan = model.plan.for_run(prompt_tokens, max_tokens)
+    model_drive, *mirrors = (drive.bytes_per_second for drive in model.drives if not drive.dropped)
+    if mirrors and model_drive and all(mirrors):
+        plan = replace(plan, machine=replace(plan.machine, disk_speed=model_drive, mirror_speeds=tuple(mirrors)))
+    return plan
+
+
+def _print_json(result: dict[str, Any], plan: "Plan") -> None:
+    """Prints the result with the plan's forecast. The model is closed by now, so measuring for that has its memory."""
+    from mlx_kimi.utils import memory
+
+    print(json.dumps({"format_version": 1, **result, "plan": plan.as_dict(), "peak_memory_bytes": memory.peak()}))
+
+
+def _summary(model: "Model", result: dict[str, Any]) -> str:
+    stats = model.stats
+    cut = f", cut by {flag_name(result['limit'])}" if result["limit"] else ""
+    cached = f" ({result['cached_tokens']} cached)" if result["cached_tokens"] else ""
+    drafted = f" ({result['drafted_tokens']} drafted)" if result["drafted_tokens"] else ""
+    lines = [
+        "",
+        model.plan.summary(),
+        f"Prompt: {result['prompt_tokens']} tokens{cached}, {result['prompt_tps']:.2f} tok/s. "
+        f"Reply: {len(result['tokens'])} tokens{drafted}, {result['generation_tps']:.2f} tok/s{cut}.",
         f"Experts: {stats.reused:,} reused, {stats.prefetched:,} prefetched, {stats.missed:,} missed, "
-        f"{format_size(stats.bytes_read)} read. Peak memory: {format_size(r['peak_memory_bytes'])}."
-    ) + "".join(drives) * (len(drives) > 1)
+        f"{format_size(stats.bytes_read)} read from disk. Peak memory: {format_size(result['peak_memory_bytes'])}.",
+    ]
+    if len(model.drives) > 1:
+        for drive in model.drives:
+            lines.append(f"{drive.folder}: {format_size(drive.bytes_read)} at {format_size(drive.bytes_per_second)}/s.")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""mlx_kimi.plan"""
+"""The `plan` command."""
 
 import json
 import re
@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import Command, json_option, memory_options, note, print_table
-from mlx_kimi.utils.units import format_size
+from mlx_kimi.cli.common import Command, flags_for, json_option, note, print_table, take_given
+from mlx_kimi.loading.options import LoadOptions
+from mlx_kimi.utils.units import GiB, format_size
 
 
 @click.command(cls=Command)
@@ -15,7 +16,8 @@ from mlx_kimi.utils.units import format_size
     "--model",
     default="kimi-k3",
     show_default=True,
-    help="kimi-k3, kimi-k3.1, kimi-linear, glm-5.2, deepseek-v4, a path or a Hub id.",
+    help="A published model by name (such as kimi-k3, kimi-k3.1, kimi-linear, glm-5.2 or deepseek-v4), "
+    "a model's folder or file, or a Hugging Face id.",
 )
 @click.option("--ram", metavar="SIZE", help="Plan for an idle Mac with this much memory, not for this machine.")
 @click.option("--mac", metavar="CHIP", help='Plan for an idle Mac with this chip, such as "M4 Max".  [default: M5 Pro]')
@@ -23,54 +25,47 @@ from mlx_kimi.utils.units import format_size
     "--disk-speed",
     metavar="GB/S",
     multiple=True,
-    help="Of the model's drive; repeated, of its mirrors'.  [default: measured, or the Mac's usual]",
+    help="Read speed of the model's drive, such as 6GB/s. Repeat it for each mirror.  "
+    "[default: measured, or what is usual for that Mac]",
 )
-@click.option("--machines", type=int, default=1, help="How many such machines divide the experts.")
-@click.option("--batch", type=int, default=1, help="How many replies are decoded together.")
+@click.option("--machines", type=int, default=1, help="Plan for this many such Macs, which share the experts.")
 @click.option(
     "--experts",
     metavar="ENCODING",
-    help="As if converted to mxfp4, vq3r, vq4p, vq2r, iq2_xxs, q2_k, q4_k, affine4 or bfloat16.",
+    help="Plan as if the experts were stored as mxfp4, vq3r, vq4p, vq2r, iq2_xxs, q2_k, q4_k, affine4 or bfloat16.",
 )
-@memory_options
-@click.option("--trace", metavar="FILE", help="Forecast hits from routes that generate --trace recorded.")
-@click.option("--compare", is_flag=True, help="Also put expert encodings and trunk widths side by side.")
+@flags_for(LoadOptions, leave_out=["backend", "io", "mirror", "verify"])  # those need the model and its machine
+@click.option(
+    "--trace", metavar="FILE", help="Forecast the cache's hit rate from a file that `generate --trace` recorded."
+)
+@click.option("--compare", is_flag=True, help="Also show a table of other expert encodings and --trunk-bits.")
 @json_option
-def plan(compare: bool, as_json: bool, **options: Any) -> None:
-    """What a machine will do with a model: whether it fits, and how fast it would be. Needs no weights."""
-    from mlx_kimi.loading import planning
-    from mlx_kimi.memplan.compare import compare as side_by_side
+def plan(model: str, experts: str | None, compare: bool, as_json: bool, **flags: Any) -> None:
+    """Show whether a model fits on a machine, and forecast its speed. The model need not be downloaded."""
+    from mlx_kimi.loading.planning import make_plan
+    from mlx_kimi.memplan.compare import compare as compare_encodings
 
-    result = planning.plan(**options)
-    if re.search(r"[gt]b\s*$", options["ram"] or "", re.IGNORECASE):
-        note(f"Reading --ram {options['ram']} as Apple means it: {result.machine.ram / 2**30:g} GiB.")
-    options["experts"], converted = None, options["experts"]
-    rows = side_by_side(planning.plan(**options) if converted else result) if compare else []
+    options = LoadOptions(**take_given(flags, LoadOptions.names()))
+    result = make_plan(model, options, experts=experts, **flags)
+    if re.search(r"[gt]b\s*$", flags["ram"] or "", re.IGNORECASE):
+        note(f"Reading --ram {flags['ram']} as Apple means it: {result.machine.ram / GiB:g} GiB.")
+    rows = []
+    if compare:  # the comparison starts from the model as it is stored
+        rows = compare_encodings(make_plan(model, options, **flags) if experts else result)
     if as_json:
         print(json.dumps(result.as_dict() | ({"compare": rows} if compare else {})))
         return
     print(result)
     if compare:
-        print("\nSide by side (speeds are forecasts):")
-        print_table(
-            ["experts", "trunk", "disk", "cache", "hits", "decode", "prefill", "experts' quality", "trunk's"],
-            map(_row, rows),
-        )
+        print("\nSide by side (speeds are forecasts, in tokens a second):")
+        headings = ["experts", "trunk", "disk", "cache", "hit rate", "decode", "prefill"]
+        print_table([*headings, "quality of the experts", "quality of the trunk"], map(_comparison_row, rows))
 
 
-def _row(r: dict[str, Any]) -> list[str]:
-    running = [
-        format_size(r["expert_cache_bytes"]),
-        f"{r['hit_rate']:.0%}",
-        f"{r['decode_tps']:.2f}",
-        f"{r['prefill_tps']:.1f}",
-    ]
-    running = running if r["fits"] else ["no fit", "", "", ""]
-    return [
-        r["experts"],
-        r["trunk_bits"],
-        format_size(r["disk_bytes"]),
-        *running,
-        r["expert_quality"],
-        r["trunk_quality"],
-    ]
+def _comparison_row(row: dict[str, Any]) -> list[str]:
+    running = ["no fit", "", "", ""]
+    if row["fits"]:
+        cache = format_size(row["expert_cache_bytes"])
+        running = [cache, f"{row['hit_rate']:.0%}", f"{row['decode_tps']:.2f}", f"{row['prefill_tps']:.1f}"]
+    disk = format_size(row["disk_bytes"])
+    return [row["experts"], row["trunk_bits"], disk, *running, row["expert_quality"], row["trunk_quality"]]

@@ -1,4 +1,4 @@
-"""The prompt of `generate`: from its flags to messages, and its size for --dry-run."""
+"""The prompt of the `generate` command: from its flags to chat messages, and its size for --dry-run."""
 
 import hashlib
 import json
@@ -8,76 +8,93 @@ from typing import Any
 
 import click
 
+from mlx_kimi.cli.model_flags import ModelChoice
+from mlx_kimi.cli.replies import TEMPLATE_OPTIONS
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.text_files import read_text
 from mlx_kimi.utils.units import format_seconds
 
-_PLAN_OPTIONS = "model budget context expert_cache trunk_bits kv_bits dtype vision mmproj draft draft_model"
 
+def take_prompt_flags(flags: dict[str, Any], is_resuming: bool) -> dict[str, Any]:
+    """Removes the flags that make up the prompt, and returns the given ones, with the text of any file read in.
 
-def take(options: dict[str, Any], known: bool) -> dict[str, Any]:
-    """Those of the flags that make up the prompt that were given."""
-    text, path = options.pop("prompt"), options.pop("prompt_file")
+    A reply that is being resumed has its prompt on record, so it needs none.
+    """
+    text = flags.pop("prompt")
+    path = flags.pop("prompt_file")
+    is_raw = flags.pop("ignore_chat_template")
     if text is not None and path is not None:
         raise click.UsageError("Give --prompt or --prompt-file, not both.")
-    if text == "-" or (text is None and path is None and not known and not sys.stdin.isatty()):
+    if text == "-" or (text is None and path is None and not is_resuming and not sys.stdin.isatty()):
         path = Path("-")
     if path is not None:
         text = read_text(path)
-        text = text if options["ignore_chat_template"] else text.removesuffix("\n")  # a file's last line has an end
-    if not known and (text is None or (path and not text.strip())):
+        if not is_raw:
+            text = text.removesuffix("\n")  # the line break that ends a file is not part of the message
+    if not is_resuming and (text is None or (path and not text.strip())):
         raise click.UsageError("There is no prompt. Give --prompt or --prompt-file, or pipe it in.")
-    given = {"prompt": text, "system_prompt": options.pop("system_prompt")}
-    given["ignore_chat_template"] = options.pop("ignore_chat_template") or None
-    given["image"] = [str(expanded(image).absolute()) for image in options.pop("image")] or None
+    given = {
+        "prompt": text,
+        "system_prompt": flags.pop("system_prompt"),
+        "ignore_chat_template": is_raw or None,
+        "image": [str(expanded(image).absolute()) for image in flags.pop("image")] or None,
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 
-def as_request(settings: dict[str, Any]) -> Any:
-    """Takes the prompt's flags out of `settings`."""
-    text, system, images = settings.pop("prompt"), settings.pop("system_prompt", None), settings.pop("image", [])
+def take_prompt(settings: dict[str, Any]) -> Any:
+    """Removes the values of `take_prompt_flags` from `settings`, and returns them as raw text or as chat messages."""
+    text = settings.pop("prompt")
+    system = settings.pop("system_prompt", None)
+    images = settings.pop("image", [])
     if settings.pop("ignore_chat_template", False):
         if system is not None or images:
             raise click.UsageError(
                 "--system-prompt and --image need the chat format. Leave out --ignore-chat-template."
             )
-        for name in ("thinking", "thinking_effort"):
-            settings.pop(name, None)
+        drop_thinking_options(settings)
         return text
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-    return [
-        {"role": role, "content": content}
-        for role, content in (("system", system), ("user", parts))
-        if content is not None
-    ]
+    return with_system_prompt([{"role": "user", "content": parts}], system)
+
+
+def with_system_prompt(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
+    return messages if system is None else [{"role": "system", "content": system}, *messages]
+
+
+def drop_thinking_options(settings: dict[str, Any]) -> None:
+    """Removes the options that only a chat template understands, for a prompt of raw text."""
+    settings.pop("thinking", None)
+    settings.pop("thinking_effort", None)
 
 
 def check_images(paths: list[str]) -> list[str]:
-    """Their hashes. A bad one should not wait for the load."""
+    """Opens each image, so that a bad one does not wait for the model to load. Returns their hashes."""
     digests = []
     for path in paths:
-        from mlx_kimi.text.images.opening import file_bytes, open_image
+        from mlx_kimi.text.images.opening import file_bytes, open_image  # only images need Pillow
 
         open_image(path)
         digests.append(hashlib.sha256(file_bytes(path)).hexdigest())
     return digests
 
 
-def shaping(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings[name] for name in ("thinking", "thinking_effort", "max_image_tokens") if name in settings}
+def template_options(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings[name] for name in TEMPLATE_OPTIONS if name in settings}
 
 
-def print_size(prompt: Any, settings: dict[str, Any], options: dict[str, Any], as_json: bool) -> None:
+def print_size(prompt: Any, settings: dict[str, Any], choice: ModelChoice, as_json: bool) -> None:
+    """Prints a prompt's tokens and its forecast time, for the model as these flags would load it."""
     from mlx_kimi.api.generate import size_prompt
     from mlx_kimi.loading.load import load_tokenizer
-    from mlx_kimi.loading.planning import plan
+    from mlx_kimi.loading.planning import make_plan
 
-    planned = plan(**{name: options[name] for name in _PLAN_OPTIONS.split()})
-    size = size_prompt(planned, load_tokenizer(options["model"]), prompt, **shaping(settings))
+    plan = make_plan(choice.name, choice.options)
+    size = size_prompt(plan, load_tokenizer(choice.name), prompt, **template_options(settings))
     if as_json:
         sizes = {"prompt_tokens": size.tokens, "image_tokens": size.image_tokens}
         print(json.dumps({"format_version": 1, **sizes, "fits": size.fits, "seconds": size.seconds}))
         return
     images = f" ({' + '.join(f'{count:,}' for count in size.image_tokens)} of images)" if size.image_tokens else ""
-    print(f"{size.tokens:,} tokens{images}, {'within' if size.fits else 'beyond'} the context of {planned.context:,}.")
+    print(f"{size.tokens:,} tokens{images}, {'within' if size.fits else 'beyond'} the context of {plan.context:,}.")
     print(f"Forecast: {format_seconds(size.seconds)} to the first token, once the model is loaded.")

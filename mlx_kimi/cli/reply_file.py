@@ -9,131 +9,143 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from mlx_kimi.cli.replies import check_settings
+from mlx_kimi.cli.common import flag_name
+from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import InputError
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
-    from mlx_kimi.engine.generation import Step
+    from mlx_kimi.engine.outputs import Step
 
 FORMAT_VERSION = 1
-_MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # images are matched by their content
+_MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # an image may move, since its content is compared
 
 
 class ResumeLog:
-    """FILE.resume: a line of JSON, then a line for each token, before its text is in FILE. A `batch` adds indices."""
+    """FILE.resume: a header line of JSON, and then a line for each token, written before its text reaches FILE.
 
-    def __init__(self, path: Path, resume: bool, batch: bool = False) -> None:
+    The header has the request and the model's settings. In a batch, each token follows the index of its prompt.
+    """
+
+    def __init__(self, path: Path, resume: bool, is_batch: bool = False) -> None:
         self._path = expanded(path)
-        self._record = self._path.with_name(f"{self._path.name}.resume")
-        self._head: dict[str, Any] = {}
-        self.rows: list[tuple[int, ...]] = []
+        self._log_path = self._path.with_name(f"{self._path.name}.resume")
+        self._whole_lines_size = 0  # the bytes of the log, without a last line that a kill cut short
+        self.header: dict[str, Any] = {}  # empty until there is a request
+        self.rows: list[tuple[int, ...]] = []  # the numbers on each token's line
         durable.check_place(self._path)
         if not os.access(self._path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
-        if resume and self._record.exists():
-            self._read(batch)
-        elif self._path.exists() and (self._path.stat().st_size or self._record.exists()):
-            way_out = "Add --resume to continue it, or choose" if self._record.exists() else "Choose"
+        if resume and self._log_path.exists():
+            self._read(is_batch)
+        elif self._path.exists() and (self._path.stat().st_size or self._log_path.exists()):
+            way_out = "Add --resume to continue it, or choose" if self._log_path.exists() else "Choose"
             raise InputError(f"{path} exists, and would be lost. {way_out} another --output.")
 
-    @property
-    def has_request(self) -> bool:
-        return bool(self._head)
+    def merge_request(self, given: dict[str, Any], may_change: Sequence[str]) -> dict[str, Any]:
+        """Returns the recorded request with `given` added. Only options in `may_change` may differ from it."""
+        if not self.header:  # a seed is always recorded, so that a resumed reply is the one that it would have been
+            self.header["request"] = {"seed": secrets.randbits(62)} | given
+        recorded = self.header["request"]
+        for name, value in given.items():
+            if name not in may_change and recorded.get(name) != value:
+                raise InputError(f"{self._path} was begun with another {flag_name(name)}. Leave it out.")
+        return recorded | given
 
-    @property
-    def saved_settings(self) -> dict[str, Any]:
-        """Of the model that began the reply, among other things."""
-        return self._head
-
-    def request(self, given: dict[str, Any], may_change: Sequence[str]) -> dict[str, Any]:
-        """What was asked before, which `given` need not repeat but may not contradict."""
-        if not self._head:  # a seed, so that a resumed reply is the one that it would have been
-            self._head["request"] = {"seed": secrets.randbits(62)} | given
-        before = self._head["request"]
-        if changed := [name for name, value in given.items() if name not in may_change and before.get(name) != value]:
-            raise InputError(f"{self._path} was begun with another --{changed[0].replace('_', '-')}. Leave it out.")
-        return before | given
-
-    def match(self, **facts: object) -> None:
+    def require_same(self, **facts: object) -> None:
+        """Records facts such as the model's hash. If the header has them already, they must be equal."""
         for name, value in facts.items():
-            if self._head.setdefault(name, value) != value:
+            if self.header.setdefault(name, value) != value:
                 raise InputError(f"{self._path} was begun with another {name}. Give that one, or another --output.")
 
     @contextmanager
     def writing(self) -> Iterator[tuple[Callable[..., object], BinaryIO]]:
-        """A function that notes a token's numbers, and FILE."""
+        """Locks both files. Yields a function that logs the numbers of a token's line, and FILE, open to append."""
         with (
             durable.writing(self._path),
-            self._record.open("ab", buffering=0) as record,
+            self._log_path.open("ab", buffering=0) as log,
             self._path.open("a+b") as file,
         ):
-            if not durable.take_lock(record.fileno()):
+            if not durable.take_lock(log.fileno()):
                 raise InputError(f"Another process is writing {self._path}. Let it end first.")
-            record.truncate(self._size if self.rows else 0)  # a line that a kill cut short
+            log.truncate(self._whole_lines_size if self.rows else 0)
             if not self.rows:
-                record.write(json.dumps({"format_version": FORMAT_VERSION, **self._head}).encode() + b"\n")
-            yield lambda *row: record.write(f"{' '.join(map(str, row))}\n".encode()), file
+                log.write(json.dumps({"format_version": FORMAT_VERSION, **self.header}).encode() + b"\n")
+            yield lambda *row: log.write(f"{' '.join(map(str, row))}\n".encode()), file
 
-    def _read(self, batch: bool) -> None:
+    def _read(self, is_batch: bool) -> None:
         try:
-            data = self._record.read_bytes()
-            self._size = data.rfind(b"\n") + 1
-            if lines := data[: self._size].splitlines():
-                self._head, self.rows = json.loads(lines[0]), [tuple(map(int, line.split())) for line in lines[1:]]
-                if self._head.pop("format_version") != FORMAT_VERSION or not isinstance(self._head["request"], dict):
-                    raise ValueError("another version wrote it")
-                request = self._head["request"]
-                if request.get("seed") is None or not (batch or isinstance(request.get("prompt"), str)):
-                    raise ValueError("its request is incomplete")
-                check_settings(request)
-                if any(len(row) != 1 + batch for row in self.rows):
-                    raise ValueError(f"it is not the record of {'a batch' if batch else 'one reply'}")
+            data = self._log_path.read_bytes()
+            self._whole_lines_size = data.rfind(b"\n") + 1
+            lines = data[: self._whole_lines_size].splitlines()
+            if not lines:
+                return
+            self.header = json.loads(lines[0])
+            self.rows = [tuple(map(int, line.split())) for line in lines[1:]]
+            if self.header.pop("format_version") != FORMAT_VERSION or not isinstance(self.header["request"], dict):
+                raise ValueError("another version wrote it")
+            request = self.header["request"]
+            if request.get("seed") is None or not (is_batch or isinstance(request.get("prompt"), str)):
+                raise ValueError("its request is incomplete")
+            SamplingParams.pick(request)
+            if any(len(row) != (2 if is_batch else 1) for row in self.rows):
+                raise ValueError(f"it is not the record of {'a batch' if is_batch else 'one reply'}")
         except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
-            raise InputError(f"Cannot resume from {self._record} ({error}). Choose another --output.") from error
+            raise InputError(f"Cannot resume from {self._log_path} ({error}). Choose another --output.") from error
 
 
 class ReplyFile(ResumeLog):
-    """One answer, as it comes."""
+    """The output file of a single reply, with its log."""
 
     @property
     def tokens(self) -> list[int]:
+        """The tokens that an earlier run generated."""
         return [token for (token,) in self.rows]
 
-    def settings(self, given: dict[str, Any]) -> dict[str, Any]:
-        asked = self.request(given, _MAY_CHANGE)
+    def merge_settings(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Returns the recorded request with `given` added. The recorded max_tokens is dropped, so the reply goes on."""
+        merged = self.merge_request(given, _MAY_CHANGE)
         if 0 < given.get("max_tokens", -1) <= len(self.rows):
-            warnings.warn(
-                f"The reply has {len(self.rows)} tokens already. Raise --max-tokens, or leave it out.", stacklevel=2
-            )
-        return {name: value for name, value in asked.items() if name != "max_tokens"} | given
+            message = f"The reply has {len(self.rows)} tokens already. Raise --max-tokens, or leave it out."
+            warnings.warn(message, stacklevel=2)
+        return {name: value for name, value in merged.items() if name != "max_tokens"} | given
 
-    def recording(self, steps: Iterable["Step"]) -> Iterator["Step"]:
-        with self.writing() as (note_token, file):
+    def record(self, steps: Iterable["Step"]) -> Iterator["Step"]:
+        """Passes steps on, after writing each new one. The resumed steps come first, and are checked against FILE."""
+        with self.writing() as (log_token, file):
             file.seek(0)
-            there, text, caught_up = file.read(), b"", False
+            existing = file.read()
+            resumed_text = b""
+            is_caught_up = False
             for step in steps:
-                new, text = step.text.encode(), b"" if caught_up else text + step.text.encode()
-                if step.generation_tokens > len(self.rows):
-                    if not caught_up:
-                        self._catch_up(file, there, text[: len(text) - len(new)])
-                    note_token(step.token)
-                    file.write(new)
-                    caught_up = True
-                elif step.generation_tokens == len(self.rows) and step.finish_reason:
-                    self._catch_up(file, there, text)
+                if step.generation_tokens <= len(self.rows):
+                    resumed_text += step.text.encode()
+                    if step.generation_tokens == len(self.rows) and step.finish_reason:
+                        self._catch_up(file, existing, resumed_text)
+                else:
+                    if not is_caught_up:
+                        self._catch_up(file, existing, resumed_text)
+                        is_caught_up = True
+                    log_token(step.token)
+                    file.write(step.text.encode())
                 file.flush()
                 yield step
 
-    def _catch_up(self, file: Any, there: bytes, text: bytes) -> None:
-        """The file may lag behind its tokens, or end with what a cut let out early. Anything else is someone's edit."""
-        if not (text.startswith(there) or (there.startswith(text) and self._is_held_back(there[len(text) :]))):
+    def _catch_up(self, file: BinaryIO, existing: bytes, resumed_text: bytes) -> None:
+        """Makes FILE hold just the resumed tokens' text.
+
+        After a kill it may have less. After a limit it may have more: text that is held back while a reply goes on.
+        Any other difference is someone's edit.
+        """
+        has_held_back_text = existing.startswith(resumed_text) and self._is_held_back(existing[len(resumed_text) :])
+        if not (resumed_text.startswith(existing) or has_held_back_text):
             raise InputError(f"{self._path} has been edited, and resuming would lose that. Move it away, then resume.")
-        kept = min(len(there), len(text))
+        kept = min(len(existing), len(resumed_text))
         file.truncate(kept)
-        file.write(text[kept:])
+        file.write(resumed_text[kept:])
 
     def _is_held_back(self, tail: bytes) -> bool:
+        """Whether `tail` is the start of a stop string, or part of a character."""
         text = tail.decode(errors="replace").rstrip("\ufffd")
-        return any(stop.startswith(text) for stop in [*self._head["request"].get("stop", ()), ""])
+        return any(stop.startswith(text) for stop in [*self.header["request"].get("stop", ()), ""])

@@ -1,4 +1,4 @@
-"""mlx_kimi.server"""
+"""The `server` command."""
 
 import importlib.util
 import logging
@@ -10,26 +10,48 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import Command, load_model, load_options, note
-from mlx_kimi.cli.replies import sampling_options, take_settings
+from mlx_kimi.cli.common import flags_for, note
+from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
+from mlx_kimi.cli.replies import take_reply_options, template_flags
+from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import parse_size
 
 
-@click.command(cls=Command)
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any other than this machine's needs --api-key.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
-@click.option("--api-key", envvar="MLX_KIMI_API_KEY", show_envvar=True, help="That clients must send.")
-@click.option("--allow-origin", multiple=True, metavar="ORIGIN", help="Of a web page that may use it. Can be repeated.")
-@click.option("--allow-host", multiple=True, metavar="NAME", help="A name that it may be reached by. Can be repeated.")
-@click.option("--queue", type=click.IntRange(min=0), default=16, show_default=True, help="Requests that may wait.")
-@click.option("--state-dir", type=Path, metavar="FOLDER", help="Keep saved states there, across restarts.")
-@click.option("--state-dir-size", default="20GB", show_default=True, metavar="SIZE", help="Their cap.")
-@click.option("--log-prompts", is_flag=True, help="Write each prompt to the log.")
-@sampling_options
-@load_options
+@click.command(cls=ModelCommand, context_settings={"show_default": True})
+@click.option(
+    "--host", default="127.0.0.1", help="The address to listen on. One that others can reach needs --api-key."
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, help="The port to listen on. 0 takes a free one.")
+@click.option("--api-key", envvar="MLX_KIMI_API_KEY", show_envvar=True, help="A secret key that clients must send.")
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Let web pages from this origin, such as https://example.com, use the server. Repeat it for several.",
+)
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="Accept requests that use this host name for the server, beside localhost. Repeat it for several.",
+)
+@click.option(
+    "--queue", type=click.IntRange(min=0), default=16, help="How many requests may wait. Further ones are refused."
+)
+@click.option(
+    "--state-dir",
+    type=Path,
+    metavar="FOLDER",
+    help="Save the model's state for each conversation in this folder, so that a restart does not compute it again.",
+)
+@click.option("--state-dir-size", default="20GB", metavar="SIZE", help="The most disk space that --state-dir may use.")
+@click.option("--log-prompts", is_flag=True, help="Write the text of each prompt to the log.")
+@template_flags
+@flags_for(SamplingParams, leave_out=["seed", "stop"])
+@model_flags
 def server(
     host: str,
     port: int,
@@ -40,9 +62,9 @@ def server(
     state_dir: Path | None,
     state_dir_size: str,
     log_prompts: bool,
-    **options: Any,
+    **flags: Any,
 ) -> None:
-    """Keep a model loaded behind OpenAI's API. The options of a reply are defaults for requests."""
+    """Serve a model over an OpenAI-compatible HTTP API. The sampling flags are defaults, which a request overrides."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise UnsupportedError("The server needs FastAPI and uvicorn. Install mlx-kimi[server].")
     from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
@@ -54,19 +76,23 @@ def server(
         raise InputError("--api-key must be ASCII text, with no space at either end.")
     if not is_loopback(host) and api_key is None:
         raise InputError(f"--host {host} lets other machines use the model. Give --api-key too.")
-    access = Access(
-        api_key, is_loopback(host), {own.lower() for own in allow_host}, {o.rstrip("/") for o in allow_origin}
-    )
-    defaults, cap = take_settings(options), parse_size(state_dir_size, "state_dir_size")
+    hosts = {name.lower() for name in allow_host}
+    origins = {origin.rstrip("/") for origin in allow_origin}
+    access = Access(api_key, is_loopback(host), hosts, origins)
+    defaults = take_reply_options(flags)
+    choice = ModelChoice.take(flags)
+    max_state_bytes = parse_size(state_dir_size, "state_dir_size")
     if defaults.get("max_tokens") == 0:
         raise InputError("--max-tokens must be at least 1.")
     with ExitStack() as stack:
-        listener = stack.enter_context(_bound(host, port))
+        listener = stack.enter_context(_bind(host, port))
         if state_dir:
-            _take_folder(state_dir := expanded(state_dir).absolute(), stack)
-        model, tokenizer = load_model(**options)
+            state_dir = expanded(state_dir).absolute()
+            _lock_folder(state_dir, stack)
+        model, tokenizer = choice.load()
         stack.enter_context(model)
-        worker = Worker(model, tokenizer, StateFolder(model, state_dir, cap) if state_dir else None, log_prompts)
+        states = StateFolder(model, state_dir, max_state_bytes) if state_dir else None
+        worker = Worker(model, tokenizer, states, log_prompts)
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
         log.setLevel(logging.INFO)
         running = Server(make_app(worker, access, queue, defaults), worker)
@@ -76,8 +102,8 @@ def server(
         running.run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Before the load, so that a port that is taken shows at once. Until it listens, clients are refused."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Binds the port before the load, so that one in use shows at once. Clients are refused until it listens."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -95,7 +121,7 @@ def _listen(listener: socket.socket) -> None:
         raise InputError(f"The port was taken during the load ({error}). Give another --port.") from error
 
 
-def _take_folder(folder: Path, stack: ExitStack) -> None:
+def _lock_folder(folder: Path, stack: ExitStack) -> None:
     durable.make_folder(folder)
     if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write in {folder}. Give another --state-dir.")

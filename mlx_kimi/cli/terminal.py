@@ -1,4 +1,4 @@
-"""A reply on a terminal: its text as it comes, above a status line."""
+"""Showing a reply on a terminal: its text as it comes, above a status line."""
 
 import sys
 from collections.abc import Iterator
@@ -13,17 +13,20 @@ from mlx_kimi.cli.replies import harmless
 
 
 class Screen:
-    """Only the unfinished line is redrawn, so a long reply scrolls as ordinary output does."""
+    """Writes a reply to a terminal. Only the last line is redrawn, so a long reply scrolls like ordinary output."""
 
     def __init__(self, live: Live) -> None:
-        self._live, self._line, self._dim = live, "", False
+        self._live = live
+        self._line = ""  # the unfinished last line
+        self._dim = False
 
     def write(self, text: str, dim: bool = False) -> None:
         if text and dim != self._dim:
             self.end_line()
             self._dim = dim
         *whole, self._line = (self._line + harmless(text)).split("\n")
-        while cell_len(self._line) >= (width := self._live.console.width) > 2:
+        width = self._live.console.width
+        while width > 2 and cell_len(self._line) >= width:  # wrap at a space, if there is one
             cut = self._line.rfind(" ", 1, width) + 1 or width // 2
             whole.append(self._line[:cut])
             self._line = self._line[cut:]
@@ -42,10 +45,11 @@ class Screen:
 
 
 class Pipe(Screen):
-    """Where there is no terminal, the answer goes to stdout and the reasoning to stderr."""
+    """Takes the screen's place where there is no terminal. The answer goes to stdout, and the reasoning to stderr."""
 
     def __init__(self) -> None:
-        self._line, self._dim = "", False
+        self._line = ""
+        self._dim = False
 
     def write(self, text: str, dim: bool = False) -> None:
         if text and dim != self._dim:
@@ -55,16 +59,16 @@ class Pipe(Screen):
         self._line = (self._line + text).rpartition("\n")[2]
 
     def status(self, text: str) -> None:
-        """There is nowhere to redraw it."""
+        """Does nothing, since a pipe cannot redraw a line."""
 
 
 @contextmanager
-def screen() -> Iterator[Screen]:
+def open_screen() -> Iterator[Screen]:
     console = Console()
     with Live(console=console, auto_refresh=False, transient=True) if console.is_interactive else nullcontext() as live:
-        shown = Screen(live) if live else Pipe()
+        screen = Screen(live) if live else Pipe()
         try:
-            yield shown
+            yield screen
         finally:
-            shown.end_line()
-            shown.status("")
+            screen.end_line()
+            screen.status("")

@@ -17,11 +17,11 @@ import numpy as np
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.convert.weights import Expert
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import native
-from mlx_kimi.loading.load import load
+from mlx_kimi.loading.entry_points import load
 from mlx_kimi.utils import durable
 
 FILE = "calibration.npz"

@@ -17,7 +17,7 @@ from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, Workshop
 from mlx_kimi.convert.weights import relative_error, row_blocks, squared
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.loading.registry import Blueprint
+from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
 from mlx_kimi.utils import memory
 

@@ -1,1 +1,1 @@
-"""From a prompt's ids to a reply: the token loop, sampling, stop strings, drafts and saved states."""
+"""The inference engine: from requests to tokens. Start with `engine.py`, whose `step` is the only token loop."""

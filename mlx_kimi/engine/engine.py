@@ -1,76 +1,251 @@
-"""When passes are run, for one reply or for several. None is run ahead: a pass takes seconds, and may not be needed."""
+"""`Engine`: the one token loop, which the library, the commands and the server all drive.
+
+    with Engine(model, tokenizer, max_batch=8) as engine:
+        engine.add(request)
+        while engine.has_unfinished:
+            for request_id, result in engine.step():
+                ...
+
+A step runs at most one forward pass, and only when the caller asks for it. Nothing is computed ahead, because a pass of
+K3 takes seconds and its token may never be wanted.
+"""
 
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Self
 
-from mlx_kimi.engine.generation import Reply, Step
-from mlx_kimi.engine.runner import Model
-from mlx_kimi.engine.sequence import Context, advance
-from mlx_kimi.engine.speculative.length_controller import Pacer
-from mlx_kimi.utils.units import Progress
-
-_HEADROOM = 1024  # tokens that each reply of a batch has room for, when another joins
-
-
-def prefill(model: Model, context: Context, progress: Progress | None) -> None:
-    """`progress` counts only tokens that are computed."""
-    total = context.pending()
-    while pending := context.pending():
-
-        def report(rows: int, before: int = total - pending) -> None:
-            if progress:
-                progress(before + rows, total)
-
-        room = model.plan.snapshot_room(model.pass_ends(context.done, len(context.ids))[0])
-        advance(model, [context], room, progress=report)
+from mlx_kimi.engine.generation import GenerationState
+from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.outputs import Output
+from mlx_kimi.engine.request import Request
+from mlx_kimi.engine.scheduler import Scheduled, Scheduler
+from mlx_kimi.text.tokenizer import Tokenizer
 
 
-def decode(model: Model, reply: Reply, pacer: Pacer | None, progress: Progress | None) -> Iterator[Step]:
-    context = reply.context
-    yield from reply.steps()
-    while reply.left:
-        began, drafting = time.perf_counter(), pacer and reply.chosen and context.pending() == 1
-        draft = pacer.draft(context.ids, min(reply.left, model.plan.pass_rows) - 1) if pacer and drafting else []
-        if draft:
-            advance(model, [context], model.plan.snapshot_room(len(context.ids) + len(draft)), draft)
-        else:
-            prefill(model, context, None if reply.chosen else progress)
-        reply.seconds += time.perf_counter() - began
-        steps = reply.steps()
-        if draft:  # before the steps are given, since the caller may never come back
-            settling = time.perf_counter()
-            context.settle()
-            reply.seconds += time.perf_counter() - settling
-        if pacer and drafting:
-            pacer.learn([step.token for step in steps], time.perf_counter() - began)
-        yield from steps
+class _AbandonedError(Exception):
+    """Ends a forward pass whose requests have all been aborted."""
 
 
-def decode_together(model: Model, replies: Sequence[Reply], most: int) -> Iterator[tuple[int, Step]]:
-    """Up to `most` replies share each pass, and one joins when another ends. Steps come with their reply's index.
+class Engine:
+    """Generates replies to up to `max_batch` requests at a time. Requests join and leave between steps.
 
-    If they outgrow the memory, the youngest waits, and is read again when its turn comes.
+    An exception fails only the request that caused it, and is returned as that request's last output. An interrupt
+    (Ctrl-C) passes through, and the engine must then be closed. One thread drives an engine. Several engines can share
+    a model, and take turns at its forward passes.
     """
-    waiting, running = deque(range(len(replies))), list[int]()
 
-    def spare(indices: list[int], headroom: int = 0) -> int:
-        lengths = [len(replies[i].context.ids) + min(replies[i].left - 1, headroom) for i in indices]
-        return model.plan.snapshot_room(*lengths)
+    def __init__(self, model: Model, tokenizer: Tokenizer, max_batch: int = 1) -> None:
+        if max_batch > 1 and not model.runner.can_batch:
+            warnings.warn("This model's kind of cache cannot be batched, so the prompts run one by one.", stacklevel=2)
+            max_batch = 1
+        self.max_batch = max_batch
+        self._model = model
+        self._tokenizer = tokenizer
+        self._scheduler = Scheduler(model, max_batch)
+        self._request_ids = count()
+        self._outputs: list[Output] = []  # of the step that is running
+        if max_batch > 1:
+            model.runner.require_open()
+            model.governor.borrow_for_batch(max_batch)
 
-    while waiting or running:
-        while running[1:] and spare(running) < 0:
-            waiting.appendleft(running.pop())
-            replies[waiting[0]].context.forget()
-        if waiting and len(running) < most and (not running or spare([*running, waiting[0]], _HEADROOM) >= 0):
-            running.append(waiting.popleft())
+    @property
+    def has_unfinished(self) -> bool:
+        """Whether `step` has work left. That includes saving the state of a request that has just ended."""
+        return bool(self._scheduler.waiting or self._scheduler.running)
+
+    def add(self, request: Request) -> int:
+        """Queues a request, and returns its id. Ids count up from 0.
+
+        On an idle engine the request starts at once, so a lack of memory or an unusable state file raises here.
+        """
+        generation = GenerationState(next(self._request_ids), request, self._model, self._tokenizer)
+        if self.has_unfinished:
+            self._scheduler.waiting.append(generation)
         else:
-            began = time.perf_counter()
-            advance(model, [replies[i].context for i in running], spare(running))
-            for i in running:
-                replies[i].seconds += time.perf_counter() - began
-        for i in list(running):
-            yield from ((i, step) for step in replies[i].steps())
-            if not replies[i].left:
-                running.remove(i)
-                replies[i].context.forget()
+            self._start(generation)
+        return generation.id
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request, which then gives no more tokens. An id that has already ended is ignored.
+
+        A callback may call this during a step. The forward pass then stops early, unless another request needs it.
+        """
+        scheduler = self._scheduler
+        for generation in [*scheduler.running, *scheduler.waiting]:
+            if generation.id == request_id:
+                generation.is_aborted = True
+                if generation not in scheduler.running:
+                    scheduler.waiting.remove(generation)
+        self._outputs = [output for output in self._outputs if output.request_id != request_id]
+
+    def step(self) -> list[Output]:
+        """Advances the running requests by at most one forward pass, and returns their new tokens and errors.
+
+        The list is empty while a long prompt is being computed. An accepted draft gives a request several tokens.
+        """
+        scheduler = self._scheduler
+        self._retire_finished()
+        while scheduler.can_admit():
+            generation = scheduler.waiting.popleft()
+            with self._failing_only(generation):
+                self._start(generation)
+        for generation in scheduler.running:  # resumed tokens, and a prompt that is wholly cached, need no pass
+            self._emit_steps(generation)
+        if not self._outputs and scheduler.running and not any(each.is_finished for each in scheduler.running):
+            self._advance()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def close(self) -> None:
+        """Aborts every request, saves the state of those that have a store, and returns borrowed memory."""
+        self._outputs = []
+        self._scheduler.waiting.clear()
+        for generation in self._scheduler.running:
+            generation.is_aborted = True
+        try:
+            self._retire_finished()
+        finally:
+            if self.max_batch > 1:
+                with self._model.lock:
+                    self._model.governor.return_batch_memory()
+                    self._model.prefix_cache.evict()
+        for _, result in self._outputs:
+            if isinstance(result, Exception):  # a state could not be saved
+                raise result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, generation: GenerationState) -> None:
+        """Reserves a request's memory, so that a shortage shows before its reply, and restores its saved state."""
+        model, request = self._model, generation.request
+        with model.lock:
+            model.runner.require_open()
+            generation.draft_controller = model.drafters.make_controller(request.drafts, self._tokenizer)
+            model.governor.reserve_for_images(request.prompt)
+            if not self._scheduler.running:
+                model.governor.prepare_run(len(request.prompt.ids), request.sampling.max_tokens)
+            if request.store:
+                key = [*request.prompt.cache_key(), *request.resumed_tokens]
+                model.prefix_cache.load(request.store, key, self._scheduler.running_spans())
+        self._scheduler.running.append(generation)
+
+    def _retire_finished(self) -> None:
+        """Saves and frees the requests that ended in the last step. Their last token does not wait for the disk."""
+        for generation in [each for each in self._scheduler.running if each.is_finished]:
+            self._scheduler.running.remove(generation)
+            generation.sequence.release()
+            self._save_state(generation)
+
+    def _save_state(self, generation: GenerationState) -> None:
+        if store := generation.request.store:
+            with self._failing_only(generation):
+                self._model.prefix_cache.save(store, generation.sequence.cache_key)
+
+    def _emit_steps(self, generation: GenerationState) -> list[int]:
+        """Outputs every step of a request that needs no further forward pass. Returns their tokens."""
+        tokens = []
+        with self._failing_only(generation):
+            for step in generation.ready_steps():
+                if not generation.is_aborted:  # a logits processor may have aborted it
+                    self._outputs.append(Output(generation.id, step))
+                tokens.append(step.token)
+        return tokens
+
+    def _advance(self) -> None:
+        """Runs one forward pass, and samples from its logits."""
+        began = time.perf_counter()
+        with self._model.lock:
+            batch = self._scheduler.schedule()
+            pass_began = time.perf_counter()
+            batch = self._forward(batch)
+        pass_ended = time.perf_counter()
+        for generation in self._scheduler.running:
+            generation.seconds += pass_ended - began
+        num_rows = sum(item.num_rows for item in batch)
+        for item in batch:
+            self._finish_pass(item, (pass_ended - pass_began) * item.num_rows / num_rows)
+
+    def _forward(self, scheduled: list[Scheduled]) -> list[Scheduled]:
+        """Runs the model on the scheduled tokens. Returns the items that were computed."""
+        entries = {}
+        for item in scheduled:
+            with self._failing_only(item.generation):  # this may encode an image
+                entries[item] = item.generation.sequence.begin_pass(item.num_tokens, item.draft, item.checkpoints)
+        batch = list(entries)
+        if not batch:
+            return []
+
+        def on_layer(share_done: float) -> None:
+            for item in batch:
+                self._report_progress(item.generation, int(share_done * item.num_tokens))
+            if all(item.generation.is_aborted for item in batch):
+                raise _AbandonedError
+
+        try:
+            logits = self._model.runner.run_pass(list(entries.values()), on_layer)
+        except BaseException as error:
+            for item in batch:
+                item.generation.sequence.abandon_pass()
+            if not isinstance(error, Exception):
+                raise
+            self._recover_from(error, [item.generation for item in batch])
+            return []
+        for item, item_logits in zip(batch, logits, strict=True):
+            item.generation.sequence.end_pass(item.num_tokens, item.checkpoints, item_logits)
+        return batch
+
+    def _recover_from(self, error: Exception, batch: list[GenerationState]) -> None:
+        """Handles a failed forward pass. If it was shared, each request is tried alone, to see which fail."""
+        if all(generation.is_aborted for generation in batch):
+            return
+        if len(batch) == 1:
+            self._fail(batch[0], error)
+            return
+        for generation in batch:
+            generation.must_run_alone = True
+        warnings.warn(f"A forward pass of {len(batch)} replies failed, so each is tried alone: {error}", stacklevel=2)
+
+    def _finish_pass(self, item: Scheduled, pass_seconds: float) -> None:
+        """Samples a request's tokens after a forward pass. `pass_seconds` is its share of the time that took."""
+        generation, sequence = item.generation, item.generation.sequence
+        began = time.perf_counter()
+        self._report_progress(generation)
+        if not sequence.num_pending():
+            generation.must_run_alone = False
+        was_in_prompt = not generation.num_sampled
+        tokens = self._emit_steps(generation)
+        if item.draft:
+            rollback_began = time.perf_counter()
+            with self._model.lock, self._failing_only(generation):
+                sequence.roll_back()
+            generation.seconds += time.perf_counter() - rollback_began
+        if item.draft_controller:
+            item.draft_controller.learn(tokens, pass_seconds + time.perf_counter() - began)
+        if was_in_prompt and generation.num_sampled and not generation.is_finished:
+            self._save_state(generation)  # so that a kill during the reply does not lose the prompt
+
+    def _report_progress(self, generation: GenerationState, num_in_pass: int = 0) -> None:
+        if generation.request.on_progress and not generation.is_aborted:
+            with self._failing_only(generation):
+                generation.report_progress(num_in_pass)
+
+    @contextmanager
+    def _failing_only(self, generation: GenerationState) -> Iterator[None]:
+        """An exception in this block ends the given request, and no other."""
+        try:
+            yield
+        except Exception as error:
+            self._fail(generation, error)
+
+    def _fail(self, generation: GenerationState, error: Exception) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold a pass's activations, and other requests go on
+        generation.is_aborted = True
+        self._outputs.append(Output(generation.id, error))

@@ -1,114 +1,129 @@
-"""One reply: from logits to tokens, and from tokens to steps."""
+"""`GenerationState`: one request inside the engine. It turns logits into tokens, and tokens into steps."""
 
 import time
 from collections import deque
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 import mlx.core as mx
 
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.outputs import Step
+from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sampler import Sampler
-from mlx_kimi.engine.sequence import Context
+from mlx_kimi.engine.sequence import Sequence
+from mlx_kimi.engine.speculative.length_controller import DraftLengthController
 from mlx_kimi.engine.stop_strings import Stops
-from mlx_kimi.text.prompt import Prompt
-from mlx_kimi.text.tokenizer import Delta, ReplyParser
+from mlx_kimi.text.tokenizer import Delta, Tokenizer
 
 
-@dataclass(frozen=True)
-class Step:
-    """One generated token. The token that ends a reply is a step too, and adds no text."""
+class GenerationState:
+    """A request's sequence, sampler, reply parser and counters."""
 
-    token: int
-    text: str  # what the answer gained, in whole characters
-    reasoning: str  # what the model's thinking gained
-    tool_calls: tuple[dict[str, Any], ...]  # those that this token completed, in OpenAI's shape
-    finish_reason: str | None  # on the last step, "stop" or "length"
-    limit: Literal["max_tokens", "context"] | None  # with "length", which one cut the reply
-    logprobs: mx.array | None  # [vocabulary], if they were asked for and the model chose the token
-    prompt_tokens: int
-    cached_tokens: int  # of those, how many a snapshot had
-    prompt_tps: float  # of the others
-    generation_tokens: int
-    generation_tps: float  # of the passes after the prompt's; 0 on the first step
-    from_draft: bool  # whether a draft had this token
-    in_answer: bool  # whether it is part of the answer's text, and not a marker, reasoning or a tool call
-    tool_call_parts: tuple[dict[str, Any], ...]  # what calls gained, in the shape of OpenAI's streamed deltas
+    def __init__(self, request_id: int, request: Request, model: Model, tokenizer: Tokenizer) -> None:
+        self.id = request_id
+        self.request = request
+        self.sequence = Sequence(request.prompt, model.runner, model.prefix_cache)
+        self.sampler = Sampler(request.sampling)
+        self.draft_controller: DraftLengthController | None = None
+        self.is_aborted = False  # by the caller, or by an error
+        self.must_run_alone = False  # set after a shared forward pass has failed, to find whose failure that was
+        self.num_sampled = 0
+        self.seconds = 0.0  # spent on the prompt, and after the first sampled token, on decoding. The engine adds to it
 
+        self._parser = tokenizer.reply_parser(request.chat_options)
+        self._eos_token_ids = tokenizer.eos_token_ids
+        self._stops = Stops(request.sampling.stop)
+        self._forced_tokens = deque(request.resumed_tokens)  # the next tokens, which are not sampled
+        self._num_generated = 0
+        self._num_reasoning = 0
+        self._num_to_prefill: int | None = None
+        self._prompt_tps = 0.0
 
-@dataclass(frozen=True)
-class Rules:
-    """How a reply is chosen, read and ended."""
+        self._context_left = model.plan.context - len(request.prompt.ids) + 1  # the last token is never fed back
+        max_tokens = request.sampling.max_tokens
+        self.tokens_left = self._context_left if max_tokens is None else min(max_tokens, self._context_left)
+        # A request for no tokens still computes its prompt if it has a store: that is how a prompt is prepared.
+        self._only_prefills = max_tokens == 0 and request.store is not None
 
-    sample: Sampler
-    reader: ReplyParser
-    stops: Stops
-    end_ids: Set[int]
-    max_tokens: int | None
-    max_thinking_tokens: int | None
-    begun: Sequence[int]
-    logprobs: bool
+    @property
+    def is_finished(self) -> bool:
+        return self.is_aborted or not (self.tokens_left or self._only_prefills)
 
+    def ready_steps(self) -> Iterator[Step]:
+        """Yields the steps that need no further forward pass. Forced tokens are computed with the next pass."""
+        if self._only_prefills:
+            self._only_prefills = self.sequence.num_pending() > 0
+        max_reasoning = self.request.sampling.max_thinking_tokens
+        while self.tokens_left and not self.is_aborted:
+            if not self._forced_tokens and max_reasoning is not None and self._num_reasoning >= max_reasoning:
+                self._forced_tokens.extend(self._parser.end_of_thinking())
+            if self._forced_tokens:
+                yield self._step(self._forced_tokens.popleft(), None)
+            elif self.sequence.num_pending():
+                return
+            else:
+                yield self._step(*self.sample())
 
-class Reply:
-    def __init__(self, model: Model, prompt: Prompt, rules: Rules, alone: bool = True) -> None:
-        self.context, self._rules, self._size = Context(model, prompt, alone), rules, len(prompt.ids)
-        self._room = model.plan.context - self._size + 1  # the last token is never fed back
-        self._most = self._room if rules.max_tokens is None else min(rules.max_tokens, self._room)
-        self.left = self._most  # tokens that it may still have; 0 once it has ended
-        self.chosen = 0  # tokens that were sampled
-        self.seconds = 0.0  # of its passes, since the first such token. Whoever runs them adds to it
-        self._given, self._thought, self._prompt_tps = deque(rules.begun), 0, 0.0
-
-    def steps(self) -> list[Step]:
-        """All that need no further pass. Tokens that are given, and not chosen, go in with the next one."""
-        rules, context, steps = self._rules, self.context, []
-        while self.left:
-            if not self._given and rules.max_thinking_tokens is not None and self._thought >= rules.max_thinking_tokens:
-                self._given.extend(rules.reader.end_of_thinking())
-            if not self._given and context.pending():
-                break
-            steps.append(self._step(self._given.popleft(), None) if self._given else self._step(*self._choose()))
-        return steps
-
-    def _choose(self) -> tuple[int, mx.array | None]:
-        """A draft has no say in this, so it cannot bias a reply: it only spares a pass, when it had the same token."""
-        began, context = time.perf_counter(), self.context
-        choice = self._rules.sample(context.logits, context.ids, self._rules.logprobs)
+    def sample(self) -> tuple[int, mx.array | None]:
+        """Samples the next token. A draft has no say in this, so it cannot bias the reply: it only saves a pass."""
+        began = time.perf_counter()
+        sequence = self.sequence
+        token, logprobs = self.sampler(sequence.logits, sequence.token_ids)
         self.seconds += time.perf_counter() - began
-        if not self.chosen:
-            self._prompt_tps, self.seconds = (context.done - context.reused) / self.seconds, 0.0
-        self.chosen += 1
-        return choice
+        if not self.num_sampled:
+            self._prompt_tps = (sequence.num_computed - (sequence.num_cached or 0)) / self.seconds
+            self.seconds = 0.0
+        self.num_sampled += 1
+        return token, logprobs
+
+    def report_progress(self, num_in_pass: int = 0) -> None:
+        """Tells the request's callback how much of the prompt is computed, with `num_in_pass` of the running pass."""
+        if self.request.on_progress and not self.num_sampled:
+            pending = self.sequence.num_pending()
+            if self._num_to_prefill is None:
+                self._num_to_prefill = len(self.sequence.token_ids) - (self.sequence.num_cached or 0)
+            self.request.on_progress(max(0, self._num_to_prefill - pending + num_in_pass), self._num_to_prefill)
 
     def _step(self, token: int, logprobs: mx.array | None) -> Step:
-        rules, reader, count = self._rules, self._rules.reader, self._most - self.left + 1
-        self._thought += reader.thinking
-        ended, last = token in rules.end_ids, self.left == 1
-        in_answer = not ended and reader.in_answer(token)
-        new = Delta() if ended else reader.add(token)
-        if ended or last:
-            new = new.then(reader.finish())
-        text = rules.stops.add(new.text, ended or last)
-        reason = "stop" if ended or rules.stops.found else "length" if last else None
-        from_draft, self.left = self.context.foresaw(token), 0 if reason else self.left - 1
-        if self.left:
-            self.context.append(token)
+        """Adds a token to the reply, and decides whether the reply ends with it."""
+        self._num_generated += 1
+        self._num_reasoning += self._parser.thinking
+        is_eos = token in self._eos_token_ids
+        is_last = is_eos or self.tokens_left == 1
+        in_answer = not is_eos and self._parser.in_answer(token)
+        delta = Delta() if is_eos else self._parser.add(token)
+        if is_last:
+            delta = delta.then(self._parser.finish())
+        text = self._stops.add(delta.text, is_last)
+
+        finish_reason = None
+        limit: Literal["max_tokens", "context"] | None = None
+        if is_eos or self._stops.found:
+            finish_reason = "stop"
+        elif is_last:
+            finish_reason = "length"
+            limit = "context" if self._num_generated == self._context_left else "max_tokens"
+
+        from_draft = self.sequence.accepts(token)
+        self.tokens_left = 0 if finish_reason else self.tokens_left - 1
+        if self.tokens_left:
+            self.sequence.append(token)
+        num_prompt = len(self.request.prompt.ids)
         return Step(
             token=token,
             text=text,
-            reasoning=new.reasoning,
-            tool_calls=new.tool_calls,
-            finish_reason=reason,
-            limit=None if reason != "length" else "context" if count == self._room else "max_tokens",
+            reasoning=delta.reasoning,
+            tool_calls=delta.tool_calls,
+            finish_reason=finish_reason,
+            limit=limit,
             logprobs=logprobs,
-            prompt_tokens=self._size,
-            cached_tokens=min(self.context.reused, self._size),
+            prompt_tokens=num_prompt,
+            cached_tokens=min(self.sequence.num_cached or 0, num_prompt),
             prompt_tps=self._prompt_tps,
-            generation_tokens=count,
-            generation_tps=(self.chosen - 1) / self.seconds if self.chosen > 1 else 0.0,
+            generation_tokens=self._num_generated,
+            generation_tps=(self.num_sampled - 1) / self.seconds if self.num_sampled > 1 else 0.0,
             from_draft=from_draft,
             in_answer=in_answer,
-            tool_call_parts=new.tool_call_parts,
+            tool_call_parts=delta.tool_call_parts,
         )

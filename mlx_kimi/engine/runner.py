@@ -1,291 +1,208 @@
-"""The model that `load` returns: a network, its expert cache and its plan, used by one caller at a time."""
+"""`ModelRunner`: runs forward passes of a loaded network, within the plan."""
 
 import math
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.engine.prefix_cache.cache import Snapshots
-from mlx_kimi.errors import CheckpointError, ContextError, DoesNotFitError, InputError
-from mlx_kimi.experts import ExpertCache, Stats
+from mlx_kimi.engine.governor import MemoryGovernor
+from mlx_kimi.errors import CheckpointError, ContextError, InputError
+from mlx_kimi.experts import ExpertCache
 from mlx_kimi.experts.cache import Observer
-from mlx_kimi.experts.readers import DriveStats
 from mlx_kimi.kernels import Kernels, native
 from mlx_kimi.kernels.gpu_products import MATMUL
-from mlx_kimi.memplan import Plan
-from mlx_kimi.memplan.claims import Holder
-from mlx_kimi.memplan.paging import PagingWatch
 from mlx_kimi.model.batching import BatchedCache
-from mlx_kimi.model.kimi.model import Images
+from mlx_kimi.model.cache import LayerCache
+from mlx_kimi.model.network import ImageEmbeddings, Network
 from mlx_kimi.model.vision.tower import Vision
 from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
-from mlx_kimi.utils.html_table import table
-from mlx_kimi.utils.units import format_size
+from mlx_kimi.utils.units import ceil_div
+
+Routes = dict[int, np.ndarray]  # the experts that each layer chose, [tokens, top_k], by the layer's index
 
 
-class Origin(NamedTuple):
-    """What a model may need from its files after the load."""
-
-    name: str
-    identity: Callable[[], dict[str, Any]]  # all that its state depends on
-    load_tower: Callable[[], Vision]
-    require_finite: Callable[[list[int], dict[int, np.ndarray]], None]  # of a pass's weights. Its error names the file
-
-
-class Feed(NamedTuple):
-    """One sequence's part of a pass."""
+class BatchEntry(NamedTuple):
+    """One sequence's part of a forward pass."""
 
     ids: Sequence[int]
-    cache: list[Any]
-    wanted: int = 1  # of its last rows, how many need logits
-    images: Images = ()
+    cache: Sequence[LayerCache]
+    num_logits: int = 1  # logits are computed for this many of its last tokens
+    images: ImageEmbeddings = ()
 
 
-class Model(nn.Module):
+class Weights(NamedTuple):
+    """A loaded network, and the two things that the runner may need from its files after the load."""
+
+    network: Network
+    load_vision: Callable[[], Vision]
+    # Given a pass's tokens and routes, raises an error that names the file of any weight that is not finite.
+    require_finite: Callable[[list[int], Routes], None]
+
+
+class ModelRunner:
+    """Owns the network and its expert cache. `lock` lets one thread at a time use them."""
+
     def __init__(
-        self, network: nn.Module, experts: ExpertCache, kernels: Kernels, plan: Plan, claim: Holder, origin: Origin
+        self,
+        name: str,
+        weights: Weights,
+        experts: ExpertCache,
+        kernels: Kernels,
+        governor: MemoryGovernor,
+        lock: threading.RLock,
     ) -> None:
-        super().__init__()
-        self.network, self.experts, self.kernels, self.plan = network, experts, kernels, plan
-        self.name, self.identity, self._load_tower, self._require_finite = origin
-        self.vocab_size, self.snapshots = plan.footprint.vocab_size, Snapshots()
-        self._claim, self._watch, self.lock = claim, PagingWatch(plan.machine.ram), threading.RLock()
-        self.rewinds = all(hasattr(layer, "rewind") for layer in self.make_cache())  # mlx-lm's rarer caches do not
-        self.stacks = self.rewinds and getattr(network, "stacks", True)  # whether a pass can have several sequences
-        self.batch = plan.options.batch  # as it was loaded; a batch may raise the plan's
-        self.draft: Any = None  # "ngram" or a draft model, for replies that do not say
-        self.named_draft: Any = None  # the last draft model that a reply named
+        self._name = name
+        self._weights: Weights | None = weights
+        self._experts = experts
+        self._kernels = kernels
+        self._governor = governor
+        self.lock = lock
+        self.vision: Vision | None = None  # the first image loads it
+        self.can_restore_cache = weights.network.can_restore_cache
+        self.can_batch = weights.network.can_batch
 
     @property
-    def backend(self) -> str:
-        return self.kernels.backend
+    def is_open(self) -> bool:
+        return self._weights is not None
 
-    @property
-    def stats(self) -> Stats:
-        return sum(self.stats_by_rank, Stats())
+    def require_open(self) -> Weights:
+        if self._weights is None:
+            raise InputError("The model is closed. Load it again.")
+        return self._weights
 
-    @property
-    def stats_by_rank(self) -> list[Stats]:
-        return [replace(self.experts.stats), *(self.experts.helpers.stats if self.experts.helpers else ())]
+    def make_cache(self) -> list[LayerCache]:
+        cache = self.require_open().network.make_cache()
+        if self.can_restore_cache:  # MLX cannot evaluate a lazy array from another thread, which may use this cache
+            mx.eval([layer.state for layer in cache if layer.is_recurrent])
+        return cache
 
-    @property
-    def drives(self) -> list[DriveStats]:
-        """The model's own, and then its mirrors."""
-        return self.experts.readers.stats()
-
-    def make_cache(self) -> list[Any]:
-        return self._open_network().make_cache()
-
-    def __call__(self, inputs: mx.array, cache: list[Any] | None = None) -> mx.array:
-        """Logits [1, tokens, vocabulary] for ids [1, tokens]. Their own memory is the caller's, outside the plan."""
-        ids = np.array(inputs)
-        if ids.ndim != 2 or len(ids) != 1:
-            raise InputError(f"The model takes token ids of shape [1, tokens], not {list(ids.shape)}.")
-        cache = self.make_cache() if cache is None else cache
-        with self.lock:
-            passes = [self.run_pass([Feed(rows, cache, len(rows))])[0] for rows in self._cut(ids[0], cache)]
-        mx.eval(logits := mx.concatenate(passes)[None])
-        return logits
-
-    def next_logits(self, ids: Sequence[int], cache: list[Any]) -> mx.array:
-        """Logits [1, vocabulary] for the token after `ids`."""
-        with self.lock:
-            for rows in self._cut(np.array(ids), cache):
-                (logits,) = self.run_pass([Feed(rows, cache)])
-        return logits
-
-    def run_pass(self, feeds: Sequence[Feed], progress: Callable[[float], None] | None = None) -> list[mx.array]:
-        """Once through the layers. Gives each feed's logits [wanted, vocabulary]. `progress` is told a share."""
-        counts, layers = [len(feed.ids) for feed in feeds], list(self.experts.store.banks)
-        ids, ends = [i for feed in feeds for i in feed.ids], list(accumulate(counts))
-        wanted = [row for feed, end in zip(feeds, ends, strict=True) for row in range(end - feed.wanted, end)]
-        images = [(end - len(f.ids) + at, rows) for f, end in zip(feeds, ends, strict=True) for at, rows in f.images]
-        caches = [feed.cache for feed in feeds]
-        cache = [BatchedCache(own, counts) for own in zip(*caches, strict=True)] if feeds[1:] else caches[0]
-        routes: dict[int, np.ndarray] = {}
-
-        def report(layer: int, chosen: np.ndarray) -> None:
-            routes[layer] = chosen
-            if progress:
-                progress(layers.index(layer) / len(layers))
-
-        with self.lock, self.observing(report):
-            network = partial(self._open_network(), images=images) if images else self._open_network()
-            self._yield_to_paging()
-            with self._on_device(len(ids)), self.experts.one_pass():
-                logits = network(mx.array(ids), cache, np.array(wanted) if len(wanted) < len(ids) else None)
-                each = mx.split(logits, list(accumulate(f.wanted for f in feeds))[:-1]) if feeds[1:] else [logits]
-                mx.eval(each, [layer.state for own in caches for layer in own])
-            if len(ids) > len(wanted):
-                memory.trim()
-        self._require_sense(native.floats(logits), ids, routes)
-        return list(each)
-
-    def pass_ends(self, start: int, end: int) -> list[int]:
-        """As few passes as the plan allows, since each reads the experts anew."""
-        count = -(-(end - start) // self.plan.pass_rows)
-        return [start + (end - start) * (i + 1) // count for i in range(count)]
-
-    def check_prompt(self, ids: Sequence[int]) -> None:
-        self._open_network()
-        self._check(np.array(ids), [])
-
-    def prepare(self, prompt_tokens: int, max_tokens: int | None, image_tokens: Sequence[int] = ()) -> None:
-        """Takes the memory that a run may fill, so that a shortage shows before the reply."""
-        with self.lock:
-            self._open_network()
-            if image_tokens:
-                self._make_room_for_image(max(image_tokens))
-            self.experts.commit(self.plan.for_run(prompt_tokens, max_tokens).slots_in_use)
-            self._watch.restart()
-
-    def afford(self, plan: Plan, need: str, way_out: str) -> None:
-        """Adopts a plan with more in it. What the budget cannot spare comes from snapshots, or the expert cache."""
-        least, counts = plan.footprint.min_slots, range(plan.snapshots, 0, -1)
-        choices = [plan, *(replace(plan, snapshots=count) for count in counts)]
-        choices += [replace(plan, slots=count) for count in self.experts.pool.sizes() if count >= least]
-        if (chosen := next((choice for choice in choices if choice.fits), None)) is None:
-            raise DoesNotFitError(
-                f"With {need} the model needs {format_size(plan.peak_bytes)}, and the budget is "
-                f"{format_size(plan.budget_bytes)}. {way_out}, or give a larger budget."
+    def check_tokens(self, ids: np.ndarray, cache: Sequence[LayerCache] = ()) -> None:
+        """Raises unless `ids` are valid tokens that fit in the context, after those that `cache` has."""
+        network, plan = self.require_open().network, self._governor.plan
+        vocab_size = plan.footprint.vocab_size
+        if len(ids) == 0:
+            raise InputError("The prompt is empty. Give at least one token.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocab_size:
+            raise InputError(f"Token ids must be whole numbers from 0 to {vocab_size - 1}.")
+        cached_lengths = network.cached_lengths(cache)
+        if len(cached_lengths) > 1:
+            raise InputError("This cache was left half-updated by an interrupt or an error. Make a new one.")
+        needed = max(cached_lengths, default=0) + len(ids)
+        if needed > plan.context:
+            raise ContextError(
+                f"The prompt needs {needed:,} tokens, but the context is {plan.context}. "
+                "Shorten it, or load the model with a larger context."
             )
-        with self.lock:
-            while len(self.experts.pool) > chosen.slots:
-                self.experts.shrink(least)
-            self.plan = chosen
-            memory.trim()
-        if chosen.slots < plan.slots:
-            size = format_size(chosen.expert_cache_bytes)
-            warnings.warn(f"The expert cache was cut to {size} to make room for {need}. {way_out}.", stacklevel=2)
 
-    def embed_image(self, picture: PromptImage) -> mx.array:
-        """An image's rows of the prompt. The first image loads the tower."""
+    def pass_ends(self, num_tokens: int) -> list[int]:
+        """Splits tokens into as few equal forward passes as the plan allows, since each reads the experts again."""
+        num_passes = ceil_div(num_tokens, self._governor.plan.pass_rows)
+        return [num_tokens * (i + 1) // num_passes for i in range(num_passes)]
+
+    def run_pass(self, batch: Sequence[BatchEntry], on_layer: Callable[[float], None] | None = None) -> list[mx.array]:
+        """Runs one forward pass. Returns each entry's logits, [num_logits, vocabulary].
+
+        `on_layer` is called at each MoE layer with the share of those that are done. It may raise to end the pass.
+        """
+        ids = [token for entry in batch for token in entry.ids]
+        layers = list(self._experts.store.banks)
+        routes: Routes = {}
+
+        def observe(layer: int, chosen: np.ndarray) -> None:
+            routes[layer] = chosen
+            if on_layer:
+                on_layer(layers.index(layer) / len(layers))
+
         with self.lock:
-            self._open_network()
-            self._make_room_for_image(picture.tokens)
-            if "tower" not in self:
-                self.tower = self._load_tower()
-            with self._on_device(picture.tokens):
-                rows = self.tower(picture.patches(), picture.grid)
+            network = self.require_open().network
+            self._governor.relieve_paging()
+            with self.observing(observe), self._device_settings(len(ids)), self._experts.one_pass():
+                logits = _call_network(network, batch, ids)
+                ends = list(accumulate(entry.num_logits for entry in batch))
+                by_entry = list(mx.split(logits, ends[:-1])) if len(batch) > 1 else [logits]
+                mx.eval(by_entry, [layer.state for entry in batch for layer in entry.cache])
+            if len(ids) > len(logits):  # a prompt's temporaries are large, and decoding has no use for their buffers
+                memory.trim()
+            self._check_logits(native.floats(logits), ids, routes)
+        return by_entry
+
+    def embed_image(self, image: PromptImage) -> mx.array:
+        """Returns an image's embeddings, [its tokens, hidden size]."""
+        with self.lock:
+            weights = self.require_open()
+            self._governor.reserve_for_image(image.tokens)
+            if self.vision is None:
+                self.vision = weights.load_vision()
+            with self._device_settings(image.tokens):
+                embeddings = self.vision(image.patches(), image.grid)
             memory.trim()
-            return rows
+            return embeddings
 
     @contextmanager
     def observing(self, observer: Observer) -> Iterator[None]:
-        """Tells `observer` of each layer's routes."""
-        self.experts.observers.append(observer)
+        """Within this block, `observer` is called with each MoE layer's index and its chosen experts."""
+        self._experts.observers.append(observer)
         try:
             yield
         finally:
-            self.experts.observers.remove(observer)
+            self._experts.observers.remove(observer)
 
     def close(self) -> None:
-        """Gives back the memory, the threads and the files."""
-        with self.lock:
-            self.experts.close()
-            self.snapshots.held.clear()
-            self.draft = self.named_draft = None
-            self._require_finite = lambda ids, routes: None  # it held the experts' codebooks
-            for part in [self.pop(name) for name in ("network", "tower") if name in self]:
-                for module in part.modules():  # emptied, in case a traceback still refers to them
-                    module.clear()
-            self._claim.release()
-            native.stop_workers()
-            memory.trim()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<mlx_kimi model on {self.backend}. {self.plan.summary() if 'network' in self else 'Closed.'}>"
+        """Frees the weights and the expert cache, and stops the threads."""
+        self._experts.close()
+        parts = [self._weights.network if self._weights else None, self.vision]
+        self._weights = self.vision = None
+        for part in filter(None, parts):
+            for module in part.modules():
+                module.clear()  # a traceback may still refer to the module, and must not keep its weights
+        native.stop_workers()
 
     @contextmanager
-    def _on_device(self, rows: int) -> Iterator[None]:
-        """The settings under which so many rows are computed.
+    def _device_settings(self, num_tokens: int) -> Iterator[None]:
+        """Sets the precision for computing so many tokens, and turns GPU failures into clear errors.
 
-        A long pass on a GPU never waits for its temporaries, so MLX is told how much they may take.
+        A long pass on a GPU never waits for its temporaries to be freed, so MLX is told how much they may take.
         """
-        plan, is_long = self.plan, self.backend == "metal" and rows > MATMUL.vectors
-        room = plan.activation_bytes + plan.sequence_bytes(rows) if is_long else 0
-        with (
-            macos.explaining_gpu_errors(),
-            self.kernels.precision(),
-            memory.room_for_temporaries(room, plan.buffer_cache_bytes) if is_long else nullcontext(),
-        ):
+        with macos.explaining_gpu_errors(), self._kernels.precision(), ExitStack() as stack:
+            if self._kernels.backend == "metal" and num_tokens > MATMUL.vectors:
+                plan = self._governor.plan
+                room = plan.activation_bytes + plan.sequence_bytes(num_tokens)
+                stack.enter_context(memory.room_for_temporaries(room, plan.buffer_cache_bytes))
             yield
 
-    def _open_network(self) -> nn.Module:
-        if "network" not in self:
-            raise InputError("The model is closed. Load it again.")
-        return self["network"]
-
-    def _repr_html_(self) -> str:
-        footprint, plan = self.plan.footprint, self.plan
-        width = f"{plan.trunk_bits} bits" if plan.trunk_bits else "as stored"
-        rows = {
-            "backend": self.backend,
-            "experts": f"{footprint.layers} layers of {footprint.experts} in {footprint.layout.name}, {footprint.top_k} a token",
-            "trunk": f"{format_size(plan.trunk_bytes)}, {width}",
-            "expert cache": f"{format_size(plan.expert_cache_bytes)}, {plan.slots:,} of {footprint.max_slots:,} experts",
-            "context": f"{plan.context:,} tokens",
-            "budget": format_size(plan.budget_bytes),
-        }
-        return table(self.name + ("" if "network" in self else " (closed)"), rows.items())
-
-    def _require_sense(self, logits: np.ndarray, ids: list[int], routes: dict[int, np.ndarray]) -> None:
+    def _check_logits(self, logits: np.ndarray, ids: list[int], routes: Routes) -> None:
+        """Raises if the logits are NaN or constant. Where it can, the error names the damaged weight."""
         with np.errstate(invalid="ignore"):
             high, low = logits.max(), logits.min()
         if not math.isfinite(high) or high == low:
-            with self.lock, self.experts.one_pass():
-                self._require_finite(ids, routes)
+            with self._experts.one_pass():
+                self.require_open().require_finite(ids, routes)
             raise CheckpointError(
-                f"The logits of {self.name} are {'all alike' if high == low else 'not finite (NaN)'}: its weights are "
+                f"The logits of {self._name} are {'all alike' if high == low else 'not finite (NaN)'}: its weights are "
                 "damaged, or float16 overflowed. `mlx_kimi verify` names a damaged file; mend it and load again."
             )
 
-    def _cut(self, ids: np.ndarray, cache: list[Any]) -> list[list[int]]:
-        self._check(ids, cache)
-        return [rows.tolist() for rows in np.split(ids, self.pass_ends(0, len(ids))[:-1])]
 
-    def _make_room_for_image(self, tokens: int) -> None:
-        self.plan.footprint.require_tower()
-        if tokens > self.plan.image_tokens:
-            way_out = "Load it with vision or lower max_image_tokens"
-            self.afford(replace(self.plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)
+def _call_network(network: Network, batch: Sequence[BatchEntry], ids: list[int]) -> mx.array:
+    """Joins the entries of a batch into the network's arguments, and returns the logits that they asked for."""
+    logit_rows: list[int] = []
+    images = []
+    start = 0
+    for entry in batch:
+        end = start + len(entry.ids)
+        logit_rows += range(end - entry.num_logits, end)
+        images += [(start + position, embeddings) for position, embeddings in entry.images]
+        start = end
 
-    def _yield_to_paging(self) -> None:
-        if self._watch.paging() and self.experts.shrink(self.plan.footprint.min_slots):
-            self.plan = replace(self.plan, slots=len(self.experts.pool))
-            memory.trim()
-            warnings.warn(
-                f"The system is paging, so the expert cache was cut to {format_size(self.plan.expert_cache_bytes)}. "
-                "Close other programs, or give a smaller budget.",
-                stacklevel=2,
-            )
-
-    def _check(self, ids: np.ndarray, cache: list[Any]) -> None:
-        if len(ids) == 0:
-            raise InputError("The prompt is empty. Give at least one token.")
-        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.vocab_size:
-            raise InputError(f"Token ids must be whole numbers from 0 to {self.vocab_size - 1}.")
-        offsets = {layer.offset for layer in cache if hasattr(layer, "offset")} or {0}
-        if len(offsets) > 1:
-            raise InputError("This cache was left half-updated by an interrupt or an error. Make a new one.")
-        if (needed := offsets.pop() + len(ids)) > self.plan.context:
-            raise ContextError(
-                f"The prompt needs {needed:,} tokens, but the context is {self.plan.context}. "
-                "Shorten it, or load the model with a larger context."
-            )
+    cache: list[LayerCache | BatchedCache] = list(batch[0].cache)
+    if len(batch) > 1:
+        counts = [len(entry.ids) for entry in batch]
+        cache = [BatchedCache(layers, counts) for layers in zip(*(entry.cache for entry in batch), strict=True)]
+    rows = np.array(logit_rows) if len(logit_rows) < len(ids) else None
+    return network(mx.array(ids), cache, rows, **({"images": images} if images else {}))

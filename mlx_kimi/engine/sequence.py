@@ -1,138 +1,138 @@
-"""One run's tokens and its cache. It computes only when it is advanced, and only what no snapshot has."""
+"""`Sequence`: one request's tokens, and the model state that has been computed for them."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import mlx.core as mx
 
-from mlx_kimi.engine.prefix_cache.cache import Snapshot, layers_at
-from mlx_kimi.engine.runner import Feed, Model
-from mlx_kimi.model.cache import RecurrentCache
+from mlx_kimi.engine.prefix_cache.cache import PrefixCache
+from mlx_kimi.engine.prefix_cache.entry import Entry, Span, capture, new_sequence_id
+from mlx_kimi.engine.recording import record
+from mlx_kimi.engine.runner import BatchEntry, ModelRunner
+from mlx_kimi.model.cache import LayerCache, TruncatableCache
+from mlx_kimi.model.network import ImageEmbeddings
 from mlx_kimi.text.prompt import Prompt
 
 
-class Context:
-    """A pass may run a draft beyond `ids`. While the tokens appended are the draft's, their logits are there already.
-    After such a pass, `settle` takes back the rest.
+class Sequence:
+    """The first `num_computed` of `token_ids` are in the cache. Once all are, `logits` predicts the next token.
+
+    A forward pass may run a draft beyond `token_ids`. While the appended tokens match the draft, their logits are
+    already there. `roll_back` then removes the rest of the draft from the cache.
     """
 
-    def __init__(self, model: Model, prompt: Prompt, alone: bool = True) -> None:
-        """Unless it runs `alone`, it leaves a snapshot only at the prompt's first mark, for the others to share."""
-        self._model, self._images, self._alone = model, prompt.images, alone
-        self.ids, self.keys = list(prompt.ids), prompt.cache_key()
-        self._marks = {*prompt.checkpoints, len(prompt.ids)} if alone else set(prompt.checkpoints[:1])
-        self.reused = 0
-        self.forget()
+    def __init__(self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache) -> None:
+        self._runner = runner
+        self._prefix_cache = prefix_cache
+        self._images = prompt.images
+        self._checkpoints = {*prompt.checkpoints, len(prompt.ids)}
+        self.token_ids = list(prompt.ids)
+        self.cache_key = prompt.cache_key()
+        self.num_cached: int | None = None  # the tokens that the prefix cache supplied when it was first asked
+        self.release()
 
-    def forget(self) -> None:
-        """Gives up the cache. It is made again if it is needed."""
-        self.cache: list[Any] = []
-        self.done = 0
-        self._logits: deque[mx.array] = deque()  # after the tokens done, and after each of the draft's
-        self._draft: deque[int] = deque()
-        self._marked: list[int] = []  # positions within the pass in hand that are to have snapshots
-        self._seen: dict[int, mx.array] = {}  # the rows of images that the next pass may need, by their position
+    def release(self) -> None:
+        """Frees the cache. If the sequence runs again, it starts from what the prefix cache still has of it."""
+        self._id = new_sequence_id()
+        self.cache: list[LayerCache] = []
+        self.num_computed = 0
+        self._logits: deque[mx.array] = deque()  # after the computed tokens, and then after each of the draft's
+        self._draft: deque[int] = deque()  # the draft tokens that are in the cache, and not accepted yet
+        self._recording: list[TruncatableCache] = []
+        self._image_embeddings: dict[int, mx.array] = {}  # of the images that the next pass may need, by position
 
-    def pending(self) -> int:
-        """The tokens to compute before there are `logits`. The first call makes the cache, perhaps from a snapshot."""
+    def num_pending(self) -> int:
+        """Returns how many tokens must be computed before there are `logits`. The first call asks the prefix cache."""
         if not self.cache:
-            self._begin()
-        return len(self.ids) - self.done
+            self._open_cache()
+        return len(self.token_ids) - self.num_computed
 
     @property
     def logits(self) -> mx.array:
-        """For the token after all of `ids`, [1, vocabulary]."""
+        """The logits [1, vocabulary] for the token after `token_ids`."""
         return self._logits[0]
 
-    def foresaw(self, token: int) -> bool:
-        return self.done == len(self.ids) and bool(self._draft) and self._draft[0] == token
+    def accepts(self, token: int) -> bool:
+        """Whether `token` is the draft's next one, so that appending it needs no forward pass."""
+        return self.num_computed == len(self.token_ids) and bool(self._draft) and self._draft[0] == token
 
     def append(self, token: int) -> None:
-        if self.foresaw(token):
+        if self.accepts(token):
             self._draft.popleft()
             self._logits.popleft()
-            self.done += 1
-        self.ids.append(token)
-        self.keys.append(token)
+            self.num_computed += 1
+        self.token_ids.append(token)
+        self.cache_key.append(token)
 
-    def settle(self) -> None:
-        with self._model.lock:
-            for layer in self.cache:
-                layer.rewind(self.done)
-            self._draft, self._logits = deque(), deque([self.logits])
-            self._snapshot()
+    def span(self, num_tokens: int = 0) -> Span:
+        """Describes this sequence to the prefix cache, before a forward pass that computes so many of its tokens."""
+        return Span(self._id, self.cache_key, self.num_computed, self.num_computed + num_tokens, self._checkpoints)
 
-    def _begin(self) -> None:
-        with self._model.lock:
-            if snapshot := self._model.snapshots.resume(self.keys):
-                self.cache, self.done, self.reused = snapshot.layers, snapshot.length, snapshot.length
-                self._logits = deque([] if snapshot.logits is None else [snapshot.logits])
-            else:
-                self.cache = self._model.make_cache()
+    def begin_pass(self, num_tokens: int, draft: list[int], checkpoints: list[int]) -> BatchEntry:
+        """Returns this sequence's part of a forward pass: its next `num_tokens` pending tokens, and then a draft."""
+        end = self.num_computed + num_tokens
+        self._draft = deque(draft)
+        self._recording = record(self.cache, checkpoints, may_truncate=bool(draft)) if draft or checkpoints else []
+        ids = self.token_ids[self.num_computed : end] + draft
+        return BatchEntry(ids, self._recording or self.cache, 1 + len(draft), self._images_before(end))
 
-    def _feed(self, rows: int, draft: Sequence[int], room: int | None) -> Feed:
-        """`room` is for snapshots. With None it leaves them as they are, and takes none."""
-        model, end, self._draft = self._model, self.done + rows, deque(draft)
-        keep = room is not None and model.rewinds
-        marks = model.snapshots.make_room(model.plan, room or 0, self.keys, self.done, end, self._marks) if keep else []
-        for layer in self.cache:
-            if isinstance(layer, RecurrentCache):
-                layer.marked, layer.tentative = dict.fromkeys(marks), bool(draft)
-        self._marked = marks
-        return Feed([*self.ids[self.done : end], *draft], self.cache, 1 + len(draft), self._image_rows(end))
-
-    def _took(self, rows: int, logits: mx.array) -> None:
-        self._logits, self.done = deque(mx.split(logits, len(logits)) if self._draft else [logits]), self.done + rows
-        mx.eval(*self._logits)  # another thread could not
-        for mark in self._marked:
-            self._model.snapshots.add(Snapshot(self.keys, mark, layers_at(self.cache, mark), None))
-        for layer in self.cache:
-            if isinstance(layer, RecurrentCache):
-                layer.marked = {}
+    def end_pass(self, num_tokens: int, checkpoints: list[int], logits: mx.array) -> None:
+        """Takes the logits of the pass that `begin_pass` described, and gives the new states to the prefix cache."""
+        self.num_computed += num_tokens
+        self._logits = deque(mx.split(logits, len(logits)) if self._draft else [logits])
+        mx.eval(*self._logits)  # MLX cannot evaluate a lazy array from another thread
+        for position in checkpoints:
+            self._prefix_cache.insert(Entry(self._id, self.cache_key, position, capture(self._recording, position)))
         if not self._draft:
-            self._snapshot()
+            self._recording = []
+            self._insert_latest_state()
 
-    def _snapshot(self) -> None:
-        if self._alone and self._model.rewinds:
-            layers, passing = layers_at(self.cache, self.done), self.done not in self._marks
-            self._model.snapshots.add(Snapshot(self.keys, self.done, layers, self.logits, passing))
+    def abandon_pass(self) -> None:
+        """Gives up the cache after a forward pass that did not finish, which leaves its layers out of step."""
+        if self._runner.can_restore_cache:
+            # Prefix cache entries share the append-only layers, and another thread could not evaluate them later.
+            with suppress(Exception):
+                mx.eval([layer.state for layer in self.cache if not layer.is_recurrent])
+        self.release()
 
-    def _image_rows(self, end: int) -> list[tuple[int, mx.array]]:
-        """Where in this pass each image's rows begin, and those of them that are in it."""
-        inside = {at: picture for at, picture in self._images.items() if at < end and at + picture.tokens > self.done}
-        self._seen = {at: rows for at, rows in self._seen.items() if at in inside}
-        self._seen |= {at: self._model.embed_image(picture) for at, picture in inside.items() if at not in self._seen}
-        return [(max(0, at - self.done), rows[max(0, self.done - at) : end - at]) for at, rows in self._seen.items()]
+    def roll_back(self) -> None:
+        """After a pass with a draft, removes the tokens that were not accepted from the cache."""
+        for layer in self._recording:
+            layer.truncate(self.num_computed)
+        self._recording = []
+        self._draft = deque()
+        self._logits = deque([self.logits])
+        self._insert_latest_state()
 
+    def _open_cache(self) -> None:
+        with self._runner.lock:
+            if entry := self._prefix_cache.lookup(self._id, self.cache_key):
+                self.cache = entry.layers
+                self.num_computed = entry.length
+                self._logits = deque([] if entry.logits is None else [entry.logits])
+            else:
+                self.cache = self._runner.make_cache()
+        if self.num_cached is None:
+            self.num_cached = self.num_computed
 
-def advance(
-    model: Model,
-    contexts: Sequence[Context],
-    room: int,
-    draft: Sequence[int] = (),
-    progress: Callable[[int], None] | None = None,
-) -> None:
-    """One pass, with as much of what the contexts have pending as it can take. Those with least go first.
+    def _insert_latest_state(self) -> None:
+        if self._runner.can_restore_cache:
+            length = self.num_computed
+            layers = capture(self.cache, length)
+            is_temporary = length not in self._checkpoints
+            self._prefix_cache.insert(Entry(self._id, self.cache_key, length, layers, self.logits, is_temporary))
 
-    `room` is for snapshots, and `progress` is told the rows done. A `draft` is for a single context.
-    """
-    with model.lock:
-        left = total = model.pass_ends(0, sum(context.pending() for context in contexts))[0]
-        shares: dict[Context, int] = {}
-        for context in sorted(contexts, key=Context.pending):
-            if rows := min(left, context.pending()):
-                shares[context], left = rows, left - rows
-        *_, longest = shares  # it alone may plan snapshots, since two would each count on the same room
-        feeds = [c._feed(rows, draft, room if c is longest else None) for c, rows in shares.items()]
-        try:
-            results = model.run_pass(feeds, progress and (lambda share: progress(int(share * total))))
-        except BaseException:
-            with suppress(Exception):  # snapshots share these, and another thread could not evaluate them
-                mx.eval([own.state for feed in feeds for own in feed.cache if not isinstance(own, RecurrentCache)])
-            raise
-        for (context, rows), logits in zip(shares.items(), results, strict=True):
-            context._took(rows, logits)
-    if progress:
-        progress(total)
+    def _images_before(self, end: int) -> ImageEmbeddings:
+        """Returns the image embeddings that lie between `num_computed` and `end`, with their positions in the pass.
+
+        An image that spans several passes is encoded once, and kept until it has been passed.
+        """
+        start = self.num_computed
+        needed = {at: image for at, image in self._images.items() if at < end and at + image.tokens > start}
+        self._image_embeddings = {at: rows for at, rows in self._image_embeddings.items() if at in needed}
+        for at, image in needed.items():
+            if at not in self._image_embeddings:
+                self._image_embeddings[at] = self._runner.embed_image(image)
+        return [
+            (max(0, at - start), rows[max(0, start - at) : end - at]) for at, rows in self._image_embeddings.items()
+        ]

@@ -1,32 +1,30 @@
-"""Stop strings in text that arrives a piece at a time."""
+"""Finding stop strings in text that arrives a piece at a time."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from mlx_kimi.errors import InputError
 
 
 class Stops:
-    """Lets text through up to the first stop string. What may be the start of one is held back."""
+    """Lets text through up to the first stop string. Text that may be the start of one is held back."""
 
-    def __init__(self, stops: str | Sequence[str] | None) -> None:
-        self._stops: list[Any] = list(stops) if isinstance(stops, list | tuple) else [] if stops is None else [stops]
-        if not all(isinstance(stop, str) and stop for stop in self._stops):
-            raise InputError(f"stop must be a non-empty string or a list of them, not {stops!r}.")
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
         self._held = ""
         self.found = False
 
     def add(self, text: str, last: bool = False) -> str:
+        """Takes the next piece, and returns the text that is now safe to show. The `last` piece holds nothing back."""
         if self.found:
             return ""
         text = self._held + text
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        starts = [text.find(stop) for stop in self._stops if stop in text]
         if starts:
             self.found = True
             return text[: min(starts)]
-        partial = (
-            n for stop in self._stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n])
-        )
-        free = len(text) - (0 if last else max(partial, default=0))
-        self._held = text[free:]
-        return text[:free]
+        safe_length = len(text) if last else len(text) - self._longest_partial_match(text)
+        self._held = text[safe_length:]
+        return text[:safe_length]
+
+    def _longest_partial_match(self, text: str) -> int:
+        """Returns the length of the longest start of a stop string that `text` ends with."""
+        starts = (stop[:length] for stop in self._stops for length in range(1, min(len(stop), len(text) + 1)))
+        return max((len(start) for start in starts if text.endswith(start)), default=0)

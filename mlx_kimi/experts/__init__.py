@@ -2,6 +2,6 @@
 
 from mlx_kimi.experts.cache import ExpertCache, Stats
 from mlx_kimi.experts.layer import StreamedExperts, await_routes
-from mlx_kimi.experts.store import IO_METHODS, ExpertStore, slot_bytes
+from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
-__all__ = ["IO_METHODS", "ExpertCache", "ExpertStore", "Stats", "StreamedExperts", "await_routes", "slot_bytes"]
+__all__ = ["ExpertCache", "ExpertStore", "Stats", "StreamedExperts", "await_routes", "slot_bytes"]

@@ -73,6 +73,7 @@ class ExpertCache:
         self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
         self._reading: dict[Key, Read] = {}
         self._guessed: set[Key] = set()
+        self._unread_guesses: list[Key] = []
         # The layer in hand. Each of its experts moves down this list.
         self._unread: list[Key] = []
         self._awaited: set[Key] = set()
@@ -128,9 +129,9 @@ class ExpertCache:
                 self.stats.reused += 1
         for key, read in self._reading.items():
             read.wanted = key in self._awaited
+        self._guessed = set()
+        self._unread_guesses = self._lookahead.worth_reading(layer, guess, self._policy.slot_of)
         self._read_more()
-        guesses = self._lookahead.worth_reading(layer, guess, self._policy.slot_of)
-        self._guessed = set(self._start([] if self._unread else guesses))
 
     def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
         """The requested experts, as (expert, segment, offsets of its parts). See `read_by`."""
@@ -190,6 +191,9 @@ class ExpertCache:
         started = self._start(keys)
         self._awaited.update(started)
         del self._unread[: len(started)]
+        if self._unread_guesses and not self._unread:  # guesses queue behind all of the layer's own reads
+            self._guessed = set(self._start(self._unread_guesses))
+            self._unread_guesses = []
 
     def _needs_slots(self, keys: list[Key]) -> bool:
         """Whether to wait for the GPU, which frees the slots that it reads, before reading `keys`.

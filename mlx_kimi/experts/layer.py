@@ -6,6 +6,7 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.experts.cache import ExpertCache
+from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import Kernels, experts, gpu
 from mlx_kimi.utils import memory
 
@@ -44,13 +45,14 @@ class StreamedExperts(nn.Module):
         self.request(chosen)
         return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
 
-    @property
-    def wants_prefetch(self) -> bool:
-        return self._cache.wants_prefetch or bool(self._cache.helpers)
+    def wants_prefetch(self, num_tokens: int) -> bool:
+        """Whether a guess at the next layer's experts is worth computing, in a forward pass of so many tokens."""
+        return num_tokens <= MAX_PREFETCH_TOKENS and (self._cache.wants_prefetch or bool(self._cache.helpers))
 
     def request(self, routes: np.ndarray, guess: mx.array | np.ndarray | None = None) -> None:
-        """`guess` is at the next layer's choice for one token, [1, top_k], best first."""
-        self._guess = () if guess is None else tuple(np.array(guess)[0].astype(int).tolist())
+        """Starts reading the experts of `routes`. `guess` is the next layer's likely choice, [tokens, top_k]."""
+        # Every token's best guess comes first, then every token's second best, and so on.
+        self._guess = () if guess is None else tuple(np.array(guess).T.ravel().astype(int).tolist())
         self._cache.request(self.layer, routes, self._guess)
 
     def outputs(self, x: mx.array, routes: np.ndarray, meanwhile: mx.array | None = None) -> mx.array:

@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from mlx_kimi.checkpoint import Bank, Extent, files
-from mlx_kimi.errors import CheckpointError, InputError
+from mlx_kimi.errors import CheckpointError
 from mlx_kimi.experts.methods import BLOCK, DirectFile, MappedFile, can_populate
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import round_up
 
-IO_METHODS = ("auto", "mmap", "direct")
 _TRIALS = 12  # reads by each method before "auto" settles on the faster
 
 
@@ -36,8 +35,6 @@ def _cost() -> float:
 
 class ExpertStore:
     def __init__(self, banks: Mapping[int, Bank], io: str = "auto", verify: bool = False) -> None:
-        if io not in IO_METHODS:
-            raise InputError(f"io {io!r} is unknown. Choose from {', '.join(IO_METHODS)}.")
         self.banks = banks
         self.method = "direct" if io == "auto" and not can_populate() else io
         self._verify = verify

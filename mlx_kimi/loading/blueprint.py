@@ -17,7 +17,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading import vision
 from mlx_kimi.loading.parameters import Parameter, parameters
-from mlx_kimi.memplan import ActivationCosts, ModelFootprint, TrunkWeight
+from mlx_kimi.memplan.footprint import ActivationCosts, ModelFootprint, TrunkWeight
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
 from mlx_kimi.utils import memory
@@ -202,6 +202,14 @@ class Blueprint(ABC):
                 f"but the config calls for {list(wanted)}. {files.AGAIN}"
             )
         return bank
+
+
+def refuse_kv_bits(kv_bits: int | None) -> None:
+    """Raises if `kv_bits` was given. An architecture whose cache cannot be quantized calls this."""
+    if kv_bits is not None:
+        raise UnsupportedError(
+            "kv_bits is for the latent cache of Kimi models. For this one, dtype bfloat16 halves the cache."
+        )
 
 
 def _not_finite(extents: tuple[Extent, ...], what: str) -> CheckpointError:

@@ -1,32 +1,46 @@
-"""Fitting a checkpoint to a network: checking that they match, stating what that needs, and filling it."""
+"""The registry of architectures: which code runs a checkpoint, and which presets `plan` knows.
+
+To add an architecture, write its equations under `model/`, and a module in `architectures/` that has:
+
+    matches(config) -> bool                                    whether a checkpoint's config is of this architecture
+    blueprint(checkpoint, kernels, dtype, kv_bits) -> Blueprint
+    PRESETS: dict[str, Preset]                                 its published models, which may be none
+
+Then add the module's name to `ARCHITECTURES`. For GGUF files, also put a reader in `checkpoint/gguf/architectures/`.
+"""
+
+import functools
+from importlib import import_module
+from types import ModuleType
 
 import mlx.core as mx
 
 from mlx_kimi.checkpoint import Checkpoint
-from mlx_kimi.configs.kimi import is_kimi
-from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.loading.architectures.deepseek4 import DeepseekV4Blueprint
-from mlx_kimi.loading.architectures.kimi import KimiBlueprint
 from mlx_kimi.loading.blueprint import Blueprint
+from mlx_kimi.loading.presets import Preset
 
-__all__ = ["Blueprint", "blueprint"]
+# The first that matches is used.
+ARCHITECTURES = (
+    "kimi",
+    "glm",
+    "deepseek4",
+    "hosted",  # matches every config, and runs mlx-lm's code for it
+)
+
+
+@functools.cache
+def _modules() -> list[ModuleType]:
+    return [import_module(f"mlx_kimi.loading.architectures.{name}") for name in ARCHITECTURES]
 
 
 def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None) -> Blueprint:
+    """Returns the checkpoint's network, without weights. It raises if the tensors do not match the config."""
     with checkpoint.naming_its_config():
-        return _of_its_kind(checkpoint, kernels, dtype, kv_bits)
+        architecture = next(module for module in _modules() if module.matches(checkpoint.config))
+        return architecture.blueprint(checkpoint, kernels, dtype, kv_bits)
 
 
-def _of_its_kind(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None) -> Blueprint:
-    if is_kimi(checkpoint.config):
-        return KimiBlueprint(checkpoint, kernels, dtype, kv_bits)
-    if kv_bits is not None:
-        raise UnsupportedError(
-            "kv_bits is for the latent cache of Kimi models. For this one, dtype bfloat16 halves the cache."
-        )
-    if checkpoint.config.get("model_type") == "deepseek4":
-        return DeepseekV4Blueprint(checkpoint, kernels, dtype)
-    from mlx_kimi.loading.architectures.hosted import HostedBlueprint  # importing mlx-lm takes seconds
-
-    return HostedBlueprint(checkpoint, kernels, dtype)
+def presets() -> dict[str, Preset]:
+    """Returns every architecture's presets, by name."""
+    return {name: preset for module in _modules() for name, preset in module.PRESETS.items()}

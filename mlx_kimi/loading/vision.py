@@ -15,7 +15,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, matrix_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.loading.parameters import parameters
-from mlx_kimi.memplan import TrunkWeight, VisionFootprint
+from mlx_kimi.memplan.footprint import TrunkWeight, VisionFootprint
 from mlx_kimi.model.vision.tower import PATCH_RUN, Vision
 from mlx_kimi.quants import Dense
 

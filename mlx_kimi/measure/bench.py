@@ -10,11 +10,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.api.generate import stream_generate
+from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import OPERATIONS
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
+from mlx_kimi.text import Tokenizer
 from mlx_kimi.utils.awake import awake
 
 FORMAT_VERSION = 1
@@ -95,8 +97,25 @@ def _trial(model: Model, prompt: list[int], reply: list[int]) -> dict[str, float
     }
 
 
+def _draft_trial(model: Model, tokenizer: Tokenizer, prompt: list[int], num_tokens: int) -> dict[str, float]:
+    """Times one greedy reply with the model's drafter, and then the same reply without it.
+
+    An untimed run comes first, so that both timed ones find the expert cache equally warm.
+    """
+    _, drafted, plain = (
+        list(stream_generate(model, tokenizer, prompt, num_tokens, draft=draft)) for draft in ("off", None, "off")
+    )
+    plain_tps = plain[-1].generation_tps  # 0 if the reply ended with its first token
+    return {
+        "draft_speedup": drafted[-1].generation_tps / plain_tps if plain_tps else 1.0,
+        "drafted_share": sum(step.from_draft for step in drafted) / len(drafted),
+    }
+
+
 @awake()
-def bench(model: Model, prompt_tokens: int, generation_tokens: int, trials: int) -> dict[str, Any]:
+def bench(
+    model: Model, tokenizer: Tokenizer, prompt_tokens: int, generation_tokens: int, trials: int
+) -> dict[str, Any]:
     """The median of each figure over the trials. Tokens are random, so that no reply repeats itself."""
     if (needed := prompt_tokens + 2 * generation_tokens) > model.plan.context:  # decoded plainly, then timed in parts
         raise InputError(f"This benchmark needs a context of {needed}, not {model.plan.context}. Raise --context.")
@@ -107,6 +126,9 @@ def bench(model: Model, prompt_tokens: int, generation_tokens: int, trials: int)
 
     model.next_logits(tokens(min(prompt_tokens, 2)), model.make_cache())  # compiles kernels
     results = [_trial(model, tokens(prompt_tokens), tokens(generation_tokens)) for _ in range(trials)]
+    if model.plan.options.drafts:
+        for result in results:
+            result |= _draft_trial(model, tokenizer, tokens(prompt_tokens), generation_tokens)
     return {
         "format_version": FORMAT_VERSION,
         "processor": processor_name(),

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.sampler import log_softmax
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native

@@ -12,7 +12,7 @@ from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
-from mlx_kimi.memplan.sizes import MAX_SNAPSHOTS, MIN_ROWS, Sizes
+from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import GiB, format_size
 
 MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # by default
@@ -20,7 +20,7 @@ MAX_ROWS = 16384
 TRUNK_SHARE = 2 / 3  # of the budget: a wider trunk does not "fit well"
 CONTEXT_SHARE = 1 / 20  # of the memory above the floor, for a longer default context
 ROWS_SHARE = 1 / 6  # and for longer passes: each further pass of a prompt reads the experts again
-SNAPSHOT_SHARE = 1 / 8
+PREFIX_CACHE_SHARE = 1 / 8
 IMAGE_TOKENS = 4096  # that `vision` leaves room for
 
 
@@ -32,14 +32,15 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
     if options.context is None:
         # Where every expert fits with room to spare, some of that room is free for the context too.
         unneeded = max(
-            0, (1 - CONTEXT_SHARE - ROWS_SHARE - SNAPSHOT_SHARE) * spare - footprint.cache_bytes(footprint.max_slots)
+            0,
+            (1 - CONTEXT_SHARE - ROWS_SHARE - PREFIX_CACHE_SHARE) * spare - footprint.cache_bytes(footprint.max_slots),
         )
         longest = min(footprint.longest_context, MAX_CONTEXT)
         sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
     sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MAX_ROWS), ROWS_SHARE * spare)
-    for_snapshots = min(int(SNAPSHOT_SHARE * spare), MAX_SNAPSHOTS * footprint.snapshot_bytes)
-    sizes = replace(sizes, snapshots=for_snapshots // footprint.snapshot_bytes)
-    return _with_cache(sizes, floor, spare - for_context - for_rows - for_snapshots)
+    for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
+    sizes = replace(sizes, prefix_entries=for_prefix_cache // footprint.prefix_entry_bytes)
+    return _with_cache(sizes, floor, spare - for_context - for_rows - for_prefix_cache)
 
 
 def divide_for_helper(footprint: ModelFootprint, machine: Machine, options: Options, pass_rows: int) -> Sizes:

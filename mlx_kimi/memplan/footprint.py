@@ -11,8 +11,9 @@ import numpy as np
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import mla
-from mlx_kimi.memplan.options import TRUNK_BITS, parse_count
+from mlx_kimi.memplan.options import TRUNK_BITS
 from mlx_kimi.quants import Affine, Encoding, ExpertLayout, Ggml
+from mlx_kimi.utils.options import number
 
 
 class TrunkWeight(NamedTuple):
@@ -94,7 +95,7 @@ class ModelFootprint:
             raise InputError("This model has no vision tower, so it takes no images.")
 
     @property
-    def snapshot_bytes(self) -> int:
+    def prefix_entry_bytes(self) -> int:
         return self.costs.state + 4 * self.vocab_size
 
     def trunk_bytes(self, bits: int | None) -> int:
@@ -145,7 +146,7 @@ class ModelFootprint:
 
     def among(self, machines: int) -> "ModelFootprint":
         """Each row's outputs then pass through several buffers, on their way from one machine to another."""
-        machines = parse_count(machines, "machines", self.experts)
+        machines = number(1, self.experts, whole=True)(machines, "machines")
         in_transit = 4 * self.layout.width * (4 * self.top_k + 3 + machines) * (machines > 1)
         return replace(self, machines=machines, costs=self.costs._replace(per_row=self.costs.per_row + in_transit))
 

@@ -1,84 +1,32 @@
-"""The user's choices that bear on memory, parsed and checked."""
+"""The options that decide how memory is divided. This module stays light, since `--help` imports it."""
 
-import numbers
 from dataclasses import dataclass, field
-from typing import Literal
-
-import mlx.core as mx
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal
 
 from mlx_kimi.errors import InputError
+from mlx_kimi.utils.options import Flag, OptionSet, number, one_of, option
 from mlx_kimi.utils.units import parse_size, parse_tokens
 
+if TYPE_CHECKING:
+    import numpy as np
+
 TRUNK_BITS = (8, 6, 5, 4)
-DTYPES = {"auto": mx.float32, "float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 MAX_BATCH = 256
-Size = str | int
+MAX_DRAFT_TOKENS = 15
 
 
-@dataclass(frozen=True)
-class Options:
-    budget: int | None = None
-    context: int | None = None
-    expert_cache: int | Literal["min"] | None = None
-    trunk_bits: int | Literal["auto", "stored"] = "auto"
-    kv_bits: int | None = None
-    vision: bool = False
-    drafts: bool = False
-    draft_model_bytes: int = 0
-    batch: int = 1  # replies that are decoded together
-    mirrors: int = 0
-    routes: np.ndarray | None = field(default=None, compare=False)  # recorded ones, to forecast hits from
-
-    @classmethod
-    def parse(
-        cls,
-        budget: Size | None,
-        context: Size | None,
-        expert_cache: Size | None,
-        trunk_bits: Size,
-        kv_bits: Size | None,
-        vision: bool = False,
-        draft: object = None,
-        draft_model: object = None,
-        batch: int = 1,
-    ) -> "Options":
-        if kv_bits is not None and str(kv_bits) not in ("8", "16", "32"):
-            raise InputError(f"kv_bits {kv_bits!r} is unknown. Choose 8, 16 or 32.")
-        cache: int | Literal["min"] | None = None
-        if expert_cache is not None:
-            cache = "min" if expert_cache == "min" else parse_size(expert_cache, "expert_cache")
-        return cls(
-            None if budget is None else parse_size(budget, "budget"),
-            None if context is None else parse_tokens(context, "context"),
-            cache,
-            _trunk_bits(trunk_bits),
-            None if kv_bits is None else int(kv_bits),
-            vision,
-            drafts=parse_draft(draft, draft_model),
-            batch=parse_count(batch, "batch", MAX_BATCH),
-        )
+def _expert_cache(value: Any, name: str) -> int | str:
+    return "min" if value == "min" else parse_size(value, name)
 
 
-def _trunk_bits(value: Size) -> int | Literal["auto", "stored"]:
-    if value == "auto":
-        return "auto"
-    if value == "stored":
-        return "stored"
-    if str(value) in map(str, TRUNK_BITS):
-        return int(value)
-    why = "ruins K3's output" if str(value) in ("1", "2", "3") else "is unknown"
-    raise InputError(f"trunk_bits {value!r} {why}. Choose from auto, stored, 8, 6, 5 and 4.")
+def _trunk_bits(value: Any, name: str) -> object:
+    if str(value) in ("1", "2", "3"):
+        raise InputError(f"{name} {value!r} ruins K3's output. Choose from auto, stored, 8, 6, 5 and 4.")
+    return one_of("auto", "stored", *TRUNK_BITS)(value, name)
 
 
-def parse_count(value: object, name: str, most: int) -> int:
-    if not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
-        raise InputError(f"{name} must be a whole number from 1 to {most}, not {value!r}.")
-    return int(value)
-
-
-def parse_draft(draft: object, draft_model: object) -> bool:
-    """Whether there is to be drafting."""
+def uses_drafts(draft: object, draft_model: object) -> bool:
+    """Validates the two options that choose a drafter. Returns whether they turn speculative decoding on."""
     if draft not in (None, "off", "ngram"):
         raise InputError(f"draft {draft!r} is unknown. Choose ngram or off, or give a draft_model.")
     if draft is not None and draft_model is not None:
@@ -86,8 +34,74 @@ def parse_draft(draft: object, draft_model: object) -> bool:
     return draft == "ngram" or draft_model is not None
 
 
-def parse_dtype(dtype: object) -> mx.Dtype:
-    name = str(dtype).removeprefix("mlx.core.")
-    if name not in DTYPES:
-        raise InputError(f"dtype {dtype!r} is unknown. Choose from {', '.join(DTYPES)}.")
-    return DTYPES[name]
+@dataclass(frozen=True)
+class MemoryOptions(OptionSet):
+    """The part of `LoadOptions` that the planner reads."""
+
+    budget: int | None = option(
+        None,
+        parse_size,
+        Flag("The most memory that the whole process may use, such as 46GiB.  [default: what is safe]", metavar="SIZE"),
+    )
+    context: int | None = option(
+        None,
+        parse_tokens,
+        Flag("The most tokens of prompt and reply together, such as 32k.  [default: 4096 or more]", metavar="TOKENS"),
+    )
+    expert_cache: int | Literal["min"] | None = option(
+        None,
+        _expert_cache,
+        Flag(
+            "Memory for keeping experts that were read from disk.  [default: what the budget leaves]",
+            metavar="SIZE|min",
+        ),
+    )
+    trunk_bits: int | Literal["auto", "stored"] = option(
+        "auto",
+        _trunk_bits,
+        Flag(
+            "Quantize the trunk (all weights but the routed experts) to this many bits as it loads. "
+            "auto does so only if it does not fit well as stored.  [default: auto]",
+            metavar="auto|stored|8|6|5|4",
+        ),
+    )
+    kv_bits: int | None = option(
+        None,
+        one_of(8, 16, 32),
+        Flag("Bits for each value in a Kimi model's KV cache.  [default: as many as --dtype has]", metavar="8|16|32"),
+    )
+    vision: bool = option(
+        False,
+        flag=Flag("Reserve memory for images from the start, so that the first one does not shrink a cache.", bool),
+    )
+    batch: int = option(
+        1,
+        number(1, MAX_BATCH, whole=True),
+        Flag("Reserve memory for generating this many replies at once.  [default: 1]", int),
+    )
+
+
+@dataclass(frozen=True)
+class Options(MemoryOptions):
+    """Everything that a plan is asked to make room for: the user's memory options, and what follows from the rest."""
+
+    drafts: bool = False  # whether speculative decoding is on
+    draft_model_bytes: int = 0
+    mirrors: int = 0  # the number of mirror drives, each of which needs read buffers
+    routes: "np.ndarray | None" = field(default=None, compare=False)  # recorded routing, to forecast the hit rate from
+
+    @classmethod
+    def parse(
+        cls,
+        budget: Any,
+        context: Any,
+        expert_cache: Any,
+        trunk_bits: Any,
+        kv_bits: Any,
+        vision: bool = False,
+        draft: object = None,
+        draft_model: object = None,
+        batch: int = 1,
+    ) -> "Options":
+        """Makes options from `load`'s arguments of these names. Kept for programs written against version 0.1."""
+        return cls(budget, context, expert_cache, trunk_bits, kv_bits, vision, batch, uses_drafts(draft, draft_model))

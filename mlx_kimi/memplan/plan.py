@@ -24,6 +24,11 @@ class Plan(Sizes):
     def make(cls, footprint: ModelFootprint, machine: Machine, options: Options) -> "Plan":
         return cls(**vars(divide(footprint, machine, options)))
 
+    @property
+    def demands(self) -> ModelFootprint:
+        """Version 0.1's name for `footprint`."""
+        return self.footprint
+
     @cached_property
     def forecast(self) -> Forecast:
         """For this machine, the first use takes a moment to measure it."""

@@ -5,21 +5,25 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import Extent, files
+from mlx_kimi.checkpoint import Bank, Extent, files
+from mlx_kimi.checkpoint.copies import MirrorBank
 from mlx_kimi.experts import readers
 from mlx_kimi.experts.methods import BLOCK, DirectFile
 from mlx_kimi.experts.pool import SlotPool
+from mlx_kimi.experts.store import ExpertStore, slot_bytes
 from mlx_kimi.kernels import native
 from mlx_kimi.kernels.timing import best_seconds
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MiB, round_up
+
+_random = random.Random()  # so that measuring does not disturb the program's own random numbers
 
 
 def memory_speed(backend: str) -> float:
@@ -46,24 +50,54 @@ def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> 
     """Bytes of uncached reads, made as the expert store makes them, at random places in files of these sizes."""
     read_size = min(round_up(read_size, BLOCK), max(sizes.values()))
     paths = [path for path, size in sizes.items() if size >= read_size][:16]
-    pool = SlotPool([round_up(read_size, files.PAGE)] * readers.THREADS)
-    slots = [pool.view(slot)[: round_up(read_size, BLOCK)] for slot in range(len(pool))]
-    for slot in slots:
-        slot.fill(0)  # so that the reads do not pay for first touching it
 
-    def read_until(deadline: float, slot: np.ndarray) -> int:
-        choose, count = random.Random(), 0
-        while count == 0 or time.perf_counter() < deadline:
-            path, count = choose.choice(paths), count + 1
-            with files.reading(path):
-                offset = choose.randrange(0, sizes[path] - read_size + 1, BLOCK)
-                DirectFile(path).read(Extent(path, offset, read_size), slot)
-        return count
+    def read(buffer: np.ndarray) -> int:
+        path = _random.choice(paths)
+        offset = _random.randrange(0, sizes[path] - read_size + 1, BLOCK)
+        with files.reading(path):
+            DirectFile(path).read(Extent(path, offset, read_size), buffer)
+        return read_size
 
-    with ThreadPoolExecutor(len(slots)) as threads:
+    return _read_speed(read, round_up(read_size, BLOCK), seconds)
+
+
+def mirror_speed(banks: Mapping[int, Bank], mirror: Mapping[int, MirrorBank]) -> float:
+    """Returns the read speed that a mirror adds to the model's drive. A partial one takes only its share."""
+    experts = [(layer, expert) for layer, bank in mirror.items() for expert in range(bank.count)]
+    mirrored = [(layer, expert) for layer, expert in experts if mirror[layer].holds(expert)]
+    if not mirrored:
+        return 0.0
+    speed = _expert_read_speed(mirror, mirrored)
+    if len(mirrored) == len(experts):
+        return speed
+    return min(speed, _expert_read_speed(banks, experts) * len(mirrored) / (len(experts) - len(mirrored)))
+
+
+def _expert_read_speed(banks: Mapping[int, Bank], experts: list[tuple[int, int]], seconds: float = 0.3) -> float:
+    """Returns the bytes a second of reading random ones of these (layer, expert) pairs, as a loaded model would."""
+    store = ExpertStore(banks, "direct")
+    return _read_speed(
+        lambda slot: store.read(*_random.choice(experts), slot)[1], max(map(slot_bytes, banks.values())), seconds
+    )
+
+
+def _read_speed(read: Callable[[np.ndarray], int], buffer_bytes: int, seconds: float) -> float:
+    """Returns the bytes a second of calling `read` from several threads. It fills a buffer, and returns its bytes."""
+    pool = SlotPool([round_up(buffer_bytes, files.PAGE)] * readers.THREADS)
+    buffers = [pool.view(slot)[:buffer_bytes] for slot in range(len(pool))]
+    for buffer in buffers:
+        buffer.fill(0)  # so that the reads do not pay for first touching it
+
+    def read_until(deadline: float, buffer: np.ndarray) -> int:
+        total = read(buffer)
+        while time.perf_counter() < deadline:
+            total += read(buffer)
+        return total
+
+    with ThreadPoolExecutor(len(buffers)) as threads:
         began = time.perf_counter()
-        reads = sum(threads.map(read_until, itertools.repeat(began + seconds), slots))
-        return reads * read_size / (time.perf_counter() - began)
+        total = sum(threads.map(read_until, itertools.repeat(began + seconds), buffers))
+        return total / (time.perf_counter() - began)
 
 
 def empty_drive_speed(folder: Path, size: int, read_size: int, seconds: float) -> float:

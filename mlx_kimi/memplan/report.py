@@ -53,7 +53,7 @@ def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
     notes = {
         "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
         "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
-        "snapshots": f"{sizes.snapshots} states to continue from",
+        "snapshots": f"{sizes.prefix_entries} states to continue from",
         "batch": f"state and context for {sizes.options.batch - 1} more replies",
         "drafts": "their gain is not forecast; a state to go back to"
         + ", and the draft model" * bool(sizes.options.draft_model_bytes),

@@ -8,14 +8,12 @@ from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import Machine
-from mlx_kimi.memplan.options import Options
+from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS, Options
 from mlx_kimi.utils.units import MiB, format_size, round_up
 
 MIN_ROWS = 512  # the floor counts a pass of this many
-MAX_SNAPSHOTS = 4  # after the system message, before the last message, after the prompt, and before each pass
+MAX_PREFIX_ENTRIES = 4  # after the system message, before the last message, after the prompt, and before each pass
 TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
-MAX_DRAFT_TOKENS = 15  # tokens
-DRAFT_WINDOW, DRAFT_ROWS = 2048, 64  # tokens that a draft model reads: in all, and at a time
 
 _LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
 
@@ -30,7 +28,7 @@ class Sizes:
     trunk_bits: int | None  # None: as stored
     pass_rows: int
     slots: int
-    snapshots: int = 0  # recurrent states, beside the one in use
+    prefix_entries: int = 0  # recurrent states, beside the one in use
     image_tokens: int = 0  # of the largest image; 0 leaves no room for the tower
     run: tuple[int, int] | None = None  # tokens of a prompt and of its reply; None for a full context
 
@@ -82,15 +80,15 @@ class Sizes:
         rows = min(self._tokens, self.pass_rows + 2 * self.image_tokens)
         return sum(w.nbytes(self.trunk_bits) for w in tower.weights) + rows * tower.row if self.image_tokens else 0
 
-    def latent_bytes(self, tokens: int) -> int:
+    def kv_bytes(self, tokens: int) -> int:
         return round_up(tokens, CACHE_STEP) * (self.footprint.costs.per_token + self.footprint.costs.index_per_token)
 
     def sequence_bytes(self, tokens: int) -> int:
-        return self.footprint.snapshot_bytes + self.latent_bytes(tokens)
+        return self.footprint.prefix_entry_bytes + self.kv_bytes(tokens)
 
-    def snapshot_room(self, *tokens: int) -> int:
+    def prefix_cache_room(self, *tokens: int) -> int:
         """While runs have so many tokens each. Snapshots and runs borrow from each other what is not needed yet."""
-        planned = self.snapshots * self.footprint.snapshot_bytes + self.options.batch * self.sequence_bytes(
+        planned = self.prefix_entries * self.footprint.prefix_entry_bytes + self.options.batch * self.sequence_bytes(
             self.context
         )
         return planned - sum(map(self.sequence_bytes, tokens))
@@ -121,7 +119,9 @@ class Sizes:
             "KDA state": footprint.costs.state,
             "latent cache": round_up(self._tokens, CACHE_STEP) * footprint.costs.per_token,
             **{name: size for name, size in optional.items() if size},
-            "snapshots": min(MAX_SNAPSHOTS * footprint.snapshot_bytes, self.snapshot_room(self._tokens) - others),
+            "snapshots": min(
+                MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes, self.prefix_cache_room(self._tokens) - others
+            ),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
             "expert cache": footprint.cache_bytes(self.slots_in_use),
@@ -136,7 +136,7 @@ class Sizes:
     def floor_bytes(self) -> int:
         """The least budget that runs this trunk at this context."""
         return replace(
-            self, pass_rows=min(MIN_ROWS, self.context), slots=self.footprint.min_slots, snapshots=0, run=None
+            self, pass_rows=min(MIN_ROWS, self.context), slots=self.footprint.min_slots, prefix_entries=0, run=None
         ).peak_bytes
 
     @property

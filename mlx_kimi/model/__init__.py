@@ -1,1 +1,1 @@
-"""The networks. Start with `kimi.py`; `hosted.py` runs mlx-lm's models on the same experts and kernels."""
+"""The networks' equations. Start with `kimi/model.py`. `network.py` and `cache.py` are what the engine relies on."""

@@ -1,4 +1,7 @@
-"""Several sequences in one pass. Their rows are stacked, and only attention has to tell them apart."""
+"""Several sequences in one forward pass. Their tokens are concatenated, with no padding and no batch axis.
+
+Only attention has to tell the sequences apart, so it splits the batch, attends for each, and joins the results.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -8,13 +11,14 @@ import mlx.core as mx
 
 
 class BatchedCache:
-    """Stands for one layer's cache, where each sequence has its own. `counts` are their rows in the pass."""
+    """One layer's caches for all the sequences of a forward pass, with each sequence's number of new tokens."""
 
     def __init__(self, caches: Sequence[Any], counts: Sequence[int]) -> None:
-        self.caches, self.counts = caches, counts
+        self.caches = caches
+        self.counts = counts
         self.rows = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
-    # mlx-lm's models ask a cache for its parts, and for the mask.
+    # mlx-lm's models index a layer's cache for its parts, and ask it for the attention mask.
 
     def __getitem__(self, part: int) -> "BatchedCache":
         return BatchedCache([cache[part] for cache in self.caches], self.counts)
@@ -24,7 +28,7 @@ class BatchedCache:
 
 
 def split_batch(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any], Sequence[mx.array]]]:
-    """For each sequence, its own of a layer's caches, and its rows of the arrays."""
+    """Splits a layer's caches and arrays by sequence. Returns (its caches, its rows of each array) for each one."""
     if not isinstance(caches[0], BatchedCache):
         return [(caches, arrays)]
     return [
@@ -34,4 +38,5 @@ def split_batch(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence
 
 
 def join_batch(arrays: list[mx.array]) -> mx.array:
+    """Concatenates the sequences' outputs. A single one is not copied."""
     return mx.concatenate(arrays) if len(arrays) > 1 else arrays[0]

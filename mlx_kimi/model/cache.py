@@ -1,13 +1,55 @@
-"""State that each token overwrites. It cannot be cut back, so a pass is told beforehand what will be asked of it."""
+"""The per-layer cache protocol: what a layer remembers about one sequence between forward passes.
+
+There are two kinds. An append-only cache, such as a KV cache, keeps something for every token, so any prefix of it is
+still there. A recurrent cache holds a state of fixed size that each token overwrites.
+"""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 import mlx.core as mx
 
+State = tuple[mx.array, ...]
+Output = TypeVar("Output")
+# Runs the tokens [start, end) of a forward pass from a state. Returns their output and the state after them.
+Recurrence = Callable[[State, int, int], tuple[Output, State]]
+
+
+class LayerCache(Protocol):
+    """One layer's cache for one sequence."""
+
+    is_recurrent: bool
+
+    @property
+    def offset(self) -> int:
+        """The number of tokens that the cache has seen."""
+
+    @property
+    def state(self) -> Any:
+        """The cache's arrays, in nested lists or tuples, as the engine evaluates and saves them."""
+
+    def prefix(self, length: int) -> "LayerCache":
+        """Returns an independent cache of the first `length` tokens. For a recurrent cache, that must be all."""
+
+    def restore(self, state: Any, offset: int) -> None:
+        """Replaces the contents with a saved `state` of `offset` tokens."""
+
+
+class TruncatableCache(LayerCache, Protocol):
+    """A cache that can drop its last tokens. Every append-only cache can."""
+
+    def truncate(self, length: int) -> None:
+        """Keeps only the first `length` tokens."""
+
 
 class RecurrentCache:
+    """A `LayerCache` whose state each token overwrites. A layer advances it only through `scan`."""
+
+    is_recurrent = True
+    state: State
+    offset: int
+
     def __init__(self, *state: mx.array) -> None:
         self.restore(state, 0)
 
@@ -15,39 +57,16 @@ class RecurrentCache:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.state)
 
+    def scan(self, recurrence: Recurrence[Output], num_tokens: int) -> list[Output]:
+        """Advances the state over new tokens. Returns their outputs in chunks, since a caller may split the tokens."""
+        output, self.state = recurrence(self.state, 0, num_tokens)
+        self.offset += num_tokens
+        return [output]
+
     def prefix(self, length: int) -> Self:
-        """A cache of the first tokens: all of them, or those up to a mark."""
-        other = copy.copy(self)
-        other.restore(self.state if length == self.offset else self.marked[length], length)
-        return other
+        assert length == self.offset, "earlier states have been overwritten"
+        return copy.copy(self)
 
-    def rewind(self, length: int) -> None:
-        """To a position within the last pass, which was tentative."""
-        assert self.replay
-        self.restore(self.state if length == self.offset else self.replay(length), length)
-
-    def restore(self, state: Any, offset: int) -> None:
-        self.state: tuple[mx.array, ...] = tuple(state)
+    def restore(self, state: Sequence[mx.array], offset: int) -> None:
+        self.state = tuple(state)
         self.offset = offset
-        self.marked: dict[int, Any] = {}  # positions within the next pass, at which it leaves its state here
-        self.tentative = False  # whether that pass leaves a `replay`, which gives the state at any of its positions
-        self.replay: Callable[[int], Any] | None = None
-
-
-class History(RecurrentCache):
-    """The last rows of a sequence. Those before its start are zeros."""
-
-    def __init__(self, rows: int, width: int) -> None:
-        super().__init__(mx.zeros((rows, width)))
-
-    def extend(self, new: mx.array) -> mx.array:
-        """Gives the rows that it held, and then the new ones."""
-        rows, start = mx.concatenate([self.state[0], new.astype(mx.float32)]), self.offset
-
-        def at(position: int) -> tuple[mx.array]:
-            return (rows[mx.arange(len(rows) - len(new)) + (position - start)],)  # a copy, unlike a slice
-
-        self.marked, self.replay = {mark: at(mark) for mark in self.marked}, at if self.tentative else None
-        self.state, self.offset = at(start + len(new)), start + len(new)
-        mx.async_eval(self.state, self.marked)
-        return rows

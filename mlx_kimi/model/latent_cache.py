@@ -10,6 +10,10 @@ PAGE = 4096  # tokens
 
 
 class LatentCache:
+    """An append-only `LayerCache` of latents, which may be quantized."""
+
+    is_recurrent = False
+
     def __init__(self, encoding: Dense | Affine, ratio: int = 1) -> None:
         """With a `ratio`, a latent stands for that many tokens, and whoever appends sets `offset`."""
         self.encoding, self.ratio = encoding, ratio
@@ -22,7 +26,7 @@ class LatentCache:
         other.restore([[part[: rows - first] for part in page] for first, page in pages], length)
         return other
 
-    def rewind(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         self.restore(self.state[: -(-(length // self.ratio) // PAGE)], length)
 
     def restore(self, state: list[list[mx.array]] | None, offset: int) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
-from mlx_kimi.api.conversation import Conversation, Steps
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.api.conversation import Conversation
+from mlx_kimi.api.generate import Steps
+from mlx_kimi.engine.model import Model
 from mlx_kimi.notebook.rendering import as_html, as_text
 from mlx_kimi.text import Tokenizer
 from mlx_kimi.utils import ipython

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError, UnsupportedError
-from mlx_kimi.memplan import Plan
+from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.utils.units import GB, format_size
 
 

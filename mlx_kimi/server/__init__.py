@@ -1,1 +1,5 @@
-"""OpenAI's API, over one loaded model. A request goes from `guard` through `app` and `parsing` to `worker`."""
+"""An OpenAI-compatible HTTP server for one loaded model.
+
+A request passes `guard.py`, is routed in `app.py`, becomes an engine `Request` in `parsing.py`, and waits for the
+model's thread in `worker.py`. `responding.py` sends its tokens back, in the shapes that `openai_format.py` makes.
+"""

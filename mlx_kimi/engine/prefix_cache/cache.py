@@ -1,91 +1,172 @@
-"""States that a later prompt can continue from.
+"""`PrefixCache`: keeps the state of earlier sequences, so that a prompt computes only the tokens that are new."""
 
-KDA's state cannot be rewound, so each snapshot holds its own. An attention cache only ever grows, so the snapshots
-of one run share that run's, and each stands for a prefix of it. They share its list of keys in the same way, and
-that list is what identifies the run. A key is a token id, or an image's `key` for each of its rows.
-"""
-
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import IntEnum
+from typing import Protocol
 
 import mlx.core as mx
 
-from mlx_kimi.memplan import Plan
-from mlx_kimi.model.cache import RecurrentCache
+from mlx_kimi.engine.governor import MemoryGovernor
+from mlx_kimi.engine.prefix_cache.entry import Entry, Span
 
-MAX_HELD = 24
+MAX_ENTRIES = 24  # however much room there is, since a lookup compares them all
+_ENTRIES_PER_SEQUENCE = 4  # more are allowed for each further sequence of a batch
 
-
-@dataclass(frozen=True, eq=False)
-class Snapshot:
-    keys: list[int]
-    length: int
-    layers: list[Any]
-    logits: mx.array | None  # for the next token, unless it was taken within a pass
-    passing: bool = False  # the run's next snapshot replaces it
-
-    def serves(self, keys: list[int]) -> bool:
-        return self.length + (self.logits is None) <= len(keys) and self.keys[: self.length] == keys[: self.length]
+# Given the entries in a file, without their layers and the shortest first, returns the lengths of those to read.
+Selector = Callable[[list[Entry]], list[int]]
 
 
-def layers_at(cache: list[Any], length: int) -> list[Any]:
-    """What a snapshot holds of a run's cache."""
-    layers = [layer.prefix(length) if isinstance(layer, RecurrentCache) else layer for layer in cache]
-    mx.eval([layer.state for layer in layers])  # another thread could not
-    return layers
+class Store(Protocol):
+    """A place on disk for prefix cache entries: a `StateFile` or a `StateFolder`."""
+
+    def read(self, key: list[int] | None, select: Selector) -> list[Entry]:
+        """Finds the stored sequence that suits `key` best, and returns the entries of it that `select` chooses."""
+
+    def write(self, entries: list[Entry]) -> None:
+        """Stores entries that are all prefixes of the last one."""
 
 
-class Snapshots:
-    def __init__(self) -> None:
-        self.held: list[Snapshot] = []  # the least recently used first
+class _Priority(IntEnum):
+    """What an entry is worth. The lowest is evicted first."""
 
-    def add(self, new: Snapshot) -> None:
-        replaced = [s for s in self.held if s.keys is new.keys and (s.passing or s.length == new.length)]
-        self.held = [*(s for s in self.held if s not in replaced), new]
+    EARLIER_TURN = 0  # of a running sequence, which has a later entry
+    IDLE = 1  # of a sequence that is not running; the least recently used goes first
+    LATEST = 2  # a running sequence's state before the pass, to go back to after an interrupt
+    CHECKPOINT = 3  # at one of a running sequence's checkpoint positions
+    NEEDED_NEXT = 4  # the first waiting request can continue from it
 
-    def newest_keys(self) -> list[int]:
-        return self.held[-1].keys if self.held else []
 
-    def along(self, keys: list[int]) -> list[Snapshot]:
-        """Those of the starts of `keys`, the shortest first."""
-        found = {s.length: s for s in self.held if s.keys[: s.length] == keys[: s.length]}
-        return [found[length] for length in sorted(found)]
+class PrefixCache:
+    """Its memory is what the plan reserves for sequences and entries, less what the running sequences use so far."""
 
-    def resume(self, keys: list[int]) -> Snapshot | None:
-        """The longest that serves, with a new cache for the run that `keys` is. All that serve join that run."""
-        serving = sorted((s for s in self.held if s.serves(keys)), key=lambda s: (s.length, s.logits is not None))
-        if not serving:
+    def __init__(self, governor: MemoryGovernor, lock: threading.RLock) -> None:
+        self._governor = governor
+        self._lock = lock
+        self.entries: list[Entry] = []  # the least recently used first
+
+    def clear(self) -> None:
+        self.entries = []
+
+    def match_length(self, key: list[int]) -> int:
+        """Returns how many tokens of a prompt `lookup` would find. It changes nothing."""
+        return max((entry.length for entry in self.entries if entry.can_continue(key)), default=0)
+
+    def prefixes_of(self, key: list[int]) -> list[Entry]:
+        """Returns the entries that are prefixes of `key`, one for each length, shortest first."""
+        by_length = {entry.length: entry for entry in self.entries if entry.is_prefix_of(key)}
+        return [by_length[length] for length in sorted(by_length)]
+
+    def lookup(self, sequence_id: int, key: list[int]) -> Entry | None:
+        """Returns the longest entry that a new sequence can continue from, with layers that it may write to.
+
+        Every entry that matches moves to the new sequence and shares its append-only layers. The old sequence's can
+        then be freed, once its other entries are evicted.
+        """
+        matches = [entry for entry in self.entries if entry.can_continue(key)]
+        if not matches:
             return None
-        cache = [layer.prefix(serving[-1].length) for layer in serving[-1].layers]
+        matches.sort(key=lambda entry: (entry.length, entry.logits is not None))
+        longest = matches[-1]
+        cache = [layer.prefix(longest.length) for layer in longest.layers]
         mx.eval([layer.state for layer in cache])
-        for old in serving:
-            layers = [
-                own if isinstance(own, RecurrentCache) else new for own, new in zip(old.layers, cache, strict=True)
-            ]
-            self.held.remove(old)
-            self.add(replace(old, keys=keys, layers=layers, passing=False))
-        return replace(self.held[-1], layers=cache)
+        for entry in matches:
+            layers = [old if old.is_recurrent else new for old, new in zip(entry.layers, cache, strict=True)]
+            self.entries.remove(entry)
+            self.insert(replace(entry, sequence_id=sequence_id, key=key, layers=layers, is_temporary=False))
+        return replace(self.entries[-1], layers=cache)
 
-    def make_room(
-        self, plan: Plan, room: int, keys: list[int], done: int, end: int, marks: Collection[int]
-    ) -> list[int]:
-        """Before a run's pass from `done` to `end`. Gives the marks within that pass that fit in `room` bytes.
+    def insert(self, new: Entry) -> None:
+        """Adds an entry, in place of its sequence's temporary entry and of any that has the same length."""
 
-        First to go are the run's earlier turns, then other runs, then its state before this pass, then its marks.
+        def is_replaced(entry: Entry) -> bool:
+            return entry.sequence_id == new.sequence_id and (entry.is_temporary or entry.length == new.length)
+
+        self.entries = [*(entry for entry in self.entries if not is_replaced(entry)), new]
+
+    def evict(
+        self, running: Sequence[Span] = (), reserved_bytes: int = 0, next_key: list[int] | None = None
+    ) -> dict[int, list[int]]:
+        """Drops entries until the rest fit beside the running sequences and `reserved_bytes`.
+
+        The checkpoints inside the coming forward pass compete for the room too. Returns the positions of those that
+        won, by sequence id. `next_key` is the cache key of the request that will start next.
+        """
+        spans = {span.sequence_id: span for span in running}
+        planned = _planned_entries(running)
+        candidates = self.entries + planned
+        room = self._governor.plan.prefix_cache_room(*(span.end for span in running)) - reserved_bytes
+        kept = self._first_that_fit(candidates, spans, room)
+        if len(kept) < len(candidates):
+            by_priority = sorted(candidates, key=lambda entry: _priority(entry, spans, next_key))
+            kept = self._first_that_fit(by_priority[::-1], spans, room)
+        self.entries = [entry for entry in self.entries if entry in kept]
+        positions = defaultdict(list)
+        for entry in planned:
+            if entry in kept:
+                positions[entry.sequence_id].append(entry.length)
+        return positions
+
+    def load(self, store: Store, key: list[int] | None = None, running: Sequence[Span] = ()) -> None:
+        """Reads from a store the entries that a prompt can continue from, or with no key, all that there is room for.
+
+        Nothing is read if memory already has as long a match.
         """
 
-        def worth(s: Snapshot) -> tuple[int, int]:
-            if s.keys is not keys:
-                return 1, 0
-            return 3 if s.length in marks else 2 if s.length == done else 0, s.length
+        def select(stored: list[Entry]) -> list[int]:
+            sequence_id, stored_key = stored[0].sequence_id, stored[0].key
+            lengths = [entry.length for entry in stored if key is None or entry.can_continue(key)]
+            if not lengths or lengths[-1] <= self.match_length(stored_key if key is None else key):
+                return []
+            # The longest entry takes the place of a running sequence. The others compete as its checkpoints.
+            span = Span(sequence_id, stored_key, 0, len(stored_key), lengths[:-1])
+            return [*self.evict([*running, span])[sequence_id], lengths[-1]]
 
-        planned = [Snapshot(keys, mark, [], None) for mark in marks if done < mark < end]
-        kept = sorted(self.held + planned, key=worth)[-MAX_HELD:]
-        while kept:
-            others = {id(s.keys): len(s.keys) for s in kept if s.keys is not keys}
-            if len(kept) * plan.footprint.snapshot_bytes + sum(map(plan.latent_bytes, others.values())) <= room:
+        with self._lock:
+            for entry in store.read(key, select):
+                self.insert(entry)
+
+    def save(self, store: Store, key: list[int]) -> None:
+        """Writes the entries that are prefixes of `key` to a store, if there are any."""
+        with self._lock:
+            if entries := self.prefixes_of(key):
+                store.write(entries)
+
+    def _first_that_fit(self, entries: list[Entry], running: dict[int, Span], room: int) -> set[Entry]:
+        """Returns as many of the first entries as fit in `room` bytes. An idle sequence's KV cache counts once."""
+        plan = self._governor.plan
+        paid_for = set(running)
+        kept = set()
+        for entry in entries[: MAX_ENTRIES + _ENTRIES_PER_SEQUENCE * max(0, len(running) - 1)]:
+            room -= plan.footprint.prefix_entry_bytes
+            if entry.sequence_id not in paid_for:
+                paid_for.add(entry.sequence_id)
+                room -= plan.kv_bytes(len(entry.key))
+            if room < 0:
                 break
-            del kept[0]
-        self.held = [s for s in self.held if s in kept]
-        return sorted(s.length for s in planned if s in kept)
+            kept.add(entry)
+        return kept
+
+
+def _planned_entries(running: Sequence[Span]) -> list[Entry]:
+    """Returns an entry without layers for each checkpoint inside the pass. Sequences with one prefix get one entry."""
+    planned: dict[tuple[int, ...], Entry] = {}
+    for span in running:
+        for position in sorted(span.checkpoints):
+            if span.start < position < span.end:
+                planned.setdefault(tuple(span.key[:position]), Entry(span.sequence_id, span.key, position, []))
+    return list(planned.values())
+
+
+def _priority(entry: Entry, running: dict[int, Span], next_key: list[int] | None) -> tuple[_Priority, int]:
+    """Returns an entry's rank for eviction. Within a priority, a running sequence's shorter entries go first."""
+    span = running.get(entry.sequence_id)
+    if next_key is not None and entry.can_continue(next_key):
+        return _Priority.NEEDED_NEXT, entry.length
+    if span is None:
+        return _Priority.IDLE, 0
+    if entry.length in span.checkpoints:
+        return _Priority.CHECKPOINT, entry.length
+    return _Priority.LATEST if entry.length == span.start else _Priority.EARLIER_TURN, entry.length

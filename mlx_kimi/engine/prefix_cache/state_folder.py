@@ -1,4 +1,4 @@
-"""Many runs' state files in one folder, under a cap on their size. The least recently used go first."""
+"""`StateFolder`: the state files of many sequences in one folder, under a cap on their total size."""
 
 import hashlib
 import json
@@ -10,89 +10,108 @@ from pathlib import Path
 
 import numpy as np
 
-from mlx_kimi.engine.prefix_cache import state_file
-from mlx_kimi.engine.prefix_cache.cache import Snapshot
-from mlx_kimi.engine.runner import Model
+from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.prefix_cache.cache import Selector
+from mlx_kimi.engine.prefix_cache.entry import Entry
+from mlx_kimi.engine.prefix_cache.state_file import StateFile
 from mlx_kimi.errors import Error
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.units import format_size
 
-_OURS = "[0-9a-f]" * 24 + ".state"  # no other file is ever deleted
-_HEADER = 2**17  # bytes, at most
+_NAME_LENGTH = 24
+_FILE_PATTERN = "[0-9a-f]" * _NAME_LENGTH + ".state"  # no file with another name is ever deleted
+_MAX_HEADER_BYTES = 2**17
 
 
 class StateFolder:
-    """A state that cannot be read or written costs a warning, and never a reply."""
+    """A `Store` that deletes its least recently used files when it is full.
 
-    def __init__(self, model: Model, folder: Path, cap: int) -> None:
-        self._model, self._folder, self._cap = model, folder, cap
-        self._known: dict[Path, list[Snapshot]] = {}  # this model's, without their layers
-        for path in (paths := list(folder.glob(_OURS))):
+    A state that cannot be read or written causes a warning, and never fails a request.
+    """
+
+    def __init__(self, model: Model, folder: Path, max_bytes: int) -> None:
+        self._model = model
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._headers: dict[Path, list[Entry]] = {}  # the entries in each of this model's files, without their layers
+        paths = list(folder.glob(_FILE_PATTERN))
+        for path in paths:
             with suppress(Error):
-                self._known[path] = state_file.contents(model, path)
-        if others := len(paths) - len(self._known):
-            why = "are of another model or other settings, or damaged. They go when room is needed"
-            warnings.warn(f"{others} of the {len(paths)} states in {folder} {why}.", stacklevel=2)
+                self._headers[path] = StateFile(model, path).headers()
+        if num_unusable := len(paths) - len(self._headers):
+            warnings.warn(
+                f"{num_unusable} of the {len(paths)} states in {folder} are of another model or other settings, or "
+                "damaged. They are deleted when room is needed.",
+                stacklevel=2,
+            )
         with durable.writing(folder):
-            for path in folder.glob(durable.draft_of(Path(_OURS)).name):
-                path.unlink()
+            for unfinished in folder.glob(durable.draft_of(Path(_FILE_PATTERN)).name):
+                unfinished.unlink()
             self._make_room(0)
 
-    def runs(self) -> list[list[int]]:
-        return [snapshots[0].keys for snapshots in self._known.values()]
+    def cache_keys(self) -> list[list[int]]:
+        """Returns the cache key of each stored sequence."""
+        return [entries[0].key for entries in self._headers.values()]
 
-    def restore(self, keys: list[int]) -> None:
-        serving = [
-            (own.length, path) for path, snapshots in self._known.items() for own in snapshots if own.serves(keys)
+    def read(self, key: list[int] | None, select: Selector) -> list[Entry]:
+        matches = [
+            (entry.length, path)
+            for path, entries in self._headers.items()
+            for entry in entries
+            if key is not None and entry.can_continue(key)
         ]
-        if serving:
-            with self._or_without(path := max(serving)[1]):
-                os.utime(path)
-                state_file.restore(self._model, path, keys)
-                if not state_file.is_usable(self._model, path):  # so that the state that replaces it is saved
-                    del self._known[path]
+        if matches:
+            _, path = max(matches)
+            file = StateFile(self._model, path)
+            with self._warning_on_failure(path):
+                os.utime(path)  # marks it as recently used
+                if not file.is_usable():  # forget it, so that the state that is computed in its place gets saved
+                    del self._headers[path]
+                return file.read(key, select)
+        return []
 
-    def save(self, keys: list[int]) -> None:
-        model, run = self._model, self._model.snapshots.along(keys)
-        if not run:
+    def write(self, entries: list[Entry]) -> None:
+        plan = self._model.plan
+        key = entries[-1].key[: entries[-1].length]
+        size = len(entries) * plan.footprint.prefix_entry_bytes + plan.kv_bytes(len(key))
+        size += 8 * len(key) + _MAX_HEADER_BYTES
+        if size > self._max_bytes:
+            message = f"A state of {format_size(size)} is larger than the folder's cap, and is not saved."
+            warnings.warn(message, stacklevel=2)
             return
-        keys, lengths = keys[: run[-1].length], {own.length for own in run}
-        name = hashlib.sha256(json.dumps(model.identity()).encode() + np.array(keys).tobytes()).hexdigest()[:24]
-        size = (
-            len(run) * model.plan.footprint.snapshot_bytes
-            + model.plan.latent_bytes(len(keys))
-            + 8 * len(keys)
-            + _HEADER
-        )
-        if size > self._cap:
-            warnings.warn(
-                f"A state of {format_size(size)} is larger than the folder's cap, and is not saved.", stacklevel=2
-            )
-        elif (path := self._folder / f"{name}.state") not in self._known:
-            with self._or_without(path), durable.writing(path):
-                durable.make_folder(self._folder)
-                self._make_room(size)
-                state_file.save(model, path, keys)
-                for earlier, snapshots in list(self._known.items()):  # of this conversation
-                    if snapshots[0].length in lengths and keys[: snapshots[-1].length] == snapshots[0].keys:
-                        self._delete(earlier)
-                self._known[path] = state_file.contents(model, path)
+        digest = hashlib.sha256(json.dumps(self._model.identity()).encode() + np.array(key).tobytes()).hexdigest()
+        file = StateFile(self._model, self._folder / f"{digest[:_NAME_LENGTH]}.state")
+        if file.path in self._headers:
+            return
+        with self._warning_on_failure(file.path), durable.writing(file.path):
+            durable.make_folder(self._folder)
+            self._make_room(size)
+            file.write(entries)
+            self._delete_earlier_turns(key, {entry.length for entry in entries})
+            self._headers[file.path] = file.headers()
+
+    def _delete_earlier_turns(self, key: list[int], saved_lengths: set[int]) -> None:
+        """Deletes the files whose sequence `key` continues, if the new file has their shortest entry too."""
+        for path, entries in list(self._headers.items()):
+            if entries[0].length in saved_lengths and entries[-1].is_prefix_of(key):
+                self._delete(path)
 
     def _make_room(self, size: int) -> None:
-        for status, path in sorted(
-            ((p.stat(), p) for p in self._folder.glob(_OURS)), key=lambda own: -own[0].st_mtime_ns
-        ):
-            if (size := size + status.st_size) > self._cap:
+        """Deletes the least recently used files until `size` more bytes fit under the cap."""
+        statuses = {path: path.stat() for path in self._folder.glob(_FILE_PATTERN)}
+        for path in sorted(statuses, key=lambda path: -statuses[path].st_mtime_ns):
+            size += statuses[path].st_size
+            if size > self._max_bytes:
                 self._delete(path)
 
     def _delete(self, path: Path) -> None:
-        self._known.pop(path, None)
+        self._headers.pop(path, None)
         path.unlink(missing_ok=True)
 
     @contextmanager
-    def _or_without(self, path: Path) -> Iterator[None]:
+    def _warning_on_failure(self, path: Path) -> Iterator[None]:
         try:
             yield
         except (Error, OSError) as error:
-            self._known.pop(path, None)
+            self._headers.pop(path, None)
             warnings.warn(f"Going on without a saved state: {error}", stacklevel=2)

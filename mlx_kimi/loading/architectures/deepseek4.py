@@ -1,6 +1,8 @@
 """DeepSeek-V4, matched with a checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -8,18 +10,20 @@ import numpy as np
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.configs.deepseek4 import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.kernels import Kernels
+from mlx_kimi.kernels import Kernels, plain_kernels
 from mlx_kimi.kernels.cases import KernelUse
-from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan import ActivationCosts
+from mlx_kimi.loading.blueprint import Blueprint, refuse_kv_bits
+from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
+from mlx_kimi.memplan.footprint import ActivationCosts
 from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.deepseek4.model import DeepseekV4
 from mlx_kimi.model.latent_cache import PAGE
-from mlx_kimi.quants import Dense
+from mlx_kimi.quants import GGML, Dense
 
 
 class DeepseekV4Blueprint(Blueprint):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None) -> None:
+        refuse_kv_bits(kv_bits)
         self.config, self._dtype = DeepseekV4Config.from_dict(checkpoint.config), dtype
         network = DeepseekV4(self.config, kernels, dtype)
         super().__init__(checkpoint, network, network, checkpoint.trunk, kernels)
@@ -73,3 +77,16 @@ class DeepseekV4Blueprint(Blueprint):
     @property
     def top_k(self) -> int:
         return self.config.num_experts_per_tok
+
+
+def matches(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == "deepseek4"
+
+
+def _flash_network(config: dict[str, Any]) -> DeepseekV4:
+    return DeepseekV4(DeepseekV4Config(), plain_kernels(), mx.float32)  # the config's defaults are V4 Flash's
+
+
+blueprint = DeepseekV4Blueprint
+_FLASH = {"model_type": "deepseek4", "max_position_embeddings": 2**20}
+PRESETS = {"deepseek-v4": Preset(_FLASH, _flash_network, GGML["Q8_0"], TWO_BIT_EXPERTS)}

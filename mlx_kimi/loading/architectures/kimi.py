@@ -7,12 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
-from mlx_kimi.configs.kimi import Indexing, KimiConfig
+from mlx_kimi.configs.kimi import Indexing, KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.kernels import Kernels, mla
 from mlx_kimi.kernels.cases import KernelUse
+from mlx_kimi.loading.architectures import kimi_presets
 from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan import ActivationCosts
+from mlx_kimi.memplan.footprint import ActivationCosts
 from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.kimi.kda import KDACache
 from mlx_kimi.model.kimi.model import Kimi
@@ -109,3 +110,8 @@ class KimiBlueprint(Blueprint):
     @property
     def top_k(self) -> int:
         return self.config.num_experts_per_token
+
+
+matches = is_kimi
+blueprint = KimiBlueprint
+PRESETS = kimi_presets.PRESETS

@@ -16,13 +16,13 @@ from mlx_kimi.configs.deepseek4 import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.model import sparse_attention
-from mlx_kimi.model.cache import History
+from mlx_kimi.model.cache import RecurrentCache, State
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
 from mlx_kimi.quants import Dense
 from mlx_kimi.utils.memory import from_numpy
 
-Caches = dict[str, History | LatentCache]
+Caches = dict[str, RecurrentCache | LatentCache]
 
 
 def frequencies(config: DeepseekV4Config, compressed: bool) -> np.ndarray:
@@ -42,6 +42,21 @@ def turned(x: mx.array, positions: np.ndarray, rates: np.ndarray) -> mx.array:
     """x is [positions, …, width]."""
     angles = (positions[:, None] * rates).reshape(len(x), *[1] * (x.ndim - 2), -1)
     return mx.concatenate([x[..., : -2 * len(rates)], rotate(x[..., -2 * len(rates) :], angles)], axis=-1)
+
+
+def slide_window(cache: RecurrentCache, new: mx.array) -> mx.array:
+    """Advances a cache of a sequence's last rows. Returns the rows that it held, followed by the new ones."""
+    (held,) = cache.state
+    rows = mx.concatenate([held, new.astype(mx.float32)])
+    size = len(held)
+
+    def last_rows(state: State, start: int, end: int) -> tuple[None, State]:
+        window = rows[mx.arange(size) + end]  # a copy, since a slice would keep all of `rows` alive
+        mx.async_eval(window)
+        return None, (window,)
+
+    cache.scan(last_rows, len(new))
+    return rows
 
 
 class Attention(nn.Module):
@@ -73,9 +88,9 @@ class Attention(nn.Module):
             self.indexer = {"attn_q_b": queries, "proj": Linear(width, c.index_n_heads, kernels, min_bits=8)}
 
     def make_caches(self, dtype: mx.Dtype) -> Caches:
-        caches: Caches = {"window": History(self.config.sliding_window, self.config.head_dim)}
+        caches: Caches = {"window": RecurrentCache(mx.zeros((self.config.sliding_window, self.config.head_dim)))}
         for name, size in self.compressors:
-            caches[f"{name} inputs"] = History(self.spans * self.ratio, 2 * self.spans * size)
+            caches[f"{name} inputs"] = RecurrentCache(mx.zeros((self.spans * self.ratio, 2 * self.spans * size)))
             caches[name] = LatentCache(Dense(dtype), self.ratio)
         return caches
 
@@ -83,7 +98,7 @@ class Attention(nn.Module):
         c, window = self.config, self.config.sliding_window
         positions = caches["window"].offset + np.arange(len(x))
         latent = self.attn_q_a_norm(self.attn_q_a(x))
-        recent = caches["window"].extend(turned(self.attn_kv_a_norm(self.attn_kv(x)), positions, self.rates))
+        recent = slide_window(caches["window"], turned(self.attn_kv_a_norm(self.attn_kv(x)), positions, self.rates))
         for name, _ in self.compressors:
             self._compress(name, x, caches[f"{name} inputs"], caches[name])
         q = self.attn_q_b(latent).reshape(len(x), c.num_attention_heads, -1)
@@ -107,10 +122,12 @@ class Attention(nn.Module):
             self.kernels.per_head(groups, self.attn_output_a.matrix, range(c.o_lora_rank), False).flatten(1)
         )
 
-    def _compress(self, name: str, x: mx.array, history: History, cache: LatentCache) -> None:
+    def _compress(self, name: str, x: mx.array, history: RecurrentCache, cache: LatentCache) -> None:
         """Adds a vector for each group that these tokens complete."""
         ratio, span, first = self.ratio, self.spans * self.ratio, history.offset
-        rows = history.extend(mx.concatenate([self[f"{name}_compressor_{part}"](x) for part in ("kv", "gate")], axis=1))
+        rows = slide_window(
+            history, mx.concatenate([self[f"{name}_compressor_{part}"](x) for part in ("kv", "gate")], axis=1)
+        )
         groups = np.arange(first // ratio, history.offset // ratio)
         if len(groups):
             positions = (groups[:, None] + 1) * ratio - span + np.arange(span)

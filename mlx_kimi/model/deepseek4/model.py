@@ -19,8 +19,10 @@ from mlx_kimi.configs.deepseek4 import DeepseekV4Config
 from mlx_kimi.experts import StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import join_batch, split_batch
+from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.deepseek4.attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
+from mlx_kimi.model.network import Network
 from mlx_kimi.utils.memory import from_numpy
 
 
@@ -88,7 +90,7 @@ class Block(Attention):
         return self.kernels.combine(self.experts.outputs(x, routes, meanwhile=shared), weights) + shared
 
 
-class DeepseekV4(nn.Module):
+class DeepseekV4(Network):
     def __init__(self, config: DeepseekV4Config, kernels: Kernels, dtype: mx.Dtype) -> None:
         super().__init__()
         self.config, self.kernels, self.dtype = config, kernels, dtype
@@ -99,15 +101,15 @@ class DeepseekV4(nn.Module):
         self.output = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
         self.cache_names = tuple(tuple(block.make_caches(dtype)) for block in self.blk)
 
-    def __call__(self, ids: mx.array, cache: list[Any], wanted: np.ndarray | None) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
         streams, caches = mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1), iter(cache)
         for block, names in zip(self.blk, self.cache_names, strict=True):
             streams = block(streams, ids, dict(zip(names, islice(caches, len(names)), strict=True)))
         return self.output(
-            self.output_norm(mixed(self, "output_hc", streams if wanted is None else streams[from_numpy(wanted)])[0])
+            self.output_norm(
+                mixed(self, "output_hc", streams if logit_rows is None else streams[from_numpy(logit_rows)])[0]
+            )
         )
 
-    def make_cache(self) -> list[Any]:
-        cache = [own for block in self.blk for own in block.make_caches(self.dtype).values()]
-        mx.eval([own.state for own in cache])  # another thread could not evaluate them
-        return cache
+    def make_cache(self) -> list[LayerCache]:
+        return [cache for block in self.blk for cache in block.make_caches(self.dtype).values()]

@@ -4,14 +4,14 @@ import importlib
 import importlib.util
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models.cache import CacheList, KVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.mla import MultiLinear
 from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
 from mlx_lm.utils import MODEL_REMAPPING
@@ -21,18 +21,21 @@ from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import BatchedCache
+from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.hosted import shared_indexers
+from mlx_kimi.model.hosted.caches import as_layer_cache
 from mlx_kimi.model.layers import Embedding, Linear
+from mlx_kimi.model.network import Network
 from mlx_kimi.utils.memory import from_numpy
 
 
 class Head(Linear):
     """The output layer, which needs only the rows that are wanted. A tied one is the embedding too."""
 
-    wanted: np.ndarray | None = None
+    logit_rows: np.ndarray | None = None
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return super().__call__(x if self.wanted is None else x[:, from_numpy(self.wanted)])
+        return super().__call__(x if self.logit_rows is None else x[:, from_numpy(self.logit_rows)])
 
     __call__ = as_linear
 
@@ -57,50 +60,6 @@ class PerHead(Linear):
         return x @ (weights.swapaxes(1, 2) if transpose else weights)  # every head has the same input
 
 
-class GrowingCache(KVCache):
-    """mlx-lm's plain cache, with what snapshots need. Its other kinds overwrite their past, and get none."""
-
-    def prefix(self, length: int) -> "GrowingCache":
-        other = GrowingCache()
-        other.restore([array[..., :length, :] for array in (self.keys, self.values)], length)
-        return other
-
-    def rewind(self, length: int) -> None:
-        self.offset = length
-
-    def restore(self, state: list[mx.array], offset: int) -> None:
-        self.keys, self.values, self.offset = *state, offset
-
-
-class GrowingCaches(CacheList):
-    """Several for one layer, as with an indexer."""
-
-    @property
-    def offset(self) -> int:
-        return self.caches[0].offset
-
-    @property
-    def state(self) -> list[Any]:
-        return [cache.state for cache in self.caches]
-
-    def prefix(self, length: int) -> "GrowingCaches":
-        return GrowingCaches(*(cache.prefix(length) for cache in self.caches))
-
-    def rewind(self, length: int) -> None:
-        for cache in self.caches:
-            cache.rewind(length)
-
-    def restore(self, state: list[list[mx.array]], offset: int) -> None:
-        for cache, own in zip(self.caches, state, strict=True):
-            cache.restore(own, offset)
-
-
-def _growing(cache: Any) -> Any:
-    if type(cache) is CacheList and all(type(own) is KVCache for own in cache.caches):
-        return GrowingCaches(*map(_growing, cache.caches))
-    return GrowingCache() if type(cache) is KVCache else cache
-
-
 def _is_usual(attention: nn.Module | None) -> bool:
     return attention is not None and list(inspect.signature(attention.__call__).parameters) == ["x", "mask", "cache"]
 
@@ -122,7 +81,7 @@ def _take_stacked(attention: nn.Module, turn: SimpleNamespace) -> None:
     object.__setattr__(attention, "__class__", InTurn)
 
 
-class Hosted(nn.Module):
+class Hosted(Network):
     """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -133,19 +92,24 @@ class Hosted(nn.Module):
         if "shared" in (kinds := config.get("indexer_types") or ()):
             shared_indexers.share(self.inner.layers, kinds, turn)
         attentions = [layer.get("self_attn") for layer in self.inner.layers]
-        self.stacks = all(map(_is_usual, attentions))
-        for attention in attentions if self.stacks else ():
+        self.can_restore_cache = all(as_layer_cache(cache) is not None for cache in make_prompt_cache(self.inner))
+        self.can_batch = self.can_restore_cache and all(map(_is_usual, attentions))
+        for attention in attentions if self.can_batch else ():
             _take_stacked(attention, turn)
         self.inner.eval()
 
-    def __call__(self, ids: mx.array, cache: list[Any], wanted: np.ndarray | None) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
         for head in self.heads:
-            head.wanted = wanted
+            head.logit_rows = logit_rows
         logits = self.inner(ids[None], cache=cache)[0]
-        return logits if wanted is None or self.heads else logits[from_numpy(wanted)]
+        return logits if logit_rows is None or self.heads else logits[from_numpy(logit_rows)]
 
-    def make_cache(self) -> list[Any]:
-        return list(map(_growing, make_prompt_cache(self.inner)))
+    def make_cache(self) -> list[LayerCache]:
+        caches = make_prompt_cache(self.inner)
+        return [cache if (ours := as_layer_cache(cache)) is None else ours for cache in caches]
+
+    def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
+        return {layer.offset for layer in cache if hasattr(layer, "offset")}  # mlx-lm's recurrent caches do not count
 
     def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
         """`stored` names the weights that the checkpoint holds just as the model wants them."""

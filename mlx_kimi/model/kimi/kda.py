@@ -11,8 +11,7 @@
 Everything between the projections is one operation, which `kernels/kda.py` defines.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,7 +19,7 @@ import mlx.nn as nn
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
 from mlx_kimi.model.batching import join_batch, split_batch
-from mlx_kimi.model.cache import RecurrentCache
+from mlx_kimi.model.cache import RecurrentCache, State
 from mlx_kimi.model.layers import Linear, Weight, project
 
 
@@ -55,23 +54,18 @@ class KDA(nn.Module):
         layers = self.q_proj, self.k_proj, self.v_proj, self.f_a_proj, self.b_proj
         q, k, v, decay, beta, gate = project(x, *layers, self.g_proj if full_rank else self.g_a_proj)
         inputs = kda.Inputs(q, k, v, self.f_b_proj(decay), beta, gate if full_rank else self.g_b_proj(gate))
-        outs = [out for (own,), rows in split_batch([cache], *inputs) for out in self._advance(own, kda.Inputs(*rows))]
-        return self.o_proj(join_batch(outs))
+        outputs = []
+        for (sequence_cache,), rows in split_batch([cache], *inputs):
+            outputs += sequence_cache.scan(partial(self._recurrence, kda.Inputs(*rows)), len(rows[0]))
+        return self.o_proj(join_batch(outputs))
 
-    def _advance(self, cache: KDACache, inputs: kda.Inputs) -> Iterator[mx.array]:
-        """One sequence's outputs, in runs that end at its marks."""
-        before, first = cache.state, cache.offset
-        if cache.tentative:  # the inputs are a twenty-fifth of K3's state a token, and a replay needs no projection
-            cache.replay = lambda position: self._recur(inputs, 0, position - first, before)[1:]
-        for start, end in pairwise([0, *(mark - first for mark in cache.marked), len(inputs.q)]):
-            out, tail, state = self._recur(inputs, start, end, cache.state)
-            cache.state, cache.offset = (tail, state), first + end
-            if cache.offset in cache.marked:
-                cache.marked[cache.offset] = cache.state
-            yield out
-
-    def _recur(self, inputs: kda.Inputs, start: int, end: int, state: tuple[mx.array, ...]) -> kda.Result:
-        run = kda.Inputs(*(array[start:end] for array in inputs)) if end - start < len(inputs.q) else inputs
+    def _recurrence(self, inputs: kda.Inputs, state: State, start: int, end: int) -> tuple[mx.array, State]:
+        """Runs one sequence's tokens [start, end) from `state`. Returns their output and the new state."""
+        if end - start < len(inputs.q):
+            inputs = kda.Inputs(*(array[start:end] for array in inputs))
         convolutions = self.q_conv1d.weight, self.k_conv1d.weight, self.v_conv1d.weight
         weights = kda.Weights(*convolutions, self.A_log, self.dt_bias, self.o_norm.weight)
-        return self.kernels.kda(run, weights, *state, self.config.gate_lower_bound, self.config.rms_norm_eps)
+        output, *new_state = self.kernels.kda(
+            inputs, weights, *state, self.config.gate_lower_bound, self.config.rms_norm_eps
+        )
+        return output, tuple(new_state)

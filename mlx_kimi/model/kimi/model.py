@@ -1,9 +1,8 @@
 """Kimi K3 and Kimi-Linear: one architecture, switched by its config. Names mirror the checkpoint's.
 
-Activations are [tokens, width], with no batch axis: see `stacked.py`.
+Activations are [tokens, width], with no batch axis: see `batching.py`.
 """
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import mlx.core as mx
@@ -12,17 +11,18 @@ import numpy as np
 
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.kimi.kda import KDA, KDACache
 from mlx_kimi.model.kimi.mla import MLA
 from mlx_kimi.model.kimi.moe import MoE
 from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
+from mlx_kimi.model.network import ImageEmbeddings, Network
 from mlx_kimi.quants import Affine, Dense
 from mlx_kimi.utils.memory import from_numpy
 
 Cache = KDACache | LatentCache
-Images = Sequence[tuple[int, mx.array]]  # rows that take the place of embeddings, from a position on
 
 
 def mixing_site(config: KimiConfig) -> tuple[Weight | None, Weight | None]:
@@ -63,7 +63,7 @@ class Stack(nn.Module):
         self.output_attn_res_norm, self.output_attn_res_proj = mixing_site(config)
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
 
-    def __call__(self, ids: mx.array, cache: list[Cache], images: Images = ()) -> mx.array:
+    def __call__(self, ids: mx.array, cache: list[Cache], images: ImageEmbeddings = ()) -> mx.array:
         x = self.embed_tokens(ids)
         for start, rows in images:
             x[start : start + len(rows)] = rows.astype(x.dtype)
@@ -76,7 +76,7 @@ class Stack(nn.Module):
         return stream.read(self.output_attn_res_norm, self.output_attn_res_proj, self.norm)
 
 
-class Kimi(nn.Module):
+class Kimi(Network):
     def __init__(
         self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype, latents: Dense | Affine | None = None
     ) -> None:
@@ -86,17 +86,18 @@ class Kimi(nn.Module):
         self.model = Stack(config, kernels, dtype)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
 
-    def __call__(self, ids: mx.array, cache: list[Cache], wanted: np.ndarray | None, images: Images = ()) -> mx.array:
+    def __call__(
+        self, ids: mx.array, cache: list[Cache], logit_rows: np.ndarray | None, images: ImageEmbeddings = ()
+    ) -> mx.array:
         """Logits [tokens, vocabulary], or those of the `wanted` rows alone."""
         hidden = self.model(ids, cache, images)
-        return self.lm_head(hidden if wanted is None else hidden[from_numpy(wanted)])
+        return self.lm_head(hidden if logit_rows is None else hidden[from_numpy(logit_rows)])
 
-    def make_cache(self) -> list[Cache]:
+    def make_cache(self) -> list[LayerCache]:
         config = self.config
-        cache: list[Cache] = [
+        cache: list[LayerCache] = [
             KDACache(config) if i in config.kda_layers else LatentCache(self.latents)
             for i in range(config.num_hidden_layers)
         ]
         cache += [LatentCache(self.index_keys) for layer in self.model.layers if "indexer" in layer.self_attn]
-        mx.eval([layer.state for layer in cache])  # another thread could not evaluate them
         return cache

@@ -45,7 +45,7 @@ class MoE(nn.Module):
 
     def __call__(self, x: mx.array, following: "MoE | None") -> mx.array:
         # Neighbouring layers see much the same input, so the next one's router can guess from this one's.
-        guesses = following and len(x) == 1 and self.experts.wants_prefetch
+        guesses = following and self.experts.wants_prefetch(len(x))
         routers = [self.gate, following.gate] if following and guesses else [self.gate]
         logits = project(x.astype(mx.float32), *routers)
         chosen, weights = self.gate.choose(logits[0])

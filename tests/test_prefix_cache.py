@@ -96,7 +96,7 @@ def test_a_reply_goes_on_from_its_last_token_even_after_an_interrupt(tiny, load)
 
 def test_an_interrupted_prompt_keeps_its_finished_passes(tiny, load):
     model, tokenizer = load(tiny("k3"))
-    model.plan = replace(model.plan, pass_rows=7)
+    model.governor.adopt(replace(model.plan, pass_rows=7))
     with pytest.raises(ZeroDivisionError):
         mlx_kimi.generate(model, tokenizer, IDS, prompt_progress_callback=lambda done, total: 1 / (done <= 14))
     steps, rows = run(model, tokenizer, IDS)
@@ -107,12 +107,13 @@ def test_an_interrupted_prompt_keeps_its_finished_passes(tiny, load):
 @pytest.mark.parametrize("count", [0, 1, 4])
 def test_snapshots_stay_within_the_plan(count, tiny, load):
     model, tokenizer = load(tiny("k3"), context=256)
-    model.plan, most = replace(model.plan, snapshots=count), []
-    with model.observing(lambda *_: most.append(len(model.snapshots.held))):
+    model.governor.adopt(replace(model.plan, prefix_entries=count))
+    most = []
+    with model.observing(lambda *_: most.append(len(model.prefix_cache.entries))):
         for text in "abc":
             messages = [SYSTEM, user(text), {"role": "assistant"}, user("d")]
             steps, _ = run(model, tokenizer, messages, thinking=False)
-    assert max(most) == count and model.plan.lines["snapshots"] == count * model.plan.footprint.snapshot_bytes
+    assert max(most) == count and model.plan.lines["snapshots"] == count * model.plan.footprint.prefix_entry_bytes
     ids = tokenizer.apply_chat_template(messages, thinking=False) + [step.token for step in steps]
     assert run(model, tokenizer, ids, 1)[1] == [1]  # the state in use is always there to go on from
 
@@ -174,10 +175,10 @@ def test_a_folders_state_from_other_arithmetic_is_replaced(tiny, tmp_path, load,
     def reused_tokens():
         model, _ = load(tiny("brief"))
         folder = StateFolder(model, tmp_path, 10**9)
-        folder.restore(IDS)
-        held = len(model.snapshots.held)
+        model.prefix_cache.load(folder, IDS)
+        held = len(model.prefix_cache.entries)
         mlx_kimi.generate(model, mlx_kimi.load_tokenizer(tiny("brief")), IDS, 1)
-        folder.save(IDS)
+        model.prefix_cache.save(folder, IDS)
         return held
 
     assert reused_tokens() == 0

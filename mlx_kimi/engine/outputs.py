@@ -1,0 +1,68 @@
+"""What the engine produces: a `Step` for each token, and the `Completion` that steps add up to."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import mlx.core as mx
+
+ToolCall = dict[str, Any]  # in the shape of OpenAI's API
+
+
+@dataclass(frozen=True)
+class Step:
+    """One generated token. The token that ends a reply is a step too, and adds no text."""
+
+    token: int
+    text: str  # the answer's new text, in whole characters
+    reasoning: str  # the new text of the model's reasoning
+    tool_calls: tuple[ToolCall, ...]  # the tool calls that this token completed
+    finish_reason: str | None  # "stop" or "length" on the last step, and None before it
+    limit: Literal["max_tokens", "context"] | None  # the limit that cut the reply, if the reason is "length"
+    logprobs: mx.array | None  # [vocabulary], if they were asked for and the token was sampled
+    prompt_tokens: int
+    cached_tokens: int  # the prompt tokens that came from the prefix cache
+    prompt_tps: float  # tokens a second, over the prompt tokens that were computed
+    generation_tokens: int  # the reply's length so far, with this token
+    generation_tps: float  # tokens a second since the first token, and so 0 on the first step
+    from_draft: bool  # whether speculative decoding had guessed this token
+    in_answer: bool  # whether the token is part of the answer's text, and not a marker, reasoning or a tool call
+    tool_call_parts: tuple[dict[str, Any], ...]  # new fragments of tool calls, as OpenAI streams them
+
+
+class Output(NamedTuple):
+    """One result of `Engine.step`: a request's next token, or the error that ended the request."""
+
+    request_id: int
+    result: Step | Exception
+
+
+@dataclass
+class Completion:
+    """A reply so far: the sum of its steps."""
+
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # the finished calls
+    # The calls as a client would join them from a stream, by their index. The last may be unfinished.
+    streamed_tool_calls: dict[int, ToolCall] = field(default_factory=dict)
+    drafted_tokens: int = 0
+    last_step: Step | None = None  # it has the token counts and the speeds
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.last_step.finish_reason if self.last_step else None
+
+    def add(self, step: Step) -> None:
+        self.tokens.append(step.token)
+        self.text += step.text
+        self.reasoning += step.reasoning
+        self.tool_calls += step.tool_calls
+        self.drafted_tokens += step.from_draft
+        self.last_step = step
+        for part in step.tool_call_parts:
+            if "id" in part:
+                call = {"id": part["id"], "type": "function", "function": dict(part["function"])}
+                self.streamed_tool_calls[part["index"]] = call
+            else:
+                self.streamed_tool_calls[part["index"]]["function"]["arguments"] += part["function"]["arguments"]
