@@ -1,12 +1,12 @@
-"""Every expected failure. A message names the cause and the way out."""
+"""The exceptions that mlx_kimi raises for expected failures. Each message names the cause and the way out."""
 
 from typing import Any
 
 
 class Error(Exception):
-    """The base of all that mlx_kimi raises on purpose."""
+    """The base class of every exception that mlx_kimi raises on purpose."""
 
-    partial: Any = None  # what `generate` or `batch_generate` would have returned, had the reply ended here
+    partial: Any = None  # the output so far, as `generate` or `batch_generate` would have returned it
 
 
 class InputError(Error, ValueError):
@@ -38,7 +38,7 @@ class WriteError(Error):
 
 
 class RankError(Error):
-    """One of several Macs differs from the others, has failed or is gone."""
+    """In a run across several Macs, one Mac has a different model or settings, has failed or is gone."""
 
 
 class GPUError(Error):

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of models: units, paths, durable files, raw memory and macOS calls."""
+"""Small helpers that are independent of any model: units, paths, crash-safe writes, raw memory and macOS calls."""

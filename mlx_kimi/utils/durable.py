@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves either the old state or the new."""
+"""Crash-safe file writes: a kill or a power cut leaves either the old file or the complete new one."""
 
 import errno
 import fcntl
@@ -19,7 +19,7 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, err
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns the system's errors about `path` into ours."""
+    """Turns an OSError raised in the block into a WriteError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -28,13 +28,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_place(path: Path) -> None:
+    """Raises unless `path` can be an output file: its folder must exist, and it must be a regular file or absent."""
     with writing(path):
         if (path.exists() and not path.is_file()) or not path.parent.is_dir():
             raise InputError(f"{path} cannot be a file: give a name in a folder that exists.")
 
 
 def flush(descriptor: int) -> None:
-    """To the device itself. On macOS, fsync stops at the drive's own cache."""
+    """Flushes an open file all the way to the storage device.
+
+    macOS needs F_FULLFSYNC for that, because its fsync stops at the drive's cache.
+    """
     if sys.platform == "darwin":
         try:
             fcntl.fcntl(descriptor, _F_FULLFSYNC)
@@ -46,7 +50,7 @@ def flush(descriptor: int) -> None:
 
 
 def flush_folder(folder: Path) -> None:
-    """Makes the names in it last."""
+    """Flushes a folder's entries to disk, so that files created or renamed in it survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         flush(descriptor)
@@ -58,6 +62,7 @@ def flush_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Creates a folder and its parents if they are missing, and flushes the new entry to disk."""
     with writing(folder):
         if not folder.is_dir():
             folder.mkdir(parents=True, exist_ok=True)
@@ -65,12 +70,15 @@ def make_folder(folder: Path) -> None:
 
 
 def draft_of(path: Path) -> Path:
-    """Where a file is until it is whole. The name is fixed, so that the next try reuses what a kill left."""
+    """Returns the temporary path (the "draft") at which `path` is written until it is complete.
+
+    The name is fixed, so that the next attempt reuses what a killed process left.
+    """
     return path.with_name(f"{path.name}.part")
 
 
 def publish(path: Path) -> None:
-    """Gives a flushed draft its real name."""
+    """Renames the draft of `path` to `path`. The caller must have flushed the draft."""
     with writing(path):
         draft_of(path).replace(path)
         flush_folder(path.parent)
@@ -78,7 +86,7 @@ def publish(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
+    """Yields a temporary file that atomically replaces `path` when the block ends. An error discards the file."""
     with writing(path):
         try:
             with open(draft_of(path), "wb", opener=partial(os.open, mode=mode)) as file:
@@ -93,29 +101,37 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def write(path: Path, data: bytes) -> None:
+    """Atomically replaces the contents of `path` with `data`."""
     with replacing(path) as file:
         file.write(data)
 
 
 def as_json(value: object) -> bytes:
+    """Serializes `value` as indented JSON with sorted keys, so that equal values give equal bytes."""
     return json.dumps(value, indent=1, sort_keys=True).encode() + b"\n"
 
 
 def take_lock(descriptor: int) -> bool:
-    """False if another process has it. Some network drives have no locks, and there everyone gets one."""
+    """Takes an exclusive lock on an open file without waiting. Returns False if another process holds the lock.
+
+    Some network drives have no locks. There it always returns True.
+    """
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError as error:
-        if error.errno not in (*_UNSUPPORTED, errno.EBADF):  # which is NFS's answer for a folder
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF):  # NFS answers EBADF when asked to lock a folder.
             raise
     return True
 
 
 @contextmanager
 def locked(folder: Path, work: str) -> Iterator[None]:
-    """One process at a time. The lock is on the folder itself, so it ends with its holder and leaves no file."""
+    """Locks a folder against other processes, or raises if it is in use. `work` is a verb phrase for that error.
+
+    The lock is on the folder itself, so it ends with the process that holds it and leaves no file behind.
+    """
     with writing(folder):
         descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -129,13 +145,13 @@ def locked(folder: Path, work: str) -> Iterator[None]:
 
 @contextmanager
 def working_in(folder: Path, work: str) -> Iterator[None]:
-    """Makes and locks a folder. A new one that stays empty, as after a refusal, is taken away again."""
-    new = not folder.exists()
+    """Creates and locks an output folder. A newly created folder that stays empty, as after an error, is removed."""
+    created = not folder.exists()
     make_folder(folder)
     with locked(folder, work):
         try:
             yield
         finally:
             with suppress(OSError):
-                if new:
+                if created:
                     folder.rmdir()

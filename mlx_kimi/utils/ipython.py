@@ -1,4 +1,4 @@
-"""Whether IPython is running this, found without importing it."""
+"""Detects whether this process runs under IPython or in a notebook, without importing IPython."""
 
 import sys
 from typing import Any
@@ -13,5 +13,5 @@ def in_notebook() -> bool:
 
 
 def cell_number() -> int | None:
-    """None outside IPython."""
+    """Returns the execution count of the running IPython cell, or None outside IPython."""
     return getattr(_shell(), "execution_count", None)

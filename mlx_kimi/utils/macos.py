@@ -1,4 +1,4 @@
-"""What macOS needs of a program that holds most of its memory, and what it tells that program."""
+"""macOS support for a program that uses most of the Mac's memory: paging statistics, wired memory and GPU errors."""
 
 import ctypes
 import mmap
@@ -18,7 +18,7 @@ _COUNT, _TOTAL = ctypes.c_uint32, ctypes.c_uint64
 
 
 class VmStatistics(ctypes.Structure):
-    """XNU's `vm_statistics64`, up to the last field that we read. All are pages."""
+    """The macOS kernel's `vm_statistics64` struct, up to the last field that we read. Sizes are in pages."""
 
     _fields_ = (
         ("free", _COUNT),
@@ -41,41 +41,46 @@ class VmStatistics(ctypes.Structure):
 
     @property
     def available_bytes(self) -> int:
-        """All that a program can take without paging. That includes cached files, which a download leaves "active"."""
+        """The memory that a program can take without causing paging.
+
+        It includes the file cache, even the pages that macOS counts as "active", as it does after a download.
+        """
         return (self.free - self.speculative + self.external + self.purgeable) * mmap.PAGESIZE
 
     @property
     def paged_in_bytes(self) -> int:
-        """Since the Mac started, from the compressor and from swap."""
+        """The bytes brought back from compressed memory and from swap since the Mac started."""
         return (self.decompressions + self.swap_ins) * mmap.PAGESIZE
 
 
 def vm_statistics() -> VmStatistics | None:
-    """None on any other system."""
+    """Returns the Mac's virtual memory statistics, or None on another system or if the call fails."""
     if not hasattr(memory.libc, "host_statistics64"):
         return None
-    statistics, words = VmStatistics(), ctypes.c_uint32(ctypes.sizeof(VmStatistics) // 4)
+    statistics = VmStatistics()
+    words = ctypes.c_uint32(ctypes.sizeof(VmStatistics) // 4)
     host = memory.libc.mach_host_self()
     failed = memory.libc.host_statistics64(host, _HOST_VM_INFO64, ctypes.byref(statistics), ctypes.byref(words))
     return None if failed else statistics
 
 
 def wire_memory() -> None:
-    """Has MLX wire its arrays. Memory that is not wired is paged out between tokens."""
+    """Tells MLX to wire its arrays (lock them in RAM). macOS would otherwise page them out between tokens."""
     if sys.platform == "darwin":
-        if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 15:
+        major_version = int(platform.mac_ver()[0].partition(".")[0] or 0)
+        if 0 < major_version < 15:
             warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=4)
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
 
 
 def is_stopped_work(error: Exception) -> bool:
-    """Whether this is MLX's report of work that macOS stopped on the GPU."""
+    """Returns whether `error` is MLX's report that macOS aborted a GPU command buffer."""
     return "Command buffer execution failed" in str(error)
 
 
 @contextmanager
 def explaining_gpu_errors() -> Iterator[None]:
-    """Turns such a report into an error with advice."""
+    """Turns MLX's report of an aborted GPU command buffer into a GPUError that says what to do."""
     try:
         yield
     except RuntimeError as error:

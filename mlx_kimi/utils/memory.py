@@ -1,4 +1,4 @@
-"""MLX arrays as raw memory, and what the system charges this process for it."""
+"""Raw access to the memory of MLX arrays, and measuring and limiting this process's memory use."""
 
 import ctypes
 import io
@@ -18,17 +18,17 @@ import psutil
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-# MLX changes its buffer cache only once every stream is idle, and waits for that with the GIL held. During a
-# collective with a rank that has gone silent, that would be for ever.
+# This lock is held during a distributed collective, so that MLX's buffer cache is left alone meanwhile. MLX changes
+# that cache only once every stream is idle, and waits with the GIL held: for ever, if another rank has gone silent.
 in_collective = threading.Lock()
-_limits = threading.RLock()  # MLX's limits are the whole process's
+_limits_lock = threading.RLock()  # guards MLX's memory limits, which apply to the whole process
 
-_SMALL = 1 << 19  # below this, copying from NumPy beats a trip through MLX's scheduler
+_SMALL_ARRAY_BYTES = 1 << 19  # Below this size, copying from NumPy is faster than a trip through MLX's scheduler.
 _MADV_HUGEPAGE = 14
 
 
 class _Unwritten(io.BytesIO):
-    """A .npy stream that claims to have filled the array after its header."""
+    """A .npy stream that holds only a header. It reports the array's data as read, without writing any."""
 
     def readinto(self, buffer: Any) -> int:
         super().readinto(buffer)
@@ -36,25 +36,29 @@ class _Unwritten(io.BytesIO):
 
 
 def from_numpy(values: np.ndarray) -> mx.array:
-    """A copy. `mx.array` of a NumPy array can swallow a Ctrl-C, which it does not of a memoryview."""
+    """Copies a NumPy array into an MLX array.
+
+    The copy goes through a memoryview, because `mx.array` can swallow a Ctrl-C when it is given a NumPy array.
+    """
     return mx.array(values.data)  # type: ignore[arg-type, unused-ignore]
 
 
 def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """An evaluated array with undefined contents, to be filled through `raw`.
+    """Returns an evaluated array with undefined contents, to be filled through `raw`.
 
-    `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every
-    page. Loading from a stream that writes nothing is the one way to have MLX only allocate.
+    `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every page. Loading from a
+    stream that writes nothing is the only way to have MLX allocate without writing.
     """
-    kind, size = "<f4" if dtype == mx.float32 else f"<u{dtype.size}", math.prod(shape) * dtype.size
-    if size < _SMALL:
+    kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
+    size = math.prod(shape) * dtype.size
+    if size < _SMALL_ARRAY_BYTES:
         array = from_numpy(np.empty(shape, kind))
     else:
         stream = _Unwritten()
         np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": tuple(shape)})
         stream.seek(0)
         array = mx.load(stream, format="npy")  # type: ignore[assignment]
-        if sys.platform == "linux":  # huge pages fill ten times as fast, and miss the TLB less
+        if sys.platform == "linux":  # Huge pages fill ten times as fast, and miss the TLB less.
             start = address(raw(array))
             libc.madvise(start - start % mmap.PAGESIZE, size, _MADV_HUGEPAGE)
     if array.dtype != dtype:
@@ -64,57 +68,69 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
 
 
 def view(array: mx.array) -> np.ndarray:
-    """The array's own memory, evaluated, with its strides. NumPy lacks bfloat16, so that comes as uint16."""
+    """Evaluates an MLX array and returns a NumPy view of it, without a copy. bfloat16 appears as uint16.
+
+    The view keeps the array's strides. NumPy has no bfloat16 type.
+    """
     return np.asarray(array.view(mx.uint16) if array.dtype == mx.bfloat16 else array)
 
 
 def raw(array: Any) -> np.ndarray:
-    """The bytes of an array. If it is row-contiguous they are its own memory, writable from any thread."""
+    """Returns an array's bytes as a flat uint8 NumPy array.
+
+    For a row-contiguous array the result shares its memory, and any thread may write to it. Otherwise it is a copy.
+    """
     if not memoryview(array).c_contiguous:
         array = mx.contiguous(array)
     return np.frombuffer(array, np.uint8)
 
 
 def from_bytes(data: np.ndarray, dtype: mx.Dtype, shape: Sequence[int]) -> mx.array:
-    """A copy of some bytes, as an array."""
+    """Copies raw bytes into a new MLX array of the given dtype and shape."""
     return from_numpy(data.view(f"<u{dtype.size}").reshape(shape)).view(dtype)
 
 
 def commit(data: np.ndarray) -> None:
-    """Touches each page, and changes nothing. Not while another thread writes there."""
+    """Makes the system back `data` with physical memory, by touching each page. The contents stay the same.
+
+    Do not call it while another thread writes to `data`.
+    """
     data[:: mmap.PAGESIZE] |= 0
 
 
 def address(array: np.ndarray) -> int:
+    """Returns the memory address of an array's first byte."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # five times as fast, where it works
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # five times as fast as the fallback below
     except (TypeError, ValueError):
         return array.ctypes.data
 
 
 def _mac_usage(pid: int) -> Sequence[int]:
+    """Returns macOS's resource usage struct for a process, as 64-bit words."""
     usage = (ctypes.c_uint64 * 64)()  # struct rusage_info_v4, with room to spare
     libc.proc_pid_rusage(pid, 4, usage)
     return list(usage)
 
 
 def held(pid: int | None = None) -> int:
-    """Bytes charged to a process now: resident size on Linux, physical footprint on macOS."""
+    """Returns the bytes that a process uses now: resident size on Linux, physical footprint on macOS."""
     if sys.platform == "darwin":
         return _mac_usage(pid or os.getpid())[9]  # ri_phys_footprint
     return psutil.Process(pid).memory_info().rss
 
 
 def peak() -> int:
-    """The most that this process has held."""
+    """Returns this process's peak memory use in bytes, measured as in `held`."""
     if sys.platform == "darwin":
         return _mac_usage(os.getpid())[30]  # ri_lifetime_max_phys_footprint
     with open("/proc/self/status", "rb") as status:  # noqa: PTH123
-        # Not getrusage: its figure starts from that of the process that launched this one.
+        # getrusage would be wrong here: its peak starts from the peak of the parent process.
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
 
 
 def _unless_in_collective(action: Callable[[], object], seconds: float) -> None:
+    """Runs `action` once no distributed collective is in progress, or skips it after waiting `seconds`."""
     deadline = time.monotonic() + seconds
     while in_collective.locked():
         if time.monotonic() >= deadline:
@@ -125,17 +141,18 @@ def _unless_in_collective(action: Callable[[], object], seconds: float) -> None:
 
 
 def limit_buffer_cache(size: int) -> None:
+    """Limits MLX's cache of freed buffers to `size` bytes. Gives up if a collective blocks that for 10 seconds."""
     _unless_in_collective(lambda: mx.set_cache_limit(size), 10)
 
 
 @contextmanager
 def room_for_temporaries(size: int, buffer_cache_size: int) -> Iterator[None]:
-    """Within this, MLX's arrays and its freed buffers may together grow by `size`.
+    """Lets MLX's arrays and its cache of freed buffers together grow by `size` bytes within the block.
 
-    MLX then reuses a layer's buffers in the next, where it would otherwise wire new ones. And at the limit it lets the
-    GPU catch up before it queues more. Afterwards the freed buffers are held to `buffer_cache_size` again.
+    MLX then reuses one layer's buffers in the next, where it would otherwise wire new ones. At the limit it lets the
+    GPU catch up before it queues more work. Afterwards the buffer cache is limited to `buffer_cache_size` again.
     """
-    with _limits:
+    with _limits_lock:
         usual_limit = mx.get_memory_limit()
         try:
             mx.set_memory_limit(mx.get_active_memory() + buffer_cache_size + size)
@@ -147,7 +164,7 @@ def room_for_temporaries(size: int, buffer_cache_size: int) -> Iterator[None]:
 
 
 def trim() -> None:
-    """Hands freed memory back to the system."""
+    """Returns the freed memory that MLX and malloc still hold to the operating system."""
     _unless_in_collective(mx.clear_cache, 0)
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)

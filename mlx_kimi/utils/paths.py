@@ -1,9 +1,9 @@
-"""Paths as users write them."""
+"""Expands `~` in the paths that users give."""
 
 import os
 from pathlib import Path
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """As in a shell, a ~name that is no user's stays as it is. `Path.expanduser` would raise."""
+    """Returns `path` with `~` expanded. As in a shell, an unknown `~name` stays; `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -1,4 +1,4 @@
-"""Reading a user's text file, however their editor saved it."""
+"""Reads a user's text file, whichever Unicode encoding and line endings their editor saved it with."""
 
 import codecs
 import sys
@@ -11,30 +11,34 @@ from mlx_kimi.errors import InputError
 from mlx_kimi.utils.launcher import launched_rank
 from mlx_kimi.utils.paths import expanded
 
-LARGEST = 2**28
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since one of these starts with UTF-16's
+MAX_TEXT_BYTES = 2**28
+_BYTE_ORDER_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since UTF-32 LE's mark starts like UTF-16 LE's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes \\n. "-" is standard input."""
+    """Returns a file's text with every line ending turned into \\n. The path "-" means standard input.
+
+    The file may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
+    """
     name = "Standard input" if str(path) == "-" else str(path)
     if str(path) == "-" and launched_rank() is not None:
         raise InputError("Under mlx.launch, standard input never ends. Give --prompt, or a file.")
     try:
         if str(path) == "-":
-            data = sys.stdin.buffer.read(LARGEST + 1)
+            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
         else:
             with expanded(path).open("rb") as file:
-                data = file.read(LARGEST + 1)
+                data = file.read(MAX_TEXT_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > LARGEST:
-        raise InputError(f"{name} is larger than the limit of {LARGEST:,} bytes. Give a part of it.")
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. Give a part of it.")
+    encoding = next((encoding for marks, encoding in _BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(next((encoding for marks, encoding in _MARKS if data.startswith(marks)), "utf-8-sig"))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
@@ -44,18 +48,27 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def as_plain_utf8(folder: Path) -> Iterator[Path]:
-    """For libraries that fail on a byte-order mark: the folder, or a stand-in whose text files have none."""
+    """Yields a version of `folder` whose text files have no byte-order mark, for libraries that fail on one.
 
-    def marked(path: Path) -> bool:
-        with path.open("rb") as file:
-            return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-
+    That is the folder itself if no file has a mark, and otherwise a temporary folder of UTF-8 copies and symlinks.
+    """
     paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    if not (changed := {p for p in paths if p.suffix in (".json", ".jinja", ".txt") and p.is_file() and marked(p)}):
+    to_convert = set(filter(_is_text_with_byte_order_mark, paths))
+    if not to_convert:
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
         for path in paths:
-            own = Path(scratch, path.name)
-            own.write_text(read_text(path), "utf-8") if path in changed else own.symlink_to(path.absolute())
+            stand_in = Path(scratch, path.name)
+            if path in to_convert:
+                stand_in.write_text(read_text(path), "utf-8")
+            else:
+                stand_in.symlink_to(path.absolute())
         yield Path(scratch)
+
+
+def _is_text_with_byte_order_mark(path: Path) -> bool:
+    if path.suffix not in (".json", ".jinja", ".txt") or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

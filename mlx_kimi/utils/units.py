@@ -1,4 +1,4 @@
-"""Sizes, speeds and counts, as people type and read them."""
+"""Parses and formats sizes, speeds, durations and token counts, such as "46GiB" or "128k"."""
 
 import numbers
 import re
@@ -8,7 +8,7 @@ from mlx_kimi.errors import InputError
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
 MB, GB = 10**6, 10**9
-Progress = Callable[[int, int], None]  # is told two counts: done, and total
+Progress = Callable[[int, int], None]  # a progress callback, called with (done, total)
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]*)\s*", re.IGNORECASE | re.ASCII)
 _BINARY = {prefix + tail: 1024 ** (i + 1) for i, prefix in enumerate("kmgt") for tail in ("", "i", "ib")}
@@ -17,7 +17,7 @@ _BYTES = {"b": 1, **_BINARY, **_DECIMAL}
 
 
 def _scaled(value: object, units: dict[str, int]) -> float | None:
-    """A number times its unit, or None if `value` is not such a thing."""
+    """Returns the number in `value` times the factor of its unit, or None if `value` cannot be parsed."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value) * units[""] if abs(value) < 2**64 else None  # type: ignore[operator]
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
@@ -27,15 +27,18 @@ def _scaled(value: object, units: dict[str, int]) -> float | None:
 
 
 def parse_size(value: str | float, name: str) -> int:
-    """Bytes. GB is 10⁹; GiB and a bare G are 2³⁰; a bare number is bytes."""
+    """Parses a size into bytes. `name` is the option's name, for the error message.
+
+    GB is 10⁹ bytes, GiB and a bare G are 2³⁰, and a bare number is bytes.
+    """
     size = _scaled(value, {"": 1, **_BYTES})
-    if size is None or not 4 * KiB <= size <= 2**50:  # "46" is nobody's count of bytes
+    if size is None or not 4 * KiB <= size <= 2**50:  # A tiny size such as "46" means a forgotten unit.
         raise InputError(f"{name} {value!r} is not a usable size. Give it with a unit, such as 46GiB or 500MB.")
     return int(size)
 
 
 def parse_ram(value: str | float) -> int:
-    """Bytes of a Mac's memory. One sold as "64 GB" has 64 GiB."""
+    """Parses a Mac's memory size into bytes. GB means GiB here, because a Mac sold as "64 GB" has 64 GiB."""
     size = _scaled(value, {"": 1, **_BYTES, "gb": GiB, "tb": 1024 * GiB})
     if size is None or not GiB <= size <= 2**44:
         raise InputError(f"ram {value!r} is not a Mac's memory. Give it with a unit, such as 64GB.")
@@ -43,7 +46,7 @@ def parse_ram(value: str | float) -> int:
 
 
 def parse_speed(value: str | float) -> float:
-    """Bytes a second. A bare number is GB/s."""
+    """Parses a drive's read speed into bytes per second. A bare number is GB/s."""
     units = {unit + tail: scale for unit, scale in _BYTES.items() for tail in ("", "/s")}
     speed = _scaled(value, {**units, "": GB})
     if isinstance(value, str) and re.search(r"[GM]b(/s|ps)", value):
@@ -56,7 +59,7 @@ def parse_speed(value: str | float) -> float:
 
 
 def parse_tokens(value: str | int, name: str) -> int:
-    """A count of tokens: 128k is 131,072 and 1M is 1,048,576."""
+    """Parses a token count, where 128k is 131,072 and 1M is 1,048,576. `name` is for the error message."""
     count = _scaled(value, {"": 1, "k": KiB, "m": MiB})
     if count is None or not 1 <= count <= GiB or count != int(count):
         raise InputError(f"{name} {value!r} is not a usable number of tokens. Write it like 4096, 128k or 1M.")
@@ -64,6 +67,7 @@ def parse_tokens(value: str | int, name: str) -> int:
 
 
 def format_size(size: float) -> str:
+    """Formats a number of bytes in decimal units, such as "1.56 TB"."""
     for unit, scale in (("TB", 1000 * GB), ("GB", GB), ("MB", MB)):
         if size >= scale:
             return f"{size / scale:.{2 if size < 10 * scale else 1}f} {unit}"
@@ -71,13 +75,15 @@ def format_size(size: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Formats a duration in seconds, minutes or hours, whichever suits its length."""
     if seconds < 100:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+    """Rounds `value` up to a multiple of `step`."""
+    return ceil_div(value, step) * step
 
 
 def ceil_div(value: int, divisor: int) -> int:

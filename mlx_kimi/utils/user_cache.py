@@ -1,4 +1,4 @@
-"""The user's cache folder. What is in it may be deleted at any time, and it need not be writable."""
+"""mlx_kimi's folder in the user's cache directory. Its files may vanish at any time, and it may be read-only."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ def folder() -> Path:
 
 
 def write_json(path: Path, value: object) -> None:
-    """Whole or not at all."""
+    """Atomically writes `value` to `path` as JSON. A failure to write is ignored, since this is only a cache."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
