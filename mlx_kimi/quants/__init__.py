@@ -1,4 +1,4 @@
-"""Weight encodings, one a file: what each stores, and its decoding in plain MLX."""
+"""Weight encodings (quantization formats). Each module defines what one stores and how to dequantize it in MLX."""
 
 from mlx_kimi.quants.affine import Affine
 from mlx_kimi.quants.dense import Dense

@@ -1,4 +1,4 @@
-"""Plain floating-point weights."""
+"""The encoding of unquantized weights."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,8 @@ from mlx_kimi.quants.matrix import Encoding, Matrix, Part
 
 @dataclass(frozen=True)
 class Dense(Encoding):
+    """Unquantized weights, stored as one array of `dtype`."""
+
     dtype: mx.Dtype
 
     @property

@@ -13,33 +13,37 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ExpertLayout:
-    """The shape and encodings of a layer's experts. Gate and up are [inner, width], down is [width, inner]."""
+    """The shapes and encodings of a layer's experts. Gate and up are [inner, width], and down is [width, inner]."""
 
-    width: int
-    inner: int
+    width: int  # the size of an expert's input and output
+    inner: int  # an expert's intermediate size
     gate: Encoding
     up: Encoding
     down: Encoding
 
     @classmethod
     def all_in(cls, width: int, inner: int, encoding: Encoding) -> "ExpertLayout":
+        """Returns a layout whose three matrices all use `encoding`."""
         return cls(width, inner, encoding, encoding, encoding)
 
     @property
     def name(self) -> str:
+        """The distinct encodings' names joined by "+", such as "iq2_xxs+q2_k"."""
         return "+".join(dict.fromkeys(encoding.name for encoding in (self.gate, self.up, self.down)))
 
     def by_matrix(self, parts: Sequence[T]) -> list[Sequence[T]]:
-        """Divides what is listed for each of `parts` among gate, up and down."""
+        """Splits a sequence that has one item per entry of `self.parts` into the items of gate, up and down."""
         return [parts[start:end] for start, end in self._spans]
 
     @cached_property
     def _spans(self) -> list[tuple[int, int]]:
-        return list(pairwise(accumulate((len(e.parts(rows, cols)) for e, rows, cols in self.matrices), initial=0)))
+        """The (start, end) indices in `self.parts` of gate, up and down."""
+        counts = [len(encoding.parts(rows, cols)) for encoding, rows, cols in self.matrices]
+        return list(pairwise(accumulate(counts, initial=0)))
 
     @property
     def matrices(self) -> tuple[tuple[Encoding, int, int], ...]:
-        """(encoding, rows, cols) of gate, up and down."""
+        """The (encoding, rows, cols) of the gate, up and down matrices, in that order."""
         return (
             (self.gate, self.inner, self.width),
             (self.up, self.inner, self.width),
@@ -48,6 +52,7 @@ class ExpertLayout:
 
     @property
     def parts(self) -> list[Part]:
+        """The dtype and shape of every array that stores one expert: gate's arrays, then up's, then down's."""
         return [part for encoding, rows, cols in self.matrices for part in encoding.parts(rows, cols)]
 
     @property

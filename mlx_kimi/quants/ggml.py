@@ -1,6 +1,7 @@
-"""GGUF's block encodings. A row is a run of blocks, each with its own codes and scales.
+"""GGUF's block encodings. A row of weights is a run of blocks, and each block holds codes and their scales.
 
-Each function gives a block's weights from formulas for where the fields of weight `i` lie in it.
+Each encoding has a reference dequantizer, such as `_q4_k(blocks, i)`. `i` is the array of weight positions in a block,
+and the formulas give the byte and bit at which each field of weight `i` is stored.
 """
 
 import functools
@@ -18,26 +19,34 @@ Index = np.ndarray | int
 
 
 class Blocks:
+    """Reads bit fields from all of a matrix's blocks at once. `data` is uint8 [blocks, bytes per block]."""
+
     def __init__(self, data: mx.array, table: np.ndarray | None) -> None:
-        self._data, self._table = data, table
+        self._data = data
+        self._table = table
 
     def bits(self, byte: Index, shift: Index = 0, count: int = 8) -> mx.array:
-        """[blocks, weights]: `count` bits, from bit `shift` of `byte` on. They may reach into the next byte."""
+        """Returns the `count`-bit field that starts `shift` bits into `byte`, as int32 [blocks, weights].
+
+        A field may reach into the next byte.
+        """
         byte, shift = np.broadcast_arrays(np.atleast_1d(byte + shift // 8), shift % 8)
         value = self._data[:, from_numpy(byte)].astype(mx.int32)
         if shift.max() + count > 8:
-            value = (
-                value | self._data[:, from_numpy(np.minimum(byte + 1, self._data.shape[1] - 1))].astype(mx.int32) << 8
-            )
-        return value >> from_numpy(shift.astype(np.int32)) & (1 << count) - 1
+            next_byte = np.minimum(byte + 1, self._data.shape[1] - 1)
+            value = value | (self._data[:, from_numpy(next_byte)].astype(mx.int32) << 8)
+        return (value >> from_numpy(shift.astype(np.int32))) & ((1 << count) - 1)
 
     def signed(self, byte: Index) -> mx.array:
+        """Returns the signed 8-bit integer stored at `byte`."""
         return (self.bits(byte) ^ 128) - 128
 
     def half(self, byte: int) -> mx.array:
+        """Returns the float16 stored at `byte`, as float32."""
         return _half(self.bits(byte, 0, 16))
 
     def grid(self, entry: mx.array, width: int = 8) -> mx.array:
+        """Looks up each weight in an IQ encoding's codebook (its "grid"), where one entry covers `width` weights."""
         assert self._table is not None
         return from_numpy(self._table.ravel())[entry * width + mx.arange(256) % width].astype(mx.float32)
 
@@ -46,107 +55,125 @@ def _half(bits: mx.array) -> mx.array:
     return bits.astype(mx.uint16).view(mx.float16).astype(mx.float32)
 
 
-def _signs(seven: mx.array) -> mx.array:
-    """Seven bits stand for eight signs, of which an even number are negative."""
-    return from_numpy(SIGNS.ravel())[seven * 8 + mx.arange(256) % 8]
+def _signs(sign_codes: mx.array) -> mx.array:
+    """Expands 7-bit sign codes to ±1 per weight. A code covers eight weights, an even number of them negative."""
+    return from_numpy(SIGNS.ravel())[sign_codes * 8 + mx.arange(256) % 8]
 
 
+# The eight signs of each 7-bit sign code. The eighth sign is the parity of the other seven.
 SIGNS = np.array([[1 - 2 * ((s | s.bit_count() << 7) >> j & 1) for j in range(8)] for s in range(128)], np.int8)
 
 
-def _q8_0(b: Blocks, i: np.ndarray) -> mx.array:
-    return b.half(0) * b.signed(2 + i)
+def _q8_0(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * blocks.signed(2 + i)
 
 
-def _q4_0(b: Blocks, i: np.ndarray) -> mx.array:
-    return b.half(0) * (b.bits(2 + i % 16, i // 16 * 4, 4) - 8)
+def _q4_0(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * (blocks.bits(2 + i % 16, i // 16 * 4, 4) - 8)
 
 
-def _mxfp4(b: Blocks, i: np.ndarray) -> mx.array:
-    values = mx.array([*MAGNITUDES, *(-m for m in MAGNITUDES)])
-    return (b.bits(0) << 23).view(mx.float32) * values[b.bits(1 + i % 16, i // 16 * 4, 4)]
+def _mxfp4(blocks: Blocks, i: np.ndarray) -> mx.array:
+    values = mx.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)])
+    return (blocks.bits(0) << 23).view(mx.float32) * values[blocks.bits(1 + i % 16, i // 16 * 4, 4)]
 
 
-def _two_bits(b: Blocks, start: int, i: np.ndarray) -> mx.array:
-    return b.bits(start + i // 128 * 32 + i % 32, i // 32 % 4 * 2, 2)
+def _two_bits(blocks: Blocks, start: int, i: np.ndarray) -> mx.array:
+    """Returns each weight's 2-bit field from the 64 bytes at `start`, in the order that the K-quants use."""
+    return blocks.bits(start + i // 128 * 32 + i % 32, i // 32 % 4 * 2, 2)
 
 
-def _q2_k(b: Blocks, i: np.ndarray) -> mx.array:
-    return b.half(80) * b.bits(i // 16, 0, 4) * _two_bits(b, 16, i) - b.half(82) * b.bits(i // 16, 4, 4)
-
-
-def _q3_k(b: Blocks, i: np.ndarray) -> mx.array:
-    s = i // 16
-    scale = b.bits(96 + s % 8, s // 8 * 4, 4) | b.bits(104 + s % 4, s // 4 * 2, 2) << 4
-    return b.half(108) * (scale - 32) * ((_two_bits(b, 32, i) | b.bits(i % 32, i // 32, 1) << 2) - 4)
-
-
-def _with_minimum(b: Blocks, i: np.ndarray, codes: mx.array) -> mx.array:
-    """Q4_K and Q5_K: the first four scales have a byte each, and lend their top bits to the last four."""
-    s = i // 32 % 4
-    scale, least = (
-        mx.where(from_numpy(i) < 128, b.bits(at + s, 0, 6), b.bits(12 + s, at - 4, 4) | b.bits(at + s, 6, 2) << 4)
-        for at in (4, 8)
+def _q2_k(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(80) * blocks.bits(i // 16, 0, 4) * _two_bits(blocks, 16, i) - blocks.half(82) * blocks.bits(
+        i // 16, 4, 4
     )
-    return b.half(0) * scale * codes - b.half(2) * least
 
 
-def _q4_k(b: Blocks, i: np.ndarray) -> mx.array:
-    return _with_minimum(b, i, b.bits(16 + i // 64 * 32 + i % 32, i // 32 % 2 * 4, 4))
+def _q3_k(blocks: Blocks, i: np.ndarray) -> mx.array:
+    s = i // 16
+    scale = blocks.bits(96 + s % 8, s // 8 * 4, 4) | blocks.bits(104 + s % 4, s // 4 * 2, 2) << 4
+    return blocks.half(108) * (scale - 32) * ((_two_bits(blocks, 32, i) | blocks.bits(i % 32, i // 32, 1) << 2) - 4)
 
 
-def _q5_k(b: Blocks, i: np.ndarray) -> mx.array:
-    low = b.bits(48 + i // 64 * 32 + i % 32, i // 32 % 2 * 4, 4)
-    return _with_minimum(b, i, low | b.bits(16 + i % 32, i // 32, 1) << 4)
+def _with_minimum(blocks: Blocks, i: np.ndarray, codes: mx.array) -> mx.array:
+    """Dequantizes Q4_K or Q5_K `codes`, in which every 32 weights have a 6-bit scale and a 6-bit minimum.
+
+    The first four scales (and minimums) have a byte each, whose top two bits belong to the last four.
+    """
+    s = i // 32 % 4
+
+    def six_bits(offset: int) -> mx.array:
+        first_four = blocks.bits(offset + s, 0, 6)
+        last_four = blocks.bits(12 + s, offset - 4, 4) | blocks.bits(offset + s, 6, 2) << 4
+        return mx.where(from_numpy(i) < 128, first_four, last_four)
+
+    scale, minimum = six_bits(4), six_bits(8)
+    return blocks.half(0) * scale * codes - blocks.half(2) * minimum
 
 
-def _q6_k(b: Blocks, i: np.ndarray) -> mx.array:
-    codes = b.bits(i // 128 * 64 + i % 64, i // 64 % 2 * 4, 4) | _two_bits(b, 128, i) << 4
-    return b.half(208) * b.signed(192 + i // 16) * (codes - 32)
+def _q4_k(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return _with_minimum(blocks, i, blocks.bits(16 + i // 64 * 32 + i % 32, i // 32 % 2 * 4, 4))
 
 
-def _iq2_xxs(b: Blocks, i: np.ndarray) -> mx.array:
-    at, octet = 2 + i // 32 * 8, i // 8 % 4
-    scale = b.half(0) * (2 * b.bits(at + 7, 4, 4) + 1) / 8
-    return scale * b.grid(b.bits(at + octet)) * _signs(b.bits(at + 4, 7 * octet, 7))
+def _q5_k(blocks: Blocks, i: np.ndarray) -> mx.array:
+    low = blocks.bits(48 + i // 64 * 32 + i % 32, i // 32 % 2 * 4, 4)
+    return _with_minimum(blocks, i, low | blocks.bits(16 + i % 32, i // 32, 1) << 4)
 
 
-def _iq2_xs(b: Blocks, i: np.ndarray) -> mx.array:
-    at, scale = 2 + i // 8 * 2, b.half(0) * (2 * b.bits(66, i // 16 * 4, 4) + 1) / 8
-    return scale * b.grid(b.bits(at, 0, 9)) * _signs(b.bits(at, 9, 7))
+def _q6_k(blocks: Blocks, i: np.ndarray) -> mx.array:
+    codes = blocks.bits(i // 128 * 64 + i % 64, i // 64 % 2 * 4, 4) | _two_bits(blocks, 128, i) << 4
+    return blocks.half(208) * blocks.signed(192 + i // 16) * (codes - 32)
 
 
-def _iq3_xxs(b: Blocks, i: np.ndarray) -> mx.array:
-    at = 66 + i // 32 * 4
-    scale = b.half(0) * (2 * b.bits(at + 3, 4, 4) + 1) / 4
-    return scale * b.grid(b.bits(2 + i // 4), 4) * _signs(b.bits(at, 7 * (i // 8 % 4), 7))
+def _iq2_xxs(blocks: Blocks, i: np.ndarray) -> mx.array:
+    offset = 2 + i // 32 * 8
+    octet = i // 8 % 4
+    scale = blocks.half(0) * (2 * blocks.bits(offset + 7, 4, 4) + 1) / 8
+    return scale * blocks.grid(blocks.bits(offset + octet)) * _signs(blocks.bits(offset + 4, 7 * octet, 7))
 
 
-def _ternary(b: Blocks, d: mx.array, scale: mx.array, entry: mx.array, below: mx.array) -> mx.array:
-    return d * (2 * scale + 1) * ((b.grid(entry) - 8) / 8 + (1 - 2 * below) / 8)
+def _iq2_xs(blocks: Blocks, i: np.ndarray) -> mx.array:
+    offset = 2 + i // 8 * 2
+    scale = blocks.half(0) * (2 * blocks.bits(66, i // 16 * 4, 4) + 1) / 8
+    return scale * blocks.grid(blocks.bits(offset, 0, 9)) * _signs(blocks.bits(offset, 9, 7))
 
 
-def _iq1_s(b: Blocks, i: np.ndarray) -> mx.array:
-    at = 34 + i // 32 * 2
-    entry = b.bits(2 + i // 8) | b.bits(at, 3 * (i // 8 % 4), 3) << 8
-    return _ternary(b, b.half(0), b.bits(at, 12, 3), entry, b.bits(at, 15, 1))
+def _iq3_xxs(blocks: Blocks, i: np.ndarray) -> mx.array:
+    offset = 66 + i // 32 * 4
+    scale = blocks.half(0) * (2 * blocks.bits(offset + 3, 4, 4) + 1) / 4
+    return scale * blocks.grid(blocks.bits(2 + i // 4), 4) * _signs(blocks.bits(offset, 7 * (i // 8 % 4), 7))
 
 
-def _iq1_m(b: Blocks, i: np.ndarray) -> mx.array:
-    d = _half(b.bits(49, 4, 4) | b.bits(51, 4, 4) << 4 | b.bits(53, 4, 4) << 8 | b.bits(55, 4, 4) << 12)
-    entry, scale = b.bits(i // 8) | b.bits(32, i // 8 * 4, 3) << 8, b.bits(48 + i // 64 * 2, i // 16 % 4 * 3, 3)
-    return _ternary(b, d, scale, entry, b.bits(32, i // 8 * 4 + 3, 1))
+def _ternary(blocks: Blocks, block_scale: mx.array, scale: mx.array, entry: mx.array, below: mx.array) -> mx.array:
+    """Dequantizes IQ1 weights: a codebook value of -1, 0 or 1, plus 1/8 (minus if `below`), times the scales."""
+    return block_scale * (2 * scale + 1) * ((blocks.grid(entry) - 8) / 8 + (1 - 2 * below) / 8)
+
+
+def _iq1_s(blocks: Blocks, i: np.ndarray) -> mx.array:
+    offset = 34 + i // 32 * 2
+    entry = blocks.bits(2 + i // 8) | blocks.bits(offset, 3 * (i // 8 % 4), 3) << 8
+    return _ternary(blocks, blocks.half(0), blocks.bits(offset, 12, 3), entry, blocks.bits(offset, 15, 1))
+
+
+def _iq1_m(blocks: Blocks, i: np.ndarray) -> mx.array:
+    block_scale = _half(
+        blocks.bits(49, 4, 4) | blocks.bits(51, 4, 4) << 4 | blocks.bits(53, 4, 4) << 8 | blocks.bits(55, 4, 4) << 12
+    )
+    entry = blocks.bits(i // 8) | blocks.bits(32, i // 8 * 4, 3) << 8
+    scale = blocks.bits(48 + i // 64 * 2, i // 16 % 4 * 3, 3)
+    return _ternary(blocks, block_scale, scale, entry, blocks.bits(32, i // 8 * 4 + 3, 1))
 
 
 @dataclass(frozen=True)
 class Ggml(Encoding):
-    label: str
-    id: int  # GGUF's number for it
-    block: int  # weights
-    size: int  # and their bytes
-    bits: int  # of a code
-    halves: tuple[int, ...]  # where a block's float16 scales are
-    weights: Callable[[Blocks, np.ndarray], mx.array] = field(repr=False)
+    """One of GGUF's block encodings, such as Q4_K."""
+
+    label: str  # GGUF's name for the type
+    id: int  # GGUF's number for the type
+    block: int  # weights per block
+    size: int  # bytes per block
+    bits: int  # bits per code
+    halves: tuple[int, ...]  # the byte offsets of a block's float16 scales
+    weights: Callable[[Blocks, np.ndarray], mx.array] = field(repr=False)  # the reference dequantizer
 
     @property
     def name(self) -> str:
@@ -154,14 +181,18 @@ class Ggml(Encoding):
 
     @functools.cached_property
     def table(self) -> np.ndarray | None:
-        """An IQ encoding's grid, a byte a value and eight to a row. IQ1's -1, 0 and 1 are 0, 8 and 16."""
+        """The codebook of an IQ encoding as uint8 [n, 8], or None for other encodings.
+
+        IQ1's values -1, 0 and 1 are stored as 0, 8 and 16.
+        """
         if not self.label.startswith("IQ"):
             return None
-        from gguf import quants  # takes half a second to import
+        from gguf import quants  # Imported late, because it takes half a second.
 
-        own = getattr(quants, self.label)
-        own.init_grid()
-        return (8 * own.grid + 8 if self.bits == 1 else own.grid).astype(np.uint8).reshape(-1, 8)
+        quant_type = getattr(quants, self.label)
+        quant_type.init_grid()
+        grid = 8 * quant_type.grid + 8 if self.bits == 1 else quant_type.grid
+        return grid.astype(np.uint8).reshape(-1, 8)
 
     def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
         return (Part(mx.uint8, (rows, cols // self.block * self.size)),)

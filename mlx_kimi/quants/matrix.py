@@ -1,4 +1,4 @@
-"""What all encodings have in common."""
+"""The interface that every weight encoding implements, and the class that holds an encoded matrix."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ import mlx.core as mx
 
 
 class Part(NamedTuple):
-    """One of the arrays that hold an encoded matrix."""
+    """The dtype and shape of one of the arrays (codes, scales or biases) that store an encoded matrix."""
 
     dtype: mx.Dtype
     shape: tuple[int, ...]
@@ -20,36 +20,41 @@ class Part(NamedTuple):
 
 
 class Encoding(ABC):
+    """A way to store a weight matrix: a quantization format, or unquantized floats."""
+
     @property
     @abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """A short lower-case name for reports, such as "affine4"."""
 
     @abstractmethod
     def parts(self, rows: int, cols: int) -> tuple[Part, ...]:
-        """The codes, then the scales and the biases if there are any."""
+        """Describes the arrays that store a [rows, cols] matrix: the codes, then any scales and biases."""
 
     @abstractmethod
     def decode(self, matrix: "Matrix") -> mx.array:
-        """The weights, float32 [rows, cols]."""
+        """Dequantizes `matrix` to float32 [rows, cols]. This is the reference implementation."""
 
     def nbytes(self, rows: int, cols: int) -> int:
+        """Returns the stored size in bytes of a [rows, cols] matrix."""
         return sum(part.nbytes for part in self.parts(rows, cols))
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """An [out, in] matrix in its encoded form."""
+    """An [out, in] weight matrix, held as the arrays that its encoding defines."""
 
     encoding: Encoding
     rows: int
     cols: int
     parts: tuple[mx.array, ...]
-    codebook: mx.array | None = None
+    codebook: mx.array | None = None  # for vector quantization (VQ) only
 
     def decode(self) -> mx.array:
+        """Dequantizes the matrix to float32 [rows, cols]."""
         return self.encoding.decode(self)
 
     def take(self, rows: slice | mx.array) -> "Matrix":
-        """Some of the rows. Not for VQ, whose rows are interleaved."""
+        """Returns the selected rows, still encoded. It does not work for VQ, whose rows are interleaved."""
         parts = tuple(part[rows] for part in self.parts)
         return replace(self, rows=parts[0].shape[0], parts=parts)

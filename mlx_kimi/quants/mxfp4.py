@@ -1,4 +1,4 @@
-"""MXFP4: 4-bit floats, low nibble first, with one power of two for 32 of them."""
+"""MXFP4: 4-bit floats, packed low nibble first. Every 32 weights share a power-of-two scale."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @dataclass(frozen=True)
 class Mxfp4(Encoding):
+    """The MXFP4 encoding as MLX stores it: one array of packed codes, and one of 8-bit exponents."""
+
     @property
     def name(self) -> str:
         return "mxfp4"
@@ -22,6 +24,7 @@ class Mxfp4(Encoding):
     def decode(self, matrix: Matrix) -> mx.array:
         codes, scales = matrix.parts
         pairs = codes.view(mx.uint8)
-        values = mx.array([*MAGNITUDES, *(-m for m in MAGNITUDES)])[mx.stack([pairs & 15, pairs >> 4], axis=-1)]
+        code_values = mx.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)])
+        values = code_values[mx.stack([pairs & 15, pairs >> 4], axis=-1)]
         powers = (scales.astype(mx.uint32) << 23).view(mx.float32)  # 2^(scale - 127); 2^-127 becomes 0
         return (values.reshape(matrix.rows, -1, GROUP) * powers[..., None]).reshape(matrix.rows, matrix.cols)

@@ -1,4 +1,7 @@
-"""Three of GGUF's encodings are MLX's own with their bytes in another order. A trunk is held in MLX's."""
+"""Lossless conversion of GGUF's Q8_0, Q4_0 and MXFP4 to MLX's encodings, which differ only in byte layout.
+
+Trunk (non-expert) weights are held in memory in the MLX encoding.
+"""
 
 import numpy as np
 
@@ -16,12 +19,16 @@ EQUIVALENTS: dict[Encoding, Encoding] = {
 
 
 def repack(matrix: Matrix) -> Matrix:
-    stored, encoding = matrix.encoding, EQUIVALENTS[matrix.encoding]
+    """Converts a matrix from a GGUF encoding in `EQUIVALENTS` to the matching MLX encoding."""
+    stored = matrix.encoding
+    encoding = EQUIVALENTS[stored]
     assert isinstance(stored, Ggml)
-    scales, codes = np.split(memory.raw(matrix.parts[0]).reshape(-1, stored.size), [stored.size - 4 * stored.bits], 1)
+    blocks = memory.raw(matrix.parts[0]).reshape(-1, stored.size)
+    scale_bytes = stored.size - 4 * stored.bits  # A block is one scale followed by 32 codes.
+    scales, codes = np.split(blocks, [scale_bytes], 1)
     if stored.bits == 8:
         codes = codes ^ np.uint8(128)
-    else:  # a byte holds weights j and j + 16 there, and two neighbours here
+    else:  # In GGUF a byte holds weights j and j + 16. In MLX it holds two neighbouring weights.
         even, odd = codes[:, 0::2], codes[:, 1::2]
         codes = np.concatenate([even & 15 | odd << 4, even >> 4 | odd & 240], axis=1)
     pairs = zip((codes, scales), encoding.parts(matrix.rows, matrix.cols), strict=True)
