@@ -1,4 +1,4 @@
-"""What every architecture's config shares: checked access to its keys, and the experts' activation function."""
+"""Code that all model configs share: validated access to their keys, and the experts' activation function."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 from mlx_kimi.errors import CheckpointError
 
 CACHE_STEP = 256  # an attention cache grows by this many tokens at a time, as mlx-lm's does
-REQUIRED: Any = object()
+REQUIRED: Any = object()  # as a `default`, it makes a missing key an error
 
 
 class Activation(NamedTuple):
-    """act(a, b) = cap(a, gate_cap) · σ(a) · cap(b, up_cap), where cap(x, β) = β tanh(x / β).
+    """The parameters of an MLP's gated activation, which combines the gate projection a and the up projection b.
 
-    That is SiTU. A cap of 0 means none, and with neither it is SwiGLU. With a limit, a is first clipped to it
-    from above, and b on both sides.
+    act(a, b) = cap(a, gate_cap) · σ(a) · cap(b, up_cap), where cap(x, β) = β tanh(x / β).
+
+    Kimi K3 calls this SiTU. A cap of 0 means no cap, and without either cap it is SwiGLU. If `limit` is not 0, a is
+    first clipped to at most `limit`, and b to ±`limit`.
     """
 
     gate_cap: float = 0.0
@@ -22,17 +24,18 @@ class Activation(NamedTuple):
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """K3 nests its text model's keys; Kimi-Linear does not."""
+    """Returns the text model's part of a config. K3 nests it under "text_config"; Kimi-Linear does not nest it."""
     return Keys(config).get("text_config", dict, config)
 
 
 class Keys:
-    """Typed look-ups whose failures name the key. A null counts as absent."""
+    """Type-checked access to a config's values, with errors that name the key. A JSON null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
     def get(self, key: str, kind: type | tuple[type, ...], default: Any = REQUIRED) -> Any:
+        """Returns the value of `key`, which must be of the type `kind`. A bool does not count as a number."""
         value = self.values.get(key)
         if value is None and default is not REQUIRED:
             return default
@@ -41,14 +44,16 @@ class Keys:
         return value
 
     def number(self, key: str, default: Any = REQUIRED) -> Any:
+        """Returns the value of `key` as a float. NaN and magnitudes of 1e30 or more are refused."""
         value = self.get(key, (int, float), default)
         if value is not None and not abs(value) < 1e30:
             raise self._bad(key)
         return None if value is None else float(value)
 
-    def count(self, key: str, default: Any = REQUIRED, least: int = 1) -> Any:
+    def count(self, key: str, default: Any = REQUIRED, minimum: int = 1) -> Any:
+        """Returns the value of `key`, which must be an integer of at least `minimum` and below 2^24."""
         value = self.get(key, int, default)
-        if value is not None and not least <= value < 2**24:
+        if value is not None and not minimum <= value < 2**24:
             raise self._bad(key)
         return value
 

@@ -1,4 +1,4 @@
-"""The settings of DeepSeek-V4."""
+"""DeepSeek-V4's hyperparameters."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,12 +7,12 @@ from typing import Any
 from mlx_kimi.configs.common import Keys
 from mlx_kimi.errors import CheckpointError
 
-INDEXED_RATIO = 4  # a layer that compresses by this has overlapping groups and an indexer
+INDEXED_RATIO = 4  # A layer with this KV compression ratio has overlapping groups and an indexer.
 
 
 @dataclass(frozen=True)
 class DeepseekV4Config:
-    """The defaults are those of V4 Flash."""
+    """The hyperparameters of a DeepSeek-V4 model. The defaults are those of V4 Flash."""
 
     vocab_size: int = 129280
     hidden_size: int = 4096
@@ -28,7 +28,7 @@ class DeepseekV4Config:
     o_groups: int = 8
     o_lora_rank: int = 1024
     sliding_window: int = 128
-    compress_ratios: tuple[int, ...] = (0, 0, *(4, 128) * 20, 4)  # 0: the layer has only its window
+    compress_ratios: tuple[int, ...] = (0, 0, *(4, 128) * 20, 4)  # per layer; 0 means sliding window only
     index_n_heads: int = 64
     index_head_dim: int = 128
     index_topk: int = 512
@@ -50,28 +50,36 @@ class DeepseekV4Config:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "DeepseekV4Config":
-        keys, values = Keys(config), dict[str, Any]()
+        """Reads and validates a config. Absent keys take their defaults."""
+        keys = Keys(config)
+        values: dict[str, Any] = {}
         for field in fields(cls):
             if field.type is int:
-                values[field.name] = keys.count(field.name, field.default, least=field.name != "num_hash_layers")
+                minimum = 0 if field.name == "num_hash_layers" else 1
+                values[field.name] = keys.count(field.name, field.default, minimum=minimum)
+            elif field.type is float:
+                values[field.name] = keys.number(field.name, field.default)
             else:
-                values[field.name] = (
-                    keys.number(field.name, field.default)
-                    if field.type is float
-                    else tuple(keys.get(field.name, list, field.default))
-                )
-        c = cls(**values)
-        rules = {
-            "compress_ratios": len(c.compress_ratios) == c.num_hidden_layers
-            and set(c.compress_ratios) <= set(range(4097)),
-            "swiglu_limits": len(c.swiglu_limits) == c.num_hidden_layers
-            and all(isinstance(x, int | float) and x >= 0 for x in c.swiglu_limits),
-            "qk_rope_head_dim": c.qk_rope_head_dim % 2 == 0 and c.qk_rope_head_dim <= min(c.head_dim, c.index_head_dim),
-            "rotary settings": min(c.rope_theta, c.compress_rope_theta) > 1
-            and min(c.yarn_factor, c.yarn_beta_fast, c.yarn_beta_slow) > 0,
-            "o_groups": c.num_attention_heads * c.head_dim % c.o_groups == 0,
-            "num_experts_per_tok": c.num_experts_per_tok <= c.n_routed_experts,
+                values[field.name] = tuple(keys.get(field.name, list, field.default))
+        result = cls(**values)
+        result._validate()
+        return result
+
+    def _validate(self) -> None:
+        layers = self.num_hidden_layers
+        ratios = self.compress_ratios
+        limits = self.swiglu_limits
+        rope_dim = self.qk_rope_head_dim
+        is_valid = {
+            "compress_ratios": len(ratios) == layers and set(ratios) <= set(range(4097)),
+            "swiglu_limits": len(limits) == layers and all(isinstance(x, int | float) and x >= 0 for x in limits),
+            "qk_rope_head_dim": rope_dim % 2 == 0 and rope_dim <= min(self.head_dim, self.index_head_dim),
+            "rotary settings": (
+                min(self.rope_theta, self.compress_rope_theta) > 1
+                and min(self.yarn_factor, self.yarn_beta_fast, self.yarn_beta_slow) > 0
+            ),
+            "o_groups": self.num_attention_heads * self.head_dim % self.o_groups == 0,
+            "num_experts_per_tok": self.num_experts_per_tok <= self.n_routed_experts,
         }
-        if broken := [name for name, holds in rules.items() if not holds]:
-            raise CheckpointError(f"The model's config has unusable {broken[0]}. Download the model again.")
-        return c
+        if invalid := [name for name, valid in is_valid.items() if not valid]:
+            raise CheckpointError(f"The model's config has unusable {invalid[0]}. Download the model again.")

@@ -1,4 +1,4 @@
-"""The settings of a Kimi text model, read from a release's config.json."""
+"""The hyperparameters of a Kimi text model, read from its config.json."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mlx_kimi.errors import CheckpointError, UnsupportedError
 _ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration", "KimiLinearForCausalLM"}
 _MODEL_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear")
 
-# Keys that select arithmetic, and the values that we compute. None stands for an absent key too.
+# Config keys that change the model's arithmetic, with the values that we implement. None also means an absent key.
 _SUPPORTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("situ", "silu"),
     "mla_use_nope": (True,),
@@ -34,29 +34,31 @@ _SUPPORTED_IN_DSA = {"index_rope_dim": 0, "index_k_norm_type": "layernorm", "ind
 
 
 class Indexing(NamedTuple):
-    """K3.1's sparse attention."""
+    """The sizes of K3.1's sparse-attention indexer, which selects the past tokens that a query attends to."""
 
     heads: int
     head_dim: int
-    top: int
+    top: int  # how many tokens are selected for each query
 
 
 @dataclass(frozen=True)
 class KimiConfig:
+    """The validated hyperparameters of Kimi K3, K3.1 or Kimi-Linear. Most fields are named as in config.json."""
+
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
     rms_norm_eps: float
     attn_res_block_size: int | None
     activation: Activation
-    # KDA
-    kda_layers: frozenset[int]  # counted from 0; the file counts from 1
+    # Kimi Delta Attention (KDA), the linear-attention layers
+    kda_layers: frozenset[int]  # layer indices counted from 0, although config.json counts from 1
     kda_heads: int
     kda_head_dim: int
     conv_kernel_size: int
     gate_lower_bound: float | None
     use_full_rank_gate: bool
-    # MLA
+    # Multi-head latent attention (MLA), the full-attention layers
     num_attention_heads: int
     q_lora_rank: int | None
     kv_lora_rank: int
@@ -64,7 +66,7 @@ class KimiConfig:
     qk_rope_head_dim: int
     v_head_dim: int
     mla_use_output_gate: bool
-    split_kv_b: bool  # into k_b_proj, transposed for each head, and v_b_proj, as llama.cpp stores it
+    split_kv_b: bool  # whether kv_b_proj is stored as llama.cpp does: k_b_proj (transposed per head) and v_b_proj
     indexing: Indexing | None
     # Feed-forward
     intermediate_size: int
@@ -85,12 +87,14 @@ class KimiConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "KimiConfig":
+        """Reads a parsed config.json. Raises if it is invalid or asks for a feature that is not implemented."""
         text = Keys(text_config(config))
         _refuse_unsupported(config, text.values)
         kda = Keys(text.get("linear_attn_config", dict))
         dsa = Keys(text.get("dsa_config", dict, REQUIRED if config["model_type"] == "kimi_k31" else {}))
         layers = text.count("num_hidden_layers")
-        first_moe, every = text.count("first_k_dense_replace", 0, least=0), text.count("moe_layer_freq", 1)
+        first_moe = text.count("first_k_dense_replace", 0, minimum=0)
+        moe_interval = text.count("moe_layer_freq", 1)
         activation = Activation()
         if text.values["hidden_act"] == "situ":
             activation = Activation(
@@ -106,7 +110,7 @@ class KimiConfig:
             kda_layers=_kda_layers(kda, layers),
             kda_heads=kda.count("num_heads"),
             kda_head_dim=kda.count("head_dim"),
-            conv_kernel_size=kda.count("short_conv_kernel_size", 4, least=2),
+            conv_kernel_size=kda.count("short_conv_kernel_size", 4, minimum=2),
             gate_lower_bound=kda.number("gate_lower_bound", None),
             use_full_rank_gate=kda.get("use_full_rank_gate", bool, False),
             num_attention_heads=text.count("num_attention_heads"),
@@ -117,14 +121,12 @@ class KimiConfig:
             v_head_dim=text.count("v_head_dim"),
             mla_use_output_gate=text.get("mla_use_output_gate", bool, False),
             split_kv_b=text.get("split_kv_b", bool, False),
-            indexing=Indexing(*map(dsa.count, ("index_num_heads", "index_head_dim", "index_topk")))
-            if dsa.values
-            else None,
+            indexing=_indexing(dsa),
             intermediate_size=text.count("intermediate_size"),
-            moe_layers=tuple(i for i in range(first_moe, layers) if i % every == 0),
+            moe_layers=tuple(i for i in range(first_moe, layers) if i % moe_interval == 0),
             num_experts=text.count("num_experts"),
             num_experts_per_token=text.count("num_experts_per_token"),
-            num_shared_experts=text.count("num_shared_experts", 0, least=0),
+            num_shared_experts=text.count("num_shared_experts", 0, minimum=0),
             moe_intermediate_size=text.count("moe_intermediate_size"),
             routed_expert_hidden_size=text.count("routed_expert_hidden_size", None),
             latent_moe_use_norm=text.get("latent_moe_use_norm", bool, False),
@@ -145,29 +147,38 @@ class KimiConfig:
 
 
 def is_kimi(config: Mapping[str, Any]) -> bool:
+    """Returns whether a config describes Kimi K3, K3.1 or Kimi-Linear."""
     return config.get("model_type") in _MODEL_TYPES or text_config(config).get("model_type") == "kimi_linear"
 
 
 def _refuse_unsupported(config: Mapping[str, Any], text: Mapping[str, Any]) -> None:
-    asked = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
+    """Raises an error that lists every setting in the config that mlx_kimi does not implement."""
+    unsupported = [(key, text.get(key)) for key, values in _SUPPORTED.items() if text.get(key) not in values]
     if config.get("model_type") not in _MODEL_TYPES:
-        asked.append(("model_type", config.get("model_type")))
+        unsupported.append(("model_type", config.get("model_type")))
     for name, supported in (("dsa_config", _SUPPORTED_IN_DSA), ("linear_attn_config", _SUPPORTED_IN_KDA)):
-        own = Keys(text).get(name, dict, {})
-        asked += [(key, own[key]) for key, value in supported.items() if own.get(key, value) != value]
+        section = Keys(text).get(name, dict, {})
+        unsupported += [(key, section[key]) for key, value in supported.items() if section.get(key, value) != value]
     names = Keys(config).get("architectures", list, [])
-    asked += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
+    unsupported += [("architectures", name) for name in names if str(name) not in _ARCHITECTURES]
     if text.get("num_key_value_heads") not in (None, text.get("num_attention_heads")):
-        asked.append(("num_key_value_heads", text["num_key_value_heads"]))
-    if asked:
-        listed = ", ".join(f"{key} = {value!r}" for key, value in asked)
+        unsupported.append(("num_key_value_heads", text["num_key_value_heads"]))
+    if unsupported:
+        listed = ", ".join(f"{key} = {value!r}" for key, value in unsupported)
         raise UnsupportedError(
             f"The model's config asks for {listed}, which mlx_kimi does not compute. "
             "Use a Kimi K3 or Kimi-Linear checkpoint with its own config."
         )
 
 
+def _indexing(dsa: Keys) -> Indexing | None:
+    if not dsa.values:
+        return None
+    return Indexing(dsa.count("index_num_heads"), dsa.count("index_head_dim"), dsa.count("index_topk"))
+
+
 def _kda_layers(kda: Keys, layers: int) -> frozenset[int]:
+    """Returns the KDA layers' indices from 0, after checking that the config gives every layer exactly one kind."""
     linear, full = kda.get("kda_layers", list), kda.get("full_attn_layers", list)
     listed = linear + full
     if len(listed) != layers or any(type(i) is not int for i in listed) or sorted(listed) != [*range(1, layers + 1)]:

@@ -1,4 +1,4 @@
-"""The settings of K3's vision tower and projector. The defaults are the release's."""
+"""The hyperparameters of K3's vision tower and projector."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,8 +7,9 @@ from typing import Any
 from mlx_kimi.configs.common import Keys
 from mlx_kimi.errors import UnsupportedError
 
-MERGE = 2  # a token is a square of this many patches a side
-_COMPUTED = {
+MERGE = 2  # One image token merges a square of MERGE × MERGE patches.
+# Config keys that change the arithmetic, each with the only value that we implement.
+_SUPPORTED = {
     "activation_func": "gelu_pytorch_tanh",
     "attn_bias": False,
     "linear_bias": False,
@@ -26,6 +27,8 @@ _COMPUTED = {
 
 @dataclass(frozen=True)
 class VisionConfig:
+    """The sizes of the vision tower (`vt_`) and its projector. The defaults are those of the released K3."""
+
     patch_size: int = 14
     init_pos_emb_height: int = 64
     init_pos_emb_width: int = 64
@@ -39,9 +42,14 @@ class VisionConfig:
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "VisionConfig":
+        """Reads the "vision_config" section of a model's config. Absent keys take their defaults."""
         keys = Keys(Keys(config).get("vision_config", dict, {}))
-        if asked := [
-            f"{k} = {keys.values[k]!r}" for k, value in _COMPUTED.items() if keys.values.get(k, value) != value
-        ]:
-            raise UnsupportedError(f"The vision_config asks for {', '.join(asked)}, which mlx_kimi does not compute.")
-        return cls(**{f.name: (keys.count if f.type is int else keys.number)(f.name, f.default) for f in fields(cls)})
+        unsupported = [key for key, value in _SUPPORTED.items() if keys.values.get(key, value) != value]
+        if unsupported:
+            listed = ", ".join(f"{key} = {keys.values[key]!r}" for key in unsupported)
+            raise UnsupportedError(f"The vision_config asks for {listed}, which mlx_kimi does not compute.")
+        values = {}
+        for field in fields(cls):
+            read = keys.count if field.type is int else keys.number
+            values[field.name] = read(field.name, field.default)
+        return cls(**values)
