@@ -1,4 +1,8 @@
-"""Readers. Each parses headers only, and gives a `Checkpoint`: a config and byte ranges."""
+"""Opens a model in any supported format as a `Checkpoint`: its config and the byte ranges of its weights.
+
+Only headers are read. The formats are safetensors (a "release"), GGUF (a "build") and the WASTE engine's format (a
+"container"). The "trunk" is all of the text model's weights except the routed experts.
+"""
 
 import os
 from contextlib import suppress
@@ -15,21 +19,21 @@ from mlx_kimi.utils.paths import expanded
 __all__ = ["Bank", "Checkpoint", "Extent", "Record", "Tensor"]
 
 DEMO = Path(__file__).parents[1] / "demo"
-WORK = ".conversion"  # in a converter's output, its own records
+WORK = ".conversion"  # the subfolder in which a conversion records its progress
 
 
 def local_path(model: str | os.PathLike[str]) -> Path | None:
-    """The GGUF file that `model` names, or else its folder. None means that it is a Hub id."""
+    """Returns the GGUF file that `model` names, or else the model's folder. Returns None if `model` is a Hub id."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"The model must be a folder or a Hub id, not {model!r}.")
-    if model == "demo":  # a folder of that name is ./demo
+    if model == "demo":  # A user's folder of that name must be given as ./demo.
         return DEMO
     try:
         path = expanded(model).absolute()
         if (path / "refs/main").is_file() and (path / "snapshots").is_dir():  # a repository in the Hub's cache
             path = path / "snapshots" / (path / "refs/main").read_text("utf-8", "replace").strip()
         if path.exists():
-            path = _part_behind(path)
+            path = _follow_link_to_part(path)
             return path if path.is_dir() or _is_gguf(path) else path.parent
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot open {model}: {error}.") from error
@@ -38,14 +42,19 @@ def local_path(model: str | os.PathLike[str]) -> Path | None:
     raise CheckpointError(f"{model} does not exist. Give a model's folder, or a Hub id such as owner/name.")
 
 
-def _part_behind(path: Path) -> Path:
-    """A link to one part of a GGUF stands for that part, whose name and folder lead to the others."""
+def _follow_link_to_part(path: Path) -> Path:
+    """Resolves a symlink to one part of a multi-part GGUF. Any other path is returned unchanged.
+
+    The other parts are found by the real part's name and folder, which the link does not have.
+    """
     target = path
-    while not ((name := names.parse(target.name)) and name.kind != "whole"):
+    while True:
+        name = names.parse(target.name)
+        if name and name.kind != "whole":
+            return target
         if not target.is_symlink():
             return path
         target = target.parent / target.readlink()
-    return target
 
 
 def _is_gguf(path: Path) -> bool:
@@ -56,9 +65,14 @@ def _is_gguf(path: Path) -> bool:
 
 
 def gguf_files(path: Path) -> list[Path]:
-    """Empty if the folder holds a model in another format, even if there are GGUFs beside that."""
-    own = (waste.MANIFEST, waste.TRUNK, quantized_trunk.MANIFEST, shards.INDEX, "model*.safetensors")
-    return [] if any(any(path.glob(name)) for name in own) else build.find(path)
+    """Returns the files of the GGUF build at `path`, which is a folder or one of those files.
+
+    The list is empty if the folder holds a model in another format, even if there are GGUF files beside it.
+    """
+    other_formats = (waste.MANIFEST, waste.TRUNK, quantized_trunk.MANIFEST, shards.INDEX, "model*.safetensors")
+    if any(any(path.glob(pattern)) for pattern in other_formats):
+        return []
+    return build.find(path)
 
 
 def _is_container(folder: Path) -> bool:
@@ -68,18 +82,19 @@ def _is_container(folder: Path) -> bool:
 
 
 def is_release(folder: Path) -> bool:
+    """Returns whether `folder` is a safetensors checkpoint, and not a conversion, a mirror or a GGUF build."""
     return (folder / release.CONFIG).exists() and not (
         _is_container(folder) or (folder / WORK).exists() or (folder / copies.MANIFEST).exists() or gguf_files(folder)
     )
 
 
 def text_path(folder: Path) -> Path:
-    """Where a model's config and tokenizer are."""
+    """Returns the path that has a model's config and tokenizer. For a saved quantized trunk, that is its source."""
     return quantized_trunk.source_of(folder) if (folder / quantized_trunk.MANIFEST).exists() else folder
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The release's config, or nothing if the folder has none. Of a GGUF, only what its tokenizer needs."""
+    """Returns the model's config as in config.json, or {} if there is none. A GGUF gives only the tokenizer's keys."""
     if paths := gguf_files(folder):
         return gguf.text_config(build.Build(paths))
     if _is_container(folder):
@@ -89,11 +104,16 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def open_path(path: Path, mmproj: Path | None = None) -> Checkpoint:
-    part, source = copies.share_in(path if path.is_dir() else path.parent), _read(path, mmproj)
-    return replace(source, share=part.share, fingerprint=part.model) if part else source
+    """Opens the model in a local folder or GGUF file. `mmproj` is the vision projector file of a GGUF build."""
+    manifest = copies.read_share_manifest(path if path.is_dir() else path.parent)
+    source = _read(path, mmproj)
+    if manifest is None:
+        return source
+    return replace(source, share=manifest.share, fingerprint=manifest.model)
 
 
 def _read(folder: Path, mmproj: Path | None) -> Checkpoint:
+    """Detects the model's format and calls that format's reader."""
     if paths := gguf_files(folder):
         return gguf.read(paths, mmproj)
     if mmproj and not (folder / quantized_trunk.MANIFEST).exists():
@@ -117,25 +137,27 @@ def _read(folder: Path, mmproj: Path | None) -> Checkpoint:
 
 
 def open_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint | None:
-    """A folder, or a Hub model that is whole in the cache, for which the Hub is not asked. Otherwise None."""
+    """Opens a local model, or a Hub model that is fully cached. Returns None otherwise, and never uses the network."""
     if folder := local_path(model):
         return open_path(folder, None if mmproj is None else expanded(mmproj).absolute())
     return _open_cached(str(model), hub.MODEL_FILES)
 
 
 def require_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint:
+    """Opens a model as `open_local` does, but raises if the model would have to be downloaded."""
     if source := open_local(model, mmproj):
         return source
     raise InputError(f"{model} is not a folder here, and is not whole in the Hub's cache. Download it first.")
 
 
 def is_cached(model: str) -> bool:
+    """Returns whether `model` has the shape of a Hub id and can be opened without a download."""
     return hub.is_id(model) and open_local(model) is not None
 
 
 def _open_cached(repo: str, needed: list[str]) -> Checkpoint | None:
     if folder := hub.cached(repo, needed):
-        with suppress(CheckpointError):  # an unfinished download
+        with suppress(CheckpointError):  # The download may be unfinished.
             return open_path(folder)
     return None
 
@@ -143,6 +165,7 @@ def _open_cached(repo: str, needed: list[str]) -> Checkpoint | None:
 def open_or_download(
     model: str | os.PathLike[str], confirm: hub.Confirm, mmproj: str | os.PathLike[str] | None = None
 ) -> Checkpoint:
+    """Opens a model, first downloading it into the Hub's cache if needed. `confirm` approves a large download."""
     if source := open_local(model, mmproj):
         return source
     try:
@@ -151,6 +174,6 @@ def open_or_download(
         if (folder := hub.cached(str(model), [release.CONFIG])) is None:
             raise
         try:
-            return open_path(folder)  # it may lack only files that are not needed
+            return open_path(folder)  # The cached copy may lack only files that are not needed.
         except CheckpointError as cause:
             raise DownloadError(f"{error} In the cache: {cause}") from error

@@ -1,7 +1,8 @@
-"""Copies of a model's experts: a mirror on another drive, or the share of one of several Macs.
+"""Reads copies of a model's experts: a mirror on another drive, or the share that one of several Macs holds.
 
-A copy has the model's file names and offsets. One that `mlx_kimi.mirror` made has holes for the experts that it lacks,
-and a manifest that lists the others. Any other folder is taken to have all the experts of the files that it has.
+A copy has the same file names and offsets as the model. A copy made by `mlx_kimi.mirror` is sparse, with holes for the
+experts that it lacks, and its manifest lists the experts that it has. A folder without a manifest is assumed to have
+every expert of the files that it contains.
 """
 
 import warnings
@@ -20,25 +21,31 @@ from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
 
 MANIFEST = "mirror.json"
 FORMAT_VERSION = 1
-Checksums = dict[int, dict[int, int]]  # by layer and expert
+Checksums = dict[int, dict[int, int]]  # layer -> expert -> CRC-32 of the expert's bytes
 
 
 class Manifest(NamedTuple):
-    model: str  # the fingerprint of the whole
-    experts: str  # and of its experts' files, which is all that a mirror depends on
-    share: Share | None
+    """The contents of mirror.json, which says what a mirror or a share holds and which model it was copied from."""
+
+    model: str  # the fingerprint of the whole original model
+    experts: str  # the fingerprint of the original's expert files, which are all that a mirror depends on
+    share: Share | None  # None for a mirror
     finished: bool
     checksums: Checksums
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest | None":
+        """Reads the manifest in `folder`. Returns None if there is none."""
         if not (path := folder / MANIFEST).exists():
             return None
         stored = files.read_json(path)
         if (version := stored.get("format_version")) != FORMAT_VERSION:
             raise UnsupportedError(f"{path} has format_version {version!r}. Upgrade mlx_kimi to read it.")
         with files.parsing(path):
-            layers = {int(n): {int(e): int(crc) for e, crc in own.items()} for n, own in stored["checksums"].items()}
+            layers = {
+                int(layer): {int(expert): int(crc) for expert, crc in experts.items()}
+                for layer, experts in stored["checksums"].items()
+            }
             rank, count = map(int, stored["share"] or (0, 0))
             return cls(
                 str(stored["model"]),
@@ -49,8 +56,11 @@ class Manifest(NamedTuple):
             )
 
 
-def share_in(folder: Path) -> Manifest | None:
-    """For a folder that is given as the model. None if it is a whole one."""
+def read_share_manifest(folder: Path) -> Manifest | None:
+    """Returns the manifest if a model's folder holds one rank's share, or None if it holds a whole model.
+
+    A mirror or an unfinished share cannot be run as a model, so both raise.
+    """
     if (manifest := Manifest.read(folder)) is None:
         return None
     if manifest.share is None:
@@ -61,11 +71,13 @@ def share_in(folder: Path) -> Manifest | None:
 
 
 def experts_fingerprint(source: Checkpoint) -> str:
-    own = Manifest.read(source.folder) if source.share else None
-    return own.experts if own else hashes.of_files(source.expert_files())
+    """Returns the fingerprint of a model's expert files. A share gives that of the model it was copied from."""
+    manifest = Manifest.read(source.folder) if source.share else None
+    return manifest.experts if manifest else hashes.of_files(source.expert_files())
 
 
 def checksum(data: Iterable[np.ndarray]) -> int:
+    """Returns the CRC-32 of the given buffers, concatenated."""
     total = 0
     for read in data:
         total = zlib.crc32(read.data, total)
@@ -73,18 +85,24 @@ def checksum(data: Iterable[np.ndarray]) -> int:
 
 
 def place_in(folder: Path, source: Checkpoint, path: Path) -> Path:
+    """Returns the path that the model's file `path` has in a copy of the model in `folder`."""
     return folder / (path.relative_to(source.folder) if path.is_relative_to(source.folder) else path.name)
 
 
 @dataclass
 class MirrorBank(Bank):
+    """One layer's routed experts as read from a mirror: the original's offsets, in the mirror's files."""
+
     original: Bank
-    places: Mapping[Path, Path]  # of the original's files
-    sizes: Mapping[Path, int]  # of those places
-    checksums: Mapping[int, int] | None
+    places: Mapping[Path, Path]  # original file -> its copy in the mirror
+    sizes: Mapping[Path, int]  # original file -> the size of its copy
+    checksums: Mapping[int, int] | None  # expert -> CRC-32; None if the mirror has no manifest
 
     def holds(self, expert: int) -> bool:
-        return (self.checksums is None or expert in self.checksums) and all(
+        """Returns whether the mirror has all of this expert's bytes."""
+        if self.checksums is not None and expert not in self.checksums:
+            return False
+        return all(
             offset + size <= self.sizes.get(path, 0) for path, offset, size in self.original.record(expert).reads
         )
 
@@ -96,26 +114,33 @@ class MirrorBank(Bank):
         return self.original.extent()
 
     def check(self, expert: int, data: list[np.ndarray], _: bool) -> None:
-        """Always by checksum, where there is one: external drives have been seen to return zeros without an error."""
+        """Raises if the bytes read for an expert are damaged.
+
+        Any available checksum is verified even if the caller did not ask for that, because external drives have been
+        seen to return zeros without an error.
+        """
         try:
             self.original.check(expert, data, self.checksums is None)
-            sound = self.checksums is None or checksum(data) == self.checksums[expert]
+            intact = self.checksums is None or checksum(data) == self.checksums[expert]
         except CheckpointError:
-            sound = False
-        if not sound:
+            intact = False
+        if not intact:
             path = self.record(expert).reads[0].path
             way_out = "Copy it again." if self.checksums is None else "Run mlx_kimi.mirror again to repair it."
             raise CheckpointError(f"Expert {expert} of layer {self.layer} in {path} fails its checksum. {way_out}")
 
 
 def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
+    """Checks that `folder` mirrors the model `source`, and returns the mirror's experts by layer."""
     with files.reading(folder):
-        folder = folder if folder.is_dir() or not folder.exists() else folder.parent
+        if not folder.is_dir() and folder.exists():
+            folder = folder.parent
         if not folder.exists():
             raise InputError(f"The mirror {folder} does not exist. Connect its drive, or leave it out.")
         if folder.samefile(source.folder):
             raise InputError(f"The mirror {folder} is the model's own folder. Give a copy on another drive.")
-        manifest, originals = Manifest.read(folder), source.expert_files()
+        manifest = Manifest.read(folder)
+        originals = source.expert_files()
         places = {path: place for path in originals if (place := place_in(folder, source, path)).is_file()}
         sizes = {path: files.size_of(place) for path, place in places.items()}
     if not places:
@@ -125,29 +150,37 @@ def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
         )
     if manifest and manifest.experts != experts_fingerprint(source):
         raise InputError(f"The mirror {folder} is from another model. Leave it out, or fill a new one.")
-    for path in () if manifest else sorted(places):
-        if not _is_copy(source, path, places[path]):
-            del sizes[path]
-            warnings.warn(f"{places[path]} is unfinished, so it is not read. {files.AGAIN}", stacklevel=3)
-    return {
-        layer: MirrorBank(
-            layer, bank.count, bank.layout, bank, places, sizes, manifest.checksums.get(layer, {}) if manifest else None
-        )
-        for layer, bank in source.banks.items()
-    }
+    if manifest is None:
+        for path in sorted(places):
+            if not _is_usable_copy(source, path, places[path]):
+                del sizes[path]
+                warnings.warn(f"{places[path]} is unfinished, so it is not read. {files.AGAIN}", stacklevel=3)
+    banks = {}
+    for layer, bank in source.banks.items():
+        checksums = manifest.checksums.get(layer, {}) if manifest else None
+        banks[layer] = MirrorBank(layer, bank.count, bank.layout, bank, places, sizes, checksums)
+    return banks
 
 
-def _is_copy(source: Checkpoint, path: Path, place: Path) -> bool:
-    """False if it is unfinished. A record's header holds its checksum, so damage behind it shows when it is read."""
-    size, whole = files.size_of(place), files.size_of(path)
-    ours, theirs = (files.read(Extent(own, 0, min(size, whole, HEADER.size))) for own in (path, place))
-    if not theirs.any():
+def _is_usable_copy(source: Checkpoint, path: Path, copy: Path) -> bool:
+    """Returns whether `copy` can be read in place of `path`: False if it is unfinished. A different file raises.
+
+    In a format with checksums only the first header is compared, since other damage shows when an expert is read.
+    """
+    copy_size = files.size_of(copy)
+    original_size = files.size_of(path)
+    header_size = min(copy_size, original_size, HEADER.size)
+    original_header = files.read(Extent(path, 0, header_size))
+    copy_header = files.read(Extent(copy, 0, header_size))
+    if not copy_header.any():
         return False
-    if source.share:  # it has holes, so its files cannot be compared
-        raise InputError(f"A share's mirror must be made by mlx_kimi.mirror, and {place.parent} was not.")
-    if np.array_equal(ours, theirs) and size <= whole:
-        if source.has_checksums or size < whole:
-            return source.has_checksums
-        if hashes.fingerprint(place) == hashes.fingerprint(path):
+    if source.share:  # A share's files have holes, so they cannot be compared.
+        raise InputError(f"A share's mirror must be made by mlx_kimi.mirror, and {copy.parent} was not.")
+    if np.array_equal(original_header, copy_header) and copy_size <= original_size:
+        if source.has_checksums:
             return True
-    raise InputError(f"{place} is not a copy of {path}: the mirror is from another model, or is damaged. Leave it out.")
+        if copy_size < original_size:
+            return False
+        if hashes.fingerprint(copy) == hashes.fingerprint(path):
+            return True
+    raise InputError(f"{copy} is not a copy of {path}: the mirror is from another model, or is damaged. Leave it out.")

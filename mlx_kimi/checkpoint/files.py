@@ -1,4 +1,4 @@
-"""Reading a model's files, with failures that name the file. Nothing here writes."""
+"""Low-level reads of a model's files, with errors that name the file. Nothing here writes."""
 
 import fcntl
 import json
@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
@@ -20,56 +20,64 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MiB, round_up
 
-AGAIN = "Download or copy it again."
-LEDGER = ".reclaimed"  # names the shards that a conversion has deleted
+AGAIN = "Download or copy it again."  # the advice that ends an error about a damaged file
+LEDGER = ".reclaimed"  # the file that lists the shards that `convert --reclaim` has deleted
 _LFS_POINTER = b"version https://git-lfs"
-LARGEST_TEXT = 2**28  # K3's index is 60 MB
-MAX_VALUES, DEEPEST = 2**21, 64  # in a JSON file. That index has 497,220
-_LARGEST_READ = 2**26  # a read cannot be interrupted
+MAX_TEXT_BYTES = 2**28  # the size limit for a file that is read whole; K3's safetensors index is 60 MB
+MAX_VALUES = 2**21  # the limit on values in a JSON file; K3's safetensors index has 497,220
+DEEPEST = 64  # the limit on nesting depth in a JSON file
+_LARGEST_READ = 2**26  # the limit on bytes per system call, because a read cannot be interrupted
 _F_NOCACHE = 48
-PAGE = 16384  # Apple's. Reads and writes bypass the file cache only where both the file and the memory are aligned
-_READ_THREADS = 4  # reads in flight, which a Mac's SSD needs to reach its speed
-_CHUNK = MiB
+# Apple silicon's page size. I/O bypasses the file cache only if both the file offset and the buffer are aligned to it.
+PAGE = 16384
+_READ_THREADS = 4  # A Mac's SSD needs several reads in flight to reach its full speed.
+_CHUNK_BYTES = MiB
 
 
 class RawPart(PosixPath):
-    """One of the slices of a file that was cut up. An extent that passes its end goes on in the next."""
+    """The path of one slice of a file that was cut into parts. An extent past its end continues in `following`."""
 
     size = 0
     following: "RawPart | None" = None
 
 
 def joined(paths: list[Path]) -> Path:
-    """The first of them, standing for all."""
+    """Links the parts of a cut-up file and returns the first, whose path then stands for the whole file."""
     parts = [RawPart(path) for path in paths]
     for part, following in pairwise(parts):
-        part.size, part.following = size_of(part), following
+        part.size = size_of(part)
+        part.following = following
     return parts[0]
 
 
 def parts_from(path: Path) -> list[Path]:
+    """Returns `path` and, if it is a part of a cut-up file, all the parts after it."""
     following = getattr(path, "following", None)
     return [path, *parts_from(following)] if following else [path]
 
 
 def pieces(extent: Extent) -> list[Extent]:
-    """Each within one file."""
-    (path, offset, size), found = extent, []
+    """Splits an extent at the boundaries between a cut-up file's parts, so that each piece lies in one real file."""
+    path, offset, size = extent
+    found = []
     while isinstance(path, RawPart) and path.following and offset + size > path.size:
-        if here := max(0, path.size - offset):
-            found.append(Extent(path, offset, here))
-        path, offset, size = path.following, offset + here - path.size, size - here
+        in_this_part = max(0, path.size - offset)
+        if in_this_part:
+            found.append(Extent(path, offset, in_this_part))
+        offset += in_this_part - path.size
+        size -= in_this_part
+        path = path.following
     return [*found, Extent(path, offset, size)]
 
 
 def located(extent: Extent) -> Extent:
-    """The same bytes, counted from the part that they start in."""
+    """Returns the same byte range of a cut-up file, addressed from the part in which the range starts."""
     return pieces(extent)[0]._replace(size=extent.size)
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns the system's errors about `path` into ours."""
+    """Turns an OSError raised in the block into a CheckpointError that names `path`."""
     try:
         yield
     except FileNotFoundError as error:
@@ -86,10 +94,10 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Turns what a missing key or a wrong type in the file's JSON raises into an error that names the file."""
+    """Turns the errors that malformed contents cause, such as KeyError, into a CheckpointError that names `path`."""
     try:
         yield
-    except InputError:  # a ValueError, but no fault of the file's
+    except InputError:  # This is a ValueError too, but the file is not at fault.
         raise
     except KeyError as error:
         raise CheckpointError(f"{path} lacks the entry {error}. {AGAIN}") from error
@@ -98,7 +106,10 @@ def parsing(path: Path) -> Iterator[None]:
 
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:
-    """The file that an index or a manifest names. It may be a link, as in the Hub's cache, but no way out."""
+    """Returns `folder / name` for a file name taken from the index or manifest `listed_in`.
+
+    A name that leads out of the folder is refused. The file itself may be a symlink, as it is in the Hub's cache.
+    """
     if name in ("", ".") or "\0" in name or name.encode(errors="replace").decode() != name:
         raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {AGAIN}")
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -106,17 +117,18 @@ def inside(folder: Path, name: str, listed_in: Path) -> Path:
     return folder / name
 
 
-def require_apart(extents: Iterable[Extent]) -> None:
-    """Of one file. Call it within `parsing`."""
+def require_no_overlap(extents: Iterable[Extent]) -> None:
+    """Raises ValueError if any two extents of one file overlap. Call it within `parsing`, which names the file."""
     for before, after in pairwise(sorted((offset, offset + size) for _, offset, size in extents)):
         if after[0] < before[1]:
             raise ValueError(f"two of its tensors overlap at byte {after[0]:,}")
 
 
 def size_of(path: Path) -> int:
-    """The size of a file that has real content."""
+    """Returns a file's size. Raises if the file is missing, is not a regular file or is only a Git LFS pointer."""
     with reading(path):
-        if not stat.S_ISREG((status := path.stat()).st_mode):  # opening a pipe would never end
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would block for ever.
             raise OSError("it is not a regular file")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -125,30 +137,38 @@ def size_of(path: Path) -> int:
 
 
 def too_short(path: Path, size: int, needed: int) -> CheckpointError:
+    """Returns the error to raise for a truncated file."""
     return CheckpointError(f"{path} is too short: it has {size:,} bytes and needs {needed:,}. {AGAIN}")
 
 
 def read_small(path: Path) -> bytes:
-    if size_of(path) > LARGEST_TEXT:
-        raise CheckpointError(f"{path} is larger than the limit of {LARGEST_TEXT:,} bytes. {AGAIN}")
+    """Reads a whole file, refusing one that is larger than `MAX_TEXT_BYTES`."""
+    if size_of(path) > MAX_TEXT_BYTES:
+        raise CheckpointError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. {AGAIN}")
     with reading(path):
         return path.read_bytes()
 
 
 def parse_json(data: bytes) -> Any:
-    """From bytes, so that byte-order marks are understood. Values are counted first: each takes memory to parse."""
+    """Parses untrusted JSON, within limits on the number of values and on nesting depth.
+
+    It takes bytes, so that byte-order marks are understood. Values are counted before parsing, since each takes memory.
+    """
     if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
     with suppress(RecursionError):
-        level = [value := json.loads(data)]
+        value = json.loads(data)
+        level = [value] if type(value) in (dict, list) else []  # the dicts and lists at the current depth
         for _ in range(DEEPEST + 1):
-            inside = (own.values() if type(own) is dict else own for own in level if type(own) in (dict, list))
-            if not (level := [item for items in inside for item in items if type(item) in (dict, list)]):
+            contents = (parent.values() if type(parent) is dict else parent for parent in level)
+            level = [child for children in contents for child in children if type(child) in (dict, list)]
+            if not level:
                 return value
     raise ValueError(f"it is nested deeper than the limit of {DEEPEST} levels")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
+    """Reads a JSON file whose top-level value must be of the type `kind`."""
     with parsing(path):
         value = parse_json(read_small(path))
         if not isinstance(value, kind):
@@ -157,25 +177,32 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def reclaimed(folder: Path) -> set[str]:
-    lines = read_small(folder / LEDGER).decode(errors="replace").splitlines() if (folder / LEDGER).exists() else []
+    """Returns the names of the shards that `convert --reclaim` has deleted from `folder`."""
+    if not (folder / LEDGER).exists():
+        return set()
+    lines = read_small(folder / LEDGER).decode(errors="replace").splitlines()
     return {line for line in lines if line and not line.startswith("#")}
 
 
 def bypass_mac_cache(descriptor: int) -> None:
-    """macOS's file cache would compete with our own for memory."""
+    """Turns off macOS's file cache for an open file, since it would compete with the expert cache for memory."""
     if sys.platform == "darwin":
-        with suppress(OSError):  # this filesystem has cached reads only
+        with suppress(OSError):  # Some filesystems support cached reads only.
             fcntl.fcntl(descriptor, _F_NOCACHE, 1)
 
 
 def open_file(path: Path) -> int:
+    """Opens a file for reading, uncached on macOS, and returns its descriptor."""
     descriptor = os.open(path, os.O_RDONLY)
     bypass_mac_cache(descriptor)
     return descriptor
 
 
 def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
-    """Reads at least the extent. `into` may be longer, to round an uncached read up to whole blocks."""
+    """Reads an extent into the start of `into`, and raises if the file ends first.
+
+    `into` may be longer than the extent, to round an uncached read up to whole blocks. More bytes may then be read.
+    """
     done = 0
     while done < extent.size:
         count = os.preadv(descriptor, [into[done : done + _LARGEST_READ].data], extent.offset + done)
@@ -185,11 +212,14 @@ def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
 
 
 def aligned_buffer(size: int) -> np.ndarray:
-    room = np.empty(size + PAGE, np.uint8)
-    return room[-memory.address(room) % PAGE :][:size]
+    """Returns an uninitialized byte buffer that starts on a page boundary."""
+    padded = np.empty(size + PAGE, np.uint8)
+    start = -memory.address(padded) % PAGE
+    return padded[start : start + size]
 
 
 def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
+    """Returns an extent's bytes, in `into` if that is given. On macOS the read bypasses the file cache."""
     into = np.empty(extent.size, np.uint8) if into is None else into
     done = 0
     for piece in pieces(extent):
@@ -204,17 +234,21 @@ def read(extent: Extent, into: np.ndarray | None = None) -> np.ndarray:
 
 
 def _read_aligned(descriptor: int, extent: Extent, into: np.ndarray) -> None:
-    """In whole pages, through aligned buffers, and on several threads if it is large.
+    """Reads an extent in whole pages through aligned buffers, on several threads if it is large.
 
     F_NOCACHE alone is not enough: macOS sends a misaligned read through its file cache, with no read-ahead.
     """
     path, offset, size = extent
-    starts, stop = range(offset - offset % PAGE, offset + size, _CHUNK) if size else range(0), threading.Event()
+    starts = range(offset - offset % PAGE, offset + size, _CHUNK_BYTES) if size else range(0)
+    stop = threading.Event()
 
-    def read_chunks(share: range) -> None:
-        buffer = aligned_buffer(min(_CHUNK, round_up(size, PAGE) + PAGE))
-        for start in takewhile(lambda _: not stop.is_set(), share):
-            first, end = max(start, offset), min(start + _CHUNK, offset + size)
+    def read_chunks(chunk_starts: range) -> None:
+        buffer = aligned_buffer(min(_CHUNK_BYTES, round_up(size, PAGE) + PAGE))
+        for start in chunk_starts:
+            if stop.is_set():
+                return
+            first = max(start, offset)
+            end = min(start + _CHUNK_BYTES, offset + size)
             pread(descriptor, Extent(path, start, end - start), buffer[: round_up(end - start, PAGE)])
             into[first - offset : end - offset] = buffer[first - start : end - start]
 
@@ -225,11 +259,11 @@ def _read_aligned(descriptor: int, extent: Extent, into: np.ndarray) -> None:
         try:
             list(threads.map(read_chunks, [starts[first::_READ_THREADS] for first in range(_READ_THREADS)]))
         finally:
-            stop.set()  # so that an interrupt or an error waits for one chunk at most
+            stop.set()  # After an interrupt or an error, each thread then finishes one chunk at most.
 
 
 def is_blank(extent: Extent) -> bool:
-    """At its start, middle and end. Downloaders reserve space as zeros."""
+    """Returns whether an extent is zeros at its start, middle and end, like space that a downloader has reserved."""
     size = min(extent.size, 4096)
     starts = (extent.offset + (extent.size - size) * i // 2 for i in range(3))
     return not any(read(Extent(extent.path, start, size)).any() for start in starts)

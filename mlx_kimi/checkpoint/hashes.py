@@ -1,4 +1,4 @@
-"""Telling whether a file is the one it should be: by the Hub's hash of it, or quickly by a sample of its bytes."""
+"""Identifies files, either exactly by the Hub's hash or quickly by a fingerprint of a sample of their bytes."""
 
 import hashlib
 import json
@@ -14,27 +14,35 @@ import numpy as np
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Checkpoint, Extent
 
-RECORD = ".download.json"
+RECORD = ".download.json"  # the file in which `mlx_kimi.download` records the commit and each file's hash
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
-_BLOCK = 2**24
-_WHOLE_UP_TO, _SAMPLES, _SAMPLE = 2**25, 256, 4096
+_BLOCK_BYTES = 2**24
+_MAX_UNSAMPLED_BYTES = 2**25  # The fingerprint of a larger file covers only samples of it.
+_SAMPLE_COUNT = 256
+_SAMPLE_BYTES = 4096
 
 
 def is_hash(text: object) -> bool:
+    """Returns whether `text` is a SHA-256 or SHA-1 digest in hexadecimal."""
     return isinstance(text, str) and _HASH.fullmatch(text) is not None
 
 
 def hasher(expected: str, size: int) -> Any:
-    """The Hub gives SHA-256 for large files, and git's own hash for the others."""
+    """Returns a hashlib object that computes the same kind of hash as `expected`, for a file of `size` bytes.
+
+    The Hub gives SHA-256 for large files, and git's blob hash for the others.
+    """
     return hashlib.sha256() if len(expected) == 64 else hashlib.sha1(b"blob %d\0" % size)
 
 
 def blocks(extent: Extent) -> Iterator[np.ndarray]:
-    for start in range(0, extent.size, _BLOCK):
-        yield files.read(Extent(extent.path, extent.offset + start, min(_BLOCK, extent.size - start)))
+    """Yields an extent's bytes in blocks of 16 MiB."""
+    for start in range(0, extent.size, _BLOCK_BYTES):
+        yield files.read(Extent(extent.path, extent.offset + start, min(_BLOCK_BYTES, extent.size - start)))
 
 
 def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:
+    """Returns whether a file has the Hub hash `expected`. `advance` is called with the size of each block read."""
     with files.reading(path):
         size = path.stat().st_size
     digest = hasher(expected, size)
@@ -45,15 +53,16 @@ def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:
 
 
 def published(folder: Path) -> dict[str, str]:
-    """The Hub's hashes of a folder's files, as our downloader, the Hub's cache or `hf download` left them.
+    """Returns the Hub's hash of each file in `folder` by name, as far as it was recorded locally.
 
-    A GGUF build is often a subfolder of the download.
+    The hashes come from the records of `mlx_kimi.download` or `hf download`, or from the symlinks of the Hub's cache.
+    The parent folder's records count too, because a GGUF build is often a subfolder of the download.
     """
     found: dict[str, Any] = {}
     for root, prefix in ((folder.parent, f"{folder.name}/"), (folder, "")):
-        for note in (root / ".cache/huggingface/download" / prefix).glob("*.metadata"):
+        for metadata in (root / ".cache/huggingface/download" / prefix).glob("*.metadata"):
             with suppress(OSError, ValueError, IndexError):
-                found[note.stem] = note.read_text("utf-8").splitlines()[1]
+                found[metadata.stem] = metadata.read_text("utf-8").splitlines()[1]
         if (root / RECORD).exists():
             with files.parsing(root / RECORD):
                 listed = files.read_json(root / RECORD)["files"].items()
@@ -64,24 +73,29 @@ def published(folder: Path) -> dict[str, str]:
 
 
 def fingerprint(path: Path) -> str:
-    """Tells one model's file from another's. It reads a large file only in places, so it is no checksum."""
+    """Returns a quick hash that tells one model's file from another's.
+
+    It reads only samples of a large file, so it cannot be relied on to detect damage.
+    """
     size = files.size_of(path)
-    places = [Extent(path, 0, size)]
-    if size > _WHOLE_UP_TO:
-        places = [Extent(path, (size - _SAMPLE) * i // (_SAMPLES - 1), _SAMPLE) for i in range(_SAMPLES)]
+    samples = [Extent(path, 0, size)]
+    if size > _MAX_UNSAMPLED_BYTES:
+        last_start = size - _SAMPLE_BYTES
+        samples = [Extent(path, last_start * i // (_SAMPLE_COUNT - 1), _SAMPLE_BYTES) for i in range(_SAMPLE_COUNT)]
     digest = hashlib.sha256(b"%d" % size)
-    for place in places:
-        digest.update(files.read(place).data)
+    for sample in samples:
+        digest.update(files.read(sample).data)
     return digest.hexdigest()[:32]
 
 
-def of_files(paths: Iterable[Path], *more: str) -> str:
+def of_files(paths: Iterable[Path], *extra: str) -> str:
+    """Returns one fingerprint for a set of files, in any order, together with the strings in `extra`."""
     with ThreadPoolExecutor(8) as threads:
-        parts = [*more, *sorted(threads.map(fingerprint, paths))]
+        parts = [*extra, *sorted(threads.map(fingerprint, paths))]
     return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
 def of_model(source: Checkpoint) -> str:
-    """A fingerprint of its config and of all its weights' files, wherever they are."""
+    """Returns a fingerprint of a model's config and weight files, and caches it on `source`. Paths do not affect it."""
     source.fingerprint = source.fingerprint or of_files(source.files(), json.dumps(source.config, sort_keys=True))
     return source.fingerprint

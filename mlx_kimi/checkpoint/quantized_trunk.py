@@ -1,4 +1,8 @@
-"""A trunk that `convert --trunk-only` saved: the matrices that loading would narrow, tied to their source."""
+"""Reads a quantized trunk (the non-expert weights) that `convert --trunk-only` saved.
+
+The folder holds only the matrices that loading would otherwise have to quantize. Its manifest points to the source
+model, which supplies everything else.
+"""
 
 import hashlib
 import warnings
@@ -19,6 +23,7 @@ FORMAT_VERSION = 1
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
+    """Reads the manifest of the saved trunk in `folder`, and checks its format version."""
     manifest = files.read_json(folder / MANIFEST)
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         raise UnsupportedError(f"{folder / MANIFEST} has format_version {version!r}. Upgrade mlx_kimi to read it.")
@@ -26,17 +31,27 @@ def manifest_of(folder: Path) -> dict[str, Any]:
 
 
 def source_of(folder: Path) -> Path:
-    """The relative path comes first, since a drive is not always mounted in the same place."""
+    """Returns the path of the model from which the trunk in `folder` was made.
+
+    The manifest's relative path is tried first, since a drive is not always mounted in the same place.
+    """
     with files.parsing(folder / MANIFEST):
-        places = [folder / path for path in manifest_of(folder)["source"]]
-    if found := next((place for place in places if place.exists()), None):
-        return found.parent.resolve() / found.name if found.is_file() else found.resolve()  # a part may be a link
-    raise CheckpointError(f"{folder} holds only a trunk, and its source {places[-1]} is missing. Reconnect its drive.")
+        candidates = [folder / path for path in manifest_of(folder)["source"]]
+    for candidate in candidates:
+        if candidate.is_file():  # A GGUF part may be a symlink, and must keep the name that leads to the other parts.
+            return candidate.parent.resolve() / candidate.name
+        if candidate.exists():
+            return candidate.resolve()
+    raise CheckpointError(
+        f"{folder} holds only a trunk, and its source {candidates[-1]} is missing. Reconnect its drive."
+    )
 
 
 def apply(source: Checkpoint, folder: Path) -> Checkpoint:
-    """The source, with the saved matrices in place of its own."""
-    manifest, trunk, size = manifest_of(folder), dict(source.trunk), files.size_of(folder / TRUNK)
+    """Returns a copy of `source` that reads its quantized trunk matrices from the saved trunk in `folder`."""
+    manifest = manifest_of(folder)
+    trunk = dict(source.trunk)
+    file_size = files.size_of(folder / TRUNK)
     with files.parsing(folder / MANIFEST):
         for name, fingerprint in manifest["fingerprints"].items():
             path = files.inside(source.folder, name, folder / MANIFEST)
@@ -45,37 +60,49 @@ def apply(source: Checkpoint, folder: Path) -> Checkpoint:
                     f"The trunk in {folder} was made from another {path}. Delete it and convert again."
                 )
         for entry in manifest["trunk"]:
-            own, encoding = trunk[entry["name"]], Affine(entry["bits"], entry["group"])
-            extents, end = [], entry["off"]
-            whole = all(type(entry[key]) is int and entry[key] >= 0 for key in ("bits", "group", "off"))
-            if (
-                not whole
-                or encoding.bits not in (4, 5, 6, 8)
-                or encoding.group not in GROUPS
-                or own.cols % encoding.group
-            ):
-                raise ValueError(f"{entry['name']} cannot have those bits, group and offset")
-            for part in encoding.parts(own.rows, own.cols):
-                extents.append(Extent(folder / TRUNK, end, part.nbytes))
-                end += part.nbytes
-            if end > size:
-                raise files.too_short(folder / TRUNK, size, end)
-            trunk[entry["name"]] = Tensor(own.shape, encoding, tuple(extents))
-    return replace(source, trunk=trunk, fingerprint=source.share and source.fingerprint)
+            trunk[entry["name"]] = _saved_tensor(entry, trunk[entry["name"]], folder / TRUNK, file_size)
+    return replace(source, trunk=trunk, fingerprint=source.fingerprint if source.share else None)
+
+
+def _saved_tensor(entry: dict[str, Any], original: Tensor, path: Path, file_size: int) -> Tensor:
+    """Validates one manifest entry, and returns the quantized tensor that replaces `original`."""
+    encoding = Affine(entry["bits"], entry["group"])
+    end = entry["off"]
+    if (
+        not all(type(entry[key]) is int and entry[key] >= 0 for key in ("bits", "group", "off"))
+        or encoding.bits not in (4, 5, 6, 8)
+        or encoding.group not in GROUPS
+        or original.cols % encoding.group
+    ):
+        raise ValueError(f"{entry['name']} cannot have those bits, group and offset")
+    extents = []
+    for part in encoding.parts(original.rows, original.cols):
+        extents.append(Extent(path, end, part.nbytes))
+        end += part.nbytes
+    if end > file_size:
+        raise files.too_short(path, file_size, end)
+    return Tensor(original.shape, encoding, tuple(extents))
 
 
 def remember(folder: Path) -> None:
-    """So that it is found from its source, which may be read-only."""
+    """Records a saved trunk's folder in the user's cache, so that loading the source model finds it.
+
+    The record cannot go into the source's folder, which may be read-only.
+    """
     name = hashlib.sha256(bytes(folder)).hexdigest()[:16]
     user_cache.write_json(user_cache.folder() / "trunks" / f"{name}.json", {"format_version": 1, "folder": str(folder)})
 
 
 def saved_for(source: Checkpoint) -> dict[int, Path]:
-    """By width: those in the source's own folder, and those that were remembered."""
-    folders, found = [path.parent for path in source.folder.glob(f"*/{MANIFEST}")], {}
+    """Returns the folders of the trunks saved from `source`, keyed by bits per weight.
+
+    It looks in the source's subfolders and in the folders that `remember` recorded.
+    """
+    folders = [path.parent for path in source.folder.glob(f"*/{MANIFEST}")]
     for pointer in user_cache.folder().glob("trunks/*.json"):
         with suppress(Error, KeyError, TypeError):
             folders.append(Path(files.read_json(pointer)["folder"]))
+    found = {}
     for folder in folders:
         with suppress(Error, KeyError, OSError):
             if source_of(folder).samefile(source.origin):
@@ -84,14 +111,14 @@ def saved_for(source: Checkpoint) -> dict[int, Path]:
 
 
 def with_saved(source: Checkpoint, bits: int, chosen_by_user: bool) -> Checkpoint:
-    """The source itself, if no trunk of this width was saved from it."""
+    """Returns `source` with its saved `bits`-bit trunk applied, or unchanged if no usable one was saved."""
     saved = saved_for(source)
     if bits in saved:
         try:
             return apply(source, saved[bits])
         except CheckpointError as error:
-            warnings.warn(f"{error} Narrowing the source's trunk instead.", stacklevel=3)
+            warnings.warn(f"{error} Quantizing the source's trunk instead.", stacklevel=3)
     elif saved and not chosen_by_user:
-        message = f"The trunk is being narrowed to {bits} bits. Give trunk_bits {max(saved)} to load the saved one."
+        message = f"The trunk is being quantized to {bits} bits. Give trunk_bits {max(saved)} to load the saved one."
         warnings.warn(message, stacklevel=3)
     return source

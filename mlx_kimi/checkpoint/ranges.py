@@ -1,4 +1,4 @@
-"""A checkpoint as byte ranges, whatever its file format."""
+"""The format-independent description of a model: which bytes of which files hold each tensor and each expert."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,6 +15,8 @@ from mlx_kimi.quants import Encoding, ExpertLayout
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file."""
+
     path: Path
     offset: int
     size: int
@@ -22,12 +24,16 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Tensor:
-    """A trunk tensor. It is encoded as a matrix whose rows run along its last axis."""
+    """The shape, encoding and file location of a tensor that is not a routed expert.
+
+    It is encoded as a matrix: the last axis gives the columns, and all other axes are flattened into rows.
+    """
 
     shape: tuple[int, ...]
     encoding: Encoding
-    extents: tuple[Extent, ...]  # one for each part of the encoding
-    restore: Callable[[Any], Any] | None = None  # undoes a writer's change, to a small tensor or to the rows' order
+    extents: tuple[Extent, ...]  # one for each array of the encoding: codes, then any scales and biases
+    # Undoes a transformation that the file's writer applied: to a small tensor's values, or to a matrix's row order.
+    restore: Callable[[Any], Any] | None = None
 
     @property
     def rows(self) -> int:
@@ -39,65 +45,73 @@ class Tensor:
 
 
 class Record(NamedTuple):
-    """One expert: what to read, and where each of its form's parts lies in that."""
+    """The location of one expert on disk: the byte ranges to read, and where each of its arrays lies in them."""
 
     reads: tuple[Extent, ...]
-    places: tuple[tuple[int, int], ...]  # (index into reads, offset within that read)
+    places: tuple[tuple[int, int], ...]  # for each of `ExpertLayout.parts`: (index into reads, offset in that read)
 
 
 @dataclass
 class Bank(ABC):
-    """The routed experts of one layer."""
+    """The routed experts of one layer, as stored on disk. Each file format has a subclass."""
 
     layer: int
-    count: int
+    count: int  # the number of experts
     layout: ExpertLayout
-    codebooks: tuple[np.ndarray, ...] = field(default=(), kw_only=True)  # of gate, up and down, for VQ
+    codebooks: tuple[np.ndarray, ...] = field(default=(), kw_only=True)  # VQ codebooks of gate, up and down
 
     @abstractmethod
-    def record(self, expert: int) -> Record: ...
+    def record(self, expert: int) -> Record:
+        """Returns the location on disk of one expert."""
 
     @abstractmethod
     def extent(self) -> tuple[int, int]:
-        """The most bytes, and the most reads, that one of the records takes."""
+        """Returns the maximum number of bytes, and of separate reads, that it takes to load one expert."""
 
     def files(self) -> list[Path]:
+        """Returns the files that hold this layer's experts."""
         return [self.record(0).reads[0].path]
 
     def probe(self, expert: int) -> None:  # noqa: B027
-        """Raises if a glance at one expert shows that the file is not this bank."""
+        """Raises if one expert's header shows that the file is the wrong one. Formats without headers do nothing."""
 
     @abstractmethod
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
-        """Raises if the bytes just read are not this expert's, where the format can tell."""
+        """Raises if `data`, the bytes just read for `expert`, are wrong, as far as the format can tell.
+
+        `checksum` asks for the stored checksum to be verified too.
+        """
 
 
 class Share(NamedTuple):
-    """The experts of one of several ranks."""
+    """The slice of every layer's experts that one rank holds, when a model is spread over `ranks` Macs."""
 
     rank: int
     ranks: int
 
     def experts(self, count: int) -> range:
+        """Returns the numbers of this rank's experts in a layer of `count` experts."""
         return range(count * self.rank // self.ranks, count * (self.rank + 1) // self.ranks)
 
 
 @dataclass
 class Checkpoint:
+    """A model on disk: its config and the locations of all its weights. No weights are loaded."""
+
     folder: Path
-    config: dict[str, Any]  # as in the release's config.json
-    trunk: dict[str, Tensor]  # the text model's, without K3's "language_model." prefix
-    vision: dict[str, Tensor]
-    banks: dict[int, Bank]
-    has_checksums: bool = False
-    entry: Path | None = None  # the first file, where a folder can hold several models
-    share: Share | None = None  # if its files have holes for all other experts
-    fingerprint: str | None = None  # of the whole model, once it is known
-    config_file: str = "config.json"
+    config: dict[str, Any]  # laid out like config.json, whatever the file format
+    trunk: dict[str, Tensor]  # the text model's tensors but for routed experts, without K3's "language_model." prefix
+    vision: dict[str, Tensor]  # the vision tower's and the projector's tensors
+    banks: dict[int, Bank]  # the routed experts, by layer
+    has_checksums: bool = False  # whether each expert is stored with a checksum
+    entry: Path | None = None  # the first file of a GGUF build, since one folder can hold several builds
+    share: Share | None = None  # set if the files hold only one rank's experts, with holes for the others
+    fingerprint: str | None = None  # the whole model's fingerprint, once it is known
+    config_file: str = "config.json"  # the file that the config came from, for error messages
 
     @contextmanager
     def naming_its_config(self) -> Iterator[None]:
-        """The checks of a config know its keys, and not its file."""
+        """Adds the config file's path to errors raised in the block, since config validation knows only the keys."""
         try:
             yield
         except (CheckpointError, UnsupportedError) as error:
@@ -107,22 +121,25 @@ class Checkpoint:
 
     @property
     def origin(self) -> Path:
-        """What opens it again."""
+        """The path from which this model can be opened again: its first GGUF file, or else its folder."""
         return self.entry or self.folder
 
     def encodings(self) -> list[Encoding]:
-        """All that its weights have."""
-        of_experts = [encoding for bank in self.banks.values() for encoding, _, _ in bank.layout.matrices]
-        return list(dict.fromkeys([*(t.encoding for t in (self.trunk | self.vision).values()), *of_experts]))
+        """Returns the distinct encodings that the model's weights use."""
+        encodings = [tensor.encoding for tensor in (self.trunk | self.vision).values()]
+        encodings += [encoding for bank in self.banks.values() for encoding, _, _ in bank.layout.matrices]
+        return list(dict.fromkeys(encodings))
 
     def expert_files(self) -> set[Path]:
         return {path for bank in self.banks.values() for path in bank.files()}
 
     def files(self) -> set[Path]:
-        """All that hold weights."""
-        return self.expert_files() | {own.path for t in (self.trunk | self.vision).values() for own in t.extents}
+        """Returns every file that holds weights."""
+        tensors = (self.trunk | self.vision).values()
+        return self.expert_files() | {extent.path for tensor in tensors for extent in tensor.extents}
 
     def require_whole(self) -> None:
+        """Raises if the files hold only one rank's share of the experts."""
         if self.share:
             raise InputError(
                 f"{self.folder} holds only the share of rank {self.share.rank} of {self.share.ranks}. "
@@ -131,7 +148,8 @@ class Checkpoint:
 
     @staticmethod
     def divide(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Stored tensors as (trunk, vision)."""
-        vision = {name: t for name, t in tensors.items() if name.startswith(("vision_tower.", "mm_projector."))}
-        trunk = {name.removeprefix("language_model."): t for name, t in tensors.items() if name not in vision}
+        """Splits stored tensors by name into (trunk, vision), and drops the trunk's "language_model." prefix."""
+        vision_prefixes = ("vision_tower.", "mm_projector.")
+        vision = {name: tensor for name, tensor in tensors.items() if name.startswith(vision_prefixes)}
+        trunk = {name.removeprefix("language_model."): tensor for name, tensor in tensors.items() if name not in vision}
         return trunk, vision

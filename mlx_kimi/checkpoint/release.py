@@ -1,4 +1,4 @@
-"""Checkpoints in safetensors: Moonshot's releases, and the models that mlx-lm runs."""
+"""Reads safetensors checkpoints: Moonshot's releases, and the models that mlx-lm runs."""
 
 import re
 from collections import defaultdict
@@ -20,18 +20,21 @@ from mlx_kimi.quants.affine import GROUPS
 
 CONFIG = "config.json"
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+# An expert matrix's "role" is its position in `ExpertLayout.matrices`: 0 for gate, 1 for up and 2 for down.
 _ROLES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1, "w2": 2, "down_proj": 2}
+# Experts are stored as a tensor per matrix, stacked per layer, or (in Granite) stacked with gate and up fused.
 _SEPARATE = re.compile(rf"layers\.(\d+)\.\w+\.experts\.(\d+)\.({'|'.join(_ROLES)})\.weight$")
 _STACKED = re.compile(r"layers\.(\d+)\.\w+\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj)\.weight$")
-_FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.weight$")  # Granite's
+_FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.weight$")
 
 
 @dataclass
 class UncheckedBank(Bank):
-    """In a format that has no checksums."""
+    """A layer's experts in a format without checksums, where only an all-zero expert is detected as damaged."""
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
-        if not any(read[-64:].any() or read.any() for read in data):  # downloaders reserve space as zeros
+        # Downloaders reserve space as zeros. Looking at the last bytes first usually saves scanning the whole read.
+        if not any(read[-64:].any() or read.any() for read in data):
             path = self.record(expert).reads[0].path
             raise CheckpointError(
                 f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
@@ -40,34 +43,42 @@ class UncheckedBank(Bank):
 
 @dataclass
 class ShardBank(UncheckedBank):
-    """Half a million extents, as Python objects, would take the memory of several experts. So they are a table."""
+    """A layer's experts in safetensors shards.
+
+    Their byte ranges are kept in a NumPy table, because half a million `Extent` objects would take as much memory as
+    several experts.
+    """
 
     paths: list[Path]
-    table: np.ndarray  # [expert, part]: index into `paths`, offset, size
+    table: np.ndarray  # [expert, part, 3], where the last axis is (index into `paths`, offset, size)
 
     def record(self, expert: int) -> Record:
-        return _record([Extent(self.paths[file], offset, size) for file, offset, size in self.table[expert].tolist()])
+        return _merge_reads(
+            [Extent(self.paths[file], offset, size) for file, offset, size in self.table[expert].tolist()]
+        )
 
     @cached_property
-    def _most_reads(self) -> int:
-        # Experts whose parts lie alike, relative to their first, are read alike.
-        # `np.unique` along an axis would turn an interrupt into a TypeError.
+    def _max_reads(self) -> int:
+        # Experts whose parts have the same relative positions need the same number of reads, so try one of each kind.
+        # A dict finds the kinds, because `np.unique` along an axis would turn a Ctrl-C into a TypeError.
         layouts = self.table - self.table[:, :1] * (1, 1, 0)
         examples = {layout.tobytes(): expert for expert, layout in enumerate(layouts)}
         return max(len(self.record(expert).reads) for expert in examples.values())
 
     def extent(self) -> tuple[int, int]:
-        return self.layout.nbytes, self._most_reads
+        return self.layout.nbytes, self._max_reads
 
     def files(self) -> list[Path]:
         return self.paths
 
 
 def read(folder: Path) -> Checkpoint:
+    """Opens the safetensors checkpoint in `folder`."""
     return assemble(folder, files.read_json(folder / CONFIG), shards.entries(folder))
 
 
 def assemble(folder: Path, config: dict[str, Any], entries: Iterable[tuple[str, Entry]]) -> Checkpoint:
+    """Builds a `Checkpoint` from a config and safetensors header entries, grouping the routed experts by layer."""
     with files.parsing(folder / CONFIG):
         tensors = _join_parts(dict(entries), config.get("quantization") or {})
     experts: dict[int, dict[tuple[int, int], tuple[str, Tensor]]] = defaultdict(dict)
@@ -83,7 +94,10 @@ def assemble(folder: Path, config: dict[str, Any], entries: Iterable[tuple[str, 
 
 
 def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict[str, Tensor]:
-    """Gathers codes, scales and biases into tensors named `….weight`. What is packed is decided by name."""
+    """Combines each quantized matrix's codes, scales and biases into one tensor named `….weight`.
+
+    The entries' names decide which of them are quantized.
+    """
     tensors = {}
     for name in list(entries):
         stem, _, suffix = name.rpartition(".")
@@ -95,9 +109,9 @@ def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict
             continue
         if names[1] not in entries:
             raise CheckpointError(f"{entries[name].extent.path} has {name} but no {names[1]}. {files.AGAIN}")
-        own = quantization.get(stem)
-        settings = own if isinstance(own, dict) else quantization
-        tensors[f"{stem}.weight"] = _packed(name, [entries.pop(part) for part in names], settings)
+        override = quantization.get(stem)
+        settings = override if isinstance(override, dict) else quantization
+        tensors[f"{stem}.weight"] = _quantized_tensor(name, [entries.pop(part) for part in names], settings)
     for name, (dtype, shape, extent) in entries.items():
         if dtype not in _FLOATS:
             raise _unknown_encoding(name, extent.path)
@@ -105,11 +119,13 @@ def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict
     return tensors
 
 
-def _packed(name: str, parts: list[Entry], settings: dict[str, Any]) -> Tensor:
+def _quantized_tensor(name: str, parts: list[Entry], settings: dict[str, Any]) -> Tensor:
+    """Infers the encoding (MXFP4 or affine) of a matrix's codes, scales and biases, and checks their shapes."""
     codes, scales = parts[:2]
     encoding: Encoding
     if len(parts) == 2 and scales.dtype == mx.uint8 and settings.get("mode", "mxfp4") == "mxfp4":
-        encoding, group = Mxfp4(), 32
+        encoding = Mxfp4()
+        group = 32
     elif len(parts) == 3 and scales.dtype in _FLOATS and settings.get("group_size") in GROUPS:
         group = settings["group_size"]
         bits = 32 * codes.shape[-1] // (scales.shape[-1] * group)
@@ -118,7 +134,7 @@ def _packed(name: str, parts: list[Entry], settings: dict[str, Any]) -> Tensor:
         encoding = Affine(bits, group, scales.dtype)
     else:
         raise _unknown_encoding(name, codes.extent.path)
-    tensor = Tensor((*scales.shape[:-1], scales.shape[-1] * group), encoding, tuple(p.extent for p in parts))
+    tensor = Tensor((*scales.shape[:-1], scales.shape[-1] * group), encoding, tuple(part.extent for part in parts))
     sizes = [part.nbytes for part in encoding.parts(tensor.rows, tensor.cols)]
     if codes.shape[:-1] != scales.shape[:-1] or sizes != [extent.size for extent in tensor.extents]:
         raise CheckpointError(
@@ -136,7 +152,7 @@ def _unknown_encoding(name: str, path: Path) -> UnsupportedError:
 
 
 def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]:
-    """(layer, expert, role, matrix) for each expert matrix that a tensor holds."""
+    """Returns (layer, expert, role, matrix) for each routed expert matrix in a tensor; [] if it holds none."""
     if match := _SEPARATE.search(name):
         return [(int(match[1]), int(match[2]), _ROLES[match[3]], tensor)]
     if len(tensor.shape) != 3:
@@ -151,15 +167,19 @@ def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]
     shape = (tensor.shape[1] // len(roles), tensor.shape[2])
     pieces = []
     for i in range(count):
-        extents = tuple(Extent(path, at + i * (size // count), size // count) for path, at, size in tensor.extents)
-        pieces.append((int(match[1]), i // len(roles), roles[i % len(roles)], Tensor(shape, tensor.encoding, extents)))
+        expert, role_index = divmod(i, len(roles))
+        extents = tuple(
+            Extent(path, start + i * (size // count), size // count) for path, start, size in tensor.extents
+        )
+        pieces.append((int(match[1]), expert, roles[role_index], Tensor(shape, tensor.encoding, extents)))
     return pieces
 
 
 def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Bank:
+    """Builds a layer's bank from {(expert, role): (name, matrix)}. All experts must be complete and alike."""
     count = 1 + max(expert for expert, _ in matrices)
     if len(matrices) != 3 * count:
-        expert = next(e for e in range(count) if any((e, role) not in matrices for role in range(3)))
+        expert = next(number for number in range(count) if any((number, role) not in matrices for role in range(3)))
         path = next(iter(matrices.values()))[1].extents[0].path
         raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}")
     gate, down = matrices[0, 0][1], matrices[0, 2][1]
@@ -172,13 +192,13 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
                 f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.AGAIN}"
             )
     paths: dict[Path, int] = {}
-    extents = (x for expert in range(count) for role in range(3) for x in matrices[expert, role][1].extents)
+    extents = (extent for expert in range(count) for role in range(3) for extent in matrices[expert, role][1].extents)
     table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in extents])
     return ShardBank(layer, count, layout, list(paths), table.reshape(count, -1, 3))
 
 
-def _record(parts: list[Extent]) -> Record:
-    """Joins adjacent parts into one read, as long as each stays aligned to a word within it."""
+def _merge_reads(parts: list[Extent]) -> Record:
+    """Builds an expert's record, merging adjacent parts into one read as long as each stays 4-byte aligned in it."""
     reads: list[Extent] = []
     places = [(0, 0)] * len(parts)
     for i in sorted(range(len(parts)), key=lambda i: parts[i].offset):

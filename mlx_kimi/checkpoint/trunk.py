@@ -1,4 +1,4 @@
-"""Reading trunk tensors into memory, narrowed on the way if the plan says so."""
+"""Reads trunk (non-expert) tensors into memory, quantizing them on the way if the memory plan asks for that."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,43 +11,46 @@ from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric, symmetri
 from mlx_kimi.quants.repack import EQUIVALENTS, repack
 from mlx_kimi.utils import memory
 
-BLOCK_WEIGHTS = 2**21  # converted at a time, so that a tensor's wide form never has to fit
-Unpack = Callable[[Matrix], mx.array]  # a fast `Matrix.decode`
+BLOCK_WEIGHTS = 2**21  # weights converted at a time, so that a whole dequantized tensor is never in memory
+Unpack = Callable[[Matrix], mx.array]  # a kernel that dequantizes like `Matrix.decode`, but faster
 
 
 def lossless_encoding(tensor: Tensor) -> Encoding:
-    """How a tensor is held when it is not narrowed."""
+    """Returns the in-memory encoding that keeps a tensor's stored values exactly, with no further quantization."""
     if not isinstance(tensor.encoding, Symmetric):
         return EQUIVALENTS.get(tensor.encoding, tensor.encoding)
     return Dense(mx.float32) if tensor.cols % symmetric.GROUP else tensor.encoding.affine
 
 
 def read_rows(tensor: Tensor, runs: Sequence[range]) -> Matrix:
-    """Runs of rows, one after another, in the stored encoding."""
+    """Reads the given ranges of a tensor's rows into one matrix, in order and in the stored encoding."""
     rows = sum(map(len, runs))
     parts = tuple(memory.allocate(part.shape, part.dtype) for part in tensor.encoding.parts(rows, tensor.cols))
     for array, (path, offset, size) in zip(parts, tensor.extents, strict=True):
-        into, row = memory.raw(array), size // tensor.rows
+        into = memory.raw(array)
+        row_bytes = size // tensor.rows
         for run in runs:
-            files.read(Extent(path, offset + run.start * row, len(run) * row), into[: len(run) * row])
-            into = into[len(run) * row :]
+            files.read(Extent(path, offset + run.start * row_bytes, len(run) * row_bytes), into[: len(run) * row_bytes])
+            into = into[len(run) * row_bytes :]
     return Matrix(tensor.encoding, rows, tensor.cols, parts)
 
 
 def read_array(tensor: Tensor) -> mx.array:
-    """A small tensor, as float32."""
+    """Reads a small tensor, such as a norm's weight, as a float32 array."""
     array = read_rows(tensor, [range(tensor.rows)]).decode().reshape(tensor.shape)
     return tensor.restore(array) if tensor.restore else array
 
 
 def read_matrix(tensor: Tensor, encoding: Encoding, unpack: Unpack) -> Matrix:
-    """The whole tensor in `encoding`, evaluated."""
+    """Reads a whole tensor, converts it to `encoding` and evaluates the result."""
     if tensor.restore:
         matrix = read_matrix(replace(tensor, restore=None), encoding, unpack)
-        mx.eval(parts := tuple(map(tensor.restore, matrix.parts)))
+        parts = tuple(map(tensor.restore, matrix.parts))
+        mx.eval(parts)
         return replace(matrix, parts=parts)
     if encoding == tensor.encoding or (encoding == lossless_encoding(tensor) == Symmetric(4).affine):
-        return _convert(read_rows(tensor, [range(tensor.rows)]), encoding, unpack)  # the codes stay where they land
+        # The codes are used exactly as they are read, so reading them all at once takes no extra memory.
+        return _convert(read_rows(tensor, [range(tensor.rows)]), encoding, unpack)
     parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(tensor.rows, tensor.cols))
     step = max(1, BLOCK_WEIGHTS // tensor.cols)
     for start in range(0, tensor.rows, step):
@@ -58,6 +61,7 @@ def read_matrix(tensor: Tensor, encoding: Encoding, unpack: Unpack) -> Matrix:
 
 
 def _convert(matrix: Matrix, encoding: Encoding, unpack: Unpack) -> Matrix:
+    """Returns `matrix` in `encoding`: repacked without loss where that is possible, and otherwise requantized."""
     stored = matrix.encoding
     if stored == encoding:
         return matrix

@@ -1,4 +1,8 @@
-"""WASTE containers, and our own extension of them: a manifest, a trunk, codebooks and a bank a layer."""
+"""Reads containers: the model format of the WASTE inference engine, and mlx_kimi's extension of that format.
+
+A container is a folder with a manifest, one file for the trunk (the non-expert weights), one for the codebooks, and one
+file of experts per layer.
+"""
 
 import struct
 from pathlib import Path
@@ -15,8 +19,9 @@ from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.quants import VQ, Dense, Encoding, ExpertLayout, Mxfp4, Symmetric, mxfp4, symmetric, vq
 
 MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
+# The encoding that each `fmt` number in a manifest's trunk entries stands for.
 TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}
-# A container with any other architecture or encoding has a version that WASTE's engine refuses.
+# The format version of a container with an architecture or encoding that WASTE lacks. WASTE's engine refuses it.
 OWN_VERSION = "mlx_kimi.1"
 OWN_TRUNK_FORMATS = TRUNK_FORMATS | {
     129: Dense(mx.bfloat16),
@@ -24,40 +29,46 @@ OWN_TRUNK_FORMATS = TRUNK_FORMATS | {
     133: Symmetric(5),
     134: Symmetric(6),
 }
-SMALL = 65536  # a tensor with fewer weights stays float32
+SMALL = 65536  # A tensor with fewer weights than this is stored as float32.
 CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
 
 
 def read(folder: Path) -> Checkpoint:
+    """Opens the container in `folder`."""
     path = folder / MANIFEST
     manifest = files.read_json(path)
     version = manifest.get("format_version")
-    own = version == OWN_VERSION
-    if not own and (type(version) is not int or version != 0):
+    extended = version == OWN_VERSION
+    if not extended and (type(version) is not int or version != 0):
         raise UnsupportedError(f"{path} has format_version {version!r}. mlx_kimi reads 0 and {OWN_VERSION!r} only.")
     with files.parsing(path):
         config = release_config(manifest)
-        if not own and not is_kimi(config):
+        if not extended and not is_kimi(config):
             raise UnsupportedError(
                 f"{path} describes a {config.get('model_type')!r} model. "
                 "Of WASTE's containers, mlx_kimi runs those of Kimi K3 and Kimi-Linear only."
             )
         with Checkpoint(folder, config, {}, {}, {}, config_file=MANIFEST).naming_its_config():
-            model, quant = None if own else KimiConfig.from_dict(config), manifest["expert_quant"]
-        encoding = Mxfp4() if own and quant["fmt"] == "MXFP4" else _expert_encoding(quant, path)
+            model = None if extended else KimiConfig.from_dict(config)
+        expert_quant = manifest["expert_quant"]
+        encoding = Mxfp4() if extended and expert_quant["fmt"] == "MXFP4" else _expert_encoding(expert_quant, path)
 
         def layout(entry: dict[str, Any]) -> ExpertLayout:
-            inner, width = (model.moe_intermediate_size, model.expert_width) if model else map(_whole, entry["shape"])
-            if width % (unit := vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP) or inner % unit:
+            if model:
+                inner, width = model.moe_intermediate_size, model.expert_width
+            else:
+                inner, width = map(_non_negative, entry["shape"])
+            unit = vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP
+            if width % unit or inner % unit:
                 raise ValueError(f"its experts' sizes are not multiples of {unit}")
             return ExpertLayout.all_in(width, inner, encoding)
 
-        formats = OWN_TRUNK_FORMATS if own else TRUNK_FORMATS
+        formats = OWN_TRUNK_FORMATS if extended else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)
         tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
         if len(tensors) < len(manifest["trunk"]):
             raise ValueError("it lists a tensor twice")
-        files.require_apart(extent for tensor in tensors.values() for extent in tensor.extents)
+        files.require_no_overlap(extent for tensor in tensors.values() for extent in tensor.extents)
         banks = {
             int(layer): _bank(int(layer), entry, layout(entry), path) for layer, entry in manifest["layers"].items()
         }
@@ -65,7 +76,10 @@ def read(folder: Path) -> Checkpoint:
 
 
 def release_config(manifest: dict[str, Any]) -> dict[str, Any]:
-    """K3's config is stored inside out: the text model's keys, with the rest under `_outer`."""
+    """Rebuilds the model's original config.json from a container's manifest.
+
+    A manifest stores K3's config inside out: the text model's keys at the top level, and the rest under `_outer`.
+    """
     stored = manifest["config"]
     text = {key: value for key, value in stored.items() if key != "_outer"}
     config = {**stored["_outer"], "text_config": text} if stored.get("_outer") else text
@@ -73,7 +87,10 @@ def release_config(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
-    """The numbers decide, not the `fmt` label, which the converter gives to several encodings."""
+    """Returns the VQ encoding that a manifest's `expert_quant` describes.
+
+    Its numeric fields decide, because WASTE's converter gives the same `fmt` label to several encodings.
+    """
     encoding = VQ(quant.get("stages", 3), quant.get("entries", 256), quant.get("index_bits", 8))
     bytewise = encoding.index_bits == 8 and encoding.stages in range(1, 7) and encoding.entries in range(1, 257)
     blocking = quant.get("vec_dim", vq.VECTOR), quant.get("index_block", vq.BLOCK)
@@ -86,22 +103,23 @@ def _expert_encoding(quant: dict[str, Any], manifest: Path) -> VQ:
     return encoding
 
 
-def _whole(value: object) -> int:
+def _non_negative(value: object) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{value!r} is no size or offset")
     return value
 
 
 def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, size: int) -> Tensor:
+    """Validates one of the manifest's trunk entries against a trunk file of `size` bytes, and returns its tensor."""
     encoding = formats.get(entry["fmt"])
     if encoding is None or (isinstance(encoding, Symmetric) and entry.get("group") != symmetric.GROUP):
         raise UnsupportedError(
             f"{folder / MANIFEST} stores {entry['name']} in an unknown encoding (fmt {entry['fmt']}, "
             f"group {entry.get('group')}). mlx_kimi reads F32, Q8G, Q4G and Q3G in groups of 128."
         )
-    shaped = Tensor(tuple(map(_whole, entry["shape"])), encoding, ())
+    shaped = Tensor(tuple(map(_non_negative, entry["shape"])), encoding, ())
     parts = zip(encoding.parts(shaped.rows, shaped.cols), ("off", "scale_off"), strict=False)
-    extents = tuple(Extent(folder / TRUNK, _whole(entry[key]), part.nbytes) for part, key in parts)
+    extents = tuple(Extent(folder / TRUNK, _non_negative(entry[key]), part.nbytes) for part, key in parts)
     if sum(extent.size for extent in extents) != entry["bytes"]:
         raise ValueError(f"the shape {entry['shape']} of {entry['name']} does not match its bytes")
     if (end := max(extent.offset + extent.size for extent in extents)) > size:
@@ -110,30 +128,36 @@ def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, s
 
 
 def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Path) -> Bank:
+    """Validates one of the manifest's layer entries, and returns that layer's bank with its codebooks loaded."""
     path = files.inside(manifest.parent, entry["file"], manifest)
-    count, total, base = _whole(entry["experts"]), _whole(entry["bytes"]), _whole(entry["codebook_base"])
+    count = _non_negative(entry["experts"])
+    total = _non_negative(entry["bytes"])
+    base = _non_negative(entry["codebook_base"])
     if (size := files.size_of(path)) < total:
         raise files.too_short(path, size, total)
-    books = _codebooks(manifest.parent / CODEBOOKS, base, layout.down) if isinstance(layout.down, VQ) else ()
-    bank = WasteBank(layer, count, layout, path, total // count, base, codebooks=tuple(books))
+    codebooks = _codebooks(manifest.parent / CODEBOOKS, base, layout.down) if isinstance(layout.down, VQ) else ()
+    bank = WasteBank(layer, count, layout, path, total // count, base, codebooks=tuple(codebooks))
     if total % count or bank.stride % 4096 or bank.stride < bank.offsets[-1]:
         raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
     return bank
 
 
 def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
-    """A layer's codebooks, [gate, up or down, stage, entry, 8]. Those of no layer may be junk."""
+    """Reads one layer's codebooks, which start at number `base`, as [matrix (gate, up, down), stage, entry, 8].
+
+    Only these are validated, because codebooks in the file that no layer uses may hold junk.
+    """
     size = CODEBOOK_HEADER.size + 2 * encoding.entries * vq.VECTOR
     count = 3 * encoding.stages
-    files.size_of(path)
+    files.size_of(path)  # Raises a clear error if the file is missing or is a Git LFS pointer.
     records = files.read(Extent(path, base * size, count * size)).reshape(count, size)
     for index, record in enumerate(records, base):
-        magic, found, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record.data)
-        if (magic, found, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):
+        magic, stored_index, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record.data)
+        if (magic, stored_index, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):
             raise CheckpointError(f"{path}: codebook {index} has a wrong header. {files.AGAIN}")
-    books = np.zeros((3, *encoding.codebook.shape), np.float16)
+    codebooks = np.zeros((3, *encoding.codebook.shape), np.float16)
     vectors = records[:, CODEBOOK_HEADER.size :].copy().view(np.float16)
-    books[:, :, : encoding.entries] = vectors.reshape(3, encoding.stages, encoding.entries, vq.VECTOR)
-    if not books.any():
+    codebooks[:, :, : encoding.entries] = vectors.reshape(3, encoding.stages, encoding.entries, vq.VECTOR)
+    if not codebooks.any():
         raise CheckpointError(f"{path} is unfinished: codebook {base} is all zeros. {files.AGAIN}")
-    return books
+    return codebooks

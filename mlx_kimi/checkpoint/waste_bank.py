@@ -1,4 +1,7 @@
-"""The expert records of a WASTE container: a header, three sets of indices, then three sets of scales."""
+"""Reads and writes the expert records of a container, the WASTE engine's model format.
+
+A record is a header, then the indices of the gate, up and down matrices, then the scales of those three.
+"""
 
 import struct
 import zlib
@@ -16,7 +19,7 @@ from mlx_kimi.quants import VQ, Encoding
 from mlx_kimi.utils.units import round_up
 
 HEADER = struct.Struct("<4sHHBxHH2xI4II8x")
-_OWN_MXFP4 = 128  # a format that WASTE does not have, with codes in the place of indices
+_MXFP4_FORMAT = 128  # a format code that only mlx_kimi uses: MXFP4 codes take the place of VQ indices
 _FIELDS = (
     "magic",
     "layer",
@@ -34,9 +37,11 @@ _FIELDS = (
 
 @dataclass
 class WasteBank(Bank):
+    """A layer's experts in a container: one file of equally sized records, each with a checksum."""
+
     path: Path
-    stride: int
-    codebook_base: int
+    stride: int  # bytes from the start of one record to the next
+    codebook_base: int  # the number of this layer's first codebook in codebooks.bin
 
     @property
     def encoding(self) -> Encoding:
@@ -44,7 +49,7 @@ class WasteBank(Bank):
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Of the gate, up and down indices, of their scales, and of the end."""
+        """Byte offsets within a record: of the gate, up and down indices, of their three scales, and of the end."""
         parts = self.layout.parts
         return list(accumulate((part.nbytes for part in parts[0::2] + parts[1::2]), initial=HEADER.size))
 
@@ -53,16 +58,21 @@ class WasteBank(Bank):
         return Record((Extent(self.path, expert * self.stride, self.extent()[0]),), places)
 
     def extent(self) -> tuple[int, int]:
-        return round_up(self.offsets[-1], 4096), 1  # the stride, unless a writer padded it further
+        return round_up(self.offsets[-1], 4096), 1  # This equals the stride, unless a writer added more padding.
 
     def header_fields(self, expert: int) -> tuple[bytes | int, ...]:
-        """All of a correct header but its checksum."""
-        code = _OWN_MXFP4 if not isinstance(self.encoding, VQ) else 8 if self.encoding.index_bits == 6 else 4
+        """Returns the values that this expert's header must have, without the checksum."""
+        if not isinstance(self.encoding, VQ):
+            format_code = _MXFP4_FORMAT
+        elif self.encoding.index_bits == 6:
+            format_code = 8
+        else:
+            format_code = 4
         return (
             b"WEXP",
             self.layer,
             expert,
-            code,
+            format_code,
             self.codebook_base,
             0,
             self.stride // 4096,
@@ -70,7 +80,7 @@ class WasteBank(Bank):
         )
 
     def pack(self, expert: int, parts: list[np.ndarray]) -> bytes:
-        """The record, from the parts of its form."""
+        """Serializes one expert as a padded record. `parts` are its arrays, in the order of `ExpertLayout.parts`."""
         body = b"".join(part.tobytes() for part in parts[0::2] + parts[1::2])
         return (HEADER.pack(*self.header_fields(expert), zlib.crc32(body)) + body).ljust(self.stride, b"\0")
 
@@ -78,17 +88,18 @@ class WasteBank(Bank):
         self.check_header(expert, files.read(Extent(self.path, expert * self.stride, HEADER.size)))
 
     def check_header(self, expert: int, record: np.ndarray) -> int:
-        """Returns the checksum that the header states."""
+        """Raises if a record's header is not this expert's. Returns the checksum that the header states."""
         *found, checksum = HEADER.unpack_from(record.data)
         for field, value, wanted in zip(_FIELDS, found, self.header_fields(expert), strict=True):
-            if value != wanted and (field, value, wanted) != ("format", 5, 4):  # VQ2R has both codes
+            if value != wanted and (field, value, wanted) != ("format", 5, 4):  # VQ2R may have format 4 or 5.
                 raise self._damaged(expert, f"has a wrong header: its {field} is {value!r}, not {wanted!r}")
         return checksum
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
         (record,) = data
         stated = self.check_header(expert, record)
-        blank = not record[self.offsets[-1] - 16 : self.offsets[-1]].any()  # its last scales
+        # Zeros in the last scales suggest an unfinished download, so the checksum is then always verified.
+        blank = not record[self.offsets[-1] - 16 : self.offsets[-1]].any()
         if (checksum or blank) and zlib.crc32(record[HEADER.size : self.offsets[-1]].data) != stated:
             raise self._damaged(expert, "fails its checksum")
         if not isinstance(self.encoding, VQ):

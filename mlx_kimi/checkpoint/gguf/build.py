@@ -1,4 +1,8 @@
-"""The files of one GGUF build, read as one: a single file, llama.cpp's splits, or raw parts that are never joined."""
+"""Reads the files of one GGUF build (one quantization of a model) as if they were a single file.
+
+A build is one file, or llama.cpp's "splits", which each have a header, or "raw parts", which are plain slices of one
+file. Raw parts are read in place and never concatenated on disk.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,135 +19,171 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.quants import Ggml
 from mlx_kimi.utils.units import round_up
 
-_IN_ORDER = "Give the parts back their own names, or download them again."
+_ORDER_ADVICE = "Give the parts back their own names, or download them again."
 
 
 def find(path: Path) -> list[Path]:
-    """The files that are there of the build that a file belongs to, or that a folder holds. It may hold none."""
+    """Returns the existing files of a build, in order, given one of them or their folder. A folder may have none."""
     if path.is_dir():
-        with files.reading(path):
-            found = names.builds(own.name for own in path.iterdir() if own.is_file())
-            found = found or names.builds(f"{own.parent.name}/{own.name}" for own in path.glob("*/*.gguf*"))
-        if len(found) > 1:
-            listed = ", ".join(own[0] for own in found.values())
-            raise InputError(f"{path} holds several GGUF builds. Give --model one of their files: {listed}.")
-        paths = [path / name for own in found.values() for name in own]
-        wholes = [own for own in paths if _name(own).kind == "whole"]
-        return wholes or [own for own in paths if _name(own).kind == _name(paths[0]).kind]
-    if not (given := names.parse(path.name)) or given.kind == "whole":
+        return _find_in_folder(path)
+    given = names.parse(path.name)
+    if not given or given.kind == "whole":
         return [path]
-    beside = {own: names.parse(own.name) for own in path.parent.iterdir()}
-    return sorted(
-        (
-            own
-            for own, name in beside.items()
-            if name and (name.build, name.kind, name.count) == (given.build, given.kind, given.count)
-        ),
-        key=_name,
-    )
+    parts = []
+    for sibling in path.parent.iterdir():
+        name = names.parse(sibling.name)
+        if name and (name.build, name.kind, name.count) == (given.build, given.kind, given.count):
+            parts.append(sibling)
+    return sorted(parts, key=_name)
+
+
+def _find_in_folder(folder: Path) -> list[Path]:
+    """Returns the files of the only build in `folder`, or else in its subfolders. A whole file wins over its parts."""
+    with files.reading(folder):
+        builds = names.builds(path.name for path in folder.iterdir() if path.is_file())
+        if not builds:
+            builds = names.builds(f"{path.parent.name}/{path.name}" for path in folder.glob("*/*.gguf*"))
+    if len(builds) > 1:
+        listed = ", ".join(file_names[0] for file_names in builds.values())
+        raise InputError(f"{folder} holds several GGUF builds. Give --model one of their files: {listed}.")
+    paths = [folder / name for file_names in builds.values() for name in file_names]
+    whole_files = [path for path in paths if _name(path).kind == "whole"]
+    return whole_files or [path for path in paths if _name(path).kind == _name(paths[0]).kind]
 
 
 def _name(path: Path) -> names.Name:
+    """Parses a file's name. A name that does not look like a GGUF's counts as that of a whole file."""
     return names.parse(path.name) or names.Name(path.name, "whole", 1, 1)
 
 
 @dataclass
 class Build:
-    """Opens with any parts that follow the first in order, so that it can be inspected. See `require_whole`."""
+    """The parsed headers of a GGUF build's files, which `paths` lists in order.
+
+    Only the first part must be present, so that an unfinished download can be inspected. Call `require_whole` before
+    reading weights.
+    """
 
     paths: list[Path]
 
     def __post_init__(self) -> None:
         first = _name(self.paths[0])
         self.raw = first.kind == "raw"
-        self._start = 0 if self.raw and first.number == 0 else 1
+        self._first_number = 0 if self.raw and first.number == 0 else 1  # Raw parts may be numbered from 0.
         if first.number > 1:
-            raise self._missing(self._start)
-        lead = files.joined(self.paths) if self.raw else self.paths[0]
-        self.headers = {lead: header.read(lead)}
-        self.keys: dict[str, Any] = self.headers[lead].keys
-        self._unreadable: list[CheckpointError] = []
-        for path in () if self.raw else self.paths[1:]:
-            try:
-                self.headers[path] = header.read(path)
-            except CheckpointError as error:
-                self._unreadable.append(error)
+            raise self._missing(self._first_number)
+        first_path = files.joined(self.paths) if self.raw else self.paths[0]
+        self.headers = {first_path: header.read(first_path)}
+        self.keys: dict[str, Any] = self.headers[first_path].keys
+        self._header_errors: list[CheckpointError] = []
+        if not self.raw:
+            for path in self.paths[1:]:
+                try:
+                    self.headers[path] = header.read(path)
+                except CheckpointError as error:
+                    self._header_errors.append(error)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
+        """The tensors that the readable headers list, by their GGUF names."""
         tensors: dict[str, Tensor] = {}
-        for path, own in self.headers.items():
-            for name, (shape, encoding, offset, size) in own.tensors.items():
+        for path, file_header in self.headers.items():
+            for name, (shape, encoding, offset, size) in file_header.tensors.items():
                 if name in tensors:
-                    raise CheckpointError(f"{path} has {name}, which another split has too. {_IN_ORDER}")
+                    raise CheckpointError(f"{path} has {name}, which another split has too. {_ORDER_ADVICE}")
                 tensors[name] = Tensor(shape, encoding, (files.located(Extent(path, offset, size)),))
         return tensors
 
     def require_whole(self) -> None:
-        numbers, count = [_name(path).number for path in self.paths], _name(self.paths[0]).count or len(self.paths)
-        for number in range(self._start, self._start + min(count, len(numbers) + 1)):
+        """Raises if any part of the build is missing, truncated or out of order."""
+        numbers = [_name(path).number for path in self.paths]
+        count = _name(self.paths[0]).count or len(self.paths)
+        for number in range(self._first_number, self._first_number + min(count, len(numbers) + 1)):
             if number not in numbers:
                 raise self._missing(number)
-        if self._unreadable:
-            raise self._unreadable[0]
+        if self._header_errors:
+            raise self._header_errors[0]
         if self.raw:
-            self._require_sound_parts(*self.headers.values())
-            return
-        for i, (path, own) in enumerate(self.headers.items()):
-            place = own.keys.get("split.no", 0), own.keys.get("split.count") or 1
-            if place != (i, len(self.paths)):
-                own_number = place[0] + 1 if isinstance(place[0], int) else place[0]
+            self._check_raw_parts(*self.headers.values())
+        else:
+            self._check_splits()
+
+    def _check_splits(self) -> None:
+        """Checks each split's position and size against its header, and the total number of tensors."""
+        for i, (path, split_header) in enumerate(self.headers.items()):
+            stated_index = split_header.keys.get("split.no", 0)
+            stated_count = split_header.keys.get("split.count") or 1
+            if (stated_index, stated_count) != (i, len(self.paths)):
+                stated_number = stated_index + 1 if isinstance(stated_index, int) else stated_index
                 raise CheckpointError(
                     f"{path} is named as split {i + 1} of {len(self.paths)}, but its header says "
-                    f"{own_number!r} of {place[1]!r}. {_IN_ORDER}"
+                    f"{stated_number!r} of {stated_count!r}. {_ORDER_ADVICE}"
                 )
-            if own.end > (size := files.size_of(path)):
-                raise files.too_short(path, size, own.end)
-        if (promised := self.keys.get("split.tensors.count", len(self.tensors))) != len(self.tensors):
+            size = files.size_of(path)
+            if split_header.end > size:
+                raise files.too_short(path, size, split_header.end)
+        promised = self.keys.get("split.tensors.count", len(self.tensors))
+        if promised != len(self.tensors):
             raise CheckpointError(
                 f"{self.paths[0]} promises {promised} tensors, and its splits have {len(self.tensors)}. {files.AGAIN}"
             )
 
     def _missing(self, number: int) -> CheckpointError:
-        path, count = self.paths[0], _name(self.paths[0]).count
-        own = f"{_name(path).number:0{5 if _name(path).kind == 'split' else 1}}"
-        before, found, after = path.name.rpartition(f"{own}-of-")
-        name = f" ({before}{number:0{len(own)}}-of-{after})" if found else ""
+        """Returns the error for a missing part, with that part's file name if it can be inferred."""
+        path = self.paths[0]
+        name = _name(path)
+        digits = str(name.number).zfill(5 if name.kind == "split" else 1)
+        before, found, after = path.name.rpartition(f"{digits}-of-")
+        file_name = f" ({before}{number:0{len(digits)}}-of-{after})" if found else ""
+        of_count = f" of {name.count}" if name.count else ""
         return CheckpointError(
-            f"Part {number}{f' of {count}' if count else ''} of {path.parent / _name(path).build} is missing{name}. "
-            "Finish the download."
+            f"Part {number}{of_count} of {path.parent / name.build} is missing{file_name}. Finish the download."
         )
 
-    def _require_sound_parts(self, whole: Header) -> None:
-        """Raw parts have no headers. They are cut to one size, and a part in the wrong place has senseless scales."""
+    def _check_raw_parts(self, file_header: Header) -> None:
+        """Checks that raw parts are complete and in order, although they have no headers to say so.
+
+        All parts but the last are cut to one size, and a part in the wrong position has implausible scales.
+        """
         sizes = list(map(files.size_of, self.paths))
-        odd = [(path, size) for path, size in zip(self.paths[:-1], sizes, strict=False) if size < max(sizes)]
-        if sum(sizes) < whole.end:
-            if odd:
-                raise files.too_short(*odd[0], min(max(sizes), odd[0][1] + whole.end - sum(sizes)))
+        full_size = max(sizes)
+        short_parts = [(path, size) for path, size in zip(self.paths[:-1], sizes, strict=False) if size < full_size]
+        missing_bytes = file_header.end - sum(sizes)
+        if missing_bytes > 0:
+            if short_parts:
+                path, size = short_parts[0]
+                raise files.too_short(path, size, min(full_size, size + missing_bytes))
             if not _name(self.paths[0]).count and sizes[-1] == sizes[0]:
-                raise self._missing(self._start + len(sizes))
-            raise files.too_short(self.paths[-1], sizes[-1], sizes[-1] + whole.end - sum(sizes))
-        if sum(sizes) > round_up(whole.end, whole.alignment):
-            extra = sum(sizes) - whole.end
-            raise CheckpointError(f"The parts of {self.paths[0]} have {extra:,} bytes too many. {_IN_ORDER}")
-        if len(odd) == 1 and len(sizes) > 2 and sizes[-1] == max(sizes) and odd[0][0] != self.paths[0]:
-            raise CheckpointError(f"{odd[0][0]} is out of order: it has the size of the last part. {_IN_ORDER}")
+                raise self._missing(self._first_number + len(sizes))
+            raise files.too_short(self.paths[-1], sizes[-1], sizes[-1] + missing_bytes)
+        if sum(sizes) > round_up(file_header.end, file_header.alignment):
+            extra = sum(sizes) - file_header.end
+            raise CheckpointError(f"The parts of {self.paths[0]} have {extra:,} bytes too many. {_ORDER_ADVICE}")
+        if len(short_parts) == 1 and len(sizes) > 2 and sizes[-1] == full_size:
+            path, _ = short_parts[0]
+            if path != self.paths[0]:
+                raise CheckpointError(f"{path} is out of order: it has the size of the last part. {_ORDER_ADVICE}")
         for path in self.paths[1:]:
-            own = [
-                (name, t)
-                for name, t in self.tensors.items()
-                if t.extents[0].path == path and isinstance(t.encoding, Ggml)
+            quantized = [
+                (name, tensor)
+                for name, tensor in self.tensors.items()
+                if tensor.extents[0].path == path and isinstance(tensor.encoding, Ggml)
             ]
-            for name, tensor in own[:: len(own) // 8 + 1]:
-                if not _has_sane_scales(tensor):
-                    raise CheckpointError(f"{path} is out of order or damaged: {name} is not there. {_IN_ORDER}")
+            for name, tensor in quantized[:: len(quantized) // 8 + 1]:  # Sample at most eight tensors per part.
+                if not _has_plausible_scales(tensor):
+                    raise CheckpointError(f"{path} is out of order or damaged: {name} is not there. {_ORDER_ADVICE}")
 
 
-def _has_sane_scales(tensor: Tensor) -> bool:
-    assert isinstance(tensor.encoding, Ggml)
-    extent, size, halves = tensor.extents[0], tensor.encoding.size, tensor.encoding.halves
-    blocks = files.read(extent._replace(size=min(extent.size, 256 * size))).reshape(-1, size)
-    if tensor.encoding.label == "MXFP4":
-        return bool((blocks[:, 0] < 127 + 14).all())
-    return not halves or bool((np.abs(blocks[:, halves[0] : halves[0] + 2].copy().view(np.float16)) < 1e4).all())
+def _has_plausible_scales(tensor: Tensor) -> bool:
+    """Returns whether the scales in a quantized tensor's first 256 blocks are small enough to be real ones."""
+    encoding = tensor.encoding
+    assert isinstance(encoding, Ggml)
+    extent = tensor.extents[0]
+    blocks = files.read(extent._replace(size=min(extent.size, 256 * encoding.size))).reshape(-1, encoding.size)
+    if encoding.label == "MXFP4":
+        return bool((blocks[:, 0] < 127 + 14).all())  # The first byte is an exponent with a bias of 127.
+    if not encoding.halves:
+        return True
+    offset = encoding.halves[0]
+    scales = blocks[:, offset : offset + 2].copy().view(np.float16)
+    return bool((np.abs(scales) < 1e4).all())

@@ -1,4 +1,4 @@
-"""What GGUF's architectures have in common: typed keys, renaming, and stacked experts."""
+"""Code that the GGUF architecture readers share: metadata look-up, tensor renaming and stacked experts."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,8 @@ from mlx_kimi.quants import ExpertLayout
 _BLOCK = re.compile(r"((?:v\.)?blk)\.(\d{1,4})\.(.+)")
 _STACK = re.compile(r"blk\.(\d{1,4})\.ffn_(gate|up|down)_exps\.weight")
 
-# llama.cpp's names, and the checkpoint's. N stands for the block's number, and `.weight` is left out.
+# These tables map llama.cpp's tensor names to the original checkpoint's, without the `.weight` suffix.
+# OUTER is for tensors outside the layers. LAYER is for tensors within a layer, without the `blk.N.` prefix.
 OUTER = {"token_embd": "model.embed_tokens", "output": "lm_head", "output_norm": "model.norm"}
 LAYER = {
     "attn_norm": "input_layernorm",
@@ -32,17 +33,18 @@ LAYER = {
     "indexer.k_norm": "self_attn.indexer.k_norm",
     "indexer.k_norm.bias": "self_attn.indexer.k_norm.bias",
     "indexer.proj": "self_attn.indexer.weights_proj",
-    **{f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")},
+    **{f"ffn_{role}": f"mlp.{role}_proj" for role in ("gate", "up", "down")},
 }
 
 
 def mixture(module: str) -> dict[str, str]:
-    shared = {f"ffn_{x}_shexp": f"{module}.shared_experts.{x}_proj" for x in ("gate", "up", "down")}
+    """Returns the renaming table for the router and shared experts of an MoE block whose module is named `module`."""
+    shared = {f"ffn_{role}_shexp": f"{module}.shared_experts.{role}_proj" for role in ("gate", "up", "down")}
     return {"ffn_gate_inp": f"{module}.gate", "exp_probs_b.bias": f"{module}.gate.e_score_correction_bias", **shared}
 
 
 def split_name(name: str) -> tuple[int | None, str]:
-    """Its block's number, if it has one, and the rest."""
+    """Splits a tensor name such as "blk.3.attn_q.weight" into its layer number (or None) and the rest."""
     match = _BLOCK.fullmatch(name)
     return (int(match[2]), match[3]) if match else (None, name)
 
@@ -50,17 +52,24 @@ def split_name(name: str) -> tuple[int | None, str]:
 def renamed(
     tensors: Mapping[str, Tensor], outer: Mapping[str, str], layer: Mapping[str, str], prefix: str
 ) -> dict[str, Tensor]:
+    """Returns `tensors` under the original checkpoint's names. A tensor that is in neither table is an error.
+
+    `outer` renames the tensors outside the layers. `layer` renames the others, which get `prefix` and the layer number.
+    """
     result = {}
     for name, tensor in tensors.items():
         number, rest = split_name(name)
-        stem, table = rest.removesuffix(".weight"), outer if number is None else layer
+        stem = rest.removesuffix(".weight")
+        table = outer if number is None else layer
         if stem not in table:
             raise unknown(name, tensor)
-        result[("" if number is None else f"{prefix}.{number}.") + table[stem] + rest[len(stem) :]] = tensor
+        layer_prefix = "" if number is None else f"{prefix}.{number}."
+        result[layer_prefix + table[stem] + rest.removeprefix(stem)] = tensor
     return result
 
 
 def unknown(name: str, tensor: Tensor) -> UnsupportedError:
+    """Returns the error to raise for a tensor that the architecture's reader does not recognize."""
     return UnsupportedError(
         f"{tensor.extents[0].path} has the tensor {name}, which mlx_kimi does not know. "
         "Ignoring it would run a different model. Choose another build."
@@ -68,10 +77,12 @@ def unknown(name: str, tensor: Tensor) -> UnsupportedError:
 
 
 class Keys:
-    """An architecture's keys, without their prefix."""
+    """Looks up GGUF metadata under one prefix, such as "kimi-k3", with errors that name the file and the key."""
 
     def __init__(self, build: Build, prefix: str) -> None:
-        self._keys, self._prefix, self._path = build.keys, prefix, build.paths[0]
+        self._keys = build.keys
+        self._prefix = prefix
+        self._path = build.paths[0]
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
@@ -81,14 +92,16 @@ class Keys:
     def get(self, key: str, default: Any = None) -> Any:
         return self._keys.get(f"{self._prefix}.{key}", default)
 
-    def count(self, key: str, most: int) -> int:
-        if type(value := self[key]) is not int or not 0 < value <= most:
+    def count(self, key: str, maximum: int) -> int:
+        """Returns the value of `key`, which must be an integer from 1 to `maximum`."""
+        value = self[key]
+        if type(value) is not int or not 0 < value <= maximum:
             raise CheckpointError(f"{self._path} has an unusable {self._prefix}.{key}: {value!r}. {files.AGAIN}")
         return value
 
-    def require(self, key: str, *computed: object) -> None:
-        """If it is there, it must have one of these values."""
-        if (value := self.get(key)) not in (None, *computed):
+    def require(self, key: str, *supported: object) -> None:
+        """Raises if `key` is present and has a value that is not among the `supported` ones."""
+        if (value := self.get(key)) not in (None, *supported):
             raise UnsupportedError(
                 f"{self._path} has {self._prefix}.{key} = {value!r}, which mlx_kimi does not compute."
             )
@@ -96,13 +109,19 @@ class Keys:
 
 @dataclass
 class StackedBank(UncheckedBank):
-    """An expert is three distant byte ranges, one in each stack."""
+    """A layer's experts in a GGUF, which stacks all their gate matrices in one tensor, and likewise up and down.
+
+    An expert is therefore three separate byte ranges, one in each stack.
+    """
 
     stacks: tuple[Extent, ...]
 
     def record(self, expert: int) -> Record:
-        own = (Extent(path, at + expert * (size // self.count), size // self.count) for path, at, size in self.stacks)
-        return Record(tuple(map(files.located, own)), ((0, 0), (1, 0), (2, 0)))
+        reads = []
+        for path, start, stack_size in self.stacks:
+            size = stack_size // self.count
+            reads.append(files.located(Extent(path, start + expert * size, size)))
+        return Record(tuple(reads), ((0, 0), (1, 0), (2, 0)))
 
     def extent(self) -> tuple[int, int]:
         return self.layout.nbytes, 3
@@ -112,10 +131,11 @@ class StackedBank(UncheckedBank):
 
 
 def take_banks(tensors: dict[str, Tensor]) -> dict[int, Bank]:
-    """Removes the stacks from `tensors`."""
+    """Removes the stacked expert tensors from `tensors`, and returns them as banks by layer."""
     banks: dict[int, Bank] = {}
     for layer in sorted({int(match[1]) for match in map(_STACK.fullmatch, tensors) if match}):
-        gate, up, down = stacks = [tensors.pop(f"blk.{layer}.ffn_{x}_exps.weight") for x in ("gate", "up", "down")]
+        stacks = [tensors.pop(f"blk.{layer}.ffn_{role}_exps.weight") for role in ("gate", "up", "down")]
+        gate, up, down = stacks
         count, inner, width = gate.shape
         if (up.shape, down.shape) != (gate.shape, (count, width, inner)):
             raise ValueError(f"the expert stacks of block {layer} differ in shape")

@@ -1,6 +1,7 @@
-"""A GGUF file's header: its keys and its table of tensors.
+"""Parses a GGUF file's header: its metadata keys and its table of tensors.
 
-The gguf package maps the whole file, and so cannot open a first part or a file on the Hub.
+The gguf package is not used for this, because it maps the whole file, and so cannot open only the first part of a
+build, or a file that is still on the Hub.
 """
 
 import math
@@ -17,82 +18,112 @@ from mlx_kimi.quants import GGML, Dense, Encoding, Ggml
 from mlx_kimi.utils.units import round_up
 
 MAGIC = b"GGUF"
-LARGEST, MAX_ENTRIES, MAX_ITEMS = 2**27, 2**16, 2**21  # bytes; keys or tensors; items of all arrays together
+MAX_HEADER_BYTES = 2**27
+MAX_ENTRIES = 2**16  # the limit on the number of keys, and on the number of tensors
+MAX_ITEMS = 2**21  # the limit on the items of all metadata arrays together
+# The encoding that each of GGUF's tensor type numbers stands for.
 TYPES: dict[int, Encoding] = {0: Dense(mx.float32), 1: Dense(mx.float16), 26: Dense(mx.int32), 30: Dense(mx.bfloat16)}
 TYPES |= {encoding.id: encoding for encoding in GGML.values()}
+# GGUF's type numbers for metadata values. `_SCALARS` maps the numeric ones to `struct` format codes.
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
-ReplyParser = Callable[[int, int], bytes]  # offset and size
+ReadBytes = Callable[[int, int], bytes]  # takes (offset, size) and returns those bytes of the file
 
 
 class Entry(NamedTuple):
-    shape: tuple[int, ...]  # slowest axis first, as in the checkpoint
+    """One tensor as a GGUF header describes it."""
+
+    shape: tuple[int, ...]  # outermost axis first, as in NumPy; GGUF stores the reverse order
     encoding: Encoding
-    offset: int  # in the file
-    size: int
+    offset: int  # from the start of the file
+    size: int  # in bytes
 
 
 class Header(NamedTuple):
+    """The parsed header of one GGUF file."""
+
     keys: dict[str, Any]
     tensors: dict[str, Entry]
-    length: int  # with its padding
+    length: int  # the header's size in bytes, including its padding
     alignment: int
 
     @property
     def end(self) -> int:
-        """Of the last tensor."""
+        """The file offset at which the last tensor ends."""
         return max((entry.offset + entry.size for entry in self.tensors.values()), default=0)
 
 
 class _Cursor:
-    """Reads ahead in growing steps. No count is believed until the file is seen to have room for it."""
+    """Reads a header's fields in order, fetching the file in growing steps.
 
-    def __init__(self, path: Path, size: int, read: ReplyParser) -> None:
-        self._path, self._size, self._read, self._data, self.at, self._items = path, size, read, b"", 0, 0
+    A length from the file is trusted only once the file is known to have room for it. Each method's `what` names the
+    field for error messages.
+    """
+
+    def __init__(self, path: Path, size: int, read: ReadBytes) -> None:
+        self._path = path
+        self._size = size
+        self._read = read
+        self._data = b""
+        self._array_items = 0
+        self.position = 0
 
     def require(self, count: int, what: str) -> None:
-        if self.at + count > min(self._size, LARGEST):
-            beyond = "the file's size" if self.at + count > self._size else f"the limit of {LARGEST:,} bytes"
+        """Raises unless `count` more bytes fit in the file and within the limit on a header's size."""
+        end = self.position + count
+        if end > min(self._size, MAX_HEADER_BYTES):
+            beyond = "the file's size" if end > self._size else f"the limit of {MAX_HEADER_BYTES:,} bytes"
             raise ValueError(f"{what} reaches beyond {beyond}")
 
     def take(self, count: int, what: str) -> bytes:
-        if (end := self.at + count) > len(self._data):
+        """Returns the next `count` bytes and moves past them."""
+        end = self.position + count
+        if end > len(self._data):
             self.require(count, what)
-            held = len(self._data)
-            self._data += self._read(held, min(self._size, max(end, 2 * held, 2**16)) - held)
-        self.at = end
+            fetched = len(self._data)
+            self._data += self._read(fetched, min(self._size, max(end, 2 * fetched, 2**16)) - fetched)
+        self.position = end
         return self._data[end - count : end]
 
     def numbers(self, code: str, count: int, what: str) -> tuple[Any, ...]:
+        """Reads `count` little-endian numbers of the `struct` format `code`."""
         data = self.take(count * struct.calcsize(code), what)
         return struct.unpack(f"<{count}{code}", data)
 
+    def number(self, code: str, what: str) -> Any:
+        return self.numbers(code, 1, what)[0]
+
     def string(self, what: str) -> str:
-        return self.take(int.from_bytes(self.take(8, what), "little"), what).decode("utf-8", "replace")
+        length = int.from_bytes(self.take(8, what), "little")
+        return self.take(length, what).decode("utf-8", "replace")
 
     def value(self, key: str) -> Any:
-        (kind,), count = self.numbers("I", 1, key), None
+        """Reads a metadata value: a number, a string, or a list of either."""
+        kind = self.number("I", key)
+        count = None
         if kind == _ARRAY:
-            (kind,), (count,) = self.numbers("I", 1, key), self.numbers("Q", 1, key)
+            kind = self.number("I", key)
+            count = self.number("Q", key)
             self.require(count * (8 if kind == _STRING else 1), f"the length of {key}")
-            self._items += count
-            if self._items > MAX_ITEMS:
+            self._array_items += count
+            if self._array_items > MAX_ITEMS:
                 raise ValueError(f"with {key}, its arrays have more than the limit of {MAX_ITEMS:,} items")
         if kind == _STRING:
             return self.string(key) if count is None else [self.string(key) for _ in range(count)]
         if kind not in _SCALARS:
             raise ValueError(f"{key} has the unknown value type {kind}")
-        return (
-            self.numbers(_SCALARS[kind], 1, key)[0] if count is None else list(self.numbers(_SCALARS[kind], count, key))
-        )
+        if count is None:
+            return self.number(_SCALARS[kind], key)
+        return list(self.numbers(_SCALARS[kind], count, key))
 
 
-def parse(path: Path, size: int, read: ReplyParser) -> Header:
+def parse(path: Path, size: int, read: ReadBytes) -> Header:
+    """Parses and validates the header of a GGUF file of `size` bytes, fetched by `read`. `path` is for errors."""
     cursor = _Cursor(path, size, read)
     if size < 24 or cursor.take(4, "") != MAGIC:
         raise CheckpointError(f"{path} has no GGUF header: it is damaged, or is not the first part. {files.AGAIN}")
-    if (version := cursor.numbers("I", 1, "")[0]) not in (2, 3):
+    if (version := cursor.number("I", "")) not in (2, 3):
         raise UnsupportedError(f"{path} has the GGUF version {version}. mlx_kimi reads 2 and 3, little-endian.")
     with files.parsing(path):
         tensor_count, key_count = cursor.numbers("Q", 2, "")
@@ -100,32 +131,38 @@ def parse(path: Path, size: int, read: ReplyParser) -> Header:
             cursor.require(12 * count, f"its count of {what}, {count:,},")
             if count > MAX_ENTRIES:
                 raise ValueError(f"its count of {what} is above the limit of {MAX_ENTRIES:,}")
-        keys = {(key := cursor.string("a key's length")): cursor.value(key[:80]) for _ in range(key_count)}
+        keys = {}
+        for _ in range(key_count):
+            key = cursor.string("a key's length")
+            keys[key] = cursor.value(key[:80])
         listed = [_entry(cursor, path) for _ in range(tensor_count)]
         alignment = keys.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise ValueError(f"general.alignment is {alignment!r}")
-        length, tensors, end = round_up(cursor.at, alignment), dict[str, Entry](), 0
+        length = round_up(cursor.position, alignment)
+        tensors: dict[str, Entry] = {}
+        end = 0
         for name, entry in sorted(listed, key=lambda item: item[1].offset):
             if name in tensors or entry.offset < end or entry.offset % alignment:
                 raise ValueError(f"{name} is listed twice, overlaps another tensor or is misaligned")
-            tensors[name], end = entry._replace(offset=length + entry.offset), entry.offset + entry.size
+            tensors[name] = entry._replace(offset=length + entry.offset)
+            end = entry.offset + entry.size
     return Header(keys, tensors, length, alignment)
 
 
 def _entry(cursor: _Cursor, path: Path) -> tuple[str, Entry]:
+    """Reads one row of the tensor table. The offset that it returns still counts from the end of the header."""
     name = cursor.string("a tensor's name")[:200]
-    if not 1 <= (axes := cursor.numbers("I", 1, name)[0]) <= 4:
+    axes = cursor.number("I", name)
+    if not 1 <= axes <= 4:
         raise ValueError(f"{name} has {axes} axes")
-    shape, (kind,), (offset,) = (
-        cursor.numbers("Q", axes, name)[::-1],
-        cursor.numbers("I", 1, name),
-        cursor.numbers("Q", 1, name),
-    )
+    shape = cursor.numbers("Q", axes, name)[::-1]
+    kind = cursor.number("I", name)
+    offset = cursor.number("Q", name)
     if kind not in TYPES:
         from gguf import GGMLQuantizationType
 
-        label = next((f" ({own.name})" for own in GGMLQuantizationType if own == kind), "")
+        label = next((f" ({known.name})" for known in GGMLQuantizationType if known == kind), "")
         raise UnsupportedError(
             f"{path} stores {name} in the type {kind}{label}, which mlx_kimi does not read. "
             f"Choose a build made of F32, F16, BF16, {', '.join(GGML)}."
@@ -137,6 +174,6 @@ def _entry(cursor: _Cursor, path: Path) -> tuple[str, Entry]:
 
 
 def read(path: Path) -> Header:
-    """From a whole file, or from the first of its raw parts."""
+    """Reads the header of a local GGUF file. For a file cut into raw parts, `path` comes from `files.joined`."""
     size = sum(map(files.size_of, files.parts_from(path)))
     return parse(path, size, lambda offset, count: files.read(files.Extent(path, offset, count)).tobytes())

@@ -1,4 +1,4 @@
-"""Which files make up a GGUF build, going by their names."""
+"""Groups GGUF files into builds by their file names. A build is one quantization of a model."""
 
 import re
 from collections.abc import Iterable
@@ -15,53 +15,78 @@ _NAME = re.compile(
 
 
 class Name(NamedTuple):
-    build: str
-    kind: str  # "whole"; "split", a GGUF of its own; or "raw", a slice of one GGUF's bytes
-    number: int
+    """The information in a GGUF file's name: which build the file belongs to, and which part of it the file is."""
+
+    build: str  # the name without its part number and extension
+    kind: str  # "whole" (a single file), "split" (a part with a GGUF header) or "raw" (a slice of one file's bytes)
+    number: int  # this part's number
+    # The number of parts, if the name states it.
     count: int | None  # type: ignore[assignment]
 
 
 def parse(name: str) -> Name | None:
-    """None for any other file, such as those that macOS leaves on other systems' drives."""
-    if PurePosixPath(name).name.startswith(".") or not (match := _NAME.fullmatch(name)):
+    """Parses a GGUF file's name. Returns None for other files, including the "._" files that macOS leaves on drives."""
+    match = _NAME.fullmatch(name)
+    if not match or PurePosixPath(name).name.startswith("."):
         return None
-    if part := match["part"]:
-        number = int(part) if part.isdigit() else sum((ord(c) - 97) * 26**i for i, c in enumerate(part.lower()[::-1]))
-        return Name(match["build"], "raw", number, int(match["parts"] or 0) or None)
+    if match["part"]:
+        return Name(match["build"], "raw", _part_number(match["part"]), int(match["parts"] or 0) or None)
     if match["split"]:
         return Name(match["build"], "split", int(match["split"]), int(match["splits"]))
     return Name(match["build"], "whole", 1, 1)
 
 
+def _part_number(suffix: str) -> int:
+    """Converts a raw part's suffix to a number. Letters count as `split` writes them: "aa" is 0, "ab" is 1."""
+    if suffix.isdigit():
+        return int(suffix)
+    number = 0
+    for letter in suffix.lower():
+        number = 26 * number + ord(letter) - ord("a")
+    return number
+
+
 def is_projector(name: str) -> bool:
+    """Returns whether a file name is that of a vision projector ("mmproj") GGUF."""
     return "mmproj" in PurePosixPath(name).name.lower() and parse(name) is not None
 
 
 def _is_importance_matrix(name: str) -> bool:
-    """Builds that were made with one often say so too, beside their encoding."""
+    """Returns whether a file name is that of an importance matrix (calibration data for quantization).
+
+    A model's name often contains "imatrix" too, but then it also names an encoding, such as Q2.
+    """
     name = PurePosixPath(name).name.lower()
     return "imatrix" in name and not re.search(r"q\d|fp4", name)
 
 
 def builds(names: Iterable[str]) -> dict[str, list[str]]:
-    """Each build's files, in order. Projectors and importance matrices belong to none."""
+    """Returns each build's file names, in order. Vision projectors and importance matrices belong to no build."""
     found: dict[str, list[tuple[Name, str]]] = {}
     for name in names:
-        if (own := parse(name)) and not is_projector(name) and not _is_importance_matrix(name):
-            found.setdefault(own.build, []).append((own, name))
-    return {build: [name for _, name in sorted(own)] for build, own in sorted(found.items())}
+        parsed = parse(name)
+        if parsed and not is_projector(name) and not _is_importance_matrix(name):
+            found.setdefault(parsed.build, []).append((parsed, name))
+    return {build: [name for _, name in sorted(parts)] for build, parts in sorted(found.items())}
 
 
 def choose_build(names: Iterable[str], build: str | None, repo: str) -> list[str]:
-    """The files of one of a repository's builds, and all that belong to none."""
+    """Filters a repository's file names down to the build that matches `build`, plus the files of no build.
+
+    `build` may be None if the repository has at most one build.
+    """
     names = list(names)
-    found, wanted = builds(names), re.escape(build or "")
+    found = builds(names)
     if build is None and len(found) <= 1:
         return names
-    for pattern in (rf"(^|/){wanted}(/|$)", rf"[-_.]{wanted}$", wanted) if build else ():
-        if len(matching := [key for key in found if re.search(pattern, key, re.IGNORECASE)]) == 1:
-            others = {name for key, own in found.items() if key != matching[0] for name in own}
-            return [name for name in names if name not in others]
+    if build:
+        wanted = re.escape(build)
+        # Try the strictest match first: a whole path component, then the end of a name, then any substring.
+        for pattern in (rf"(^|/){wanted}(/|$)", rf"[-_.]{wanted}$", wanted):
+            matching = [key for key in found if re.search(pattern, key, re.IGNORECASE)]
+            if len(matching) == 1:
+                others = {name for key, parts in found.items() if key != matching[0] for name in parts}
+                return [name for name in names if name not in others]
     if not found:
         raise InputError(f"{repo} has no GGUF builds. Leave out --build.")
     problem = f"no single build called {build!r}" if build else "several builds"

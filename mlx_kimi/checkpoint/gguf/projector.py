@@ -1,4 +1,4 @@
-"""The `kimik3` projector file, which holds K3's vision tower."""
+"""Finds and reads a GGUF projector ("mmproj") file of the type `kimik3`, which holds K3's vision tower."""
 
 import warnings
 from dataclasses import replace
@@ -15,7 +15,8 @@ from mlx_kimi.checkpoint.ranges import Tensor
 from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 
-_PREFERRED = ("bf16", "f16", "f32")
+_PREFERRED = ("bf16", "f16", "f32")  # precisions in a file's name, the most preferred first
+# llama.cpp's tensor names mapped to the original checkpoint's, outside and within the encoder's blocks.
 _OUTER = {
     "v.patch_embd": "vision_tower.patch_embed.proj",
     "v.position_embd": "vision_tower.patch_embed.pos_emb",
@@ -33,35 +34,39 @@ _BLOCK = {
     "ln2": "norm1",
 }
 
-Projector = tuple[dict[str, Any], dict[str, Tensor]]  # what it adds to the config, and its tensors
+Projector = tuple[dict[str, Any], dict[str, Tensor]]  # (keys to add to the model's config, vision tensors)
 
 
 def candidates(folder: Path) -> list[Path]:
-    """Beside the model and one folder up, the best first."""
+    """Returns the projector files in the model's folder and in its parent, the most preferred first."""
 
     def rank(path: Path) -> tuple[int, bool, str]:
         kind = next((i for i, kind in enumerate(_PREFERRED) if kind in path.name.lower()), len(_PREFERRED))
         return kind, path.parent != folder, path.name
 
-    return sorted(
-        {p for own in (folder, folder.parent) for p in own.glob("*.gguf") if names.is_projector(p.name)}, key=rank
-    )
+    nearby = {*folder.glob("*.gguf"), *folder.parent.glob("*.gguf")}
+    return sorted((path for path in nearby if names.is_projector(path.name)), key=rank)
 
 
 def find(folder: Path, width: int) -> Projector:
-    """The first that fits. Text needs none, so a misfit is only a warning, and only if it is beside the model."""
+    """Reads the first projector near `folder` that fits a model of hidden size `width`, or returns empty dicts.
+
+    Text needs no projector, so an unusable one causes only a warning, and only if it is in the model's folder.
+    """
     problems = []
     for path in candidates(folder):
         try:
             return read(path, width)
         except Error as error:
-            problems += [error] * (path.parent == folder)
+            if path.parent == folder:
+                problems.append(error)
     if problems:
         warnings.warn(f"{problems[0]} The model will take no images.", stacklevel=2)
     return {}, {}
 
 
 def read(path: Path, width: int) -> Projector:
+    """Reads a projector file, and raises unless it is for a Kimi K3 model of hidden size `width`."""
     build = Build([path])
     kind = build.keys.get("clip.projector_type") or build.keys.get("clip.vision.projector_type")
     if kind not in ("kimik3", "kimik31"):
@@ -73,12 +78,13 @@ def read(path: Path, width: int) -> Projector:
         tensors = common.renamed(build.tensors, _OUTER, _BLOCK, "vision_tower.encoder.blocks")
         if (found := tensors["mm_projector.proj.2.weight"].rows) != width:
             raise CheckpointError(f"{path} is another model's projector: its rows are {found} wide, not {width}.")
-        heads, patch = keys.count("attention.head_count", 1024), keys.count("patch_size", 1024)
+        heads = keys.count("attention.head_count", 1024)
+        patch_size = keys.count("patch_size", 1024)
         *_, rows, columns, inner = tensors["vision_tower.patch_embed.pos_emb.weight"].shape
         for name in [name for name in tensors if name.endswith("wqkv.weight")]:
-            tensors[name] = replace(tensors[name], restore=partial(_interleaved, heads))
+            tensors[name] = replace(tensors[name], restore=partial(_restore_qk_row_order, heads))
         vision = {
-            "patch_size": patch,
+            "patch_size": patch_size,
             "init_pos_emb_height": rows,
             "init_pos_emb_width": columns,
             "vt_hidden_size": inner,
@@ -88,14 +94,20 @@ def read(path: Path, width: int) -> Projector:
             "vt_intermediate_size": tensors["vision_tower.encoder.blocks.0.mlp.fc0.weight"].rows,
             "text_hidden_size": width,
         }
-        processor = {"patch_size": patch, **{key: keys[key] for key in ("image_mean", "image_std") if keys.get(key)}}
+        processor = {
+            "patch_size": patch_size,
+            **{key: keys[key] for key in ("image_mean", "image_std") if keys.get(key)},
+        }
         if pixels := keys.get("image_max_pixels"):
-            processor["in_patch_limit"] = pixels // patch**2
+            processor["in_patch_limit"] = pixels // patch_size**2
     return {"vision_config": vision, "media_proc_cfg": processor, "projector": path.name}, tensors
 
 
-def _interleaved(heads: int, stored: mx.array) -> mx.array:
-    """In each head of q and k, the checkpoint's row 4i + 2a + b is stored at (head / 2) a + 2i + b."""
-    turned = len(stored) * 2 // 3
-    restored = stored[:turned].reshape(2 * heads, 2, -1, 2, stored.shape[1]).swapaxes(1, 2)
-    return mx.concatenate([restored.reshape(turned, -1), stored[turned:]])
+def _restore_qk_row_order(heads: int, stored: mx.array) -> mx.array:
+    """Undoes llama.cpp's reordering of the q and k rows of a fused qkv matrix. The v rows are unchanged.
+
+    Within each head, the original row 4i + 2a + b is stored at row (head_dim / 2) a + 2i + b.
+    """
+    qk_rows = len(stored) * 2 // 3
+    restored = stored[:qk_rows].reshape(2 * heads, 2, -1, 2, stored.shape[1]).swapaxes(1, 2)
+    return mx.concatenate([restored.reshape(qk_rows, -1), stored[qk_rows:]])

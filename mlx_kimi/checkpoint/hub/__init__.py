@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub. Only data files are fetched, never code."""
+"""Lists and downloads models on the Hugging Face Hub. Only data files are fetched, never code."""
 
 import re
 import shutil
@@ -15,25 +15,30 @@ from mlx_kimi.checkpoint import hashes
 from mlx_kimi.errors import DownloadError, Error
 from mlx_kimi.utils.units import GB, format_size
 
-ASK_ABOVE = 20 * GB
-TIMEOUT = 5  # seconds for the Hub's first answer
-_TRIES = 8
+ASK_ABOVE = 20 * GB  # A larger download needs the user's confirmation.
+TIMEOUT = 5  # seconds to wait for the Hub's first answer
+_MAX_RETRIES = 8
+_MAX_RETRIES_WHEN_RATE_LIMITED = 30
 TEXT_FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 MODEL_FILES = [*TEXT_FILES, "model*.safetensors", "trunk.bin", "codebooks.bin", "experts-L*.bin"]
 
-Confirm = Callable[[str], bool]
+Confirm = Callable[[str], bool]  # asks the user a yes-or-no question
 
 
 class File(NamedTuple):
+    """The size of a file in a Hub repository, and its hash if the Hub gives one."""
+
     size: int
     hash: str | None
 
 
 def is_id(name: str) -> bool:
+    """Returns whether `name` has the shape of a Hub repository id, owner/name."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) is not None
 
 
 def ask_at_terminal(question: str) -> bool:
+    """Asks a yes-or-no question on the terminal. Without a terminal the answer is no."""
     if not (sys.stdin and sys.stdin.isatty()):
         return False
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -41,7 +46,10 @@ def ask_at_terminal(question: str) -> bool:
 
 
 def cached(repo: str, patterns: list[str]) -> Path | None:
-    """The snapshot in the Hub's cache, if it is complete. The Hub is not asked."""
+    """Returns the repository's snapshot folder in the local Hub cache, or None if it is absent or incomplete.
+
+    The network is not used.
+    """
     try:
         return _snapshot(repo, patterns, offline=True)
     except (OSError, ValueError):
@@ -49,29 +57,38 @@ def cached(repo: str, patterns: list[str]) -> Path | None:
 
 
 def reason(error: Exception) -> str:
-    """Without the query of a signed address."""
-    return re.sub(r"\?\S+", "", (str(error).strip().splitlines() or [type(error).__name__])[0]).rstrip(".")
+    """Returns the first line of an error's message without URL query strings, which may hold a signature."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return re.sub(r"\?\S+", "", lines[0]).rstrip(".")
 
 
 def wait_after(error: Exception, failures: int) -> float | None:
-    """Seconds until the next try, or None if that would not help. A busy server is given as long as it asks for."""
+    """Returns the seconds to wait before retrying a request that has failed `failures` times, or None to give up.
+
+    A busy server gets the delay that it asks for, up to 15 minutes. Otherwise the delay grows exponentially.
+    """
     response = getattr(error, "response", None)
-    status, headers = getattr(response, "status_code", 500), getattr(response, "headers", {})
-    if (status < 500 and status not in (408, 429)) or failures > (30 if status == 429 else _TRIES):
+    status = getattr(response, "status_code", 500)
+    headers = getattr(response, "headers", {})
+    if status < 500 and status not in (408, 429):
+        return None
+    if failures > (_MAX_RETRIES_WHEN_RATE_LIMITED if status == 429 else _MAX_RETRIES):
         return None
     asked = re.match(r"(\d+)$", headers.get("Retry-After", "")) or re.search(r"\bt=(\d+)", headers.get("RateLimit", ""))
-    return min(int(asked[1]), 900) if asked else min(2.0 ** (failures - 3), 60) * (failures > 1)
+    if asked:
+        return min(int(asked[1]), 900)
+    return min(2.0 ** (failures - 3), 60) if failures > 1 else 0.0
 
 
-def _ask(repo: str, question: Callable[[Any], Any]) -> Any:
-    """Waits for a Hub that says it is busy, but not for one that cannot be reached."""
+def _call_api(repo: str, request: Callable[[Any], Any]) -> Any:
+    """Returns `request(HfApi())`. It retries while the Hub says that it is busy, but not if it cannot be reached."""
     import huggingface_hub
 
     failures = count(1)
     with reaching(repo):
         while True:
             try:
-                return question(huggingface_hub.HfApi())
+                return request(huggingface_hub.HfApi())
             except huggingface_hub.errors.HfHubHTTPError as error:
                 if (seconds := wait_after(error, next(failures))) is None:
                     raise
@@ -79,13 +96,16 @@ def _ask(repo: str, question: Callable[[Any], Any]) -> Any:
 
 
 def commit_of(repo: str, revision: str | None) -> str:
-    return _ask(repo, lambda api: api.model_info(repo, revision=revision, timeout=TIMEOUT)).sha or revision or "main"
+    """Asks the Hub which commit a branch or tag points to. None means the default branch."""
+    info = _call_api(repo, lambda api: api.model_info(repo, revision=revision, timeout=TIMEOUT))
+    return info.sha or revision or "main"
 
 
 def listing(repo: str, revision: str | None = None) -> tuple[str, dict[str, File]]:
-    """The commit, and its files."""
-    commit, found = commit_of(repo, revision), {}
-    for entry in _ask(repo, lambda api: list(api.list_repo_tree(repo, revision=commit, recursive=True))):
+    """Returns the commit of `revision`, and the repository's files at that commit by path."""
+    commit = commit_of(repo, revision)
+    found = {}
+    for entry in _call_api(repo, lambda api: list(api.list_repo_tree(repo, revision=commit, recursive=True))):
         if hasattr(entry, "blob_id"):
             digest = entry.lfs.sha256 if entry.lfs else entry.blob_id
             found[entry.path] = File(entry.size, digest if hashes.is_hash(digest) else None)
@@ -93,14 +113,21 @@ def listing(repo: str, revision: str | None = None) -> tuple[str, dict[str, File
 
 
 def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
+    """Downloads a repository's top-level files that match `patterns` into the Hub's cache, and returns their folder.
+
+    It first checks the free space, and asks `confirm` if the download is large.
+    """
     import huggingface_hub
 
     commit, listed = listing(repo)
     names = [name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
     if patterns is MODEL_FILES and any(".gguf" in name for name in listed) and not any(map(_is_weights, names)):
         raise DownloadError(f"{repo} holds GGUF builds. Fetch one with `mlx_kimi download`, and give its folder.")
-    absent = [n for n in names if not isinstance(huggingface_hub.try_to_load_from_cache(repo, n, revision=commit), str)]
-    size, cache = sum(listed[name].size for name in absent), Path(huggingface_hub.constants.HF_HUB_CACHE)
+    size = 0
+    for name in names:
+        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=commit), str):
+            size += listed[name].size
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
     if size > ASK_ABOVE and not confirm(f"Download {format_size(size)} of {repo} into {cache}?"):
         raise DownloadError(
             f"{repo} needs a download of {format_size(size)}, which was not confirmed. "
@@ -128,7 +155,7 @@ def _snapshot(repo: str, patterns: list[str], offline: bool) -> Path:
 
 @contextmanager
 def reaching(repo: str) -> Iterator[None]:
-    """Turns the many exceptions of the Hub's client and of its HTTP library into ours."""
+    """Turns any exception from the Hub's client or its HTTP library into a DownloadError that names `repo`."""
     try:
         yield
     except Error:

@@ -1,4 +1,4 @@
-"""A Hub repository at one commit, copied into a folder. Nothing is written anywhere else."""
+"""Downloads one commit of a Hub repository into a folder, resumably. Nothing is written outside that folder."""
 
 import shutil
 import threading
@@ -16,15 +16,20 @@ from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import Progress, format_size
 
 FORMAT_VERSION = 1
-_AT_ONCE = 4
-_EDITABLE = 2**16  # a smaller file that differs may hold the user's edits; a larger one is damaged
+_PARALLEL_FILES = 4
+_MAX_EDITED_BYTES = 2**16  # A changed file below this size may hold the user's edits. A larger one is damaged.
 
 
 class Download:
-    """The folder's record fixes the commit, and notes each file that has been checked. Hold the folder's lock."""
+    """A resumable download of a Hub repository into a folder. The caller must hold the folder's lock.
+
+    A record file in the folder pins the commit, and lists the files that have already been verified.
+    """
 
     def __init__(self, repo: str, folder: Path, revision: str | None = None, build: str | None = None) -> None:
-        self.repo, self.folder, self._lock = repo, folder, threading.Lock()
+        self.repo = repo
+        self.folder = folder
+        self._lock = threading.Lock()
         path = folder / hashes.RECORD
         self._record: dict[str, Any] = files.read_json(path) if path.exists() else {}
         with files.parsing(path):
@@ -33,18 +38,23 @@ class Download:
             if not self._record or build not in (None, self._record["build"]):
                 self._list(revision, build)
             self.commit: str = self._record["commit"]
-            self.files = {name: hub.File(f["size"], f["hash"]) for name, f in self._record["files"].items()}
+            self.files = {name: hub.File(file["size"], file["hash"]) for name, file in self._record["files"].items()}
         self._paths = {name: files.inside(folder, name, Path(repo)) for name in self.files}
 
     def remaining(self, name: str) -> int:
-        """Bytes still to arrive."""
-        path, size = self._paths[name], self.files[name].size
-        held = path if path.exists() else durable.draft_of(path)
-        return max(0, size - (held.stat().st_size if held.exists() else 0))
+        """Returns how many bytes of a file have yet to be downloaded."""
+        path = self._paths[name]
+        if not path.exists():
+            path = durable.draft_of(path)
+        downloaded = path.stat().st_size if path.exists() else 0
+        return max(0, self.files[name].size - downloaded)
 
     def fetch(self, names: Iterable[str], progress: Progress = lambda done, total: None) -> None:
+        """Downloads and verifies the named files, smallest first and several at a time. Verified files are skipped."""
         names = sorted((name for name in names if not self._checked(name)), key=lambda name: self.files[name].size)
-        total, done, transfer = sum(map(self.remaining, names)), 0, Transfer(self.repo, self.commit)
+        total = sum(map(self.remaining, names))
+        done = 0
+        transfer = Transfer(self.repo, self.commit)
         if total > (free := shutil.disk_usage(self.folder).free):
             raise DownloadError(
                 f"{self.repo} needs {format_size(total)} more, and {self.folder} has {format_size(free)} free. "
@@ -59,7 +69,7 @@ class Download:
                 done += count
                 progress(min(done, total - 1), total)
 
-        with ThreadPoolExecutor(_AT_ONCE) as threads:
+        with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
             try:
                 for job in as_completed([threads.submit(self._fetch, transfer, name, advance) for name in names]):
                     job.result()
@@ -69,6 +79,7 @@ class Download:
         progress(total, total)
 
     def _refuse_another(self, revision: str | None) -> None:
+        """Raises if the folder already holds a download of another repository or commit."""
         record = self._record
         if record["format_version"] != FORMAT_VERSION:
             raise ValueError(f"its format_version is {record['format_version']!r}")
@@ -80,26 +91,33 @@ class Download:
             )
 
     def _list(self, revision: str | None, build: str | None) -> None:
+        """Fetches the list of the chosen build's files from the Hub, and puts it in the record."""
         commit, listed = hub.listing(self.repo, self._record.get("commit", revision))
         chosen = {name: listed[name]._asdict() for name in choose_build(listed, build, self.repo)}
         start = {"format_version": FORMAT_VERSION, "repo": self.repo, "revision": revision, "checked": {}}
         self._record = start | self._record | {"commit": commit, "build": build, "files": chosen}
 
     def _stamp(self, name: str) -> list[int]:
+        """Returns a file's size and modification time, which show whether it has changed since it was verified."""
         status = self._paths[name].stat()
         return [status.st_size, status.st_mtime_ns]
 
     def _checked(self, name: str) -> bool:
+        """Returns whether a file was verified earlier and has not changed since."""
         return self._paths[name].exists() and self._record["checked"].get(name) == self._stamp(name)
 
     def _fetch(self, transfer: Transfer, name: str, advance: Callable[[int], None]) -> None:
-        path, file = self._paths[name], self.files[name]
+        """Downloads one file unless a correct copy is there. A file that may be the user's is never overwritten."""
+        path = self._paths[name]
+        file = self.files[name]
         durable.make_folder(path.parent)
-        whole = path.exists() and self._stamp(name)[0] == file.size
-        if not (whole and (file.hash is None or hashes.matches(path, file.hash, lambda _: transfer.pause(0)))):
+        intact = path.exists() and self._stamp(name)[0] == file.size
+        if intact and file.hash is not None:
+            intact = hashes.matches(path, file.hash, lambda _: transfer.pause(0))
+        if not intact:
             if path.exists() and name not in self._record["checked"]:
                 raise DownloadError(f"{path} is not the file that {self.repo} has. Move it away, or delete it.")
-            if path.exists() and file.size < _EDITABLE:
+            if path.exists() and file.size < _MAX_EDITED_BYTES:
                 raise DownloadError(f"{path} has changed since it was downloaded. Move it away, or delete it.")
             transfer.fetch(name, file, path, advance)
         with self._lock:
@@ -112,9 +130,10 @@ class Download:
 
 @awake()
 def download(repo: str, folder: Path, revision: str | None, build: str | None, progress: Progress) -> Download:
+    """Downloads a repository, or one of its GGUF builds, into `folder`. It resumes an earlier attempt."""
     if not hub.is_id(repo):
         raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name, and name a GGUF build with --build.")
     with durable.working_in(folder, "download there"):
-        copy = Download(repo, folder, revision, build)
-        copy.fetch(copy.files, progress)
-    return copy
+        result = Download(repo, folder, revision, build)
+        result.fetch(result.files, progress)
+    return result

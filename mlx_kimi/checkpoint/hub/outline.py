@@ -1,4 +1,7 @@
-"""A Hub model's outline: sparse files of the true sizes that hold only their headers. Any reader can open it."""
+"""Makes a local "outline" of a Hub model: sparse files that have the true sizes but hold only the headers.
+
+Any checkpoint reader can open an outline, so a model can be inspected or planned without downloading its weights.
+"""
 
 import os
 import re
@@ -15,8 +18,8 @@ from mlx_kimi.checkpoint.gguf import header, names
 from mlx_kimi.checkpoint.hub.transfer import Transfer
 from mlx_kimi.errors import DownloadError
 
-_WHOLE = (release.CONFIG, waste.MANIFEST, waste.CODEBOOKS)
-_WEIGHTS = ("model*.safetensors", waste.TRUNK, "experts-L*.bin")
+_SMALL_FILES = (release.CONFIG, waste.MANIFEST, waste.CODEBOOKS)  # small files that are fetched in full
+_WEIGHT_FILES = ("model*.safetensors", waste.TRUNK, "experts-L*.bin")
 _ADDRESS = re.compile(
     r"(?:hf://|https://(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?::(?P<build>[\w.-]+)|(?:/(?:resolve|blob)/(?P<revision>[^/]+))?/(?P<file>[^?]+\.gguf[^/?]*)(?:\?.*)?)?"
@@ -24,7 +27,10 @@ _ADDRESS = re.compile(
 
 
 def is_remote(model: object) -> bool:
-    """owner/name, owner/name:BUILD or owner/name/path/file.gguf, or that file's address on the Hub."""
+    """Returns whether `model` names something on the Hub and no local path.
+
+    The accepted spellings are owner/name, owner/name:BUILD, owner/name/path/file.gguf, and such a file's URL.
+    """
     if not isinstance(model, str) or not (match := _ADDRESS.fullmatch(model)):
         return False
     return not Path(model.split("/")[0] if match["file"] else model).exists()
@@ -32,41 +38,59 @@ def is_remote(model: object) -> bool:
 
 @contextmanager
 def fetched(model: str) -> Iterator[Path]:
+    """Yields the path of a temporary outline of `model`, for which `is_remote` must be true."""
     match = _ADDRESS.fullmatch(model)
     assert match
-    repo, file = match["repo"], match["file"] and unquote(match["file"])
+    repo = match["repo"]
+    file = unquote(match["file"]) if match["file"] else None
     with tempfile.TemporaryDirectory() as scratch:
         with hub.reaching(repo):
             commit, listed = hub.listing(repo, match["revision"])
-            if file and file not in listed:
-                raise DownloadError(f"{repo} has no file {file}.")
-            chosen = [name for name in listed if "/" not in name and any(fnmatch(name, p) for p in _WHOLE + _WEIGHTS)]
-            if file or match["build"] or not set(chosen) - set(_WHOLE):
-                build = next((own for own in names.builds(listed).values() if file in own), [file]) if file else None
-                chosen = build or [
-                    name for name in names.choose_build(listed, match["build"], repo) if names.parse(name)
-                ]
-                chosen += [name for name in listed if names.is_projector(name) and name not in chosen]
-            folder, transfer = Path(scratch, repo), Transfer(repo, commit)
+            chosen = _choose_files(repo, listed, file, match["build"])
+            folder = Path(scratch, repo)
             folder.mkdir(parents=True)
+            transfer = Transfer(repo, commit)
             with ThreadPoolExecutor(8) as threads:
-                list(threads.map(lambda name: _outline(transfer, name, listed[name].size, folder), chosen))
+                list(threads.map(lambda name: _write_outline(transfer, name, listed[name].size, folder), chosen))
         yield folder / file if file else folder
 
 
-def _outline(transfer: Transfer, name: str, size: int, folder: Path) -> None:
-    path, start = files.inside(folder, name, Path(transfer.repo)), bytearray()
+def _choose_files(repo: str, listed: dict[str, hub.File], file: str | None, build: str | None) -> list[str]:
+    """Returns the files to outline: a safetensors model or container, or else one GGUF build and the projectors."""
+    if file and file not in listed:
+        raise DownloadError(f"{repo} has no file {file}.")
+    if not file and not build:
+        patterns = _SMALL_FILES + _WEIGHT_FILES
+        chosen = [name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
+        if any(name not in _SMALL_FILES for name in chosen):
+            return chosen
+    if file:
+        chosen = next((parts for parts in names.builds(listed).values() if file in parts), [file])
+    else:
+        chosen = [name for name in names.choose_build(listed, build, repo) if names.parse(name)]
+    return chosen + [name for name in listed if names.is_projector(name) and name not in chosen]
+
+
+def _write_outline(transfer: Transfer, name: str, size: int, folder: Path) -> None:
+    """Fetches one file's header (or all of a small file), and writes it as a sparse file of `size` bytes."""
+    path = files.inside(folder, name, Path(transfer.repo))
+    received = bytearray()
 
     def read(offset: int, count: int) -> bytes:
-        start.extend(data := transfer.read(name, offset, min(count, size - offset)))
+        data = transfer.read(name, offset, min(count, size - offset))
+        received.extend(data)
         return data
 
-    if name in _WHOLE:
-        read(0, min(size, shards.LARGEST_HEADER))
+    if name in _SMALL_FILES:
+        read(0, min(size, shards.MAX_HEADER_BYTES))
     elif name.endswith(".safetensors"):
-        read(8, shards.header_length(Path(name), read(0, 8), size))
-    elif (own := names.parse(name)) and (own.kind != "raw" or transfer.read(name, 0, min(4, size)) == header.MAGIC):
-        header.parse(Path(name), size, read)
+        header_length = shards.header_length(Path(name), read(0, 8), size)
+        read(8, header_length)
+    elif gguf_name := names.parse(name):
+        # Of a GGUF's raw parts, only the first has a header.
+        has_header = gguf_name.kind != "raw" or transfer.read(name, 0, min(4, size)) == header.MAGIC
+        if has_header:
+            header.parse(Path(name), size, read)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(start)
+    path.write_bytes(received)
     os.truncate(path, size)

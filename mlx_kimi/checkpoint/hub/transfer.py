@@ -1,4 +1,4 @@
-"""One file of a Hub repository, over HTTP, on a connection that may fail at any byte."""
+"""Downloads single files of a Hub repository over HTTP, resuming wherever the connection fails."""
 
 import os
 import threading
@@ -15,25 +15,26 @@ from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import DownloadError
 from mlx_kimi.utils import durable
 
-_SPAN = 2**30  # bytes asked for at a time: the Hub's storage refuses a request for more than 50 GB
-_COPIES = 3  # of a file that are fetched, before its wrong hash is blamed on the server
+_MAX_REQUEST_BYTES = 2**30  # The Hub's storage refuses a request for more than 50 GB.
+_MAX_ATTEMPTS = 3  # how often a file may arrive with a wrong hash before the server is blamed
 
 
 class StoppedError(Exception):
-    """Another file failed, or the user interrupted."""
+    """Ends a download thread after another file has failed or the user has interrupted the download."""
 
 
 class UncachedAppender:
-    """Appends to an unbuffered file past macOS's file cache, where a terabyte would evict every other program.
+    """Appends to an unbuffered file, bypassing macOS's file cache, where a terabyte would evict every other program.
 
-    Such a write must start on a page, in the file and in memory. So each writes the file's last, partial page again,
-    and no byte is held back for a kill to lose.
+    An uncached write must start on a page boundary, both in the file and in memory. So each append rewrites the file's
+    last, partial page. No bytes are buffered, so a kill loses none.
     """
 
     def __init__(self, file: BinaryIO) -> None:
         files.bypass_mac_cache(file.fileno())
         size = os.fstat(file.fileno()).st_size
-        self._file, self._page_start = file, size - size % files.PAGE
+        self._file = file
+        self._page_start = size - size % files.PAGE
         self._partial_page = os.pread(file.fileno(), files.PAGE, self._page_start)
 
     def append(self, data: bytes) -> None:
@@ -44,30 +45,38 @@ class UncachedAppender:
         while len(aligned):
             aligned = aligned[self._file.write(aligned.data) :]
         whole_pages = len(data) - len(data) % files.PAGE
-        self._page_start, self._partial_page = self._page_start + whole_pages, data[whole_pages:]
+        self._page_start += whole_pages
+        self._partial_page = data[whole_pages:]
 
 
 @dataclass
 class Transfer:
+    """Fetches files or byte ranges from one commit of a Hub repository, with retries. Setting `stop` cancels it."""
+
     repo: str
     commit: str
     stop: threading.Event = field(default_factory=threading.Event)
 
     def read(self, name: str, offset: int, count: int) -> bytes:
+        """Returns `count` bytes of the remote file `name`, starting at `offset`."""
         return b"".join(self._chunks(name, offset, offset + count))
 
     def fetch(self, name: str, file: hub.File, path: Path, advance: Callable[[int], None]) -> None:
-        """Continues the draft of `path`, which gets its name only once its hash is right."""
+        """Downloads the file `name` to `path`, resuming from its `.part` file, which is renamed once its hash is right.
+
+        `advance` is called with the size of each new chunk, and with minus the file's size when a bad copy is
+        discarded.
+        """
         draft = durable.draft_of(path)
-        for _ in range(_COPIES):
+        for _ in range(_MAX_ATTEMPTS):
             digest = hashes.hasher(file.hash or "", file.size)
             with durable.writing(draft), draft.open("r+b" if draft.exists() else "x+b", buffering=0) as output:
-                held = output.truncate(min(file.size, os.fstat(output.fileno()).st_size))
-                for block in hashes.blocks(Extent(draft, 0, held)):
+                downloaded = output.truncate(min(file.size, os.fstat(output.fileno()).st_size))
+                for block in hashes.blocks(Extent(draft, 0, downloaded)):
                     self.pause(0)
                     digest.update(block)
                 appender = UncachedAppender(output)
-                for chunk in self._chunks(name, held, file.size):
+                for chunk in self._chunks(name, downloaded, file.size):
                     digest.update(chunk)
                     advance(len(chunk))
                     appender.append(chunk)
@@ -79,26 +88,28 @@ class Transfer:
                 draft.unlink()
             advance(-file.size)
         raise DownloadError(
-            f"{name} of {self.repo} arrived with a wrong hash {_COPIES} times, and was discarded. "
+            f"{name} of {self.repo} arrived with a wrong hash {_MAX_ATTEMPTS} times, and was discarded. "
             "The server, or a proxy on the way, is sending wrong bytes. Try again later."
         )
 
     def pause(self, seconds: float) -> None:
+        """Sleeps for `seconds`, but raises StoppedError as soon as the transfer is cancelled. 0 only checks."""
         if self.stop.wait(seconds):
             raise StoppedError
 
     def _chunks(self, name: str, start: int, end: int) -> Iterator[bytes]:
-        """Only failures in a row count against the tries."""
+        """Yields bytes `start` to `end` of a remote file, retrying on errors. Only consecutive failures add up."""
         failures = 0
         while start < end:
             try:
-                for chunk in self._request(name, start, min(end, start + _SPAN)):
-                    start, failures = start + len(chunk), 0
+                for chunk in self._request(name, start, min(end, start + _MAX_REQUEST_BYTES)):
+                    start += len(chunk)
+                    failures = 0
                     yield chunk
                     self.pause(0)
             except StoppedError:
                 raise
-            except Exception as error:  # the HTTP library's many kinds
+            except Exception as error:  # The HTTP library raises many unrelated types.
                 failures += 1
                 if (seconds := hub.wait_after(error, failures)) is None:
                     raise DownloadError(
@@ -108,6 +119,7 @@ class Transfer:
                 self.pause(seconds)
 
     def _request(self, name: str, start: int, end: int) -> Iterator[bytes]:
+        """Yields bytes `start` to `end` of a remote file from a single HTTP range request."""
         import huggingface_hub
 
         url = huggingface_hub.hf_hub_url(self.repo, name, revision=self.commit)
@@ -117,12 +129,12 @@ class Transfer:
         request = session.build_request("GET", url, headers=headers, timeout=60)
         with closing(session.send(request, stream=True, follow_redirects=True)) as response:
             response.raise_for_status()
-            at = start if response.status_code == 206 else 0  # a server may ignore the range
+            position = start if response.status_code == 206 else 0  # A server may ignore the range.
             for chunk in response.iter_bytes():
-                if wanted := chunk[max(0, start - at) : end - at]:
+                if wanted := chunk[max(0, start - position) : end - position]:
                     yield wanted
-                at += len(chunk)
-                if at > end:
+                position += len(chunk)
+                if position > end:
                     return
-        if at < end:
+        if position < end:
             raise ConnectionError("the reply ended early")

@@ -1,7 +1,7 @@
-"""One module for each GGUF architecture. Every module here is found without being listed.
+"""The readers of GGUF architectures, one per module. A module in this folder is discovered automatically.
 
-A module has `GGUF_NAMES`, the values of `general.architecture` that it reads, and a function `read`, which turns the
-file's keys and tensors into a config and a trunk.
+A module defines `GGUF_NAMES`, the values of `general.architecture` that it handles, and a function `read`, which turns
+the file's metadata and tensors into a config and the trunk (the non-expert tensors).
 """
 
 import functools
@@ -12,6 +12,6 @@ from types import ModuleType
 
 @functools.cache
 def readers() -> dict[str, ModuleType]:
-    """Each GGUF architecture's module, by its name in `general.architecture`."""
+    """Returns the reader module for each supported value of `general.architecture`."""
     modules = [import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
     return {name: module for module in modules for name in module.GGUF_NAMES}

@@ -1,4 +1,4 @@
-"""DeepSeek-V4 (`deepseek4`), in antirez's naming, which our module of it keeps."""
+"""Reads DeepSeek-V4 GGUFs (`deepseek4`). Their tensor names come from antirez's ds4, and our model keeps them."""
 
 from typing import Any
 
@@ -10,21 +10,24 @@ GGUF_NAMES = ("deepseek4",)
 
 
 def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the model's config and its non-expert tensors."""
     keys.require("attention.head_count_kv", 1)
     keys.require("expert_group_count", 0, 1)
     keys.require("expert_weights_norm", True)
-    keys.require("expert_gating_func", 4)  # the square root of a softplus
-    layers, hashed, limits = keys.count("block_count", 1024), keys["hash_layer_count"], keys["swiglu_clamp_exp"]
+    keys.require("expert_gating_func", 4)  # 4 means that router scores are the square root of a softplus.
+    layers = keys.count("block_count", 1024)
+    hash_layers = keys["hash_layer_count"]
+    limits = keys["swiglu_clamp_exp"]
     keys.require("swiglu_clamp_shexp", limits)
     if absent := set(range(layers)) - banks.keys():
         raise KeyError(f"blk.{min(absent)}.ffn_gate_exps.weight")
 
-    def used(name: str) -> bool:
-        """A layer that routes by token has no use for a bias."""
+    def is_used(name: str) -> bool:
+        """Returns False for the router bias of a hash layer, which picks experts by token id and needs no bias."""
         number, rest = common.split_name(name)
-        return number is None or rest != "exp_probs_b.bias" or number >= hashed
+        return number is None or rest != "exp_probs_b.bias" or number >= hash_layers
 
-    return {
+    config = {
         "model_type": "deepseek4",
         "vocab_size": tensors["token_embd.weight"].rows,
         "hidden_size": keys["embedding_length"],
@@ -56,6 +59,8 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "n_shared_experts": keys["expert_shared_count"],
         "moe_intermediate_size": banks[0].layout.inner,
         "routed_scaling_factor": keys["expert_weights_scale"],
-        "num_hash_layers": hashed,
+        "num_hash_layers": hash_layers,
         "swiglu_limits": limits[:layers] if isinstance(limits, list) else [limits] * layers,
-    }, {name.replace("token_embd", "embed_tokens"): tensor for name, tensor in tensors.items() if used(name)}
+    }
+    trunk = {name.replace("token_embd", "embed_tokens"): tensor for name, tensor in tensors.items() if is_used(name)}
+    return config, trunk

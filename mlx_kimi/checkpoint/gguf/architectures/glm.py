@@ -1,4 +1,4 @@
-"""GLM-5 and GLM-5.2 (`glm-dsa`), as a config and tensors for mlx-lm's `glm_moe_dsa`."""
+"""Reads GLM-5 and GLM-5.2 GGUFs (`glm-dsa`) into the config and tensor names of mlx-lm's `glm_moe_dsa`."""
 
 from typing import Any
 
@@ -24,39 +24,49 @@ GLM_ROUTING = {
 
 
 def glm_5_2_indexers(layers: int) -> list[bool]:
-    """The first three layers, and then every fourth."""
+    """Returns, for each layer of GLM-5.2, whether it has an indexer: the first three do, and then every fourth."""
     return [max(i - 2, 0) % 4 == 0 for i in range(layers)]
 
 
-def _own_indexers(keys: Keys, tensors: dict[str, Tensor], layers: int) -> list[bool]:
-    """In GLM-5.2 most layers reuse the choice of the last that has an indexer. Some builds copy its tensors to them
-    all and do not say so. Only the context length tells those from GLM-5, in which every layer has its own.
+def _layers_with_indexer(keys: Keys, tensors: dict[str, Tensor], layers: int) -> list[bool]:
+    """Returns, for each layer, whether it runs a sparse-attention indexer.
+
+    In GLM-5 every layer does. In GLM-5.2 most layers reuse the selection of the last layer that has one. Some GLM-5.2
+    builds copy the indexer's tensors to all layers without saying so, and only the context length tells them from
+    GLM-5.
     """
-    present = [f"blk.{i}.indexer.attn_k.weight" in tensors for i in range(layers)]
-    if (stated := keys.get("attention.indexer.types")) is not None:
+    stated = keys.get("attention.indexer.types")
+    if stated is not None:
         return list(map(bool, stated[:layers]))
-    return glm_5_2_indexers(layers) if all(present) and layers == 78 and keys["context_length"] >= 2**20 else present
+    present = [f"blk.{i}.indexer.attn_k.weight" in tensors for i in range(layers)]
+    if all(present) and layers == 78 and keys["context_length"] >= 2**20:
+        return glm_5_2_indexers(layers)
+    return present
 
 
 def _rope(keys: Keys) -> dict[str, Any]:
+    """Returns the config's `rope_parameters`, with YaRN scaling if the file asks for it."""
     keys.require("rope.scaling.type", "none", "yarn")
     rope = {"rope_type": "default", "rope_theta": keys["rope.freq_base"]}
     if keys.get("rope.scaling.type") != "yarn":
         return rope
     mscale = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
-    return rope | {
+    rope |= {
         "rope_type": "yarn",
         "factor": keys["rope.scaling.factor"],
         "original_max_position_embeddings": keys["rope.scaling.original_context_length"],
         "beta_fast": keys.get("rope.scaling.yarn_beta_fast", 32),
         "beta_slow": keys.get("rope.scaling.yarn_beta_slow", 1),
-        **({"mscale": mscale, "mscale_all_dim": mscale} if mscale else {}),
     }
+    if mscale:
+        rope |= {"mscale": mscale, "mscale_all_dim": mscale}
+    return rope
 
 
-def _layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> int:
-    """Without the last ones that only draft, which a build may have dropped already."""
-    blocks, numbered = keys.count("block_count", 1024), {name: common.split_name(name)[0] or 0 for name in tensors}
+def _count_layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> int:
+    """Returns the number of layers, without the final multi-token prediction layers, which a build may omit."""
+    blocks = keys.count("block_count", 1024)
+    numbered = {name: common.split_name(name)[0] or 0 for name in tensors}
     for name, number in numbered.items():
         if number >= blocks:
             raise common.unknown(name, tensors[name])
@@ -67,16 +77,19 @@ def _layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> i
 
 
 def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    keys.require("expert_gating_func", 2)
-    layers = _layers(keys, tensors, banks)
-    own = _own_indexers(keys, tensors, layers)
+    """Returns the model's config and its non-expert tensors."""
+    keys.require("expert_gating_func", 2)  # 2 means that router scores are a sigmoid.
+    layers = _count_layers(keys, tensors, banks)
+    has_indexer = _layers_with_indexer(keys, tensors, layers)
 
-    def used(name: str) -> bool:
+    def is_used(name: str) -> bool:
+        """Returns False for the tensors of multi-token prediction layers, and of indexers that do not run."""
         number, rest = common.split_name(name)
-        return number is None or (number < layers and (own[number] or not rest.startswith("indexer.")))
+        return number is None or (number < layers and (has_indexer[number] or not rest.startswith("indexer.")))
 
-    trunk = common.renamed({n: t for n, t in tensors.items() if used(n)}, common.OUTER, _LAYER, "model.layers")
-    heads, rank, nope = trunk["model.layers.0.self_attn.embed_q.weight"].shape
+    used = {name: tensor for name, tensor in tensors.items() if is_used(name)}
+    trunk = common.renamed(used, common.OUTER, _LAYER, "model.layers")
+    heads, rank, nope_dim = trunk["model.layers.0.self_attn.embed_q.weight"].shape
     inner = banks[min(banks)].layout.inner
     return {
         "model_type": "glm_moe_dsa",
@@ -90,14 +103,14 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "attention_bias": False,
         "q_lora_rank": keys["attention.q_lora_rank"],
         "kv_lora_rank": rank,
-        "qk_nope_head_dim": nope,
+        "qk_nope_head_dim": nope_dim,
         "qk_rope_head_dim": keys["rope.dimension_count"],
         "v_head_dim": trunk["model.layers.0.self_attn.unembed_out.weight"].shape[1],
         "rope_parameters": _rope(keys),
         "index_n_heads": keys["attention.indexer.head_count"],
         "index_head_dim": keys["attention.indexer.key_length"],
         "index_topk": keys.count("attention.indexer.top_k", 2**31),
-        "indexer_types": ["full" if has else "shared" for has in own],
+        "indexer_types": ["full" if full else "shared" for full in has_indexer],
         "first_k_dense_replace": min(banks),
         "intermediate_size": keys["feed_forward_length"],
         "moe_intermediate_size": inner,

@@ -1,4 +1,4 @@
-"""Kimi K3 and K3.1 in their two GGUF layouts: antirez's, with the checkpoint's names, and llama.cpp's."""
+"""Reads Kimi K3 and K3.1 GGUFs in both layouts: antirez's, which keeps the original tensor names, and llama.cpp's."""
 
 import math
 import re
@@ -19,9 +19,9 @@ _LAYER = {
     **common.mixture("block_sparse_moe"),
     "attn_res_score": "self_attention_res_norm",
     "ffn_res_score": "mlp_res_norm",
-    **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q", "k", "v", "k_b", "v_b")},
-    **{f"ssm_conv1d_{x}": f"self_attn.{x}_conv1d" for x in "qkv"},
-    **{f"ssm_{x}": f"self_attn.{x}_proj" for x in ("f_a", "f_b", "g")},
+    **{f"attn_{stem}": f"self_attn.{stem}_proj" for stem in ("q", "k", "v", "k_b", "v_b")},
+    **{f"ssm_conv1d_{stem}": f"self_attn.{stem}_conv1d" for stem in "qkv"},
+    **{f"ssm_{stem}": f"self_attn.{stem}_proj" for stem in ("f_a", "f_b", "g")},
     "attn_gate": "self_attn.g_proj",
     "ssm_a": "self_attn.A_log",
     "ssm_dt.bias": "self_attn.dt_bias",
@@ -34,46 +34,63 @@ _LAYER = {
 
 
 def _from_llama_cpp(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives llama.cpp's tensors their original names and shapes, and undoes its converter's changes to values."""
     trunk = {}
     for name, tensor in common.renamed(tensors, _OUTER, _LAYER, "model.layers").items():
-        if name.endswith("res_norm.weight"):  # the norm times the projection, which only ever meet as that product
+        if name.endswith("res_norm.weight"):
+            # llama.cpp stores the product of an attention residual's norm and projection weights. The model uses only
+            # that product, so it serves as the norm, and the projection becomes all ones.
             trunk[name.replace("res_norm", "res_proj")] = replace(tensor, shape=(1, tensor.cols), restore=mx.ones_like)
             tensor = replace(tensor, restore=mx.array)
-        elif name.endswith("A_log"):  # stored as -exp(A_log)
+        elif name.endswith("A_log"):  # llama.cpp stores -exp(A_log).
             tensor = replace(tensor, shape=(math.prod(tensor.shape),), restore=lambda stored: mx.log(-stored))
         elif name.endswith("conv1d.weight"):
             tensor = replace(tensor, shape=(tensor.rows, 1, tensor.cols))
-        elif name.endswith(("k_b_proj.weight", "v_b_proj.weight")):  # kv_b_proj's halves; the keys' is transposed
+        elif name.endswith(("k_b_proj.weight", "v_b_proj.weight")):  # kv_b_proj's two halves; k_b is transposed
             tensor = replace(tensor, shape=(tensor.rows, tensor.cols))
         trunk[name] = tensor
     return trunk
 
 
 def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Sizes come from the tensors' shapes. What neither they nor the keys give is the release's."""
+    """Returns the model's config and its non-expert tensors.
+
+    Sizes come from the tensors' shapes. A setting that neither the shapes nor the metadata give takes the value that it
+    has in the released K3.
+    """
     if "token_embd.weight" in tensors:
         trunk = _from_llama_cpp(tensors)
-    elif strange := [name for name in tensors if not name.startswith(_PREFIX)]:
-        raise common.unknown(strange[0], tensors[strange[0]])
+    elif unknown := [name for name in tensors if not name.startswith(_PREFIX)]:
+        raise common.unknown(unknown[0], tensors[unknown[0]])
     else:
         trunk = {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items()}
-    keys.require("expert_gating_func", 2)
+    keys.require("expert_gating_func", 2)  # 2 means that router scores are a sigmoid.
     keys.require("expert_group_count", 0, 1)
 
     def first(ending: str) -> Tensor | None:
+        """Returns the first tensor whose name ends in `.{ending}.weight`, if there is one."""
         return next((tensor for name, tensor in trunk.items() if re.search(rf"\.{ending}\.weight$", name)), None)
 
     def rows(ending: str) -> int:
+        """Returns the number of rows of `first(ending)`, or its length if it is a vector."""
         if (tensor := first(ending)) is None:
             raise KeyError(ending)
         return tensor.rows if len(tensor.shape) > 1 else tensor.cols
 
-    layers, bank = keys.count("block_count", 1024), banks[min(banks)]
-    kda = [i + 1 for i in range(layers) if f"model.layers.{i}.self_attn.A_log" in trunk]
-    full = [i for i in range(1, layers + 1) if i not in kda]
-    rank, values = rows("kv_a_layernorm"), trunk[f"model.layers.{full[0] - 1}.self_attn.o_proj.weight"].cols
-    rope, split = rows("kv_a_proj_with_mqa") - rank, first("k_b_proj")
-    heads = split.rows // rank if split else (rows("q_b_proj") - (rows("kv_b_proj") - values)) // rope
+    layers = keys.count("block_count", 1024)
+    bank = banks[min(banks)]
+    # config.json counts layers from 1.
+    kda_layers = [i + 1 for i in range(layers) if f"model.layers.{i}.self_attn.A_log" in trunk]
+    mla_layers = [i for i in range(1, layers + 1) if i not in kda_layers]
+    kv_rank = rows("kv_a_layernorm")
+    value_width = trunk[f"model.layers.{mla_layers[0] - 1}.self_attn.o_proj.weight"].cols  # heads · v_head_dim
+    rope_dim = rows("kv_a_proj_with_mqa") - kv_rank
+    k_b_proj = first("k_b_proj")
+    if k_b_proj:
+        heads = k_b_proj.rows // kv_rank
+    else:  # q_b_proj has heads · (nope + rope) rows, and kv_b_proj has heads · (nope + v_head_dim).
+        rope_rows = rows("q_b_proj") - (rows("kv_b_proj") - value_width)
+        heads = rope_rows // rope_dim
     text = {
         "model_type": "kimi_linear",
         "vocab_size": rows("embed_tokens"),
@@ -86,21 +103,21 @@ def read(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> tupl
         "activation_situ_beta": keys.get("activation.situ_beta", 4.0),
         "activation_situ_linear_beta": keys.get("activation.situ_linear_beta", 25.0),
         "linear_attn_config": {
-            "kda_layers": kda,
-            "full_attn_layers": full,
+            "kda_layers": kda_layers,
+            "full_attn_layers": mla_layers,
             "num_heads": rows("b_proj"),
             "head_dim": rows("o_norm"),
-            "short_conv_kernel_size": trunk[f"model.layers.{kda[0] - 1}.self_attn.q_conv1d.weight"].cols,
+            "short_conv_kernel_size": trunk[f"model.layers.{kda_layers[0] - 1}.self_attn.q_conv1d.weight"].cols,
             "gate_lower_bound": keys.get("kda.gate_lower_bound", -5.0),
             "use_full_rank_gate": True,
         },
         "num_attention_heads": heads,
         "q_lora_rank": rows("q_a_layernorm"),
-        "kv_lora_rank": rank,
-        "qk_nope_head_dim": rows("q_b_proj") // heads - rope,
-        "qk_rope_head_dim": rope,
-        "v_head_dim": values // heads,
-        "split_kv_b": bool(split),
+        "kv_lora_rank": kv_rank,
+        "qk_nope_head_dim": rows("q_b_proj") // heads - rope_dim,
+        "qk_rope_head_dim": rope_dim,
+        "v_head_dim": value_width // heads,
+        "split_kv_b": bool(k_b_proj),
         "mla_use_nope": True,
         "mla_use_output_gate": True,
         "first_k_dense_replace": bank.layer,
