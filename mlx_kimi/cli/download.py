@@ -1,4 +1,4 @@
-"""mlx_kimi.download"""
+"""The `mlx_kimi.download` command, which copies a model from the Hugging Face Hub into a folder."""
 
 import json
 from pathlib import Path
@@ -11,23 +11,39 @@ from mlx_kimi.utils.units import format_size
 
 
 @click.command(cls=Command)
-@click.option("--model", required=True, metavar="ID", help="A repository on the Hub, such as moonshotai/Kimi-K3.")
-@click.option("--out", type=Path, metavar="FOLDER", help="Where to put it.  [default: the repository's name]")
-@click.option("--revision", help="A branch, a tag or a commit.  [default: the recorded commit, or else the newest]")
-@click.option("--build", metavar="NAME", help="Which build of a GGUF repository, such as UD-Q2_K_XL.")
+@click.option(
+    "--model", required=True, metavar="ID", help="The Hugging Face repository to download, such as moonshotai/Kimi-K3."
+)
+@click.option(
+    "--out",
+    type=Path,
+    metavar="FOLDER",
+    help="The folder to download the model into.  [default: the repository's name]",
+)
+@click.option(
+    "--revision",
+    help="The branch, tag or commit to download.  "
+    "[default: the commit of an earlier download into this folder, or else the newest]",
+)
+@click.option(
+    "--build",
+    metavar="NAME",
+    help="The quantization to download from a GGUF repository that offers several, such as UD-Q2_K_XL.",
+)
 @json_option
 def download(model: str, out: Path | None, revision: str | None, build: str | None, as_json: bool) -> None:
-    """Download a model into a folder and check its hashes. Run it again to continue."""
+    """Download a model from Hugging Face and check its files. Run it again to resume an interrupted download."""
     from mlx_kimi.checkpoint.hub.download import download
 
     folder = expanded(out or model.rpartition("/")[2]).absolute()
     with progress_bar("Downloading", sizes=True) as progress:
-        copy = download(model, folder, revision, build, progress)
-    size, unhashed = sum(file.size for file in copy.files.values()), [n for n, f in copy.files.items() if not f.hash]
+        downloaded = download(model, folder, revision, build, progress)
+    size = sum(file.size for file in downloaded.files.values())
+    unhashed = [name for name, file in downloaded.files.items() if not file.hash]
     if unhashed:
         note(f"Warning: the Hub gave no hash for {', '.join(unhashed)}, so only the size was checked.")
     if as_json:
-        result = {"out": str(folder), "commit": copy.commit, "files": sorted(copy.files), "bytes": size}
+        result = {"out": str(folder), "commit": downloaded.commit, "files": sorted(downloaded.files), "bytes": size}
         print(json.dumps({"format_version": 1, **result}))
     else:
-        print(f"{folder} holds {model} at {copy.commit}: {len(copy.files)} files, {format_size(size)}.")
+        print(f"{folder} holds {model} at {downloaded.commit}: {len(downloaded.files)} files, {format_size(size)}.")
