@@ -1,4 +1,7 @@
-"""GGUF builds with random weights: K3 in antirez's layout, GLM and DeepSeek-V4. The gguf package writes and decodes."""
+"""Writes GGUF builds with random weights for tests: K3 in antirez's layout, GLM and DeepSeek-V4.
+
+The gguf package does the writing and the dequantizing, so both are independent of mlx_kimi.
+"""
 
 import base64
 import math
@@ -10,14 +13,14 @@ import gguf
 import numpy as np
 import synthetic
 
-Table = dict[str, tuple[str, tuple[int, ...]]]  # type and shape, by name
+Table = dict[str, tuple[str, tuple[int, ...]]]  # tensor name -> (GGUF type, shape)
 Model = tuple[str, dict[str, Any], Table]  # architecture, keys and tensors
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{{ '</think>' if enable_thinking is false else '<think>' }}{% endif %}"
 )
-_HALVES = {"Q2_K": (80, 82), "Q4_K": (0, 2)}  # where float16 scales are, if not just at the start
+_SCALE_OFFSETS = {"Q2_K": (80, 82), "Q4_K": (0, 2)}  # bytes at which a block has float16 scales; default: byte 0
 
 
 def nbytes(kind: str, shape: tuple[int, ...]) -> int:
@@ -26,15 +29,18 @@ def nbytes(kind: str, shape: tuple[int, ...]) -> int:
 
 
 def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    """The same for the same name, and sized so that activations stay near 1."""
-    random = np.random.RandomState(int.from_bytes(name.encode()) % 2**31)  # whose stream never changes
+    """Returns a tensor's random stored data, seeded by its name and scaled so that activations stay near 1."""
+    random = np.random.RandomState(int.from_bytes(name.encode()) % 2**31)  # Its stream is the same in every NumPy.
     if kind == "I32":
         return np.argsort(random.rand(shape[0], 4))[:, : shape[1]].astype(np.int32)
     if kind in ("F32", "F16", "BF16", "Q8_0"):
         values: np.ndarray = np.resize(
             random.uniform(-(3**0.5), 3**0.5, min(math.prod(shape), 2**22 + 1)).astype(np.float32), shape
         )
-        values = 1 + values / 8 if "norm.weight" in name else values / (1 if "embd" in name else shape[-1] ** 0.5)
+        if "norm.weight" in name:
+            values = 1 + values / 8
+        elif "embd" not in name:
+            values = values / shape[-1] ** 0.5
         return gguf.quantize(values, gguf.GGMLQuantizationType[kind])
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
     noise = random.randint(0, 256, min(nbytes(kind, shape), 2**22 + 1), dtype=np.uint8)
@@ -43,21 +49,23 @@ def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
         blocks[:, 0] = 126 - round(math.log2(shape[-1]) / 2)
     else:
         scale = {"Q2_K": 1 / 12, "Q4_K": 1 / 200, "IQ2_XXS": 1 / 50}[kind] / shape[-1] ** 0.5
-        for at, mean in zip(_HALVES.get(kind, (0,)), (1, 1.5 if kind == "Q2_K" else 7.5), strict=False):
-            blocks[:, at : at + 2] = np.array([scale * mean], np.float16).view(np.uint8)
+        for offset, mean in zip(_SCALE_OFFSETS.get(kind, (0,)), (1, 1.5 if kind == "Q2_K" else 7.5), strict=False):
+            blocks[:, offset : offset + 2] = np.array([scale * mean], np.float16).view(np.uint8)
     return blocks.reshape(*shape[:-1], -1)
 
 
 def weights(table: Table) -> dict[str, np.ndarray]:
+    """Returns the dequantized weights of every tensor in `table`, as `write` would store them."""
+
     def decoded(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
         stored = data(name, kind, shape)
         return stored if kind == "I32" else gguf.dequantize(stored, gguf.GGMLQuantizationType[kind]).reshape(shape)
 
-    return {name: decoded(name, *own) for name, own in table.items()}
+    return {name: decoded(name, kind, shape) for name, (kind, shape) in table.items()}
 
 
 def write(path: Path, model: Model, sparse: bool = False) -> Path:
-    """If `sparse`, the file has its full size and only its header."""
+    """Writes `model` as a GGUF file. If `sparse`, the file has its full size but holds only its header."""
     architecture, keys, table = model
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
@@ -81,44 +89,54 @@ def write(path: Path, model: Model, sparse: bool = False) -> Path:
 
 
 def _stacks(layer: int, count: int, inner: int, width: int, kinds: tuple[str, str, str]) -> Table:
-    shapes = (count, inner, width), (count, inner, width), (count, width, inner)
+    """Returns a layer's three stacked expert tensors. `kinds` gives the types of gate, up and down."""
+    gate, up, down = kinds
     return {
-        f"blk.{layer}.ffn_{x}_exps.weight": own
-        for x, own in zip(("gate", "up", "down"), zip(kinds, shapes, strict=True), strict=True)
+        f"blk.{layer}.ffn_gate_exps.weight": (gate, (count, inner, width)),
+        f"blk.{layer}.ffn_up_exps.weight": (up, (count, inner, width)),
+        f"blk.{layer}.ffn_down_exps.weight": (down, (count, width, inner)),
     }
 
 
-def antirez(c: synthetic.Config, ranks: str | None = None) -> Model:
-    table: Table = {}
-    for name, shape in synthetic.trunk_shapes(c).items():
-        eight = name.endswith(("routed_expert_up_proj.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight"))
-        wide = name.endswith(("A_log", "_bias", "conv1d.weight", "o_norm.weight"))
-        table[name] = "MXFP4" if "shared_experts" in name else "Q8_0" if eight else "F32" if wide else "BF16", shape
-    inner, width = synthetic.expert_shapes(c)["w1"]
-    for layer in synthetic.moe_layers(c):
-        table |= _stacks(layer, c["num_experts"], inner, width, ("IQ2_XXS", "IQ2_XXS", "Q2_K"))
-    tokens = [bytes([b]) for b in range(256)] + [b"#%d" % i for i in range(c["vocab_size"] - 512)]
+def _antirez_type(name: str) -> str:
+    """Returns the GGUF type in which antirez's K3 build stores a non-expert tensor."""
+    if "shared_experts" in name:
+        return "MXFP4"
+    if name.endswith(("routed_expert_up_proj.weight", "mlp.gate_proj.weight", "mlp.up_proj.weight")):
+        return "Q8_0"
+    if name.endswith(("A_log", "_bias", "conv1d.weight", "o_norm.weight")):
+        return "F32"
+    return "BF16"
+
+
+def antirez(config: synthetic.Config, ranks: str | None = None) -> Model:
+    """Describes a K3 build in antirez's layout. `ranks` is a tiktoken vocabulary; the default is made up."""
+    table: Table = {name: (_antirez_type(name), shape) for name, shape in synthetic.trunk_shapes(config).items()}
+    inner, width = synthetic.expert_shapes(config)["w1"]
+    for layer in synthetic.moe_layers(config):
+        table |= _stacks(layer, config["num_experts"], inner, width, ("IQ2_XXS", "IQ2_XXS", "Q2_K"))
+    tokens = [bytes([byte]) for byte in range(256)] + [b"#%d" % i for i in range(config["vocab_size"] - 512)]
     keys = {
-        "block_count": c["num_hidden_layers"],
-        "embedding_length": c["hidden_size"],
-        "context_length": c["max_position_embeddings"],
-        "expert_count": c["num_experts"],
-        "expert_used_count": c["num_experts_per_token"],
+        "block_count": config["num_hidden_layers"],
+        "embedding_length": config["hidden_size"],
+        "context_length": config["max_position_embeddings"],
+        "expert_count": config["num_experts"],
+        "expert_used_count": config["num_experts_per_token"],
         "vision": True,
         "tokenizer.kimi-k3.tiktoken": ranks
-        or "".join(f"{base64.b64encode(t).decode()} {i}\n" for i, t in enumerate(tokens)),
+        or "".join(f"{base64.b64encode(token).decode()} {i}\n" for i, token in enumerate(tokens)),
     }
     return "kimi-k3", keys, table
 
 
-def _hosted(pre: str, layers: int) -> tuple[dict[str, Any], Table]:
-    """Keys and tensors that GLM and DeepSeek have alike."""
+def _common_parts(pretokenizer: str, layers: int) -> tuple[dict[str, Any], Table]:
+    """Returns the metadata and tensors that GLM and DeepSeek share. `pretokenizer` names the tokenizer's split rule."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     added = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<think>", "</think>"]
     tokens = [*map(chr, printable), *map(chr, range(256, 324)), "12", "123", "34", "Ġa", *added]
     keys = {
         "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.pre": pretokenizer,
         "tokenizer.ggml.tokens": tokens,
         "tokenizer.ggml.token_type": [1] * 260 + [3] * 4 + [4] * 2,
         "tokenizer.ggml.merges": ["3 4", "1 2", "12 3", "Ġ a"],
@@ -142,49 +160,56 @@ def _hosted(pre: str, layers: int) -> tuple[dict[str, Any], Table]:
     }
     table: Table = {"token_embd": ("F16", (266, 256)), "output": ("Q8_0", (266, 256)), "output_norm": ("F32", (256,))}
     for i in range(layers):
-        own: Table = {"attn_norm": ("F32", (256,)), "ffn_norm": ("F32", (256,))}
-        own |= {"attn_q_a": ("Q4_K", (64, 256)), "attn_q_a_norm": ("F32", (64,))}
-        table |= {f"blk.{i}.{name}": value for name, value in own.items()}
+        block: Table = {"attn_norm": ("F32", (256,)), "ffn_norm": ("F32", (256,))}
+        block |= {"attn_q_a": ("Q4_K", (64, 256)), "attn_q_a_norm": ("F32", (64,))}
+        table |= {f"blk.{i}.{name}": value for name, value in block.items()}
     return keys, table
 
 
 def _mixture(layer: int, kinds: tuple[str, str, str]) -> Table:
-    own: Table = {f"ffn_{x}_shexp": ("Q8_0", (256, 256)) for x in ("gate", "up", "down")}
-    own |= {"ffn_gate_inp": ("F32", (4, 256)), "exp_probs_b.bias": ("F32", (4,))}
-    return {f"blk.{layer}.{name}": value for name, value in own.items()} | _stacks(layer, 4, 256, 256, kinds)
+    """Returns one layer's MoE tensors: the router, the shared expert and the routed experts."""
+    block: Table = {f"ffn_{role}_shexp": ("Q8_0", (256, 256)) for role in ("gate", "up", "down")}
+    block |= {"ffn_gate_inp": ("F32", (4, 256)), "exp_probs_b.bias": ("F32", (4,))}
+    return {f"blk.{layer}.{name}": value for name, value in block.items()} | _stacks(layer, 4, 256, 256, kinds)
 
 
-def _named(table: Table) -> Table:
-    return {name + ".weight" * (not name.endswith((".bias", ".weight"))): value for name, value in table.items()}
+def _with_weight_suffix(table: Table) -> Table:
+    return {name if name.endswith((".bias", ".weight")) else f"{name}.weight": value for name, value in table.items()}
 
 
-_BUILDS = ("IQ2_XXS", "IQ2_XXS", "Q2_K"), ("MXFP4",) * 3, ("Q4_K",) * 3, ("Q2_K",) * 3
+_EXPERT_TYPES = ("IQ2_XXS", "IQ2_XXS", "Q2_K"), ("MXFP4",) * 3, ("Q4_K",) * 3, ("Q2_K",) * 3
 
 
 def glm(indexers: tuple[bool, ...] = (True,) * 4) -> Model:
-    """Its last block drafts, and is to be dropped."""
-    keys, table = _hosted("glm4", 5)
+    """Describes a tiny GLM build. `indexers` says which of its four layers have an indexer.
+
+    A fifth block is for multi-token prediction, and the reader must drop it.
+    """
+    keys, table = _common_parts("glm4", 5)
     for i, has_indexer in enumerate((*indexers, True)):
-        own: Table = {"attn_q_b": ("Q8_0", (4 * 48, 64)), "attn_output": ("Q8_0", (256, 4 * 64))}
-        own |= {"attn_kv_a_mqa": ("Q8_0", (80, 256)), "attn_kv_a_norm": ("F32", (64,))}
-        own |= {"attn_k_b": ("Q8_0", (4, 64, 32)), "attn_v_b": ("Q8_0", (4, 64, 64))}
+        block: Table = {"attn_q_b": ("Q8_0", (4 * 48, 64)), "attn_output": ("Q8_0", (256, 4 * 64))}
+        block |= {"attn_kv_a_mqa": ("Q8_0", (80, 256)), "attn_kv_a_norm": ("F32", (64,))}
+        block |= {"attn_k_b": ("Q8_0", (4, 64, 32)), "attn_v_b": ("Q8_0", (4, 64, 64))}
         if has_indexer:
-            own |= {"indexer.attn_q_b": ("Q8_0", (24 * 32, 64)), "indexer.attn_k": ("Q8_0", (32, 256))}
-            own |= {
+            block |= {"indexer.attn_q_b": ("Q8_0", (24 * 32, 64)), "indexer.attn_k": ("Q8_0", (32, 256))}
+            block |= {
                 "indexer.proj": ("F32", (24, 256)),
                 "indexer.k_norm": ("F32", (32,)),
                 "indexer.k_norm.bias": ("F32", (32,)),
             }
         if i == 0:
-            own |= {f"ffn_{x}": ("Q4_K", (256, 256)) for x in ("gate", "up", "down")}
-        table |= {f"blk.{i}.{name}": value for name, value in own.items()} | (_mixture(i, _BUILDS[i - 1]) if i else {})
+            block |= {f"ffn_{role}": ("Q4_K", (256, 256)) for role in ("gate", "up", "down")}
+        table |= {f"blk.{i}.{name}": value for name, value in block.items()}
+        if i > 0:
+            table |= _mixture(i, _EXPERT_TYPES[i - 1])
     keys |= {"block_count": 5, "nextn_predict_layers": 1, "feed_forward_length": 256}
-    return "glm-dsa", keys, _named(table | {"blk.4.nextn.eh_proj": ("Q8_0", (256, 512))})
+    return "glm-dsa", keys, _with_weight_suffix(table | {"blk.4.nextn.eh_proj": ("Q8_0", (256, 512))})
 
 
 def deepseek4() -> Model:
-    """Its limit is low enough to clip."""
-    ratios, (keys, table) = [0, 4, 16, 4], _hosted("joyai-llm", 4)
+    """Describes a tiny DeepSeek-V4 build. Its SwiGLU limit is low enough that activations really are clipped."""
+    ratios = [0, 4, 16, 4]
+    keys, table = _common_parts("joyai-llm", 4)
 
     def mixer(name: str, outputs: int, scales: int) -> Table:
         return {
@@ -194,18 +219,23 @@ def deepseek4() -> Model:
         }
 
     for i, ratio in enumerate(ratios):
-        own = mixer("hc_attn", 24, 3) | mixer("hc_ffn", 24, 3) | {"attn_sinks": ("F32", (4,))}
-        own |= {"attn_q_b": ("Q8_0", (4 * 64, 64)), "attn_kv": ("Q8_0", (64, 256)), "attn_kv_a_norm": ("F32", (64,))}
-        own |= {"attn_output_a": ("Q8_0", (2 * 32, 128)), "attn_output_b": ("Q8_0", (256, 64))}
-        for name, size in (("attn", 64), ("indexer", 32))[: (ratio > 0) + (ratio == 4)]:
-            wide = size * (1 + (ratio == 4))
-            own |= {f"{name}_compressor_{x}": ("F16", (wide, 256)) for x in ("kv", "gate")}
-            own |= {f"{name}_compressor_ape": ("F16", (ratio, wide)), f"{name}_compressor_norm": ("F32", (size,))}
+        block = mixer("hc_attn", 24, 3) | mixer("hc_ffn", 24, 3) | {"attn_sinks": ("F32", (4,))}
+        block |= {"attn_q_b": ("Q8_0", (4 * 64, 64)), "attn_kv": ("Q8_0", (64, 256)), "attn_kv_a_norm": ("F32", (64,))}
+        block |= {"attn_output_a": ("Q8_0", (2 * 32, 128)), "attn_output_b": ("Q8_0", (256, 64))}
+        compressors = {}
+        if ratio > 0:
+            compressors["attn"] = 64
         if ratio == 4:
-            own |= {"indexer.attn_q_b": ("F16", (24 * 32, 64)), "indexer.proj": ("F16", (24, 256))}
+            compressors["indexer"] = 32
+        for name, size in compressors.items():
+            width = 2 * size if ratio == 4 else size
+            block |= {f"{name}_compressor_{role}": ("F16", (width, 256)) for role in ("kv", "gate")}
+            block |= {f"{name}_compressor_ape": ("F16", (ratio, width)), f"{name}_compressor_norm": ("F32", (size,))}
+        if ratio == 4:
+            block |= {"indexer.attn_q_b": ("F16", (24 * 32, 64)), "indexer.proj": ("F16", (24, 256))}
         if i == 0:
-            own["ffn_gate_tid2eid"] = "I32", (266, 2)
-        table |= {f"blk.{i}.{name}": value for name, value in own.items()} | _mixture(i, _BUILDS[i])
+            block["ffn_gate_tid2eid"] = "I32", (266, 2)
+        table |= {f"blk.{i}.{name}": value for name, value in block.items()} | _mixture(i, _EXPERT_TYPES[i])
     keys |= {
         "block_count": 4,
         "hash_layer_count": 1,
@@ -222,4 +252,4 @@ def deepseek4() -> Model:
         "hyper_connection.epsilon": 1e-6,
         "hyper_connection.sinkhorn_iterations": 20,
     }
-    return "deepseek4", keys, _named(table | mixer("output_hc", 4, 1))
+    return "deepseek4", keys, _with_weight_suffix(table | mixer("output_hc", 4, 1))

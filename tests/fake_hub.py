@@ -1,4 +1,4 @@
-"""A Hub on the loopback interface, which serves one folder as the model tiny/model."""
+"""A fake Hugging Face Hub on the loopback interface, which serves one folder as the model tiny/model."""
 
 import hashlib
 import json
@@ -13,18 +13,28 @@ REPO, COMMIT = "tiny/model", "a" * 40
 
 
 def _listed(name, data, size):
+    """Returns a file's entry in the Hub's listing of a repository."""
     entry = {"type": "file", "path": name, "size": size, "oid": hashlib.sha1(b"blob %d\0" % size + data).hexdigest()}
     large = {"oid": hashlib.sha256(data).hexdigest(), "size": size, "pointerSize": 130}
     return entry | ({"lfs": large} if name.endswith((".safetensors", ".gguf")) else {})
 
 
 class Handler(BaseHTTPRequestHandler):
-    """The server's `trouble` maps a part of a path to what its next requests meet: a status, or a word below."""
+    """Answers the Hub's API and download requests, with the faults that a test has queued.
+
+    The server's `trouble` maps a substring of a URL path to a list of faults, one for each matching request: an HTTP
+    status, "drop" or "stall" (after half of the body), "wrong" (reversed bytes), "no ranges", or None for no fault.
+    """
 
     def do_GET(self):
-        hub, path = self.server, unquote(self.path.split("?")[0])
+        hub = self.server
+        path = unquote(self.path.split("?")[0])
         hub.requests.append((self.command, path))
-        files = {f.relative_to(hub.folder).as_posix(): f.read_bytes() for f in hub.folder.rglob("*") if f.is_file()}
+        files = {
+            file.relative_to(hub.folder).as_posix(): file.read_bytes()
+            for file in hub.folder.rglob("*")
+            if file.is_file()
+        }
         listed = {name: _listed(name, data, hub.claimed_sizes.get(name, len(data))) for name, data in files.items()}
         trouble = next((queue.pop(0) for part, queue in hub.trouble.items() if part in path and queue), None)
         status, headers = 200, {}
@@ -48,13 +58,16 @@ class Handler(BaseHTTPRequestHandler):
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))
         self.end_headers()
-        body = {"drop": body[: len(body) // 2], "stall": body[: len(body) // 2], "wrong": body[::-1]}.get(trouble, body)
+        if trouble in ("drop", "stall"):
+            body = body[: len(body) // 2]
+        elif trouble == "wrong":
+            body = body[::-1]
         if self.command == "GET":
             hub.bytes_sent += len(body)
             with suppress(ConnectionError):
                 self.wfile.write(body)
                 if trouble == "stall":
-                    self.rfile.read(1)  # until the client is gone
+                    self.rfile.read(1)  # Blocks until the client disconnects.
 
     do_HEAD = do_GET
 
@@ -64,10 +77,14 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(folder, cache):
-    """The server. Its `environment` points a process at it, with `cache` as the Hub's cache."""
+    """Yields a running fake Hub. Its `environment` points a subprocess at it, with `cache` as the Hub's cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
-        hub.folder, hub.requests, hub.claimed_sizes, hub.bytes_sent = folder, [], {}, 0
-        hub.commit, hub.trouble = COMMIT, {}
+        hub.folder = folder
+        hub.commit = COMMIT
+        hub.claimed_sizes = {}  # file name -> a false size for the listing
+        hub.trouble = {}
+        hub.requests = []
+        hub.bytes_sent = 0
         kept = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         hub.environment = kept | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(cache)}
         hub.environment |= {

@@ -1,4 +1,4 @@
-"""Each kind of damage gives one message that names the file, and never text."""
+"""Each kind of damage to a model's files gives one error that names the file, and never generated text."""
 
 import json
 import os
@@ -49,6 +49,8 @@ def edited(change):
 
 
 def behind_headers(stride, header, byte=b"\0"):
+    """Returns a function that overwrites every record of a file with `byte`, except for the records' headers."""
+
     def overwrite(path):
         size = path.stat().st_size
         for start in range(0, size, stride(size)):
@@ -184,7 +186,8 @@ def test_weights_that_give_nan(name, scratch_copy, load):
     [("embed_tokens.weight", "embed_tokens"), (r"layers\.2\..*experts\.\d+\.w2.*scale", r"expert \d+ of layer 2")],
 )
 def test_weights_that_give_nan_and_stay_on_disk(name, named, scratch_copy, load):
-    folder, damaged = scratch_copy("k3"), set()
+    folder = scratch_copy("k3")
+    damaged = set()
     for shard in folder.glob("*.safetensors"):
         size = int.from_bytes(shard.read_bytes()[:8], "little")
         for key, entry in json.loads(shard.read_bytes()[8 : 8 + size]).items():
@@ -198,7 +201,8 @@ def test_weights_that_give_nan_and_stay_on_disk(name, named, scratch_copy, load)
 
 def test_folders_as_people_have_them(scratch_copy, tiny, load, tmp_path, monkeypatch):
     wanted = logits(load(tiny("k3"))[0], IDS)
-    blobs, folder = scratch_copy("k3"), tmp_path / "my modèle"
+    blobs = scratch_copy("k3")
+    folder = tmp_path / "my modèle"
     folder.mkdir()
     config = blobs / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()), indent=1), "utf-8-sig", newline="\r\n")
@@ -219,7 +223,8 @@ def test_no_model_there(tmp_path):
 @pytest.mark.parametrize("name", ["k3", "k3-vq3r", "granitemoe"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_every_text_file_with_a_mark_and_crlf_in_a_read_only_folder(name, encoding, tiny, load, tmp_path):
-    (clean := tmp_path / "clean").mkdir()
+    clean = tmp_path / "clean"
+    clean.mkdir()
     clean = write(clean, name) if name == "granitemoe" else tiny(name)
     folder = shutil.copytree(clean, tmp_path / unicodedata.normalize("NFD", "mon modèle [1]"))
     for path in list(folder.iterdir()):
@@ -261,7 +266,8 @@ def test_a_tokenizer_from_another_model(scratch_copy, tmp_path):
     for name in ("tokenizer.model", "specials.json"):
         shutil.copy(scratch_copy("k3-vq3r" if name[0] == "t" else "k3-vq4p") / name, folder)
     assert "tokenizer.model is another model's tokenizer" in load_error(folder)
-    (hosted := tmp_path / "hosted").mkdir()
+    hosted = tmp_path / "hosted"
+    hosted.mkdir()
     extra = {f"word{i}": 259 + i for i in range(200)}
     edit_json(write(hosted, "granitemoe") / "tokenizer.json", lambda t: t["model"]["vocab"].update(extra))
     assert "tokenizer.json is another model's tokenizer" in load_error(hosted)
@@ -276,12 +282,13 @@ def test_a_tensor_at_either_end_that_is_zeros(name, scratch_copy):
 
 
 def test_the_hubs_cache_and_a_link_to_one_part(tiny, tmp_path, load):
-    (repo := tmp_path / "models--owner--name").mkdir()
+    repo = tmp_path / "models--owner--name"
     for name in ("refs", "snapshots/abc"):
         (repo / name).mkdir(parents=True)
     (repo / "refs/main").write_text("abc")
     for i, path in enumerate(list(shutil.copytree(tiny("k3"), repo / "blobs").iterdir())):
-        (repo / "snapshots/abc" / path.name).symlink_to(f"../../blobs/{path.rename(repo / f'blobs/{i}x').name}")
+        blob = path.rename(repo / f"blobs/{i}x")
+        (repo / "snapshots/abc" / path.name).symlink_to(f"../../blobs/{blob.name}")
     assert np.array_equal(logits(load(repo)[0], IDS), logits(load(tiny("k3"))[0], IDS))
     parts = cut(synthetic_gguf.write(tmp_path / "parts/a.gguf", synthetic_gguf.antirez(TINY)), 500_000)
     (tmp_path / "link.gguf").symlink_to(parts[0])

@@ -1,4 +1,4 @@
-"""mlx_kimi.download, against a local server that misbehaves."""
+"""Tests `mlx_kimi.download` against a local server that misbehaves."""
 
 import json
 import subprocess
@@ -44,18 +44,18 @@ def test_through_drops_refusals_and_wrong_bytes(hub, tmp_path):
 
 
 def test_a_kill_loses_no_bytes_and_the_commit_stays(hub):
-    hub.trouble, size = {SHARD: ["stall"]}, (hub.folder / SHARD).stat().st_size
-    line, draft = (
-        [sys.executable, "-m", "mlx_kimi", "download", "--model", REPO, "--out", hub.out],
-        hub.out / f"{SHARD}.part",
-    )
+    hub.trouble = {SHARD: ["stall"]}
+    size = (hub.folder / SHARD).stat().st_size
+    line = [sys.executable, "-m", "mlx_kimi", "download", "--model", REPO, "--out", hub.out]
+    draft = hub.out / f"{SHARD}.part"
     with subprocess.Popen(line, env=hub.environment) as process:
         while process.poll() is None and not (draft.exists() and draft.stat().st_size == size // 2):
             time.sleep(0.02)
         assert "already using" in download(hub).stderr
         process.kill()
     held = sum(len(data) for name, data in arrived(hub).items() if not name.startswith("."))
-    hub.commit, hub.bytes_sent = "b" * 40, 0
+    hub.commit = "b" * 40
+    hub.bytes_sent = 0
     hub.requests.clear()
     assert download(hub).returncode == 0
     assert arrived(hub) == contents(hub.folder)
@@ -102,9 +102,9 @@ def test_choosing_a_build():
         "q2_k": ["K3-Q2_K.gguf.part-aa", "K3-Q2_K.gguf.part-ab"],
         "Q2_K_XL": ["K3-Q2_K_XL.gguf.part1of2", "K3-Q2_K_XL.gguf.part2of2"],
     }
-    names = shared + [name for own in builds.values() for name in own]
-    for build, own in builds.items():
-        assert choose_build(names, build, REPO) == shared + own
+    names = shared + [name for build_files in builds.values() for name in build_files]
+    for build, build_files in builds.items():
+        assert choose_build(names, build, REPO) == shared + build_files
     for build in (None, "Q8", "K3"):
         with pytest.raises(InputError, match="K3-Q2_K, K3-Q2_K_XL, UD-IQ1_S"):
             choose_build(names, build, REPO)
@@ -115,7 +115,7 @@ def test_converting_from_the_hub_holds_one_shard_at_a_time(hub, tmp_path):
         return command("convert", "--model", model, "--out", out, "--effort", "0", *flags, env=hub.environment)
 
     assert "would take" in convert(REPO, hub.out, "--dry-run").stdout and not hub.out.exists()
-    hub.trouble = {"00003": [None] * 2 + [403]}  # its header comes, and then it does not
+    hub.trouble = {"00003": [None] * 2 + [403]}  # The shard's header arrives, but its weights are refused.
     assert "Cannot fetch" in convert(REPO, hub.out, "--reclaim", "on").stderr
     assert (hub.out / "experts-L1.bin").exists() and not list(hub.out.rglob("*.safetensors"))
     hub.requests.clear()

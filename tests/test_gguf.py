@@ -1,4 +1,4 @@
-"""GGUF builds of K3: their encodings, their two layouts, and their files."""
+"""Tests K3's GGUF builds: their encodings, both tensor layouts, and builds in several files."""
 
 import json
 import os
@@ -44,12 +44,10 @@ def test_decoders_equal_the_gguf_packages(name, backend):
     encoding = GGML[name]
     matrix = Samples().matrix(encoding, 9, 3 * encoding.block)
     data = np.array(matrix.parts[0])
-    for at in encoding.halves:  # both signs, and subnormals
+    for at in encoding.halves:  # Give the scales both signs, and subnormal values.
         data.reshape(-1, encoding.size)[::2, at + 1] = np.random.default_rng(0).choice([0, 0x80, 0xB3, 0x41], 14)
-    matrix, wanted = (
-        Matrix(encoding, 9, matrix.cols, (mx.array(data),)),
-        gguf.dequantize(data, gguf.GGMLQuantizationType[name]),
-    )
+    matrix = Matrix(encoding, 9, matrix.cols, (mx.array(data),))
+    wanted = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
     sets = list(map(kernels.cpu_kernels, kernels.native.variants())) if backend == "cpu" else [kernels.select(backend)]
     assert all(np.array_equal(chosen.unpack(matrix), wanted) for chosen in sets)
     assert encoding not in EQUIVALENTS or np.array_equal(repack(matrix).decode(), wanted)
@@ -58,17 +56,13 @@ def test_decoders_equal_the_gguf_packages(name, backend):
 @pytest.mark.parametrize("name", FIXTURES)
 def test_the_fixtures(name, backend, load):
     folder = shared("fixtures", name)
-    expected, (model, tokenizer) = (
-        mx.load(str(folder / "expected.safetensors")),
-        load(folder, backend=backend, dtype="float32"),
-    )
+    expected = mx.load(str(folder / "expected.safetensors"))
+    model, tokenizer = load(folder, backend=backend, dtype="float32")
     ids, greedy = expected["input_ids"].tolist(), expected["greedy_ids"].tolist()
     got = logits(model, ids + greedy[:-1], [len(ids), *[1] * (14 if backend == "cpu" else 2), 99])
     assert error(got[: len(ids)], expected["logits"]) < TOLERANCE
-    assert (
-        error(got[len(ids) - 1 :], expected["greedy_logits"]) < TOLERANCE
-        and got[len(ids) - 1 :].argmax(1).tolist() == greedy
-    )
+    assert error(got[len(ids) - 1 :], expected["greedy_logits"]) < TOLERANCE
+    assert got[len(ids) - 1 :].argmax(1).tolist() == greedy
     about = json.loads((folder / "expected.json").read_text())
     assert tokenizer.encode(about["tokenizer_sample"]["text"]) == about["tokenizer_sample"]["ids"]
     messages = about["image_prompt"]["messages"]
@@ -83,7 +77,8 @@ def test_the_fixtures(name, backend, load):
 
 
 def test_parts_give_the_whole_files_bits(whole, copy, load):
-    wanted, parts = logits(load(whole)[0], IDS), cut(copy, 100_003)
+    wanted = logits(load(whole)[0], IDS)
+    parts = cut(copy, 100_003)
     (copy.parent / f"._{parts[0].name}").write_bytes(b"\0\5\26\7")
     source = checkpoint.open_path(parts[3])
     reads = [extent for bank in source.banks.values() for e in range(3) for extent in bank.record(e).reads]
@@ -141,11 +136,9 @@ def test_the_real_antirez_build_over_sparse_parts(tmp_path):
     assert (len(parts), report["tensors"], report["adds_up"]) == (5, 2736, True)
     assert 0 < 858_760_729_248 - report["bytes"] - report["header_bytes"] < 512  # the keys that this header leaves out
     assert report["expert_bytes"] == 92 * 896 * 9_289_728 and round(report["trunk_bytes"] / 1e9) == 93
-    bank = next(
-        b
-        for b in checkpoint.open_path(tmp_path).banks.values()
-        if len(files.pieces(b.stacks[0])) + len(files.pieces(b.stacks[1])) + len(files.pieces(b.stacks[2])) > 3
-    )
+    banks = checkpoint.open_path(tmp_path).banks.values()
+    # Take a layer whose experts cross from one part into the next.
+    bank = next(bank for bank in banks if any(len(files.pieces(stack)) > 1 for stack in bank.stacks))
     for number in (255, 256, 895):
         for stack, byte in zip(bank.stacks, (number % 251, 1, 2), strict=True):
             start = files.located(stack._replace(offset=stack.offset + number * stack.size // 896, size=1))
@@ -162,13 +155,10 @@ def test_the_real_antirez_build_over_sparse_parts(tmp_path):
 def test_many_experts(tmp_path, load, backend):
     model = synthetic_gguf.antirez(TINY | {"num_experts": 896, "num_experts_per_token": 3, "first_k_dense_replace": 2})
     path = synthetic_gguf.write(tmp_path / "many.gguf", model)
-    stacks = synthetic_gguf.weights({name: own for name, own in model[2].items() if "_exps" in name})
-    experts, x = (
-        load(path, backend=backend, dtype="float32", expert_cache="min")[0]
-        .network.model.layers[2]
-        .block_sparse_moe.experts,
-        Samples().normal(1, 256),
-    )
+    stacks = synthetic_gguf.weights({name: entry for name, entry in model[2].items() if "_exps" in name})
+    loaded, _ = load(path, backend=backend, dtype="float32", expert_cache="min")
+    experts = loaded.network.model.layers[2].block_sparse_moe.experts
+    x = Samples().normal(1, 256)
     for got, number in zip(np.array(experts(x, mx.array([[255, 256, 895]])))[0], (255, 256, 895), strict=True):
         gate, up, down = (
             stacks[f"blk.2.ffn_{which}_exps.weight"][number].astype(float) for which in ("gate", "up", "down")
@@ -186,10 +176,8 @@ def test_inspect(name):
 
 
 def test_a_build_on_the_hub_is_read_by_ranges(copy, tmp_path):
-    wanted, parts = (
-        reported("inspect", "--model", copy),
-        cut(shutil.copy(copy, copy.with_name("other-Q2.gguf")), 400_000),
-    )
+    wanted = reported("inspect", "--model", copy)
+    parts = cut(shutil.copy(copy, copy.with_name("other-Q2.gguf")), 400_000)
     with serving(copy.parent, tmp_path / "cache") as hub:
         for model in (f"{REPO}/{parts[1].name}", f"{REPO}:Q2", f"{REPO}/resolve/main/tiny.gguf"):
             done = command("inspect", "--model", model, "--json", env=hub.environment)
@@ -239,32 +227,35 @@ def test_a_bad_part_is_named(name, damage, cause, tmp_path):
 
 
 def test_what_is_unknown_or_too_large_is_named(copy):
-    sound, name = copy.read_bytes(), b"blk.1.ffn_up_exps.weight"
+    intact = copy.read_bytes()
+    name = b"blk.1.ffn_up_exps.weight"
     for offset, data, cause in [
-        (sound.index(b"kimi-k3"), b"llama-9", "llama-9"),
-        (sound.index(name), b"blk.1.ffn_xx", "ffn_up_exps"),
-        (sound.index(b"language_model.lm_head"), b"x", "xanguage_model.lm_head"),
-        (sound.index(name) + len(name) + 28, struct.pack("<I", 35), r"ffn_up_exps.weight in the type 35 \(TQ2_0\)"),
+        (intact.index(b"kimi-k3"), b"llama-9", "llama-9"),
+        (intact.index(name), b"blk.1.ffn_xx", "ffn_up_exps"),
+        (intact.index(b"language_model.lm_head"), b"x", "xanguage_model.lm_head"),
+        (intact.index(name) + len(name) + 28, struct.pack("<I", 35), r"ffn_up_exps.weight in the type 35 \(TQ2_0\)"),
         (8, struct.pack("<Q", 2**60), "count of tensors"),
         (16, struct.pack("<Q", 2**40), "count of keys"),
         (24, struct.pack("<Q", 2**33), "a key's length"),
         (4, struct.pack(">I", 3), "version"),
     ]:
-        copy.write_bytes(sound[:offset] + data + sound[offset + len(data) :])
+        copy.write_bytes(intact[:offset] + data + intact[offset + len(data) :])
         with pytest.raises(mlx_kimi.Error, match=cause):
             mlx_kimi.load(copy)
 
 
 @pytest.mark.parametrize("make", [lambda: synthetic_gguf.antirez(TINY), synthetic_gguf.deepseek4, synthetic_gguf.glm])
 def test_damaged_headers_are_refused_or_harmless(make, tmp_path):
-    path, random, refused = synthetic_gguf.write(tmp_path / "a.gguf", make()), np.random.default_rng(0), 0
-    sound = path.read_bytes()[: reported("inspect", "--model", path)["header_bytes"]]
+    path = synthetic_gguf.write(tmp_path / "a.gguf", make())
+    random = np.random.default_rng(0)
+    refused = 0
+    intact = path.read_bytes()[: reported("inspect", "--model", path)["header_bytes"]]
     mlx_kimi.plan(path, ram="8GB")
-    fields = [at for at in range(len(sound) - 8) if sound[at] and not sound[at + 2]]  # the low bytes of numbers
+    fields = [at for at in range(len(intact) - 8) if intact[at] and not intact[at + 2]]  # the low bytes of numbers
     tracemalloc.start()
     for _ in range(60):
         at = random.choice(
-            [fields[random.integers(len(fields))], fields[random.integers(60)], random.integers(len(sound))]
+            [fields[random.integers(len(fields))], fields[random.integers(60)], random.integers(len(intact))]
         )
         patch_bytes(path, at, [b"\0", b"\xff" * 4, random.bytes(1), random.bytes(3)][random.integers(4)])
         assert invoke("inspect", "--model", path).exit_code in (0, 1)
@@ -272,6 +263,6 @@ def test_damaged_headers_are_refused_or_harmless(make, tmp_path):
             mlx_kimi.plan(path, ram="8GB")
         except mlx_kimi.Error:
             refused += 1
-        patch_bytes(path, 0, sound)
+        patch_bytes(path, 0, intact)
     assert tracemalloc.get_traced_memory()[1] < 50 * 10**6 and refused > 30
     tracemalloc.stop()

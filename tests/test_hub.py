@@ -1,4 +1,4 @@
-"""Hub ids, against a local server."""
+"""Tests loading a model by its Hub id, against a local server."""
 
 import socket
 import subprocess

@@ -1,4 +1,4 @@
-"""Past each stated limit, load_error takes little memory and time. And what fuzzing has found."""
+"""Input past each stated limit is refused quickly and with little memory. Also tests cases found by fuzzing."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from mlx_kimi.checkpoint import files, shards
 
 CAPPED = """
 import resource, sys, mlx_kimi
-from mlx_kimi import memory
+from mlx_kimi.utils import memory
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 for folder in sys.argv[1:]:
     try:
@@ -28,9 +28,13 @@ print(memory.peak())
 
 def test_past_the_limits(tiny, tmp_path):
     def with_file(name, write):
-        (folder := tmp_path / str(len(folders))).mkdir()
+        folder = tmp_path / str(len(folders))
+        folder.mkdir()
         for path in tiny("k3").iterdir():
-            write(folder / name) if path.name == name else (folder / path.name).symlink_to(path)
+            if path.name == name:
+                write(folder / name)
+            else:
+                (folder / path.name).symlink_to(path)
         folders.append(folder)
 
     def sparse(start):
@@ -91,10 +95,12 @@ def test_a_saved_trunk_with_absurd_numbers(change, tiny, tmp_path):
 
 
 def test_a_state_whose_checksums_have_no_names(tmp_path, load):
-    mlx_kimi.generate(*load("demo"), "a", 1, prompt_cache_file=(path := tmp_path / "state"))
+    path = tmp_path / "state"
+    mlx_kimi.generate(*load("demo"), "a", 1, prompt_cache_file=path)
     arrays, notes = mx.load(path, "safetensors", return_metadata=True)
     about = json.loads(notes["mlx_kimi"]) | {"crc32": [[]]}
-    mx.save_safetensors(other := tmp_path / "other.safetensors", arrays, {"mlx_kimi": json.dumps(about)})
+    other = tmp_path / "other.safetensors"
+    mx.save_safetensors(other, arrays, {"mlx_kimi": json.dumps(about)})
     with pytest.raises(mlx_kimi.InputError, match="damaged"):
         mlx_kimi.generate(*load("demo"), "a", 1, prompt_cache_file=other)
 
