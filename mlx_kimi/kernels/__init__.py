@@ -1,10 +1,12 @@
-"""The operations that models are made of, one a file.
+"""The operations that models are built from, one per file, and the choice of back end that runs them.
 
-In each file `plain` is the definition, in MLX. `cpu` (C) and `metal` are its fast implementations, where it has them.
-An operation that is a sequence of others is defined by `composed` instead, and exists so that Metal can fuse them.
-Both of its implementations take the `Kernels` first.
-All compute in float32 and answer in the type of their input. An implementation hands a shape that it does not cover to
-`plain`.
+In each file, `reference` defines the operation in ordinary MLX. `cpu` (C) and `metal` are its fast implementations,
+where it has them. A fast implementation passes any shape that it does not support on to `reference`.
+
+An operation that is only a sequence of other operations is defined by `composed` instead, and exists so that Metal can
+fuse the sequence. Its `composed` and `metal` functions take the `Kernels` as their first argument.
+
+Every operation computes in float32 and returns its result in the dtype of its input.
 """
 
 import warnings
@@ -22,21 +24,24 @@ from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.kernels import gpu, native
 
 BACKENDS = ("auto", "metal", "cpu", "ops")
-FIRST_ARITHMETIC = "1"  # of the C and plain kernels, and of every saved state that names none
-METAL_ARITHMETIC = "metal 2"  # raise it whenever a Metal kernel's rounding changes
+# Versions of the kernels' rounding, which a saved prompt cache records. The first is the version of the C and reference
+# kernels, and is assumed for a file that records none.
+FIRST_ARITHMETIC = "1"
+METAL_ARITHMETIC = "metal 2"  # Increase this whenever a Metal kernel's rounding changes.
 
 Implementation = Callable[..., Any]
 
 
 @dataclass(eq=False, repr=False)
 class Kernels:
-    """One implementation of each operation. Model code calls these, and never asks which they are."""
+    """One implementation of each operation. Model code calls these without knowing which back end runs them."""
 
     backend: str
-    exact: bool  # unless so, a product may round its operands to 16 bits where that is faster
+    exact: bool  # If false, a matrix product may round its operands to 16 bits where that is faster.
     activate: Callable[..., mx.array]
     add: Callable[..., mx.array]
     attention: Callable[..., mx.array]
+    attention_residual: Callable[..., mx.array]
     combine: Callable[..., mx.array]
     experts: Callable[..., mx.array]
     gated_linear: Callable[..., mx.array]
@@ -44,7 +49,6 @@ class Kernels:
     latent_attention: Callable[..., tuple[mx.array, mx.array]]
     linear: Callable[..., mx.array]
     linears: Callable[..., list[mx.array]]
-    mix: Callable[..., mx.array]
     mla: Callable[..., mx.array]
     per_head: Callable[..., mx.array]
     residual_norm: Callable[..., tuple[mx.array, mx.array]]
@@ -57,62 +61,65 @@ class Kernels:
     window_attention: Callable[..., tuple[mx.array, mx.array]]
 
     def __post_init__(self) -> None:
-        self.fast: dict[str, Implementation] = {}  # of the operations that do not run as they are defined
+        self.fast: dict[str, Implementation] = {}  # The fast implementations in use, by operation.
 
     @property
     def exact_arithmetic(self) -> str:
+        """The version of this back end's rounding when no operands are rounded to 16 bits."""
         return METAL_ARITHMETIC if self.backend == "metal" else FIRST_ARITHMETIC
 
     @property
     def arithmetic(self) -> str:
-        """The version of these kernels' rounding, which a saved state records."""
+        """The version of these kernels' rounding, which a saved prompt cache records."""
         rounds = self.backend == "metal" and not self.exact
         return f"{self.exact_arithmetic} with 16-bit operands" if rounds else self.exact_arithmetic
 
     def precision(self) -> AbstractContextManager[object]:
-        """The context in which a pass is built and evaluated."""
+        """Returns the context manager in which to build and evaluate a forward pass. It disables TF32 if `exact`."""
         return gpu.full_float32() if self.exact else nullcontext()
 
     def use(self, operation: str, implementation: Implementation) -> None:
-        """Adopts a fast implementation. If one of its Metal kernels ever fails, the plain one takes over."""
+        """Installs a fast implementation of an operation. If its Metal kernel ever fails, the reference takes over."""
 
         def guarded(*arguments: Any) -> Any:
-            if operation in self.fast:  # a caller may have kept this function from before a failure
+            if operation in self.fast:  # A caller may have kept this function from before a failure.
                 try:
                     return implementation(*arguments)
                 except gpu.KernelError as error:
-                    self.fall_back(operation, f"{operation} failed ({brief(error)})")
+                    self.fall_back(operation, f"{operation} failed ({one_line(error)})")
             return getattr(self, operation)(*arguments)
 
         self.fast[operation] = implementation
         setattr(self, operation, guarded if self.backend == "metal" else implementation)
 
     def use_definition(self, operation: str) -> None:
-        """Gives up any fast implementation. A composed operation keeps those of its parts."""
+        """Makes an operation run as it is defined. A composed operation still uses its parts' fast implementations."""
         module = OPERATIONS[operation]
         self.fast.pop(operation, None)
-        setattr(self, operation, partial(module.composed, self) if hasattr(module, "composed") else module.plain)
+        setattr(self, operation, partial(module.composed, self) if hasattr(module, "composed") else module.reference)
 
     def fall_back(self, operation: str, problem: str) -> None:
+        """Stops using an operation's fast implementation, and warns the user of `problem`."""
         self.use_definition(operation)
         warnings.warn(
-            f"The {self.backend} kernel {problem}. Using the plain form, which is slower. "
+            f"The {self.backend} kernel {problem}. Using the reference implementation, which is slower. "
             "Please report this, with the output of `mlx_kimi doctor`.",
             stacklevel=3,
         )
 
 
+# The module of each operation, by name. The operations are the fields of `Kernels` after `backend` and `exact`.
 OPERATIONS: dict[str, ModuleType] = {
     field.name: import_module(f"{__name__}.{field.name}") for field in fields(Kernels)[2:]
 }
 
 
-def brief(error: Exception) -> str:
-    """A compiler's message, on one line."""
+def one_line(error: Exception) -> str:
+    """Returns an error's message, such as a compiler's, on one line of at most 300 characters."""
     return " ".join(str(error).split())[:300]
 
 
-def _as_defined(backend: str, exact: bool) -> Kernels:
+def _with_definitions(backend: str, exact: bool) -> Kernels:
     unset: dict[str, Any] = dict.fromkeys(OPERATIONS)
     kernels = Kernels(backend, exact, **unset)
     for operation in OPERATIONS:
@@ -121,11 +128,13 @@ def _as_defined(backend: str, exact: bool) -> Kernels:
 
 
 def plain_kernels() -> Kernels:
-    return _as_defined("ops", exact=True)
+    """Returns the kernels of the "ops" back end, in which every operation is its reference implementation."""
+    return _with_definitions("ops", exact=True)
 
 
 def metal_kernels(exact: bool = True) -> Kernels:
-    kernels = _as_defined("metal", exact)
+    """Returns kernels that use Metal for every operation that has a Metal implementation."""
+    kernels = _with_definitions("metal", exact)
     for name, module in OPERATIONS.items():
         if hasattr(module, "metal"):
             kernels.use(name, partial(module.metal, kernels) if hasattr(module, "composed") else module.metal)
@@ -133,7 +142,9 @@ def metal_kernels(exact: bool = True) -> Kernels:
 
 
 def cpu_kernels(variant: str, exact: bool = True) -> Kernels:
-    kernels, library = _as_defined("cpu", exact), native.Library(variant, 24 if exact else 16)
+    """Returns kernels that use the C code built for the instruction set `variant`, one of `native.VARIANTS`."""
+    kernels = _with_definitions("cpu", exact)
+    library = native.Library(variant, input_bits=24 if exact else 16)
     for name, module in OPERATIONS.items():
         if hasattr(module, "cpu"):
             kernels.use(name, partial(module.cpu, library))
@@ -141,7 +152,10 @@ def cpu_kernels(variant: str, exact: bool = True) -> Kernels:
 
 
 def select(backend: str, exact: bool = True) -> Kernels:
-    """Unless `exact`, a product may round its inputs to 16 bits where that is faster."""
+    """Returns the kernels of a back end, or for "auto" those of the fastest back end on this machine.
+
+    If `exact` is false, a matrix product may round its inputs to 16 bits where that is faster.
+    """
     if backend not in BACKENDS:
         raise InputError(f"backend {backend!r} is unknown. Choose from {', '.join(BACKENDS)}.")
     if backend == "ops":

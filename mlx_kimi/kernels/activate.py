@@ -1,4 +1,4 @@
-"""The gated feed-forward's activation, of two [tokens, width] arrays."""
+"""The activation of a gated feed-forward, SwiGLU or K3's soft-capped SiTU. `gate` and `up` are [tokens, width]."""
 
 import mlx.core as mx
 
@@ -6,7 +6,7 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import gpu, native
 
 
-def plain(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
+def reference(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
     def capped(x: mx.array, cap: float) -> mx.array:
         return cap * mx.tanh(x / cap) if cap else x
 
@@ -17,14 +17,14 @@ def plain(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
 
 
 def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
-    if 2 * gate.shape[1] > native.WIDEST:
-        return plain(gate, up, activation)
-    y, into = native.output(*gate.shape)
-    library.call("activate", native.floats(gate), native.floats(up), *gate.shape, *activation, into)
+    if 2 * gate.shape[1] > native.SCRATCH_FLOATS:
+        return reference(gate, up, activation)
+    y, y_view = native.output(*gate.shape)
+    library.call("activate", native.floats(gate), native.floats(up), *gate.shape, *activation, y_view)
     return native.as_type(y, gate.dtype)
 
 
 def metal(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
     if gate.size < gpu.MIN_DEVICE_SIZE:
-        return plain(gate, up, activation)
-    return gpu.elementwise("activate", {"gate": gate, "up": up}, {"caps": gpu.caps(activation)})
+        return reference(gate, up, activation)
+    return gpu.elementwise("activate", {"gate": gate, "up": up}, {"caps": gpu.activation_constants(activation)})

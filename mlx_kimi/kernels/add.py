@@ -1,4 +1,4 @@
-"""The sum of two arrays of one shape and type."""
+"""The elementwise sum of two arrays that have the same shape and dtype."""
 
 import mlx.core as mx
 import numpy as np
@@ -6,14 +6,14 @@ import numpy as np
 from mlx_kimi.kernels import native
 
 
-def plain(a: mx.array, b: mx.array) -> mx.array:
+def reference(a: mx.array, b: mx.array) -> mx.array:
     return a + b
 
 
 def cpu(library: native.Library, a: mx.array, b: mx.array) -> mx.array:
-    """In NumPy, to spare a token a trip through MLX's scheduler, which takes ten times as long as the sum."""
+    """Adds in NumPy, because for one token a trip through MLX's scheduler takes ten times as long as the sum."""
     if a.dtype != mx.float32:
-        return plain(a, b)
-    y, into = native.output(*a.shape)
-    np.add(np.asarray(a), np.asarray(b), out=into)
+        return reference(a, b)
+    y, y_view = native.output(*a.shape)
+    np.add(np.asarray(a), np.asarray(b), out=y_view)
     return y

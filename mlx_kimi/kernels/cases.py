@@ -1,7 +1,7 @@
-"""The self-check's inputs: small ones that launch the very kernels that a model will.
+"""Test cases for the self-check at load: small inputs that launch the same kernels that a model will.
 
-A Metal kernel is specialized by encodings, types and a few of the model's sizes, but never by a matrix's shape or by a
-count of tokens. So a small input compiles the same kernel as the real one.
+A Metal kernel is specialized by encodings, dtypes and a few of the model's sizes, but never by a matrix's shape or by
+the number of tokens. So a small input compiles the same kernel as the real input does.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,12 +19,16 @@ from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Ggml, Symmetric
 
-# Relative to the largest value. A sound kernel is well within these, and a broken one is off by a tenth or more.
-FLOAT32_TOLERANCE, SIXTEEN_BIT_TOLERANCE = 1e-3, 4e-2
-_TOKEN_COUNTS = (1, 3, MATVEC_BATCH.vectors + 1)  # one for each kernel of a packed product
+# Tolerances are relative to the largest value. A correct kernel is well within them, and a broken one is off by 0.1 or
+# more.
+FLOAT32_TOLERANCE = 1e-3
+SIXTEEN_BIT_TOLERANCE = 4e-2
+_TOKEN_COUNTS = (1, 3, MATVEC_BATCH.vectors + 1)  # These select the kernels MATVEC, MATVEC_BATCH and MATMUL.
 
 
 class Case(NamedTuple):
+    """One input on which an operation's fast implementation must agree with its reference implementation."""
+
     operation: str
     description: str
     arguments: Arguments
@@ -33,25 +37,25 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelUse:
-    """All that decides which kernels a model runs."""
+    """The properties of a model that decide which kernels it runs."""
 
-    dtype: mx.Dtype = field(default_factory=lambda: mx.float32)  # of the activations
-    trunk: Sequence[Encoding] = ()
-    unpacked: Sequence[Encoding] = ()  # that are decoded whole
-    per_head: Sequence[Encoding] = ()
+    dtype: mx.Dtype = field(default_factory=lambda: mx.float32)  # The dtype of the activations.
+    trunk: Sequence[Encoding] = ()  # The encodings of the trunk, which is all weights but the routed experts.
+    unpacked: Sequence[Encoding] = ()  # The encodings of matrices that are dequantized whole.
+    per_head: Sequence[Encoding] = ()  # The encodings of matrices that `per_head` multiplies.
     experts: Sequence[ExpertLayout] = ()
-    unpacks_experts: bool = False
-    segment_bytes: int = 0  # of the expert cache's largest array
-    kda: tuple[int, int, int] | None = None  # heads, their width, and the convolutions' taps
-    head_widths: tuple[int, int] = (32, 32)  # of attention's queries, and of its values
-    latents: tuple[int, int] | None = None  # their rank and their width
-    latent_cache: Dense | Affine | None = None  # if they are MLA's, and not DeepSeek-V4's
-    router: tuple[int, int] | None = None  # experts, and how many are chosen
-    residual_width: int | None = None
+    unpacks_experts: bool = False  # Whether experts with many tokens are dequantized to 16 bits.
+    segment_bytes: int = 0  # The size of the expert cache's largest array.
+    kda: tuple[int, int, int] | None = None  # KDA's number of heads, head width and convolution kernel size.
+    head_widths: tuple[int, int] = (32, 32)  # The widths of attention's queries and of its values.
+    latents: tuple[int, int] | None = None  # The rank and the full width of the cached latents.
+    latent_cache: Dense | Affine | None = None  # The encoding of MLA's latent cache. None for DeepSeek-V4's latents.
+    router: tuple[int, int] | None = None  # The number of experts, and how many of them a token chooses.
+    residual_width: int | None = None  # The hidden size, if the model uses `residual_norm`.
 
     @property
     def dtypes(self) -> list[mx.Dtype]:
-        """Routers and some residual streams are float32, whatever the activations are."""
+        """The dtypes to check. Routers and some residual streams are float32, whatever the activations are."""
         return list(dict.fromkeys([self.dtype, mx.float32]))
 
 
@@ -64,7 +68,10 @@ def _tolerance(dtype: mx.Dtype) -> float:
 
 
 def model_cases(use: KernelUse) -> Iterator[Case]:
-    """An operation's cases come before those of the operations that are composed of it."""
+    """Yields the cases for every kernel that a model runs.
+
+    An operation's cases come before the cases of the operations that are composed of it.
+    """
     samples = Samples()
     yield from _elementwise_cases(samples, use)
     yield from matrix_cases(use)
@@ -84,7 +91,7 @@ def model_cases(use: KernelUse) -> Iterator[Case]:
 
 
 def conversion_cases(encodings: Iterable[Encoding], searches: Iterable[tuple[int, int]] = ()) -> Iterator[Case]:
-    """For decoding weights of these encodings, and for the VQ encoder's searches of so many stages and such a beam."""
+    """Yields the cases for converting a model: dequantizing `encodings`, and VQ searches of each (stages, beam)."""
     yield from matrix_cases(KernelUse(unpacked=list(encodings)))
     for stages, beam in searches:
         x, books, _ = Samples().search(5, beam)
@@ -93,10 +100,10 @@ def conversion_cases(encodings: Iterable[Encoding], searches: Iterable[tuple[int
 
 def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     normal, dtype = samples.normal, use.dtype
-    for each in use.dtypes:
-        gate, up = (8 * normal(2, 300, dtype=each) for _ in range(2))
+    for gate_dtype in use.dtypes:
+        gate, up = (8 * normal(2, 300, dtype=gate_dtype) for _ in range(2))
         for activation in (SITU, Activation(), Activation(limit=7.0)):
-            yield _case("activate", "", each, gate, up, activation)
+            yield _case("activate", "", gate_dtype, gate, up, activation)
     x = normal(2, 300, dtype=dtype)
     yield _case("rms_norm", "", dtype, x, normal(300), 1e-5)
     yield _case("add", "", dtype, x, normal(2, 300, dtype=dtype))
@@ -106,27 +113,28 @@ def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     if width := use.residual_width:
         terms = [normal(2, width, dtype=dtype) for _ in range(2)]
         mixing = Mixing(normal(2, 2, width, dtype=dtype), normal(width), normal(1, width) / width**0.5)
-        yield _case("mix", "", dtype, mixing.saved, terms[0], mixing.norm, mixing.proj, 1e-5)
+        yield _case("attention_residual", "", dtype, mixing.saved, terms[0], mixing.norm, mixing.proj, 1e-5)
         yield _case("residual_norm", "", dtype, terms, mixing, normal(width), 1e-5)
         yield _case("residual_norm", "", dtype, terms[:1], None, normal(width), 1e-5)
 
 
 def matrix_cases(use: KernelUse) -> Iterator[Case]:
-    """Of the trunk."""
+    """Yields the cases for multiplying and dequantizing the trunk's matrices."""
     samples = Samples()
 
     def matrix(encoding: Encoding) -> Any:
         return samples.matrix(encoding, 38, 256 if isinstance(encoding, Ggml) else 128)
 
     for encoding in dict.fromkeys(use.unpacked):
-        if not isinstance(encoding, Symmetric):  # which no kernel decodes
+        if not isinstance(encoding, Symmetric):  # No kernel decodes this encoding.
             yield _case("unpack", encoding.name, mx.float32, matrix(encoding))
     for weights in map(matrix, use.trunk):
         for dtype in use.dtypes:
             for tokens in _TOKEN_COUNTS:
                 x = samples.normal(tokens, weights.cols, dtype=dtype)
                 yield _case("linear", weights.encoding.name, dtype, x, weights)
-    for first, second in ((matrix(encoding), matrix(encoding)) for encoding in use.trunk[:1]):
+    if use.trunk:
+        first, second = matrix(use.trunk[0]), matrix(use.trunk[0])
         x = samples.normal(3, first.cols, dtype=use.dtype)
         yield _case("linears", first.encoding.name, use.dtype, x, [first, second.take(slice(20))])
         yield _case("gated_linear", first.encoding.name, use.dtype, x, first, second, SITU)
@@ -139,10 +147,15 @@ def matrix_cases(use: KernelUse) -> Iterator[Case]:
 
 
 def expert_cases(layout: ExpertLayout, use: KernelUse) -> Iterator[Case]:
-    """At the far end of a cache segment, if that is beyond what 32 bits reach."""
-    samples, skip = Samples(), min(use.segment_bytes // 4 * 4, 2**32) if use.segment_bytes > 2**31 else 0
-    in_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in layout.matrices)
-    width, inner = (256, 256) if in_blocks else (384, 128)
+    """Yields the cases for routed experts of one layout.
+
+    If a segment of the expert cache exceeds 2 GiB, the experts are placed at its far end, but at most 4 GiB in. That
+    catches an offset that overflows 32 bits.
+    """
+    samples = Samples()
+    skip = min(use.segment_bytes // 4 * 4, 2**32) if use.segment_bytes > 2**31 else 0
+    has_gguf_blocks = any(isinstance(encoding, Ggml) for encoding, _, _ in layout.matrices)
+    width, inner = (256, 256) if has_gguf_blocks else (384, 128)
     small = replace(layout, width=width + layout.width % 32, inner=inner + layout.inner % 32)
     one_token = np.array([[1, 2, 0]])
     many_rows = np.array([[0, min(token, 2) + 1] for token in range(MATVEC_BATCH.vectors + 1)])
@@ -157,7 +170,7 @@ def expert_cases(layout: ExpertLayout, use: KernelUse) -> Iterator[Case]:
 
 
 def _without_last_job(make: Arguments) -> Arguments:
-    """As if that expert had come in an earlier batch, whose row must be kept."""
+    """Drops the last expert from the arguments, as if an earlier call had computed it. Its output row must survive."""
 
     def arguments() -> tuple[Any, ...]:
         *others, jobs = make()
@@ -167,6 +180,7 @@ def _without_last_job(make: Arguments) -> Arguments:
 
 
 def attention_cases(use: KernelUse) -> Iterator[Case]:
+    """Yields the cases for ordinary attention, and for MLA or DeepSeek-V4's attention if the model caches latents."""
     samples = Samples()
     normal, dtype = samples.normal, use.dtype
     query_width, value_width = use.head_widths
@@ -185,10 +199,11 @@ def attention_cases(use: KernelUse) -> Iterator[Case]:
             yield _case("window_attention", "", mx.float32, normal(3, 2, width), window, past, width**-0.5)
         return
     key_width = query_width - (width - rank)
-    both = samples.matrix(use.per_head[-1], 2 * (key_width + value_width), rank)
-    projections = mla.Projections(both, range(key_width), True, both, range(key_width, key_width + value_width))
-    listed = mx.array([[0, 3, 9, 11, 12]] * 2, mx.uint32)
-    for tokens, chosen in ((2, None), (2, listed), (mla.MIN_EXPANDED_TOKENS, None)):
-        pages = [use.latent_cache.encode(normal(rows, width)) for rows in ((8, 5) if tokens == 2 else (tokens,))]
+    kv_b = samples.matrix(use.per_head[-1], 2 * (key_width + value_width), rank)
+    projections = mla.Projections(kv_b, range(key_width), True, kv_b, range(key_width, key_width + value_width))
+    sparse = mx.array([[0, 3, 9, 11, 12]] * 2, mx.uint32)
+    for tokens, chosen in ((2, None), (2, sparse), (mla.MIN_EXPANDED_TOKENS, None)):
+        page_rows = (8, 5) if tokens == 2 else (tokens,)
+        pages = [use.latent_cache.encode(normal(rows, width)) for rows in page_rows]
         q = normal(tokens, 2, query_width, dtype=dtype)
         yield _case("mla", f"{tokens} tokens", dtype, q, pages, projections, chosen)

@@ -1,6 +1,6 @@
-"""The weighted sum of each token's expert outputs, in the order of its choices.
+"""The weighted sum of each token's expert outputs, added in the order in which the router chose the experts.
 
-`outputs` is [tokens · top_k, width] and `weights` is [tokens, top_k]. All is float32.
+`outputs` is [tokens · top_k, width] and `weights` is [tokens, top_k]. Both are float32, and so is the result.
 """
 
 import mlx.core as mx
@@ -9,12 +9,12 @@ import numpy as np
 from mlx_kimi.kernels import native
 
 
-def plain(outputs: mx.array, weights: mx.array) -> mx.array:
+def reference(outputs: mx.array, weights: mx.array) -> mx.array:
     return (weights[:, None] @ outputs.reshape(*weights.shape, -1))[:, 0]
 
 
 def cpu(library: native.Library, outputs: mx.array, weights: mx.array) -> mx.array:
-    """In NumPy, to spare a token a trip through MLX's scheduler."""
-    y, into = native.output(len(weights), outputs.shape[1])
-    np.einsum("tk,tkw->tw", native.floats(weights), native.floats(outputs).reshape(*weights.shape, -1), out=into)
+    """Sums in NumPy, which for one token is faster than a trip through MLX's scheduler."""
+    y, y_view = native.output(len(weights), outputs.shape[1])
+    np.einsum("tk,tkw->tw", native.floats(weights), native.floats(outputs).reshape(*weights.shape, -1), out=y_view)
     return y

@@ -1,8 +1,9 @@
-"""Routed experts, multiplied where they lie in the cache: down · activation(gate · x, up · x).
+"""The routed experts' feed-forward, down · activation(gate · x, up · x), on packed weights in the expert cache.
 
-`out` is float32 [tokens · top_k, width], a row for each choice that a token made. A call fills the rows
-of its jobs and returns `out`, or an array that replaces it. How a row is computed depends only on
-how many rows its expert has in the pass, so its bits do not depend on which jobs share a call.
+`pools` are the cache's arrays, and each job locates one expert in them. `out` is float32 [tokens · top_k, width], with
+a row for each (token, chosen expert) pair. A call fills the rows of its jobs and returns `out`, or an array that
+replaces it. How a row is computed depends only on how many rows its expert has in the forward pass, so the row's bits
+do not depend on which jobs share a call.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,45 +21,52 @@ from mlx_kimi.kernels.gpu_products import Location, Operands, ProductKernel
 from mlx_kimi.quants import VQ, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
 
-MAX_DISPATCH_ROWS = 2048  # of a grouped product on Metal, which bounds its temporaries and its time
-MIN_UNPACKED_ROWS = 128  # of an expert. With fewer, writing and reading its weights costs more than any chip gains
-UNPACKED_DTYPE = mx.bfloat16  # float16 would overflow in some models' hidden layers
+MAX_DISPATCH_ROWS = 2048  # Rows in one grouped product on Metal. This bounds its temporaries and its duration.
+# The rows that an expert needs before dequantizing it can pay. With fewer, writing and reading the dequantized weights
+# costs more than any chip gains.
+MIN_UNPACKED_ROWS = 128
+UNPACKED_DTYPE = mx.bfloat16  # float16 would overflow in some models' hidden layers.
 _GATE, _UP, _GATE_AND_UP, _DOWN = slice(0, 1), slice(1, 2), slice(0, 2), slice(2, 3)
-_FEW_FOR_TABLES = 8  # rows of a VQ expert that the CPU takes one at a time
-_VECTORS_A_CALL = 64
+_MAX_TABLE_ROWS = 8  # With AVX-512, a VQ3R expert with up to this many rows takes them one at a time, by look-up table.
+_MAX_VECTORS_PER_CALL = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """What all experts of one layer share: their layout, their activation and any VQ codebooks of gate, up and down."""
+
     layout: ExpertLayout
     activation: Activation
     codebooks: Sequence[mx.array | None] = (None, None, None)
 
     @cached_property
-    def wide_codebooks(self) -> list[np.ndarray | None]:
+    def float32_codebooks(self) -> list[np.ndarray | None]:
+        """The codebooks as the C kernels take them."""
         return [None if book is None else native.aligned_floats(book) for book in self.codebooks]
 
 
 class Job(NamedTuple):
-    """One expert, and the rows of `out` that are its to fill."""
+    """One expert's place in the cache, and the rows of `out` that it fills."""
 
-    pool: int
-    offsets: Sequence[Sequence[int]]  # in bytes: the parts of gate, of up and of down
+    pool: int  # The index in `pools` of the array that holds the expert.
+    offsets: Sequence[Sequence[int]]  # For gate, up and down: the byte offsets of its codes, scales and biases.
     rows: np.ndarray
 
 
-def plain(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
+def reference(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
     def product(inputs: mx.array, job: Job, which: int) -> mx.array:
-        (encoding, rows, cols), data = layer.layout.matrices[which], memory.raw(pools[job.pool])
+        encoding, rows, cols = layer.layout.matrices[which]
+        data = memory.raw(pools[job.pool])
         places = zip(job.offsets[which], encoding.parts(rows, cols), strict=True)
-        parts = tuple(memory.from_bytes(data[at : at + part.nbytes], *part) for at, part in places)
-        y = linear.plain(inputs, Matrix(encoding, rows, cols, parts, layer.codebooks[which]))
-        mx.eval(y)  # one decoded matrix at a time
+        parts = tuple(memory.from_bytes(data[offset : offset + part.nbytes], *part) for offset, part in places)
+        y = linear.reference(inputs, Matrix(encoding, rows, cols, parts, layer.codebooks[which]))
+        mx.eval(y)  # Evaluate now, so that only one dequantized matrix is alive at a time.
         return y
 
     for job in jobs:
-        inputs = x[memory.from_numpy(job.rows // (len(out) // len(x)))].astype(mx.float32)
-        hidden = activate.plain(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
+        top_k = len(out) // len(x)
+        inputs = x[memory.from_numpy(job.rows // top_k)].astype(mx.float32)
+        hidden = activate.reference(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
         out[memory.from_numpy(job.rows)] = product(hidden, job, 2)
     return out
 
@@ -71,46 +79,57 @@ def cpu(
     pools: Sequence[mx.array],
     jobs: Sequence[Job],
 ) -> mx.array:
-    layout, inputs, results, top_k = layer.layout, native.floats(x), np.asarray(out), len(out) // len(x)
+    layout = layer.layout
+    inputs = native.floats(x)
+    results = np.asarray(out)
+    top_k = len(out) // len(x)
     structs = [native.matrix_struct(*matrix, library.input_bits) for matrix in layout.matrices]
     bases = [memory.address(np.asarray(pool)) for pool in pools]
 
     def parts(job: Job, which: int) -> bytes:
-        return native.parts([bases[job.pool] + offset for offset in job.offsets[which]], layer.wide_codebooks[which])
+        return native.parts([bases[job.pool] + offset for offset in job.offsets[which]], layer.float32_codebooks[which])
 
-    def activated(both: np.ndarray) -> np.ndarray:
-        hidden = np.empty_like(both[0])
-        library.call("activate", both[0], both[1], *hidden.shape, *layer.activation, hidden)
+    def activated(gate_up: np.ndarray) -> np.ndarray:
+        hidden = np.empty_like(gate_up[0])
+        library.call("activate", gate_up[0], gate_up[1], *hidden.shape, *layer.activation, hidden)
         return hidden
 
-    def one_by_one(vectors: Sequence[tuple[Job, int]]) -> None:
-        count, rows = len(vectors), np.array([row for _, row in vectors])
+    def by_matvecs(vectors: Sequence[tuple[Job, int]]) -> None:
+        """Fills one row for each (job, row) pair, with matrix-vector products."""
+        count = len(vectors)
+        rows = np.array([row for _, row in vectors])
         gates, ups, downs = (b"".join(parts(job, which) for job, _ in vectors) for which in range(3))
-        both, y = np.empty((2, count, layout.inner), np.float32), np.empty((count, layout.width), np.float32)
-        own, stride = (inputs, 0) if len(inputs) == 1 else (inputs[np.tile(rows // top_k, 2)], layout.width)
-        if layout.gate == layout.up:
-            library.call("matvecs", structs[0], gates + ups, 2 * count, own, stride, both)
+        gate_up = np.empty((2, count, layout.inner), np.float32)
+        y = np.empty((count, layout.width), np.float32)
+        if len(inputs) == 1:  # Every expert reads the same token.
+            row_inputs, stride = inputs, 0
         else:
-            library.call("matvecs", structs[0], gates, count, own, stride, both[0])
-            library.call("matvecs", structs[1], ups, count, own, stride, both[1])
-        library.call("matvecs", structs[2], downs, count, activated(both), layout.inner, y)
+            row_inputs, stride = inputs[np.tile(rows // top_k, 2)], layout.width
+        if layout.gate == layout.up:
+            library.call("matvecs", structs[0], gates + ups, 2 * count, row_inputs, stride, gate_up)
+        else:
+            library.call("matvecs", structs[0], gates, count, row_inputs, stride, gate_up[0])
+            library.call("matvecs", structs[1], ups, count, row_inputs, stride, gate_up[1])
+        library.call("matvecs", structs[2], downs, count, activated(gate_up), layout.inner, y)
         results[rows] = y
 
-    def together(job: Job) -> None:
-        own = inputs[job.rows // top_k]
-        both, y = np.empty((2, len(own), layout.inner), np.float32), np.empty_like(own)
+    def by_matmul(job: Job) -> None:
+        """Fills all of one expert's rows, with matrix-matrix products."""
+        row_inputs = inputs[job.rows // top_k]
+        gate_up = np.empty((2, len(row_inputs), layout.inner), np.float32)
+        y = np.empty_like(row_inputs)
         for which in range(2):
-            linear.multiply(library, structs[which], parts(job, which), own, both[which])
-        linear.multiply(library, structs[2], parts(job, 2), activated(both), y)
+            linear.multiply(library, structs[which], parts(job, which), row_inputs, gate_up[which])
+        linear.multiply(library, structs[2], parts(job, 2), activated(gate_up), y)
         results[job.rows] = y
 
-    few = _FEW_FOR_TABLES if layout.down == VQ() and library.variant == "avx512" else 1
-    vectors = [(job, row) for job in jobs if len(job.rows) <= few for row in job.rows]
-    for start in range(0, len(vectors), _VECTORS_A_CALL):
-        one_by_one(vectors[start : start + _VECTORS_A_CALL])
+    max_matvec_rows = _MAX_TABLE_ROWS if layout.down == VQ() and library.variant == "avx512" else 1
+    vectors = [(job, row) for job in jobs if len(job.rows) <= max_matvec_rows for row in job.rows]
+    for start in range(0, len(vectors), _MAX_VECTORS_PER_CALL):
+        by_matvecs(vectors[start : start + _MAX_VECTORS_PER_CALL])
     for job in jobs:
-        if len(job.rows) > few:
-            together(job)
+        if len(job.rows) > max_matvec_rows:
+            by_matmul(job)
     return out
 
 
@@ -123,22 +142,26 @@ def metal(
     tables: bool = False,
     unpack: bool = False,
 ) -> mx.array:
-    """Starts the work, and never waits. `tables` selects the second design for one token's VQ3R experts, and
-    `unpack` the second design for experts with many rows, which rounds to 16 bits.
+    """Starts the experts' products on the GPU, and returns without waiting for them.
+
+    With `tables`, a single token's VQ3R experts are multiplied by look-up table. With `unpack`, an expert with many
+    rows is dequantized to 16 bits and multiplied by MLX, which changes the rounding. `tuning` chooses both.
     """
     layout = layer.layout
-    if not (gpu_products.covers(layout.width) and gpu_products.covers(layout.inner)):
-        return plain(out, x, layer, pools, jobs)
+    if not (gpu_products.supports_width(layout.width) and gpu_products.supports_width(layout.inner)):
+        return reference(out, x, layer, pools, jobs)
     if len(x) == 1:
         out = _one_token(out, x, layer, pools, jobs, tables and has_tables(layout))
         mx.async_eval(out)
         return out
-    top_k, by_kernel = len(out) // len(x), dict[ProductKernel, list[Job]]()
+    top_k = len(out) // len(x)
+    by_kernel: dict[ProductKernel, list[Job]] = {}
 
     def compute(rows: np.ndarray, product: Callable[[mx.array], mx.array]) -> None:
-        """Starts the product now, in its turn, so that its temporaries are freed before the next's are made.
+        """Starts a product now, so that its temporaries are freed before the next product's are allocated.
 
-        The assignment stays lazy: MLX holds on to an array that it is evaluating, so the next one would copy `out`.
+        The assignment to `out` stays lazy. MLX holds on to an array that it is evaluating, so the next assignment would
+        have to copy `out`.
         """
         outputs = product(x[memory.from_numpy(rows // top_k)])
         mx.async_eval(outputs)
@@ -152,22 +175,22 @@ def metal(
     for kernel, group in by_kernel.items():
         for batch in _batches(group):
             rows = np.concatenate([job.rows for job in batch])
-            compute(rows, partial(_grouped, layer=layer, pools=pools, jobs=batch, kernel=kernel))
+            compute(rows, partial(grouped_outputs, layer=layer, pools=pools, jobs=batch, kernel=kernel))
     return out
 
 
 def has_tables(layout: ExpertLayout) -> bool:
-    """Whether the table design takes such experts."""
+    """Whether the look-up table kernel, vq_table.metal, supports experts of this layout."""
     return layout.gate == layout.up == layout.down == VQ() and layout.width % 16 == layout.inner % 16 == 0
 
 
 def metal_workspace(layout: ExpertLayout, rows: int) -> int:
-    """The most bytes that `metal` holds beside the outputs, for a pass in which experts have so many rows in all."""
+    """Returns the peak bytes of `metal`'s temporaries, for a forward pass in which the experts have `rows` in all."""
     return 4 * min(rows, MAX_DISPATCH_ROWS) * (2 * layout.width + layout.inner) + 6 * layout.width * layout.inner
 
 
 def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
-    """The jobs in batches of at most MAX_DISPATCH_ROWS rows. An expert with more is cut."""
+    """Groups the jobs into batches of at most MAX_DISPATCH_ROWS rows, splitting any expert that has more."""
     batch: list[Job] = []
     room = MAX_DISPATCH_ROWS
     for job in jobs:
@@ -183,7 +206,7 @@ def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
 
 
 def _operands(layer: Layer, pools: Sequence[mx.array], which: slice) -> Operands:
-    """`which` selects among gate, up and down."""
+    """Returns the operands of a dispatch over the matrices that `which` selects among gate, up and down."""
     encoding, _, cols = layer.layout.matrices[which.start]
     return Operands(encoding, cols, [[pool] for pool in pools], layer.codebooks[which])
 
@@ -199,7 +222,7 @@ def _hidden(
     pools: Sequence[mx.array],
     spans: Sequence[tuple[Job, int, int]],
 ) -> mx.array:
-    """activation(gate · x, up · x) for each span, one after another. A span is an expert, a row of x and a count."""
+    """Returns activation(gate · x, up · x) for all spans, concatenated. A span is (job, first row of x, row count)."""
     layout = layer.layout
     *starts, total = accumulate((count for _, _, count in spans), initial=0)
 
@@ -220,13 +243,13 @@ def _hidden(
 def _one_token(
     out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], tables: bool
 ) -> mx.array:
-    """The last dispatch also copies the other rows of `out`, so a batch of experts needs none to be merged."""
+    """Returns `out` with the jobs' rows filled, for a forward pass of a single token.
+
+    The down projection's dispatch also copies the other rows of `out`, so merging the results needs no extra dispatch.
+    """
     multiply = gpu_products.multiply_by_table if tables else gpu_products.multiply
-    width, inner, by_row = (
-        layer.layout.width,
-        layer.layout.inner,
-        {row: job for job in jobs for row in job.rows.tolist()},
-    )
+    width, inner = layer.layout.width, layer.layout.inner
+    by_row = {row: job for job in jobs for row in job.rows.tolist()}
     hidden = _hidden(multiply, x, layer, pools, [(job, 0, 1) for job in by_row.values()])
     products = [
         gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
@@ -236,11 +259,12 @@ def _one_token(
     return multiply(hidden, _operands(layer, pools, _DOWN), products + copies, gpu.Output(out.shape), None, out)
 
 
-def _grouped(
+def grouped_outputs(
     x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], kernel: ProductKernel
 ) -> mx.array:
-    """The outputs for x, which holds each job's rows in turn."""
-    multiply, width, inner = partial(gpu_products.multiply, kernel=kernel), layer.layout.width, layer.layout.inner
+    """Returns the outputs of several experts, which share their dispatches. x holds each job's input rows in turn."""
+    multiply = partial(gpu_products.multiply, kernel=kernel)
+    width, inner = layer.layout.width, layer.layout.inner
     starts = accumulate((len(job.rows) for job in jobs), initial=0)
     spans = [(job, start, len(job.rows)) for job, start in zip(jobs, starts, strict=False)]
     products = [
@@ -252,11 +276,13 @@ def _grouped(
 
 
 def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) -> mx.array:
-    """One expert's outputs by MLX's own 16-bit product, which uses the matrix units of chips that have them."""
+    """Returns one expert's outputs by dequantizing it for MLX's 16-bit matmul, which uses a chip's matrix units."""
 
     def product(inputs: mx.array, which: slice) -> mx.array:
-        (location,), (_, rows, _) = _locations(job, which), layer.layout.matrices[which.start]
+        (location,) = _locations(job, which)
+        _, rows, _ = layer.layout.matrices[which.start]
         return inputs @ gpu_products.unpack(_operands(layer, pools, which), location, rows, UNPACKED_DTYPE).T
 
     x = x.astype(UNPACKED_DTYPE)
-    return product(activate.metal(product(x, _GATE), product(x, _UP), layer.activation), _DOWN).astype(mx.float32)
+    hidden = activate.metal(product(x, _GATE), product(x, _UP), layer.activation)
+    return product(hidden, _DOWN).astype(mx.float32)

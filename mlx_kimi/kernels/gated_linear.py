@@ -18,7 +18,8 @@ def composed(kernels: "Kernels", x: mx.array, gate: Matrix, up: Matrix, activati
 
 
 def metal(kernels: "Kernels", x: mx.array, gate: Matrix, up: Matrix, activation: Activation) -> mx.array:
+    """Computes both products and the activation in one dispatch, where the packed-weight kernels apply."""
     if "linear" not in kernels.fast or gate.encoding != up.encoding or not linear.uses_packed_products(x, gate):
         return composed(kernels, x, gate, up, activation)
-    job = Job(len(x), gate.rows, 0, 0, gate.rows, [Location(0), Location(1)])
+    job = Job(len(x), gate.rows, x_start=0, y_start=0, y_stride=gate.rows, matrices=[Location(0), Location(1)])
     return gpu_products.multiply(x, Operands.of(gate, up), [job], gpu.Output((len(x), gate.rows), x.dtype), activation)

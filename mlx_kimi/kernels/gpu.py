@@ -18,15 +18,16 @@ from mlx_kimi.utils.units import ceil_div
 
 THREADS = 256
 SIMD_LANES = 32
-MAX_SOURCES = 6  # cache segments, matrices or pages that one dispatch binds: see packed.h
-MIN_DEVICE_SIZE = 8  # MLX puts an input with fewer elements in another address space
+MAX_SOURCES = 6  # The cache segments, matrices or pages that one dispatch can bind. See packed.h.
+MIN_DEVICE_SIZE = 8  # MLX puts an input with fewer elements in the constant address space, not in device memory.
 _PART_NAMES = ("codes", "scales", "biases")
 
 _PACKAGE = Path(__file__).parents[1]
-SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"  # a wheel, or a clone
+# A wheel has the sources inside the package, and a clone has them beside it.
+SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.parent / "metal"
 
 Defines = dict[str, int]
-Inputs = Mapping[str, mx.array | int | float]  # an int becomes a uint32 and a float a float32
+Inputs = Mapping[str, mx.array | int | float]  # An int is passed as a uint32, and a float as a float32.
 
 
 class KernelError(Exception):
@@ -34,13 +35,15 @@ class KernelError(Exception):
 
 
 class Output(NamedTuple):
+    """The shape and dtype of an array that a kernel writes."""
+
     shape: Sequence[int]
     dtype: mx.Dtype = mx.float32
 
 
 class _Compiled(NamedTuple):
     call: Any
-    signatures: set[object]  # the types of the arguments that it has run with. MLX compiles each anew
+    signatures: set[object]  # The argument types that the kernel has run with. MLX compiles it again for new ones.
 
 
 @functools.cache
@@ -51,10 +54,12 @@ def compiled(
     inputs: tuple[str, ...],
     outputs: tuple[str, ...],
 ) -> _Compiled:
+    """Returns MLX's kernel object for `name`.metal, preceded by the #defines, common.h and `headers`."""
     lines = [f"#define {key} {value}" for key, value in defines]
-    header = "\n".join([*lines, *((SOURCES / file).read_text("utf-8") for file in ("common.h", *headers)), ""])
+    lines += [(SOURCES / file).read_text("utf-8") for file in ("common.h", *headers)]
+    header = "\n".join(lines) + "\n"
     source = (SOURCES / f"{name}.metal").read_text("utf-8")
-    digest = hashlib.sha256((header + source).encode()).hexdigest()[:12]  # MLX knows a kernel by its name
+    digest = hashlib.sha256((header + source).encode()).hexdigest()[:12]  # MLX caches kernels by name alone.
     kernel = mx.fast.metal_kernel(
         name=f"{name}_{digest}", input_names=list(inputs), output_names=list(outputs), source=source, header=header
     )
@@ -70,7 +75,7 @@ def launch(
     threads: int = THREADS,
     headers: Sequence[str] = (),
 ) -> list[mx.array]:
-    """Runs `name`.metal on a grid of threadgroups. Raises KernelError if it cannot."""
+    """Runs `name`.metal on a grid of threadgroups and returns its outputs. Raises KernelError if that fails."""
     arrays = [value if isinstance(value, mx.array) else _scalar(value) for value in inputs.values()]
     dtypes = [output.dtype for output in outputs.values()]
     signature = (*dtypes, *((array.dtype, array.size < MIN_DEVICE_SIZE) for array in arrays))
@@ -89,7 +94,10 @@ def launch(
 
 @contextmanager
 def reporting_failure(name: str) -> Iterator[None]:
-    """Turns whatever a compiler or a driver raises into a KernelError. Work that macOS stopped is no kernel's fault."""
+    """Turns any error from the compiler or the driver into a KernelError for the kernel `name`.
+
+    An error that says that macOS stopped the GPU's work passes through, because the kernel is not at fault.
+    """
     try:
         yield
     except Exception as error:
@@ -101,7 +109,10 @@ def reporting_failure(name: str) -> Iterator[None]:
 def evaluate_first_use(
     name: str, signature: object, used: set[object], inputs: Sequence[mx.array], results: Sequence[mx.array]
 ) -> None:
-    """MLX compiles a kernel when it first evaluates it, and a failure must show while there is still a fallback."""
+    """Evaluates a kernel's results at once if `signature` is not yet in `used`, and then adds it.
+
+    MLX compiles a kernel when it first evaluates it, and a failure must surface while the caller can still fall back.
+    """
     if signature not in used:
         mx.eval(inputs)
         with reporting_failure(name):
@@ -110,43 +121,48 @@ def evaluate_first_use(
 
 
 def elementwise(name: str, arrays: Mapping[str, mx.array], constants: Inputs) -> mx.array:
-    """Runs a kernel that has a thread for each element. The result has the shape and type of the first array."""
+    """Runs a kernel with one thread per element. The result has the shape and dtype of the first array."""
     first = next(iter(arrays.values()))
     inputs = {key: array.astype(first.dtype) for key, array in arrays.items()}
-    outputs, groups = {"y": Output(first.shape, first.dtype)}, (ceil_div(first.size, THREADS), 1)
-    return launch(name, kinds(first.dtype), {**inputs, **constants, "size": first.size}, outputs, groups)[0]
+    outputs = {"y": Output(first.shape, first.dtype)}
+    groups = ceil_div(first.size, THREADS), 1
+    return launch(name, dtype_defines(first.dtype), {**inputs, **constants, "size": first.size}, outputs, groups)[0]
 
 
-def kinds(input_dtype: mx.Dtype, output_dtype: mx.Dtype | None = None) -> Defines:
-    """The defines that give the types of a kernel's activations."""
+def dtype_defines(input_dtype: mx.Dtype, output_dtype: mx.Dtype | None = None) -> Defines:
+    """Returns the #defines that tell a kernel the dtypes of its input and output activations."""
     return {"X_KIND": FLOAT_KINDS[input_dtype], "Y_KIND": FLOAT_KINDS[output_dtype or input_dtype]}
 
 
 def bind_sources(sources: Sequence[Sequence[mx.array]]) -> dict[str, mx.array]:
-    """The inputs for up to MAX_SOURCES sources, each a list of parts. The last source fills the places left."""
-    return {
-        f"{name}{i}": in_device_memory(part)
-        for i in range(MAX_SOURCES)
-        for name, part in zip(_PART_NAMES, sources[min(i, len(sources) - 1)], strict=False)
-    }
+    """Returns the kernel inputs codes0, scales0, biases0, codes1 and so on, for up to MAX_SOURCES weight sources.
+
+    Each source is a list of its parts. The last source is repeated to fill the remaining inputs.
+    """
+    inputs = {}
+    for i in range(MAX_SOURCES):
+        source = sources[min(i, len(sources) - 1)]
+        for name, part in zip(_PART_NAMES, source, strict=False):
+            inputs[f"{name}{i}"] = in_device_memory(part)
+    return inputs
 
 
 def in_device_memory(array: mx.array) -> mx.array:
-    """The array, padded if it is so small that MLX would put it in constant memory."""
+    """Returns the array, padded if it is so small that MLX would put it in constant memory."""
     return array if array.size >= MIN_DEVICE_SIZE else mx.pad(array.flatten(), (0, MIN_DEVICE_SIZE))
 
 
 @functools.cache
 def unused(dtype: mx.Dtype) -> mx.array:
-    """Stands in for an input that a launch does not read."""
+    """Returns a placeholder array for a kernel input that the launch does not read."""
     array = mx.zeros(MIN_DEVICE_SIZE, dtype)
-    mx.eval(array)  # MLX cannot evaluate a lazy array from another thread
+    mx.eval(array)  # Evaluate now: MLX cannot evaluate a lazy array from another thread.
     return array
 
 
 @functools.cache
-def caps(activation: Activation) -> mx.array:
-    """The constants of `activate` in common.h."""
+def activation_constants(activation: Activation) -> mx.array:
+    """Returns the activation's caps and limit as the array `caps` that `activate` in common.h takes."""
     return from_numpy(np.array(activation, np.float32))
 
 
@@ -156,16 +172,16 @@ def _scalar(value: float) -> mx.array:
 
 
 def sources_digest() -> str:
-    """Changes whenever a kernel does."""
+    """Returns a short hash of all the Metal sources, which changes whenever a kernel does."""
     paths = sorted(path for path in SOURCES.iterdir() if path.suffix in (".metal", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 def full_float32() -> AbstractContextManager[object]:
-    """While this thread is within it, MLX's float32 products keep all their bits. An M5 otherwise keeps 11."""
+    """Returns a context that turns off TF32 on this thread. With TF32, an M5's float32 products keep only 11 bits."""
     return mx.config.scoped_update(MLX_ENABLE_TF32=0)
 
 
 def may_round_float32() -> bool:
-    """Whether this thread is outside `full_float32`."""
+    """Whether MLX may use TF32 for float32 products on this thread, as it may outside `full_float32`."""
     return bool(mx.config.get("MLX_ENABLE_TF32", 1))

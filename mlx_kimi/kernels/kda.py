@@ -1,6 +1,7 @@
-"""All of Kimi Delta Attention between its projections, for one token or a run of them.
+"""Kimi Delta Attention (KDA) from its input projections up to its output projection, for one or more tokens.
 
-Gives the gated output [tokens, channels], and the convolutions' tail and the state after the last token.
+That is the short convolutions, the gates, the delta-rule recurrence and the gated norm. The operation returns the
+output [tokens, channels], the convolutions' last inputs (their "tail"), and the recurrent state after the last token.
 """
 
 import math
@@ -11,8 +12,8 @@ import mlx.core as mx
 
 from mlx_kimi.kernels import gpu, native
 
-CHUNK = 16  # tokens that the plain form takes at once
-_MAX_METAL_DIM = 128  # whose state fits in the registers of kda.metal
+CHUNK = 16  # The number of tokens that the reference implementation processes at once.
+_MAX_METAL_DIM = 128  # The widest head whose state fits in the registers of kda.metal.
 
 
 class Inputs(NamedTuple):
@@ -27,6 +28,8 @@ class Inputs(NamedTuple):
 
 
 class Weights(NamedTuple):
+    """A KDA layer's weights other than its projections."""
+
     q_conv: mx.array  # [channels, 1, taps]
     k_conv: mx.array
     v_conv: mx.array
@@ -41,7 +44,10 @@ Result = tuple[mx.array, mx.array, mx.array]
 def step(
     state: mx.array, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array
 ) -> tuple[mx.array, mx.array]:
-    """The recurrence. The state is [heads, key, value], and the rest are [heads, 1, ·]."""
+    """Advances the recurrence by one token, and returns the output and the new state.
+
+    The state is [heads, key width, value width]. The other arguments are [heads, 1, ·]. `g` is the log of the decay.
+    """
     state = state * mx.exp(g).swapaxes(1, 2)
     state = state + k.swapaxes(1, 2) * (beta * (v - k @ state))
     return q @ state, state
@@ -50,7 +56,7 @@ def step(
 def chunk(
     state: mx.array, q: mx.array, k: mx.array, v: mx.array, g: mx.array, beta: mx.array
 ) -> tuple[mx.array, mx.array]:
-    """The same recurrence for [heads, tokens, ·], regrouped so that the state is read and written once."""
+    """Does the work of `step` for several tokens, [heads, tokens, ·], reading and writing the state only once."""
     tokens = q.shape[1]
     # Decays from token i to token t are summed directly: exp(-Σg) overflows, and a difference of sums loses digits.
     later = mx.tri(tokens, k=-1)[..., None]
@@ -58,24 +64,26 @@ def chunk(
     since_start = mx.exp(mx.cumsum(g, axis=1))
     recall = beta * mx.tril((keys @ k[..., None])[..., 0], k=-1)
     updates = beta * (v - (k * since_start) @ state)
-    for i in range(tokens - 1):  # a unit lower-triangular system
+    for i in range(tokens - 1):  # Solve a unit lower-triangular system by forward substitution.
         updates = updates - recall[..., i : i + 1] * updates[:, i : i + 1]
     out = (q * since_start) @ state + mx.tril((keys @ q[..., None])[..., 0]) @ updates
     return out, state * since_start[:, -1, :, None] + keys[:, -1].swapaxes(1, 2) @ updates
 
 
 def recurrence(state: mx.array, *sequences: mx.array) -> tuple[mx.array, mx.array]:
-    """Of any length, a chunk at a time."""
-    tokens, outs = sequences[0].shape[1], []
+    """Runs the recurrence over any number of tokens, a chunk at a time. `sequences` are q, k, v, g and beta."""
+    tokens = sequences[0].shape[1]
+    advance = chunk if tokens > 1 else step
+    outs = []
     for start in range(0, tokens, CHUNK):
-        out, state = (chunk if tokens > 1 else step)(state, *(s[:, start : start + CHUNK] for s in sequences))
+        out, state = advance(state, *(sequence[:, start : start + CHUNK] for sequence in sequences))
         outs.append(out)
         if tokens > CHUNK:
             mx.eval(out, state)
     return mx.concatenate(outs, axis=1), state
 
 
-def plain(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
+def reference(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
     return layer(recurrence, x, w, tail, state, lower_bound, eps)
 
 
@@ -88,8 +96,12 @@ def layer(
     lower_bound: float | None,
     eps: float,
 ) -> Result:
-    """`recur` is a parameter because training needs a recurrence that evaluates nothing."""
-    (tokens, _), (heads, dim, _) = x.q.shape, state.shape
+    """Computes the whole operation in MLX, with `recur` as its recurrence.
+
+    The recurrence is a parameter because training needs one that evaluates no arrays.
+    """
+    tokens, _ = x.q.shape
+    heads, dim, _ = state.shape
 
     def by_head(array: mx.array) -> mx.array:
         return array.astype(mx.float32).reshape(tokens, heads, -1).swapaxes(0, 1)
@@ -99,13 +111,14 @@ def layer(
 
     history = mx.concatenate([tail, mx.stack([x.q, x.k, x.v])], axis=1)  # [3, taps - 1 + tokens, channels]
     taps = mx.stack([w.q_conv, w.k_conv, w.v_conv]).transpose(3, 0, 2, 1)
-    mixed = sum((tap * history[:, j : j + tokens] for j, tap in enumerate(taps)), mx.array(0.0))
-    q, k, v = map(by_head, mixed * mx.sigmoid(mixed))
-    z, rate = by_head(x.decay + w.dt_bias), mx.exp(w.a_log)[:, None, None]
+    convolved = sum((tap * history[:, j : j + tokens] for j, tap in enumerate(taps)), mx.array(0.0))
+    q, k, v = map(by_head, convolved * mx.sigmoid(convolved))
+    z = by_head(x.decay + w.dt_bias)
+    rate = mx.exp(w.a_log)[:, None, None]
     g = lower_bound * mx.sigmoid(rate * z) if lower_bound else -rate * mx.logaddexp(z, 0.0)
     out, state = recur(state, unit(q) * dim**-0.5, unit(k), v, g, mx.sigmoid(by_head(x.beta)))
     gated = mx.fast.rms_norm(out, w.norm, eps) * mx.sigmoid(by_head(x.gate))
-    new_tail = history[:, mx.arange(tokens, history.shape[1])]  # a copy: a slice would keep all the history
+    new_tail = history[:, mx.arange(tokens, history.shape[1])]  # Copy: a slice would keep all the history alive.
     return gated.swapaxes(0, 1).reshape(tokens, -1).astype(x.q.dtype), new_tail, state
 
 
@@ -120,19 +133,23 @@ def cpu(
 ) -> Result:
     heads, dim, _ = state.shape
     if dim % native.LANES or dim > 256 or tail.shape[1] > 64:
-        return plain(x, w, tail, state, lower_bound, eps)
-    (out, new_tail, new_state), into = zip(*(native.output(*a.shape) for a in (x.q, tail, state)), strict=True)
+        return reference(x, w, tail, state, lower_bound, eps)
+    (out, new_tail, new_state), views = zip(*(native.output(*array.shape) for array in (x.q, tail, state)), strict=True)
+    inputs = map(native.floats, (*x, *w, tail, state))
     sizes = len(x.q), heads, dim, tail.shape[1] + 1
-    library.call_with_struct("kda", *map(native.floats, (*x, *w, tail, state)), *into, *sizes, lower_bound or 0.0, eps)
+    library.call_with_struct("kda", *inputs, *views, *sizes, lower_bound or 0.0, eps)
     return native.as_type(out, x.q.dtype), new_tail, new_state
 
 
 def metal(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
-    """Three dispatches, of which only the recurrence takes the tokens one after another."""
-    (tokens, _), (heads, dim, _), dtype = x.q.shape, state.shape, x.q.dtype
+    """Runs three dispatches: the inputs, the recurrence and the output. Only the recurrence is sequential in tokens."""
+    tokens, _ = x.q.shape
+    heads, dim, _ = state.shape
+    dtype = x.q.dtype
     if dim % 8 or dim > _MAX_METAL_DIM or tail.size == 0:
-        return plain(x, w, tail, state, lower_bound, eps)
-    defines, taps = {"DIM": dim, **gpu.kinds(dtype)}, {"TAPS": tail.shape[1] + 1}
+        return reference(x, w, tail, state, lower_bound, eps)
+    defines = {"DIM": dim, **gpu.dtype_defines(dtype)}
+    taps = {"TAPS": tail.shape[1] + 1}
 
     inputs: dict[str, mx.array | float] = {name: getattr(x, name) for name in ("q", "k", "v", "decay", "beta")}
     inputs |= {name: getattr(w, name) for name in ("q_conv", "k_conv", "v_conv", "a_log", "dt_bias")}

@@ -1,8 +1,8 @@
-"""Causal attention of q [tokens, heads, width] to one page of latents [keys, width] that all heads share.
+"""Causal attention of q [tokens, heads, width] to one page of cached latents [keys, width] that all heads share.
 
-A latent is its own key, and its first `rank` numbers are its value. The first token sees the first
-`visible` latents, and each later token one more. Also gives the log of each softmax's
-denominator, [tokens, heads, 1], by which the results of several pages are combined. Both are float32.
+A latent serves as the key, and its first `rank` elements as the value. The first token sees the first `visible`
+latents, and each later token sees one more. The operation returns the output and the log of each softmax's denominator,
+[tokens, heads, 1], which is needed to combine the results of several pages. Both are float32.
 """
 
 from collections.abc import Sequence
@@ -15,12 +15,16 @@ from mlx_kimi.quants import Affine, Dense, Matrix
 from mlx_kimi.utils.memory import from_numpy
 from mlx_kimi.utils.units import ceil_div
 
-_GROUP_HEADS = 8  # that a threadgroup of latent_attention.metal takes
-_MIN_GROUPS, _MAX_SPLITS, _MIN_SPLIT_POSITIONS = 384, 32, 32  # positions are split until a large GPU has enough work
-_MAX_METAL_WIDTH = 640  # whose columns fit in a threadgroup's registers
+_GROUP_HEADS = 8  # The number of heads that one threadgroup of latent_attention.metal computes.
+_MAX_METAL_WIDTH = 640  # The widest latent that fits in a threadgroup's registers.
+
+# The positions are split among threadgroups until there are _MIN_GROUPS of those, which keep a large GPU busy.
+_MIN_GROUPS = 384
+_MAX_SPLITS = 32
+_MIN_SPLIT_POSITIONS = 32
 
 
-def plain(q: mx.array, latents: mx.array, rank: int, visible: int, scale: float) -> tuple[mx.array, mx.array]:
+def reference(q: mx.array, latents: mx.array, rank: int, visible: int, scale: float) -> tuple[mx.array, mx.array]:
     tokens, heads, _ = q.shape
     step = max(1, attention.BLOCK_SCORES // (heads * len(latents)))
     latents = latents.astype(mx.float32)
@@ -43,35 +47,28 @@ def cpu(
     library: native.Library, q: mx.array, latents: mx.array, rank: int, visible: int, scale: float
 ) -> tuple[mx.array, mx.array]:
     tokens, heads, width = q.shape
-    if not attention.covers(width, rank):
-        return plain(q, latents, rank, visible, scale)
-    mx.eval(q, latents)  # in one trip through the scheduler
-    keys = attention.rows_of(latents)[None]
+    if not attention.cpu_supports(width, rank):
+        return reference(q, latents, rank, visible, scale)
+    mx.eval(q, latents)  # Evaluate them together, in one trip through the scheduler.
+    keys = attention.float32_rows(latents)[None]
     seen = np.arange(visible, visible + tokens, dtype=np.int32).clip(max=len(latents)).repeat(heads)
-    (y, into), (log_sums, logs_into) = native.output(tokens, heads, rank), native.output(tokens, heads, 1)
+    y, y_view = native.output(tokens, heads, rank)
+    log_sums, log_sums_view = native.output(tokens, heads, 1)
     queries = native.floats(q).reshape(1, -1, width)
-    attention.attend(
-        library,
-        queries,
-        keys,
-        keys[..., :rank],
-        seen,
-        scale,
-        into.reshape(1, -1, rank),
-        logs_into.reshape(1, -1),
-    )
+    outputs = y_view.reshape(1, -1, rank), log_sums_view.reshape(1, -1)
+    attention.attend(library, queries, keys, keys[..., :rank], seen, scale, *outputs)
     return y, log_sums
 
 
 def metal(q: mx.array, latents: mx.array, rank: int, visible: int, scale: float) -> tuple[mx.array, mx.array]:
-    if not metal_covers(latents.shape[1], rank):
-        return plain(q, latents, rank, visible, scale)
+    if not metal_supports(latents.shape[1], rank):
+        return reference(q, latents, rank, visible, scale)
     q = q.astype(mx.float32)
     return over_pages(q, q, [Dense(mx.float32).encode(latents)], rank, visible, scale)
 
 
-def metal_covers(width: int, rank: int) -> bool:
-    """Whether `over_pages` takes such latents."""
+def metal_supports(width: int, rank: int) -> bool:
+    """Whether the Metal kernel of `over_pages` accepts latents of this width and rank."""
     return width % 2 == rank % 2 == 0 and gpu.MIN_DEVICE_SIZE <= rank <= width <= _MAX_METAL_WIDTH
 
 
@@ -85,27 +82,32 @@ def over_pages(
     chosen: mx.array | None = None,
     first_page: Matrix | None = None,
 ) -> tuple[mx.array, mx.array]:
-    """On Metal, over a whole cache in its own encoding. The output has the type of the queries.
+    """Attends on Metal to all pages of a cache, in their stored encoding. The output has the queries' dtype.
 
-    A query is the first `rank` numbers of `q_latent`, and then the last of `q_rest`, so that nothing is concatenated.
-    With `chosen` [tokens, top], a token attends only to those of its positions that it sees. A `first_page` goes before
-    the others, and may differ from them in its rows and its encoding.
+    A query is the first `rank` elements of `q_latent` followed by the last elements of `q_rest`, which saves the caller
+    a concatenation. With `chosen` [tokens, top], a token attends only to its chosen positions that are also visible to
+    it. A `first_page` precedes the other pages, and may have another number of rows and another encoding.
     """
     dispatches = [pages[first : first + gpu.MAX_SOURCES] for first in range(0, len(pages), gpu.MAX_SOURCES)]
-    dispatches = [[first_page], *dispatches] if first_page else dispatches
-    (tokens, heads, _), width = q_latent.shape, dispatches[0][0].cols
-    chosen_count, groups = 0 if chosen is None else chosen.shape[1], tokens * ceil_div(heads, _GROUP_HEADS)
+    if first_page:
+        dispatches.insert(0, [first_page])
+    tokens, heads, _ = q_latent.shape
+    width = dispatches[0][0].cols
+    chosen_count = 0 if chosen is None else chosen.shape[1]
+    groups = tokens * ceil_div(heads, _GROUP_HEADS)
     positions = chosen_count or visible + tokens - 1
     splits = min(ceil_div(_MIN_GROUPS, groups), ceil_div(positions, _MIN_SPLIT_POSITIONS), _MAX_SPLITS)
     strides = q_latent.shape[2], q_rest.shape[2], q_rest.shape[2] - (width - rank)
 
-    partial, end = gpu.unused(mx.float32), 0
+    partial = gpu.unused(mx.float32)
+    end = 0
     for bound in dispatches:
         if end >= visible + tokens - 1:
             break
         first, end = end, end + sum(page.rows for page in bound)
-        sizes = tokens, heads, splits, first, end, bound[0].rows, visible, chosen_count, *strides  # AttentionSizes
-        defines = {"WIDTH": width, "RANK": rank, **_page_defines(bound[0]), **gpu.kinds(q_latent.dtype)}
+        # These are the members of the struct AttentionSizes in latents.h.
+        sizes = tokens, heads, splits, first, end, bound[0].rows, visible, chosen_count, *strides
+        defines = {"WIDTH": width, "RANK": rank, **_page_defines(bound[0]), **gpu.dtype_defines(q_latent.dtype)}
         inputs: gpu.Inputs = {
             "q_latent": q_latent,
             "q_rest": q_rest,
@@ -122,12 +124,12 @@ def over_pages(
     outputs = {"y": gpu.Output((tokens, heads, rank), q_latent.dtype), "log_sums": gpu.Output((tokens, heads, 1))}
     grid = ceil_div(rank, 64), tokens * heads
     y, log_sums = gpu.launch(
-        "latent_attention_merge", gpu.kinds(q_latent.dtype), {"partial": partial}, outputs, grid, 64
+        "latent_attention_merge", gpu.dtype_defines(q_latent.dtype), {"partial": partial}, outputs, grid, 64
     )
     return y, log_sums
 
 
 def _page_defines(page: Matrix) -> gpu.Defines:
-    """For latents.h."""
+    """Returns the #defines that tell latents.h how a page is encoded."""
     group = {"GROUP": page.encoding.group} if isinstance(page.encoding, Affine) else {}
     return {**group, "KIND": native.FLOAT_KINDS[page.parts[-1].dtype], "PARTS": len(page.parts)}

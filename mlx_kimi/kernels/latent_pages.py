@@ -1,4 +1,4 @@
-"""Reading a latent cache's pages as float32. All pages but the last have as many rows as the first."""
+"""Reading the pages of a latent cache as float32. Every page but the last has the same number of rows."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,14 +14,17 @@ if TYPE_CHECKING:
 
 
 def dequantize(kernels: "Kernels", page: Matrix) -> mx.array:
+    """Returns a page as float32, without a copy if it is stored that way."""
     return page.parts[0] if page.encoding == Dense(mx.float32) else kernels.unpack(page)
 
 
 def gather(kernels: "Kernels", pages: Sequence[Matrix], chosen: Sequence[np.ndarray], width: int) -> list[mx.array]:
-    """The latents at each token's chosen positions. A latent that several have chosen is decoded once."""
-    union, found = np.unique(np.concatenate(chosen)), []
+    """Returns the latents at each token's chosen positions. A latent that several tokens chose is dequantized once."""
+    union = np.unique(np.concatenate(chosen))
+    found = []
     for i, page in enumerate(pages):
-        if len(rows := union[union // pages[0].rows == i] % pages[0].rows):
+        rows = union[union // pages[0].rows == i] % pages[0].rows
+        if len(rows):
             found.append(dequantize(kernels, page.take(from_numpy(rows))))
     latents = mx.concatenate(found) if found else mx.zeros((0, width))
     return [latents[from_numpy(np.searchsorted(union, rows))] if len(rows) else latents[:0] for rows in chosen]

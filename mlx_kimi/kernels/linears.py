@@ -17,7 +17,7 @@ def composed(kernels: "Kernels", x: mx.array, matrices: Sequence[Matrix]) -> lis
 
 
 def metal(kernels: "Kernels", x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:
-    """For a few tokens, the matrices of one encoding share a dispatch."""
+    """Multiplies all matrices of the same encoding in one dispatch, if x has only a few tokens."""
     if "linear" not in kernels.fast or len(matrices) > gpu.MAX_SOURCES or not linear.is_matvec(x):
         return composed(kernels, x, matrices)
     by_encoding: dict[Encoding, list[Matrix]] = {}

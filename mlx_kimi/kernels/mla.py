@@ -1,11 +1,12 @@
-"""All of multi-head latent attention between its projections, as `model/mla.py` states it.
+"""Multi-head latent attention (MLA) from its queries up to its output projection, as `model/kimi/mla.py` states it.
 
-q is [tokens, heads, width], for the newest tokens of the latent cache `pages`. The result is [tokens, heads, values].
-With `chosen` [tokens, top], a token attends only to those of its positions that it sees.
+q is [tokens, heads, width], and belongs to the newest tokens of the latent cache `pages`. The result is
+[tokens, heads, value width]. With `chosen` [tokens, top], a token attends only to its chosen positions that are also
+visible to it.
 
-There are two ways to compute it. *Absorbed*, kv_b_proj is applied to the queries and the outputs, and K3 takes 1,088
-products for each head, token and position. *Expanded*, it is applied to every latent first, and they take 512.
-That would be 320, but MLX's fused attention needs both keys and values padded to one of its widths.
+There are two ways to compute MLA. The *absorbed* way applies kv_b_proj to the queries and the outputs, and in K3 takes
+1,088 multiplications for each head, token and position. The *expanded* way first applies kv_b_proj to every latent, and
+takes 512. It would take 320, but MLX's fused attention needs both keys and values padded to one of its head widths.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,22 +23,22 @@ from mlx_kimi.utils.units import MiB, ceil_div
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels
 
-QUERY_BLOCK = 64  # tokens that attend at a time: an absorbed query is three times as wide as a plain one
-SPARSE_RUN = 8  # tokens whose chosen latents are gathered at a time
-MIN_EXPANDED_TOKENS = 192  # about from which expanding K3's latents is faster than absorbing
-_MAX_DISPATCH_SCORES = 2**30  # of one head
-_GROUP_KEY_BYTES = 64 * MiB  # of the heads that are expanded at a time
-# Positions for each token, up to which they are expanded. Beyond, a group of heads would have too few queries to fill a
-# GPU, and the keys would take more memory than the rest of the pass.
+QUERY_BLOCK = 64  # Tokens that attend at a time, because an absorbed query is three times as wide as an ordinary one.
+SPARSE_BLOCK = 8  # Tokens whose chosen latents are gathered at a time.
+MIN_EXPANDED_TOKENS = 192  # From about this many tokens, expanding K3's latents is faster than absorbing.
+MAX_DISPATCH_SCORES = 2**30  # Attention scores of one head in one dispatch.
+GROUP_KEY_BYTES = 64 * MiB  # The size of the keys of the group of heads that is expanded at a time.
+# Latents are expanded only up to this many cached positions per new token. Beyond that, a group of heads would have too
+# few queries to fill a GPU, and the keys would take more memory than the rest of the forward pass.
 _MAX_EXPANDED_RATIO = 64
 
 
 class Projections(NamedTuple):
-    """Where the two halves of kv_b_proj lie, as `per_head` takes them."""
+    """The key and value halves of kv_b_proj, each as a matrix and the rows of a head's block, as in `per_head`."""
 
     keys: Matrix
     key_rows: range
-    keys_transposed: bool  # whether a head's block maps latents to keys, so that absorbing takes its transpose
+    keys_transposed: bool  # Whether a head's block maps latents to keys, so that absorbing needs its transpose.
     values: Matrix
     value_rows: range
 
@@ -47,19 +48,20 @@ class Projections(NamedTuple):
 
     @property
     def key_width(self) -> int:
-        """Of the part of a key that comes from the latent."""
+        """The width of the part of a key that is computed from the latent."""
         return len(self.key_rows) if self.keys_transposed else self.keys.cols
 
 
 def query_blocks(offset: int, tokens: int, page_rows: int) -> list[slice]:
-    """Cuts the tokens that follow `offset` into the blocks that attend at a time. Each lies within one page."""
-    crosses = offset % page_rows + tokens > page_rows
-    first = -offset % QUERY_BLOCK if crosses else 0
-    return [slice(*ends) for ends in pairwise([0, *range(first or QUERY_BLOCK, tokens, QUERY_BLOCK), tokens])]
+    """Splits `tokens` new tokens, which follow `offset` cached ones, into blocks that each lie within one page."""
+    crosses_page = offset % page_rows + tokens > page_rows
+    first_end = QUERY_BLOCK - offset % QUERY_BLOCK if crosses_page else QUERY_BLOCK
+    boundaries = [0, *range(first_end, tokens, QUERY_BLOCK), tokens]
+    return [slice(start, end) for start, end in pairwise(boundaries)]
 
 
 def absorb(kernels: "Kernels", q: mx.array, projections: Projections) -> mx.array:
-    """The queries in the latents' space."""
+    """Projects the queries into the space of the latents, so that they can be scored against the cache directly."""
     width = projections.key_width
     return mx.concatenate([kernels.per_head(q[..., :width], *projections[:3]), q[..., width:]], axis=-1)
 
@@ -67,13 +69,16 @@ def absorb(kernels: "Kernels", q: mx.array, projections: Projections) -> mx.arra
 def composed(
     kernels: "Kernels", q: mx.array, pages: Sequence[Matrix], projections: Projections, chosen: mx.array | None
 ) -> mx.array:
-    """Absorbed, a block of tokens at a time."""
-    offset, rank, scale = sum(page.rows for page in pages) - len(q), projections.rank, q.shape[-1] ** -0.5
+    """Computes MLA the absorbed way, a block of tokens at a time."""
+    offset = sum(page.rows for page in pages) - len(q)
+    rank = projections.rank
+    scale = q.shape[-1] ** -0.5
     outputs: list[mx.array] = []
     for block in query_blocks(offset, len(q), pages[0].rows):
         if outputs:
-            mx.eval(outputs[-1])  # so that only one block's temporaries are alive
-        absorbed, visible = absorb(kernels, q[block], projections), offset + block.start + 1
+            mx.eval(outputs[-1])  # Evaluate now, so that only one block's temporaries are alive at a time.
+        absorbed = absorb(kernels, q[block], projections)
+        visible = offset + block.start + 1
         if chosen is None:
             out = _attend_to_all(kernels, absorbed, pages, rank, visible, scale)
         else:
@@ -93,7 +98,7 @@ def _attend_to_all(
 
     results = by_page()
     out, log_sum = next(results)
-    for page_out, page_log_sum in results:  # each page counts by its share of the softmax's denominator
+    for page_out, page_log_sum in results:  # Each page is weighted by its share of the softmax's denominator.
         out = out + mx.sigmoid(page_log_sum - log_sum) * (page_out - out)
         log_sum = mx.logaddexp(log_sum, page_log_sum)
         mx.async_eval(out, log_sum)
@@ -103,9 +108,10 @@ def _attend_to_all(
 def _attend_to_chosen(
     kernels: "Kernels", q: mx.array, pages: Sequence[Matrix], rank: int, visible: int, scale: float, chosen: np.ndarray
 ) -> mx.array:
-    seen, outputs = [row[row < visible + i] for i, row in enumerate(chosen)], []
-    for start in range(0, len(q), SPARSE_RUN):
-        gathered = latent_pages.gather(kernels, pages, seen[start : start + SPARSE_RUN], q.shape[-1])
+    seen = [row[row < visible + i] for i, row in enumerate(chosen)]
+    outputs = []
+    for start in range(0, len(q), SPARSE_BLOCK):
+        gathered = latent_pages.gather(kernels, pages, seen[start : start + SPARSE_BLOCK], q.shape[-1])
         for i, latents in enumerate(gathered, start):
             outputs.append(kernels.latent_attention(q[i : i + 1], latents, rank, len(latents), scale)[0])
         mx.eval(outputs[start:])
@@ -115,44 +121,48 @@ def _attend_to_chosen(
 def metal(
     kernels: "Kernels", q: mx.array, pages: Sequence[Matrix], projections: Projections, chosen: mx.array | None
 ) -> mx.array:
-    """Stores no scores and never waits: expanded for many tokens, and absorbed for few."""
-    (tokens, _, width), positions = q.shape, sum(page.rows for page in pages)
-    if "per_head" not in kernels.fast or not latent_attention.metal_covers(pages[0].cols, projections.rank):
+    """Computes MLA the expanded way for many tokens and the absorbed way for few, with no stored scores or waits."""
+    tokens, _, width = q.shape
+    positions = sum(page.rows for page in pages)
+    if "per_head" not in kernels.fast or not latent_attention.metal_supports(pages[0].cols, projections.rank):
         return composed(kernels, q, pages, projections, chosen)
     head_width = attention.fused_width(max(width, len(projections.value_rows)), q.dtype)
     if head_width and chosen is None and positions <= max_expanded_positions(tokens):
-        return _expanded(kernels, q, pages, projections, max(1, _GROUP_KEY_BYTES // (4 * positions * head_width)))
+        return _expanded(kernels, q, pages, projections, max(1, GROUP_KEY_BYTES // (4 * positions * head_width)))
     outputs = []
     for start in range(0, tokens, QUERY_BLOCK):
         block = slice(start, start + QUERY_BLOCK)
         latent_part = per_head.metal(q[block], *projections[:3])
-        visible, listed = positions - tokens + start + 1, None if chosen is None else chosen[block]
+        visible = positions - tokens + start + 1
+        block_chosen = None if chosen is None else chosen[block]
         out, _ = latent_attention.over_pages(
-            latent_part, q[block], pages, projections.rank, visible, width**-0.5, listed
+            latent_part, q[block], pages, projections.rank, visible, width**-0.5, block_chosen
         )
         outputs.append(per_head.metal(out, *projections[3:], False))
         if tokens > QUERY_BLOCK:
-            mx.async_eval(outputs[-1])  # in order, so that one block's temporaries are freed before the next's are made
+            mx.async_eval(
+                outputs[-1]
+            )  # Start now, so that this block's temporaries are freed before the next block runs.
     return mx.concatenate(outputs)
 
 
 def max_expanded_positions(tokens: int) -> int:
-    """The longest context that a pass of so many tokens expands."""
+    """Returns the longest context for which a forward pass of `tokens` tokens expands the latents."""
     return _MAX_EXPANDED_RATIO * tokens if tokens >= MIN_EXPANDED_TOKENS else 0
 
 
 def _expanded(
     kernels: "Kernels", q: mx.array, pages: Sequence[Matrix], projections: Projections, group: int
 ) -> mx.array:
-    """With MLX's fused attention, for `group` heads at a time."""
+    """Computes MLA the expanded way with MLX's fused attention, for `group` heads at a time."""
     heads, rank = q.shape[1], projections.rank
     latents = mx.concatenate([kernels.unpack(page) for page in pages]).astype(q.dtype)
     compressed, shared_keys = mx.split(latents, [rank], axis=1)
 
     def head_weights(matrix: Matrix, rows: range, group_heads: range) -> mx.array:
-        each = matrix.rows // heads
-        weights = kernels.unpack(matrix.take(slice(each * group_heads.start, each * group_heads.stop)))
-        return weights.reshape(len(group_heads), each, -1)[:, rows.start : rows.stop].astype(q.dtype)
+        head_rows = matrix.rows // heads
+        weights = kernels.unpack(matrix.take(slice(head_rows * group_heads.start, head_rows * group_heads.stop)))
+        return weights.reshape(len(group_heads), head_rows, -1)[:, rows.start : rows.stop].astype(q.dtype)
 
     outputs = []
     for first in range(0, heads, group):
@@ -163,14 +173,15 @@ def _expanded(
         v = compressed @ head_weights(projections.values, projections.value_rows, group_heads).swapaxes(1, 2)
         queries = q[:, first : first + group].swapaxes(0, 1)
         outputs.append(_causal_attention(kernels, queries[None], k[None], v[None])[0].swapaxes(0, 1))
-        mx.async_eval(outputs[-1])  # in order, so that one group's keys are freed before the next's are made
+        mx.async_eval(outputs[-1])  # Start now, so that this group's keys are freed before the next group's are made.
     return mx.concatenate(outputs, axis=1)
 
 
 def _causal_attention(kernels: "Kernels", q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-    """In blocks of queries, so that no dispatch runs for long enough to alarm the display's watchdog."""
+    """Attends a block of queries at a time, so that no dispatch runs long enough to trigger macOS's GPU watchdog."""
     tokens, positions = q.shape[2], k.shape[2]
-    count, blocks = ceil_div(tokens * positions, _MAX_DISPATCH_SCORES), []
+    count = ceil_div(tokens * positions, MAX_DISPATCH_SCORES)
+    blocks = []
     for start, end in pairwise(tokens * i // count for i in range(count + 1)):
         seen = slice(positions - tokens + end)
         blocks.append(
@@ -184,14 +195,14 @@ class Shape(NamedTuple):
 
     heads: int
     rank: int
-    key_width: int  # from the latent
-    shared_width: int  # of the rest of a key, which all heads share
+    key_width: int  # The width of the part of a key that is computed from the latent.
+    shared_width: int  # The width of the rest of a key, which all heads share.
     value_width: int
 
     def expansion_bytes(self, tokens: int, context: int) -> int:
-        """The most that expanding holds: two copies of the latents, and a group's weights, keys and values."""
+        """Returns the expanded way's peak memory: two copies of the latents, and a group's weights, keys and values."""
         positions = min(context, max_expanded_positions(tokens))
         head_bytes = 4 * positions * (attention.fused_width(self.key_width + self.shared_width) or 0)
-        group_bytes = min(self.heads * head_bytes, max(_GROUP_KEY_BYTES, head_bytes))
+        group_bytes = min(self.heads * head_bytes, max(GROUP_KEY_BYTES, head_bytes))
         weights = 8 * self.heads * self.rank * (self.key_width + self.value_width) if positions else 0
         return 8 * positions * (self.rank + self.shared_width) + weights + 4 * group_bytes

@@ -1,4 +1,4 @@
-"""Calling the C kernels in `c/`, through ctypes. They read and write MLX's arrays in place, without the GIL."""
+"""Calling the C kernels in `c/` through ctypes. The kernels read and write MLX's arrays in place, without the GIL."""
 
 import ctypes
 import functools
@@ -13,28 +13,32 @@ import numpy as np
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
 from mlx_kimi.utils import memory
 
-VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # best first
-LANES = 16  # of the widest variant: some kernels need widths that it divides
-WIDEST = 2**18  # floats in a thread's scratch memory
+VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # The instruction sets, fastest first.
+LANES = 16  # Floats in a vector of the widest instruction set. Some kernels need widths that are multiples of this.
+SCRATCH_FLOATS = 2**18  # The size of each C thread's scratch memory, as in common.h.
+
+# The values of `enum Kind` in common.h.
 FLOAT_KINDS = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
 _AFFINE, _MXFP4, _VQ, _GGML = 3, 4, 5, 6
 
 
 @functools.cache
-def _shared_object() -> ctypes.CDLL | None:
+def shared_object() -> ctypes.CDLL | None:
+    """Returns the compiled C library, or None if this installation has none."""
     spec = importlib.util.find_spec("mlx_kimi.kernels._c")
     return ctypes.CDLL(spec.origin) if spec else None
 
 
 def variants() -> list[str]:
-    """The instruction sets that were built and that this processor runs."""
-    library = _shared_object()
-    return [name for name in VARIANTS if getattr(library, f"runs_{name}", bool)()]
+    """Returns the instruction sets that the C kernels were built for and this processor supports, fastest first."""
+    library = shared_object()
+    probes = {name: getattr(library, f"runs_{name}", None) for name in VARIANTS}
+    return [name for name, runs in probes.items() if runs is not None and runs()]
 
 
 def stop_workers() -> None:
     """Ends the C kernels' threads. They start again when they are needed."""
-    if library := _shared_object():
+    if library := shared_object():
         library.stop_workers()
 
 
@@ -42,81 +46,100 @@ def _word(value: Any) -> int | float:
     return memory.address(value) if isinstance(value, np.ndarray) else value
 
 
+def _c_argument(value: Any) -> bytes | ctypes.c_double | ctypes.c_long:
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return ctypes.c_long(memory.address(value) if isinstance(value, np.ndarray) else value)
+
+
 class Library:
-    """One instruction set's kernels. Arrays are passed as pointers, ints as longs and floats as doubles."""
+    """The C kernels that were compiled for one instruction set."""
 
     def __init__(self, variant: str, input_bits: int = 24) -> None:
-        self.variant, self.input_bits = variant, input_bits  # to which experts in GGUF's blocks may round their inputs
+        self.variant = variant
+        self.input_bits = input_bits  # Experts in GGUF's encodings may round their inputs to this many bits.
 
     def call(self, name: str, *arguments: np.ndarray | bytes | float) -> None:
-        words = (
-            a if isinstance(a, bytes) else ctypes.c_double(a) if isinstance(a, float) else ctypes.c_long(_word(a))  # type: ignore[arg-type]
-            for a in arguments
-        )
-        getattr(_shared_object(), f"{name}_{self.variant}")(*words)
+        """Calls a C function. Arrays and bytes are passed as pointers, ints as longs and floats as doubles."""
+        getattr(shared_object(), f"{name}_{self.variant}")(*map(_c_argument, arguments))
 
     def call_with_struct(self, name: str, *members: np.ndarray | float) -> None:
+        """Calls a C function whose only argument is a pointer to a struct with these members."""
         layout = "".join("d" if isinstance(member, float) else "q" for member in members)
         self.call(name, struct.pack(layout, *map(_word, members)))
 
 
 def floats(array: mx.array) -> np.ndarray:
-    """The array as contiguous float32, which is its own memory if it is that already."""
+    """Returns the array as contiguous float32 in NumPy, sharing its memory if no conversion is needed."""
     return np.ascontiguousarray(array if array.dtype == mx.float32 else array.astype(mx.float32))
 
 
 def output(*shape: int) -> tuple[mx.array, np.ndarray]:
+    """Allocates a float32 MLX array, and returns it with a NumPy view through which a kernel can fill it."""
     array = memory.allocate(shape, mx.float32)
     return array, np.asarray(array)
 
 
 def as_type(array: mx.array, dtype: mx.Dtype) -> mx.array:
-    """Unlike `astype`, never makes an evaluated array a lazy one, which would cost a trip through the scheduler."""
+    """Casts the array only if it has another dtype.
+
+    `astype` would turn an evaluated array into a lazy one even then, which costs a trip through MLX's scheduler.
+    """
     return array if array.dtype == dtype else array.astype(dtype)
 
 
 @functools.cache
 def _table(encoding: Ggml) -> np.ndarray:
-    """Kept for good, since forms point to it."""
+    """Returns a GGUF encoding's sign masks and grid. They are cached for good, because C structs point to them."""
     masks = (ggml.SIGNS < 0) * np.uint8(255)
     return masks if encoding.table is None else np.concatenate([masks, encoding.table])
 
 
 @functools.cache
 def matrix_struct(encoding: Encoding, rows: int, cols: int, input_bits: int = 24) -> bytes:
-    """C's `Form`."""
-    blocks = 0, 0, 0
+    """Returns the bytes of the C struct `MatrixLayout`, which describes a matrix's encoding and shape."""
+    bits, group, scale_kind, stages = 0, 1, 0, 0
+    gguf_members = 0, 0, 0
     match encoding:
         case Dense(dtype):
-            kind, rest = FLOAT_KINDS[dtype], (0, 1, 0, 0)
-        case Affine(bits, group, scale_dtype):
-            kind, rest = _AFFINE, (bits, group, FLOAT_KINDS[scale_dtype], 0)
+            kind = FLOAT_KINDS[dtype]
+        case Affine():
+            kind = _AFFINE
+            bits, group = encoding.bits, encoding.group
+            scale_kind = FLOAT_KINDS[encoding.scale_dtype]
         case Mxfp4():
-            kind, rest = _MXFP4, (4, 32, 0, 0)
-        case VQ(stages, _, index_bits):
-            kind, rest = _VQ, (index_bits, 1, 0, stages)
+            kind = _MXFP4
+            bits, group = 4, 32
+        case VQ(vq_stages, _, index_bits):
+            kind = _VQ
+            bits, stages = index_bits, vq_stages
         case Ggml():
-            kind, rest, blocks = _GGML, (0, 1, 0, 0), (encoding.id, input_bits, memory.address(_table(encoding)))
+            kind = _GGML
+            gguf_members = encoding.id, input_bits, memory.address(_table(encoding))
         case _:
             raise TypeError(f"no C decoder for {encoding.name}")
-    return struct.pack("10q", kind, rows, cols, *rest, *blocks)
+    return struct.pack("10q", kind, rows, cols, bits, group, scale_kind, stages, *gguf_members)
 
 
 def aligned_floats(array: mx.array) -> np.ndarray:
-    """A float32 copy that starts on a cache line, so that no codebook vector spans two."""
-    room = np.empty(array.size + 16, np.float32)
-    copy = room[-memory.address(room) % 64 // 4 :][: array.size]
+    """Returns a flat float32 copy that starts on a cache line, so that no codebook vector spans two lines."""
+    buffer = np.empty(array.size + 16, np.float32)
+    start = -memory.address(buffer) % 64 // 4
+    copy = buffer[start : start + array.size]
     copy[:] = np.asarray(array).ravel()
     return copy
 
 
 def parts(addresses: Sequence[int], codebook: np.ndarray | None) -> bytes:
-    """C's `Parts`."""
-    return struct.pack("4q", *(*addresses, 0, 0)[:3], 0 if codebook is None else memory.address(codebook))
+    """Returns the bytes of the C struct `Parts`: pointers to a matrix's codes, scales, biases and codebook."""
+    codes, scales, biases = (*addresses, 0, 0)[:3]
+    return struct.pack("4q", codes, scales, biases, 0 if codebook is None else memory.address(codebook))
 
 
 class Packed:
-    """A matrix as C takes it. The pointers in `parts` are good while this lives."""
+    """The two structs that pass a matrix to C. The pointers in `parts` are valid only while this object is alive."""
 
     def __init__(self, matrix: Matrix) -> None:
         self._arrays = [memory.raw(part) for part in matrix.parts]

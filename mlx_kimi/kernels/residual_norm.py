@@ -1,7 +1,7 @@
-"""All that lies between two sublayers: the residual sum, its attention-residual average, and the next sublayer's norm.
+"""The steps between two sublayers, fused: the residual addition, the attention residual, and the next RMS norm.
 
-`terms` are one or two [tokens, width] arrays, which add up to the residual sum. Gives that sum, and the
-normalized average. Without `mixing`, the average is the sum itself.
+`terms` are one or two [tokens, width] arrays that add up to the residual sum. The operation returns that sum and its
+normalized attention residual. If `mixing` is None, there is no attention residual and the sum itself is normalized.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Mixing(NamedTuple):
-    """The other arguments of `mix`."""
+    """The earlier residual sums and the scoring weights that `attention_residual` takes."""
 
     saved: mx.array  # [count, tokens, width]
     norm: mx.array
@@ -27,14 +27,15 @@ def composed(
     kernels: "Kernels", terms: Sequence[mx.array], mixing: Mixing | None, weight: mx.array, eps: float
 ) -> tuple[mx.array, mx.array]:
     total = kernels.add(*terms) if len(terms) == 2 else terms[0]
-    average = kernels.mix(mixing.saved, total, mixing.norm, mixing.proj, eps) if mixing else total
+    average = kernels.attention_residual(mixing.saved, total, mixing.norm, mixing.proj, eps) if mixing else total
     return total, kernels.rms_norm(average, weight, eps)
 
 
 def metal(
     kernels: "Kernels", terms: Sequence[mx.array], mixing: Mixing | None, weight: mx.array, eps: float
 ) -> tuple[mx.array, mx.array]:
-    (tokens, width), dtype = terms[0].shape, terms[0].dtype
+    tokens, width = terms[0].shape
+    dtype = terms[0].dtype
     if width < gpu.MIN_DEVICE_SIZE:
         return composed(kernels, terms, mixing, weight, eps)
     inputs: gpu.Inputs = {
@@ -49,6 +50,6 @@ def metal(
         "eps": float(eps),
     }
     output = gpu.Output((tokens, width), dtype)
-    defines = {"WIDTH": width, **gpu.kinds(dtype)}
+    defines = {"WIDTH": width, **gpu.dtype_defines(dtype)}
     total, normalized = gpu.launch("residual_norm", defines, inputs, {"new_sum": output, "y": output}, (tokens, 1))
     return total, normalized

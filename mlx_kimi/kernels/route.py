@@ -1,6 +1,6 @@
-"""The router's choice from logits [tokens, experts]: the best `top_k` by σ(logit) + bias, and their weights.
+"""The MoE router's choice from logits [tokens, experts]: the `top_k` experts by σ(logit) + bias, and their weights.
 
-Both results are [tokens, top_k], best first. The bias chooses but does not weigh.
+Both results are [tokens, top_k], best first. The bias affects which experts are chosen, but not their weights.
 """
 
 import mlx.core as mx
@@ -10,20 +10,22 @@ from mlx_kimi.kernels import gpu, native
 from mlx_kimi.utils.memory import from_numpy
 
 Choice = tuple[mx.array, mx.array]
-_MAX_METAL_EXPERTS = 4096  # whose keys must fit in a threadgroup's registers
+_MAX_METAL_EXPERTS = 4096  # All experts' scores must fit in one threadgroup's registers.
 
 
-def plain(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
+def reference(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
     scores = mx.sigmoid(logits)
-    chosen = mx.argsort(mx.stop_gradient(-(scores + bias)), axis=-1)[:, :top_k]  # the demo is trained through this
+    # The demo model is trained through this function, and sorting has no gradient.
+    chosen = mx.argsort(mx.stop_gradient(-(scores + bias)), axis=-1)[:, :top_k]
     weights = mx.take_along_axis(scores, chosen, axis=-1)
-    return chosen, weights / (weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1) * factor
+    total = weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1
+    return chosen, weights / total * factor
 
 
 def cpu(
     library: native.Library, logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float
 ) -> Choice:
-    """In NumPy, to spare a token a trip through MLX's scheduler."""
+    """Routes in NumPy, which for one token is faster than a trip through MLX's scheduler."""
     scores = 1 / (1 + np.exp(np.minimum(-native.floats(logits), 80)))
     chosen = np.argsort(-(scores + native.floats(bias)), axis=-1, kind="stable")[:, :top_k]
     weights = scores[np.arange(len(scores))[:, None], chosen]
@@ -34,7 +36,7 @@ def cpu(
 def metal(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, factor: float) -> Choice:
     tokens, experts = logits.shape
     if experts > _MAX_METAL_EXPERTS or top_k > gpu.SIMD_LANES:
-        return plain(logits, bias, top_k, renormalize, factor)
+        return reference(logits, bias, top_k, renormalize, factor)
     inputs: gpu.Inputs = {"logits": logits, "bias": bias, "renormalize": int(renormalize), "factor": float(factor)}
     outputs = {"chosen": gpu.Output((tokens, top_k), mx.uint32), "weights": gpu.Output((tokens, top_k))}
     defines = {"EXPERTS": experts, "TOP_K": top_k}

@@ -1,10 +1,10 @@
-"""The VQ encoder's beam search: for each vector of x [count, 8], an entry of each codebook [stages, 256, 8].
+"""The beam search that quantizes each vector of x [count, 8] to one entry of each VQ codebook [stages, 256, 8].
 
-A path is a choice of entries so far. At each stage every entry extends the path that it suits best, and the best
-`beam` entries go on. The result is the best whole path, as float32 [count, stages]. A beam of 1 is the greedy search.
+A path is the entries chosen so far. At each stage, every entry extends the path that it fits best, and the best `beam`
+of these new paths survive. The result is the best complete path, as float32 [count, stages]. A beam of 1 is greedy.
 
-A candidate is one integer: its squared error's bits, with the lowest replaced by its path and entry. So choosing
-takes only minima, and ties fall alike on every back end.
+A candidate is packed into one integer: the bits of its squared error, with the lowest bits replaced by a tag that
+identifies its path and entry. So choosing needs only minima, and ties are broken the same way on every back end.
 """
 
 import mlx.core as mx
@@ -12,22 +12,23 @@ import mlx.core as mx
 from mlx_kimi.kernels import gpu, native
 from mlx_kimi.utils.units import ceil_div
 
-WIDEST_BEAM = 32
-_TAG = 256 * WIDEST_BEAM - 1
-_PLAIN_PATHS = 2**13  # whose errors the plain form holds at a time
-_PATHS_A_CALL = 2**21  # C cannot be interrupted, and macOS ends a long dispatch
+MAX_BEAM = 32
+_TAG = 256 * MAX_BEAM - 1  # The mask of a candidate's tag.
+_MAX_REFERENCE_PATHS = 2**13  # Paths whose errors the reference implementation holds at a time.
+_MAX_PATHS_PER_CALL = 2**21  # Calls are kept short: Ctrl-C cannot interrupt C, and macOS ends a long GPU dispatch.
 
 
-def plain(x: mx.array, books: mx.array, beam: int) -> mx.array:
+def reference(x: mx.array, books: mx.array, beam: int) -> mx.array:
     results = []
-    for start in range(0, len(x), _PLAIN_PATHS // beam):
-        rests = x[start : start + _PLAIN_PATHS // beam, None]  # [vector, path, 8]
-        paths = mx.zeros((len(rests), 1, 0), mx.int32)
+    for start in range(0, len(x), _MAX_REFERENCE_PATHS // beam):
+        residuals = x[start : start + _MAX_REFERENCE_PATHS // beam, None]  # [vector, path, 8]
+        paths = mx.zeros((len(residuals), 1, 0), mx.int32)
         for book in books:
-            errors = rests.square().sum(-1, keepdims=True) + book.square().sum(-1) - 2 * rests @ book.T
+            errors = residuals.square().sum(-1, keepdims=True) + book.square().sum(-1) - 2 * residuals @ book.T
             tags = mx.arange(errors[0].size).reshape(-1, 256)
-            best = mx.sort((errors.view(mx.int32) & ~_TAG | tags).min(axis=1), axis=1)[:, :beam, None] & _TAG
-            rests = mx.take_along_axis(rests, best >> 8, axis=1) - book[best[..., 0] & 255]
+            candidates = (errors.view(mx.int32) & ~_TAG | tags).min(axis=1)
+            best = mx.sort(candidates, axis=1)[:, :beam, None] & _TAG
+            residuals = mx.take_along_axis(residuals, best >> 8, axis=1) - book[best[..., 0] & 255]
             paths = mx.concatenate([mx.take_along_axis(paths, best >> 8, axis=1), best & 255], axis=2)
         results.append(paths[:, 0].astype(mx.float32))
         mx.eval(results[-1])
@@ -35,15 +36,19 @@ def plain(x: mx.array, books: mx.array, beam: int) -> mx.array:
 
 
 def cpu(library: native.Library, x: mx.array, books: mx.array, beam: int) -> mx.array:
-    (y, into), vectors, step = native.output(len(x), len(books)), native.floats(x), _PATHS_A_CALL // beam
+    y, y_view = native.output(len(x), len(books))
+    vectors = native.floats(x)
+    step = _MAX_PATHS_PER_CALL // beam
     for start in range(0, len(x), step):
         sizes = min(step, len(x) - start), len(books), beam
-        library.call("search", vectors[start:], native.floats(books), *sizes, into[start:])
+        library.call("search", vectors[start:], native.floats(books), *sizes, y_view[start:])
     return y
 
 
 def metal(x: mx.array, books: mx.array, beam: int) -> mx.array:
-    results, step, defines = [], _PATHS_A_CALL // beam, {"STAGES": len(books), "BEAM": beam}
+    step = _MAX_PATHS_PER_CALL // beam
+    defines = {"STAGES": len(books), "BEAM": beam}
+    results = []
     for start in range(0, len(x), step):
         inputs = {"x": x[start : start + step], "books": books, "norms": books.square().sum(-1)}
         count = len(inputs["x"])

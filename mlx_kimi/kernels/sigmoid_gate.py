@@ -1,15 +1,15 @@
-"""x ⊙ σ(gate), of two arrays of one shape."""
+"""The elementwise product x ⊙ sigmoid(gate) of two arrays of the same shape."""
 
 import mlx.core as mx
 
 from mlx_kimi.kernels import gpu
 
 
-def plain(x: mx.array, gate: mx.array) -> mx.array:
+def reference(x: mx.array, gate: mx.array) -> mx.array:
     return x * mx.sigmoid(gate)
 
 
 def metal(x: mx.array, gate: mx.array) -> mx.array:
     if x.size < gpu.MIN_DEVICE_SIZE:
-        return plain(x, gate)
+        return reference(x, gate)
     return gpu.elementwise("sigmoid_gate", {"x": x, "gate": gate}, {})

@@ -10,25 +10,31 @@ from mlx_kimi.kernels import Implementation
 from mlx_kimi.kernels.samples import Arguments
 from mlx_kimi.utils.units import MiB
 
-SAMPLE_BYTES = 256 * MiB  # of weights, so that no GPU's caches hold them
-CHAINED_CALLS = 20  # between two waits, since a wait for a GPU can take longer than the kernel
-_LONG_CALL = 0.1  # seconds, beside which a wait is nothing
+SAMPLE_BYTES = 256 * MiB  # Benchmarks read this many bytes of weights, which is more than any GPU's caches hold.
+CHAINED_CALLS = 20  # Calls between two waits for the GPU, because a wait can take longer than the kernel.
+LONG_CALL_SECONDS = 0.1  # A longer call is timed alone, because the wait is negligible beside it.
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 5) -> float:
-    """Of one call. The first, which may compile or fault pages in, does not count."""
+    """Returns the shortest time that one call of `work` takes, including the evaluation of its result.
+
+    The first call is not counted, because it may compile a kernel or fault pages in.
+    """
 
     def timed(calls: int) -> float:
-        began = time.perf_counter()
+        started = time.perf_counter()
         mx.eval([work() for _ in range(calls)])
-        return (time.perf_counter() - began) / calls
+        return (time.perf_counter() - started) / calls
 
     timed(1)
     if not mx.metal.is_available():
         return min(timed(1) for _ in range(repeats))
     single = timed(1)
-    return single if single > _LONG_CALL else min(timed(CHAINED_CALLS) for _ in range(min(repeats, 3)))
+    if single > LONG_CALL_SECONDS:
+        return single
+    return min(timed(CHAINED_CALLS) for _ in range(min(repeats, 3)))
 
 
 def seconds(implementation: Implementation, arguments: Arguments, repeats: int = 5) -> float:
+    """Returns the shortest time that an operation's implementation takes on these arguments."""
     return best_seconds(partial(implementation, *arguments()), repeats)

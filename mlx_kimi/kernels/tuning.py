@@ -1,4 +1,4 @@
-"""Choosing between Metal's designs for experts, by timing them on the device. The choices are remembered."""
+"""Autotuning of the experts' Metal kernels: the alternatives are timed on this GPU, and the winners are saved."""
 
 import contextlib
 import itertools
@@ -17,78 +17,100 @@ from mlx_kimi.quants import ExpertLayout
 from mlx_kimi.utils import user_cache
 
 FORMAT_VERSION = 1
-_MIN_UNPACKED_WEIGHTS = 2**20  # of one matrix. A smaller one's time goes in dispatches, of which unpacking has more
-_chosen_here: dict[str, str] = {}  # so that two loads in one process agree, even if nothing can be written
+# The smallest expert matrix for which dequantizing is tried. A smaller one's time goes into launching dispatches, and
+# dequantizing needs more of them.
+MIN_UNPACKED_WEIGHTS = 2**20
+# The choices that this process has made. They keep two loads in agreement even if tuning.json cannot be written.
+process_choices: dict[str, str] = {}
 
 
 class Designs(NamedTuple):
-    """How experts are multiplied."""
+    """The Metal algorithms that multiply experts: one for decoding a single token, and one for prompts."""
 
-    decode: str = "codebook"  # or, for VQ3R, "table"
-    prefill: str = "fused"  # or "unpack"
+    # "codebook" decodes the weights as it multiplies. "table", for VQ3R only, looks up precomputed dot products.
+    decode: str = "codebook"
+    # "fused" multiplies the packed weights. "unpack" first dequantizes an expert with many tokens to 16 bits.
+    prefill: str = "fused"
 
     @property
     def implementation(self) -> Implementation:
+        """The implementation of the `experts` operation that uses these designs."""
         return partial(experts.metal, tables=self.decode == "table", unpack=self.prefill == "unpack")
 
     def apply(self, kernels: Kernels) -> None:
+        """Makes `kernels` use these designs, if its back end is Metal."""
         if kernels.backend == "metal":
             kernels.use("experts", self.implementation)
 
 
 def metal_sets() -> dict[str, Kernels]:
-    """Sets of Metal kernels that between them have every design. Only the last rounds to 16 bits."""
+    """Returns sets of Metal kernels, by name, that together use every design. Only the last set rounds to 16 bits."""
     sets = {}
     for designs in (Designs(), Designs("table", "unpack")):
-        kernels = sets[", ".join(designs)] = metal_kernels(exact=designs.prefill == "fused")
+        kernels = metal_kernels(exact=designs.prefill == "fused")
         designs.apply(kernels)
+        sets[", ".join(designs)] = kernels
     return sets
 
 
 def fastest_designs(kernels: Kernels, layout: ExpertLayout, top_k: int, spare_bytes: int) -> Designs:
-    """The fastest sound designs that `kernels` may use for such experts. The samples stay within `spare_bytes`."""
+    """Returns the fastest designs that pass the self-check and that `kernels` may use for experts of this layout.
+
+    The random experts that are timed stay within `spare_bytes`.
+    """
     designs = Designs()
     if kernels.backend != "metal":
         return designs
     if experts.has_tables(layout):
         candidates = {name: Designs(decode=name) for name in ("codebook", "table")}
         designs = designs._replace(decode=_fastest(candidates, layout, (1, top_k), spare_bytes))
-    if not kernels.exact and layout.width * layout.inner >= _MIN_UNPACKED_WEIGHTS:
+    if not kernels.exact and layout.width * layout.inner >= MIN_UNPACKED_WEIGHTS:
         candidates = {name: Designs(prefill=name) for name in ("fused", "unpack")}
         designs = designs._replace(prefill=_fastest(candidates, layout, (experts.MIN_UNPACKED_ROWS, 1), spare_bytes))
     return designs
 
 
 def _fastest(candidates: dict[str, Designs], layout: ExpertLayout, shape: tuple[int, int], spare_bytes: int) -> str:
-    """For passes of `shape`: so many tokens, which all choose the same so many experts."""
+    """Returns the name of the fastest candidate, timing the candidates unless a choice has been saved.
+
+    `shape` is (tokens, experts per token) of the forward pass to time, in which all tokens choose the same experts.
+    """
     device = mx.device_info().get("device_name"), "MLX", version("mlx"), "kernels", gpu.sources_digest()
     key = " ".join(map(str, [*device, *candidates, layout.name, layout.inner, layout.width, *shape]))
-    path, choices = user_cache.folder() / "tuning.json", {}
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # whatever is wrong with it, time again
+    path = user_cache.folder() / "tuning.json"
+    choices = {}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # If the file is unusable, time again.
         stored = json.loads(path.read_text("utf-8"))
-        choices = dict(stored["choices"]) if stored["format_version"] == FORMAT_VERSION else {}
-    if str(choices.get(key)) not in candidates and key not in _chosen_here:
-        sound = {name: designs for name, designs in candidates.items() if _is_sound(designs, layout)}
-        times = _time_designs(sound, layout, shape, spare_bytes) if len(sound) > 1 else {}
-        choices[key] = min(sound or candidates, key=lambda name: times.get(name, 0))
+        if stored["format_version"] == FORMAT_VERSION:
+            choices = dict(stored["choices"])
+    if str(choices.get(key)) not in candidates and key not in process_choices:
+        correct = {name: designs for name, designs in candidates.items() if passes_self_check(designs, layout)}
+        times = time_designs(correct, layout, shape, spare_bytes) if len(correct) > 1 else {}
+        choices[key] = min(correct or candidates, key=lambda name: times.get(name, 0))
         user_cache.write_json(path, {"format_version": FORMAT_VERSION, "choices": choices})
-    return _chosen_here.setdefault(key, choices.get(key, ""))
+    return process_choices.setdefault(key, choices.get(key, ""))
 
 
-def _is_sound(designs: Designs, layout: ExpertLayout) -> bool:
+def passes_self_check(designs: Designs, layout: ExpertLayout) -> bool:
+    """Whether the designs agree with the reference implementation on this GPU, for experts of this layout."""
     use = KernelUse(unpacks_experts=designs.prefill == "unpack")
-    return not any(check.fault(designs.implementation, case) for case in expert_cases(layout, use))
+    return not any(check.find_fault(designs.implementation, case) for case in expert_cases(layout, use))
 
 
-def _time_designs(
+def time_designs(
     candidates: dict[str, Designs], layout: ExpertLayout, shape: tuple[int, int], spare_bytes: int
 ) -> dict[str, float]:
-    """Successive calls take different experts, so that the weights come from memory and not from a cache."""
+    """Returns the seconds that each candidate takes for `shape`, which is (tokens, experts per token).
+
+    Successive calls use different experts, so that the weights come from memory and not from the GPU's caches.
+    """
     tokens, top_k = shape
-    count = max(top_k, min(timing.CHAINED_CALLS * top_k, min(timing.SAMPLE_BYTES, spare_bytes) // layout.nbytes))
+    experts_that_fit = min(timing.SAMPLE_BYTES, spare_bytes) // layout.nbytes
+    count = max(top_k, min(timing.CHAINED_CALLS * top_k, experts_that_fit))
     samples = Samples()
     _, _, layer, pools, stored = samples.experts(layout, SITU, np.arange(count)[None])()
-    x, next_expert = samples.normal(tokens, layout.width), itertools.cycle(stored)
+    x = samples.normal(tokens, layout.width)
+    next_expert = itertools.cycle(stored)
 
     def call(implementation: Implementation) -> mx.array:
         jobs = [next(next_expert)._replace(rows=np.arange(tokens) * top_k + choice) for choice in range(top_k)]

@@ -1,7 +1,7 @@
 """DeepSeek-V4's attention: each token of q [tokens, heads, width] attends to a sliding window and to a compressed past.
 
-A vector is its own key and value, for all heads. Gives the outputs, and the log of each softmax's denominator. All is
-float32 but the `pages` of the past.
+Each cached vector serves as both key and value, for all heads. The operation returns the outputs and the log of each
+softmax's denominator. Every array is float32, except that the pages of the past may have another encoding.
 """
 
 from collections.abc import Sequence
@@ -17,27 +17,32 @@ from mlx_kimi.utils.memory import from_numpy
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels
 
-_UNSEEN = 2**32 - 1  # a position beyond every page
+_UNSEEN = 2**32 - 1  # A position beyond every page, which attention masks.
 
 
 class Window(NamedTuple):
+    """The uncompressed vectors of the most recent tokens."""
+
     vectors: mx.array  # [rows, width]
-    rows: Sequence[range]  # that each token sees
+    rows: Sequence[range]  # For each token, the rows of `vectors` that it sees.
 
 
 class Past(NamedTuple):
+    """The cache of compressed vectors that summarize earlier tokens."""
+
     pages: Sequence[Matrix]
-    visible: Sequence[int]  # how many of its first vectors each token can see
-    chosen: mx.array | None  # [tokens, top]: those that an indexer chose, as from `top_positions`. None for all
+    visible: Sequence[int]  # For each token, how many vectors it sees, counted from the first.
+    chosen: mx.array | None  # [tokens, top]: the positions that `top_positions` chose, or None to attend to all.
 
 
 def composed(kernels: "Kernels", q: mx.array, window: Window, past: Past, scale: float) -> tuple[mx.array, mx.array]:
-    """A token at a time."""
+    """Attends one token at a time."""
     if past.chosen is None:
         positions = [np.arange(count) for count in past.visible]
     else:
         positions = [row[row < count] for row, count in zip(np.array(past.chosen), past.visible, strict=True)]
-    width, results = q.shape[-1], []
+    width = q.shape[-1]
+    results = []
     gathered = latent_pages.gather(kernels, past.pages, positions, width)
     for i, (rows, compressed) in enumerate(zip(window.rows, gathered, strict=True)):
         seen = mx.concatenate([window.vectors[rows.start : rows.stop], compressed])
@@ -47,9 +52,10 @@ def composed(kernels: "Kernels", q: mx.array, window: Window, past: Past, scale:
 
 
 def metal(kernels: "Kernels", q: mx.array, window: Window, past: Past, scale: float) -> tuple[mx.array, mx.array]:
-    """All tokens at once, with no wait. Each token lists its positions, among which the window's come first."""
-    width, window_rows = q.shape[-1], len(window.vectors)
-    if not latent_attention.metal_covers(width, width):
+    """Attends for all tokens at once, without waiting. Each token gets a list of positions, with the window's first."""
+    width = q.shape[-1]
+    window_rows = len(window.vectors)
+    if not latent_attention.metal_supports(width, width):
         return composed(kernels, q, window, past, scale)
     listed = np.full((len(q), max(map(len, window.rows))), _UNSEEN, np.uint32)
     for token_positions, rows in zip(listed, window.rows, strict=True):

@@ -15,17 +15,17 @@ enum { LANES = 8, TILE_TOKENS = 3 };
 typedef float vf __attribute__((vector_size(32), aligned(1)));
 typedef int32_t vi __attribute__((vector_size(32), aligned(1)));
 
-INLINE vi lesser(vi a, vi b) { return (vi)_mm256_min_epi32((__m256i)a, (__m256i)b); }
-INLINE vi greater(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE vi lane_min(vi a, vi b) { return (vi)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+INLINE vi lane_max(vi a, vi b) { return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 
-INLINE __m256i widen_u8(const u8 *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)); }
+INLINE __m256i u8_to_i32(const u8 *p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)p)); }
 
 INLINE vf load_f16(const u8 *p) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)p)); }
 INLINE vf load_bf16(const u8 *p) {
   return (vf)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)p)), 16);
 }
-INLINE vf load_u8(const u8 *p) { return _mm256_cvtepi32_ps(widen_u8(p)); }
-INLINE vf load_powers(const u8 *p) { return (vf)_mm256_slli_epi32(widen_u8(p), 23); }
+INLINE vf load_u8(const u8 *p) { return _mm256_cvtepi32_ps(u8_to_i32(p)); }
+INLINE vf load_powers(const u8 *p) { return (vf)_mm256_slli_epi32(u8_to_i32(p), 23); }
 
 INLINE vf load_codes(const u8 *row, long col, long bits) {
   uint64_t eight = eight_codes(row + col / 8 * bits, bits);
@@ -34,7 +34,7 @@ INLINE vf load_codes(const u8 *row, long col, long bits) {
   return _mm256_cvtepi32_ps(_mm256_srlv_epi32(halves, shifts) & _mm256_set1_epi32((1 << bits) - 1));
 }
 
-// Nibble i in the low bits of lane i, with others above it.
+// Returns a vector with nibble i in the low bits of lane i. The higher bits hold other nibbles.
 INLINE __m256i spread_nibbles(const u8 *p) {
   int32_t word;
   memcpy(&word, p, 4);
@@ -45,7 +45,7 @@ INLINE vf load_affine4(const u8 *p, float scale, float bias) {
   return _mm256_cvtepi32_ps(spread_nibbles(p) & _mm256_set1_epi32(15)) * scale + bias;
 }
 
-// The sign is the code's top bit. The whole code is XORed in, so the table has its other bits flipped in advance.
+// A code's top bit is its sign. The whole code is XORed into the result, so the table has the other bits pre-flipped.
 INLINE vf load_mxfp4(const u8 *p, float scale) {
   __m256i flips = _mm256_slli_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), 28);
   __m256i table = (__m256i)((vf){0, .5f, 1, 1.5f, 2, 3, 4, 6} * scale) ^ flips;
@@ -68,10 +68,10 @@ INLINE vf nibble_products(const u8 *codes, const Planes *x) {
   UNROLL for (int i = 0; i < 4; i++)
     nibbles[i] = _mm256_srli_epi32(_mm256_loadu_si256((const __m256i *)codes + i % 2), i / 2 * 4) & nibble;
   UNROLL for (int plane = 0; plane < 3; plane++) {
-    __m256i narrow = {0};
+    __m256i sums16 = {0};
     UNROLL for (int i = 0; i < 4; i++)
-      narrow = _mm256_add_epi16(narrow, _mm256_maddubs_epi16(nibbles[i], ((const __m256i *)x)[4 * plane + i]));
-    sums = _mm256_add_epi32(_mm256_slli_epi32(sums, 8), _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
+      sums16 = _mm256_add_epi16(sums16, _mm256_maddubs_epi16(nibbles[i], ((const __m256i *)x)[4 * plane + i]));
+    sums = _mm256_add_epi32(_mm256_slli_epi32(sums, 8), _mm256_madd_epi16(sums16, _mm256_set1_epi16(1)));
   }
   return _mm256_cvtepi32_ps(sums);
 }

@@ -16,18 +16,18 @@ enum { LANES = 16, TILE_TOKENS = 6 };
 typedef float vf __attribute__((vector_size(64), aligned(1)));
 typedef int32_t vi __attribute__((vector_size(64), aligned(1)));
 
-INLINE vi lesser(vi a, vi b) { return (vi)_mm512_min_epi32((__m512i)a, (__m512i)b); }
-INLINE vi greater(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE vi lane_min(vi a, vi b) { return (vi)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+INLINE vi lane_max(vi a, vi b) { return (vi)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 
 INLINE __m512i lane_numbers(void) { return _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15); }
-INLINE __m512i widen_u8(const u8 *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)p)); }
+INLINE __m512i u8_to_i32(const u8 *p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)p)); }
 
 INLINE vf load_f16(const u8 *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)p)); }
 INLINE vf load_bf16(const u8 *p) {
   return (vf)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)p)), 16);
 }
-INLINE vf load_u8(const u8 *p) { return _mm512_cvtepi32_ps(widen_u8(p)); }
-INLINE vf load_powers(const u8 *p) { return (vf)_mm512_slli_epi32(widen_u8(p), 23); }
+INLINE vf load_u8(const u8 *p) { return _mm512_cvtepi32_ps(u8_to_i32(p)); }
+INLINE vf load_powers(const u8 *p) { return (vf)_mm512_slli_epi32(u8_to_i32(p), 23); }
 
 // Each lane takes the two bytes that hold its code, and shifts it down.
 INLINE vf load_codes(const u8 *row, long col, long bits) {
@@ -39,7 +39,7 @@ INLINE vf load_codes(const u8 *row, long col, long bits) {
   return _mm512_cvtepi32_ps(shifted & _mm512_set1_epi32((1 << bits) - 1));
 }
 
-// Sixteen nibbles, each looked up in a table of sixteen.
+// Loads sixteen nibbles, and looks each one up in a table of sixteen floats.
 INLINE vf look_up_nibbles(const u8 *p, vf table) {
   int64_t word;
   memcpy(&word, p, 8);
@@ -70,7 +70,7 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
 
 INLINE vf nibble_products(const u8 *codes, const Planes *x) {
   __m512i pairs = _mm512_loadu_si512(codes), nibble = _mm512_set1_epi8(15), sums = {0};
-  __asm__("" : "+v"(pairs));  // or it is loaded twice, across cache lines
+  __asm__("" : "+v"(pairs));  // Without this, the codes are loaded twice, across cache lines.
   __m512i even = pairs & nibble, odd = _mm512_srli_epi32(pairs, 4) & nibble;
   UNROLL for (int plane = 0; plane < 3; plane++) {
     if (plane) sums = _mm512_slli_epi32(sums, 8);

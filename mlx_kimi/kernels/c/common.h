@@ -1,8 +1,8 @@
-// What every instruction set shares. kernels/native.py mirrors these types.
+// The types and helpers that all instruction sets share. kernels/native.py mirrors these types.
 //
-// Each kernel is written once, in a header, over the few vector primitives that avx512.c, avx2.c and
-// portable.c define before they include kernels.h. Nothing here depends on the number of threads:
-// a result has the same bits however its tasks were shared out.
+// Each kernel is written once, in a header, using a few vector primitives. avx512.c, avx2.c and portable.c each define
+// those primitives and then include kernels.h. No result depends on the number of threads: it has the same bits however
+// its tasks were divided among them.
 #pragma once
 
 #include <math.h>
@@ -24,22 +24,25 @@ typedef u8 bytes32 __attribute__((vector_size(32), aligned(1)));
 
 enum Kind { F32, F16, BF16, AFFINE, MXFP4, VQ, GGML };
 
+// Pointers to the arrays of one packed matrix.
 typedef struct {
-  const u8 *codes, *scales, *biases;  // affine codes without biases are centered on zero
-  const float *codebook;  // [stage][1 << bits][8]
+  const u8 *codes, *scales, *biases;  // Affine codes without biases are centered on zero.
+  const float *codebook;              // [stage][1 << bits][8]
 } Parts;
 
+// The encoding and shape of a packed matrix.
 typedef struct {
   long kind, rows, cols;
-  long bits;        // of an affine code or a VQ index
-  long group;       // columns that share a scale
-  long scale_kind;  // F32, F16 or BF16
-  long stages;
-  long type, input_bits;  // of GGUF's blocks: which they are, and whether 16 bits of an input are enough, or 24
-  const uint64_t *table;
-} Form;
+  long bits;              // The bits in an affine code or a VQ index.
+  long group;             // The number of columns that share a scale.
+  long scale_kind;        // F32, F16 or BF16.
+  long stages;            // The number of VQ codebooks.
+  long type;              // GGUF only: GGUF's number for the block encoding.
+  long input_bits;        // GGUF only: the bits to which an input may be rounded, 16 or 24.
+  const uint64_t *table;  // GGUF only: the sign masks, followed by the encoding's grid if it has one.
+} MatrixLayout;
 
-// 128 inputs as 24-bit integers: three planes of signed bytes, the highest first.
+// 128 inputs as 24-bit integers, split into three planes of signed bytes. The most significant plane comes first.
 typedef struct {
   int8_t even_and_odd[3][2][64];
 } ALIGNED Planes;
@@ -47,7 +50,7 @@ typedef struct {
 // Calls task(job, i) for every i below count, on all cores, and returns when all have finished.
 void parallel_for(long count, void (*task)(const void *job, long index), const void *job);
 
-// Memory for one task, private to its thread.
+// Returns the calling thread's scratch memory, which a task may use until it returns.
 enum { SCRATCH_FLOATS = 1 << 18 };
 float *scratch(void);
 
@@ -63,14 +66,14 @@ INLINE uint32_t to_bits(float value) {
   return bits;
 }
 
-// Eight codes of 2 to 6 bits, which are as many bytes.
+// Loads eight codes of 2 to 6 bits each, which take up `bits` bytes.
 INLINE uint64_t eight_codes(const u8 *p, long bits) {
-  uint16_t first, middle, last;  // they overlap where there are fewer than six bytes
+  uint16_t first, middle, last;  // These overlap if there are fewer than six bytes.
   memcpy(&first, p, 2), memcpy(&middle, p + (bits - 1) / 2, 2), memcpy(&last, p + bits - 2, 2);
   return first | (uint64_t)middle << 8 * ((bits - 1) / 2) | (uint64_t)last << 8 * (bits - 2);
 }
 
-// One F32, F16 or BF16 number, at any alignment.
+// Loads one F32, F16 or BF16 number, at any alignment.
 INLINE float number_at(long kind, const u8 *numbers, long index) {
   if (kind == F32) {
     uint32_t bits;
@@ -80,7 +83,7 @@ INLINE float number_at(long kind, const u8 *numbers, long index) {
   uint16_t half;
   memcpy(&half, numbers + 2 * index, 2);
   if (kind == BF16) return from_bits((uint32_t)half << 16);
-  float magnitude = from_bits((uint32_t)(half & 0x7fff) << 13) * 0x1p112f;  // subnormals too
+  float magnitude = from_bits((uint32_t)(half & 0x7fff) << 13) * 0x1p112f;  // This is right for subnormals too.
   uint32_t special = (half & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
   return from_bits(to_bits(magnitude) | special | (uint32_t)(half & 0x8000) << 16);
 }

@@ -1,8 +1,10 @@
-// A decoder for each of GGUF's block encodings, which quants/ggml.py defines. All have one shape:
+// A decoder for each of GGUF's block encodings, which quants/ggml.py defines. All are expressed in the same way:
 //
-//   weight = d · scale · code - dmin · min      with unsigned codes, and a scale and a min for every 16
+//   weight = d · scale · code - dmin · min
+//
+// The codes are unsigned, and every 16 weights have a scale and a min.
 
-// Name, GGUF's number, weights and bytes of a block.
+// Each encoding's name, its number in GGUF, the weights in a block, and the bytes in a block.
 #define EACH_GGML(X)                                                                                         \
   X(Q4_0, 2, 32, 18) X(Q8_0, 8, 32, 34) X(Q2_K, 10, 256, 84) X(Q3_K, 11, 256, 110) X(Q4_K, 12, 256, 144)     \
   X(Q5_K, 13, 256, 176) X(Q6_K, 14, 256, 210) X(IQ2_XXS, 16, 256, 66) X(IQ2_XS, 17, 256, 74)                 \
@@ -14,12 +16,14 @@ typedef uint16_t shorts16 __attribute__((vector_size(32)));
 typedef uint64_t longs4 __attribute__((vector_size(32)));
 typedef uint64_t longs2 __attribute__((vector_size(16)));
 
+// The factors that turn one block's codes into weights.
 typedef struct {
-  bytes16 scale, min;  // signed
+  bytes16 scale, min;  // These bytes are signed.
   float d, dmin;
-} Head;
+} BlockScales;
 
-enum { SIGN_ROWS = 128, GRID_ZERO = 64 };  // the table has a mask for each set of signs, and then the grid
+// MatrixLayout.table holds a mask for each of SIGN_ROWS combinations of signs, followed by the encoding's grid.
+enum { SIGN_ROWS = 128, GRID_ZERO = 64 };
 
 INLINE uint64_t word_at(const u8 *p, int size) {
   uint64_t word = 0;
@@ -27,21 +31,22 @@ INLINE uint64_t word_at(const u8 *p, int size) {
   return word;
 }
 
+// Returns the `count` bits that start at bit `shift` of each of 32 bytes.
 INLINE bytes32 fields(const u8 *p, int shift, int count) {
   return (bytes32)((shorts16)(*(const bytes32 *)p) >> shift) & (u8)((1 << count) - 1);
 }
 
-// The low halves of 16 bytes, and then their high halves.
-INLINE bytes32 nibbles_of(const u8 *p) { return (bytes32)((longs4)twice(p) >> (longs4){0, 0, 4, 4}) & 15; }
+// Returns the low nibbles of 16 bytes, followed by their high nibbles.
+INLINE bytes32 nibbles_of(const u8 *p) { return (bytes32)((longs4)repeat_16_bytes(p) >> (longs4){0, 0, 4, 4}) & 15; }
 
-// Each of eight bytes, twice.
+// Returns eight bytes with each one repeated.
 INLINE bytes16 doubled(uint64_t eight) {
   bytes16 v = (bytes16)(longs2){eight, 0};
   return (bytes16){v[0], v[0], v[1], v[1], v[2], v[2], v[3], v[3], v[4], v[4], v[5], v[5], v[6], v[6], v[7], v[7]};
 }
 
-// For codes that stand for themselves less `zero`.
-INLINE Head centered(float d, bytes16 scale, float zero) { return (Head){scale, scale, d, d * zero}; }
+// Returns the factors for an encoding in which weight = d · scale · (code - zero).
+INLINE BlockScales centered(float d, bytes16 scale, float zero) { return (BlockScales){scale, scale, d, d * zero}; }
 
 #define EACH_SCALE(value)                                \
   ({                                                     \
@@ -50,23 +55,25 @@ INLINE Head centered(float d, bytes16 scale, float zero) { return (Head){scale, 
     all;                                                 \
   })
 
-INLINE Head head_of(enum Ggml type, const u8 *b) {
+INLINE BlockScales scales_of(enum Ggml type, const u8 *b) {
   const bytes16 ones = (bytes16){0} + 1;
   switch (type) {
     case Q4_0: return centered(half_at(b), ones, 8);
     case Q8_0: return centered(half_at(b), ones, 128);
     case GGML_MXFP4: return centered(from_bits((uint32_t)b[0] << 23) / 2, ones, 12);
-    case Q2_K: return (Head){*(const bytes16 *)b & 15, *(const bytes16 *)b >> 4, half_at(b + 80), half_at(b + 82)};
+    case Q2_K:
+      return (BlockScales){*(const bytes16 *)b & 15, *(const bytes16 *)b >> 4, half_at(b + 80), half_at(b + 82)};
     case Q3_K:
       return centered(half_at(b + 108),
                       EACH_SCALE((b[96 + s % 8] >> s / 8 * 4 & 15) | (b[104 + s % 4] >> s / 4 * 2 & 3) << 4) - 32, 4);
     case Q4_K:
     case Q5_K: {
-      uint64_t both = word_at(b + 4, 8), last = word_at(b + 12, 4);  // four scales, four mins; the others' low bits
+      // `both` holds the first four scales and mins, and `last` holds the low bits of the other four.
+      uint64_t both = word_at(b + 4, 8), last = word_at(b + 12, 4);
       uint64_t first = both & 0x3f3f3f3f3f3f3f3f;
       uint64_t second = ((last | last >> 4 << 32) & 0x0f0f0f0f0f0f0f0f) | (both >> 2 & 0x3030303030303030);
-      return (Head){doubled((uint32_t)first | second << 32), doubled(first >> 32 | second >> 32 << 32), half_at(b),
-                    half_at(b + 2)};
+      return (BlockScales){doubled((uint32_t)first | second << 32), doubled(first >> 32 | second >> 32 << 32),
+                           half_at(b), half_at(b + 2)};
     }
     case Q6_K: return centered(half_at(b + 208), *(const bytes16 *)(b + 192), 32);
     case IQ2_XXS: {
@@ -84,32 +91,39 @@ INLINE Head head_of(enum Ggml type, const u8 *b) {
   }
 }
 
-// Four words, one for each octet `o` of 32 weights.
+// Builds a vector from four 64-bit values, one for each octet `o` (eight consecutive weights) of 32 weights.
 #define EACH_OCTET(value) \
   ((bytes32)(longs4){({ const int o = 0; value; }), ({ const int o = 1; value; }), \
                      ({ const int o = 2; value; }), ({ const int o = 3; value; })})
 
-INLINE bytes32 with_signs(bytes32 magnitudes, bytes32 negative) { return (magnitudes ^ negative) - negative + GRID_ZERO; }
+INLINE bytes32 with_signs(bytes32 magnitudes, bytes32 negative) {
+  return (magnitudes ^ negative) - negative + GRID_ZERO;
+}
 
-// Weights 32 s to 32 s + 31 of a block.
+// Returns the codes of weights 32 s to 32 s + 31 of the block at `b`.
 INLINE bytes32 codes_of(enum Ggml type, const u8 *b, int s, const uint64_t *table) {
   const uint64_t *grid = table + SIGN_ROWS, up = 0x0202020202020202;
   switch (type) {
     case Q4_0: return nibbles_of(b + 2);
     case Q8_0: return *(const bytes32 *)(b + 2) ^ 128;
-    case GGML_MXFP4: return shuffled((bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, nibbles_of(b + 1));
+    case GGML_MXFP4:
+      return shuffled((bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, nibbles_of(b + 1));
     case Q2_K: return fields(b + 16 + s / 4 * 32, s % 4 * 2, 2);
     case Q3_K: return fields(b + 32 + s / 4 * 32, s % 4 * 2, 2) | fields(b, s, 1) << 2;
     case Q4_K: return fields(b + 16 + s / 2 * 32, s % 2 * 4, 4);
     case Q5_K: return fields(b + 48 + s / 2 * 32, s % 2 * 4, 4) | fields(b + 16, s, 1) << 4;
-    case Q6_K: return fields(b + s / 4 * 64 + s % 2 * 32, s / 2 % 2 * 4, 4) | fields(b + 128 + s / 4 * 32, s % 4 * 2, 2) << 4;
+    case Q6_K:
+      return fields(b + s / 4 * 64 + s % 2 * 32, s / 2 % 2 * 4, 4) | fields(b + 128 + s / 4 * 32, s % 4 * 2, 2) << 4;
     case IQ2_XXS:
-      return with_signs(EACH_OCTET(grid[b[2 + 8 * s + o]]), EACH_OCTET(table[word_at(b + 6 + 8 * s, 4) >> 7 * o & 127]));
+      return with_signs(EACH_OCTET(grid[b[2 + 8 * s + o]]),
+                        EACH_OCTET(table[word_at(b + 6 + 8 * s, 4) >> 7 * o & 127]));
     case IQ2_XS:
-      return with_signs(EACH_OCTET(grid[word_at(b + 2 + 8 * s + 2 * o, 2) & 511]), EACH_OCTET(table[b[3 + 8 * s + 2 * o] >> 1]));
+      return with_signs(EACH_OCTET(grid[word_at(b + 2 + 8 * s + 2 * o, 2) & 511]),
+                        EACH_OCTET(table[b[3 + 8 * s + 2 * o] >> 1]));
     case IQ3_XXS: {
       const u8 *fours = (const u8 *)grid, *entries = b + 2 + 8 * s;
-      return with_signs(EACH_OCTET(word_at(fours + 4 * entries[2 * o], 4) | word_at(fours + 4 * entries[2 * o + 1], 4) << 32),
+      return with_signs(EACH_OCTET(word_at(fours + 4 * entries[2 * o], 4) |
+                                   word_at(fours + 4 * entries[2 * o + 1], 4) << 32),
                         EACH_OCTET(table[word_at(b + 66 + 4 * s, 4) >> 7 * o & 127]));
     }
     case IQ1_S: {

@@ -1,4 +1,4 @@
-// All of KDA between its projections, for one token or a run of them. A head's state stays in cache throughout.
+// The `kda` operation of kernels/kda.py, for one or more tokens. A head's state stays in the processor's cache.
 
 typedef struct {
   const float *projected[3];         // q, k and v: [tokens][channels]
@@ -8,17 +8,17 @@ typedef struct {
   const float *tail, *state;  // [3][taps - 1][channels] and [heads][key][value]
   float *out, *new_tail, *new_state;
   long tokens, heads, dim, taps;
-  double lower_bound, eps;  // a bound of 0 selects the softplus gate
+  double lower_bound, eps;  // A lower bound of 0 selects the softplus gate.
 } Kda;
 
-// The projection of token t, which may lie before this run.
+// Returns one head's q, k or v input for token t. A negative t is an earlier token, and is read from the tail.
 INLINE const float *kda_input(const Kda *k, int which, long t, long head) {
   long channels = k->heads * k->dim, before = k->taps - 1;
   const float *row = t < 0 ? k->tail + (which * before + before + t) * channels : k->projected[which] + t * channels;
   return row + head * k->dim;
 }
 
-// The delta rule for `vectors` · LANES value columns, which no other column affects.
+// Applies the delta rule to `vectors` · LANES value columns of the state. No column depends on another.
 INLINE void delta_rule(const int vectors, long dim, const float *from, float *to, const float *q, const float *k,
                        const float *v, const float *decay, float beta, float *o) {
   vf update[8], read[8];
@@ -63,7 +63,7 @@ static void kda_task(const void *job, long head) {
       for (long i = 0; i < d; i++) y[i] *= scale;
     }
 
-    // The decay gate.
+    // Compute the decay gate.
     const long at = t * channels + first;
     for (long i = 0; i < d; i++) decay[i] = k->decay[at + i] + k->dt_bias[first + i];
     if (bound) for (long i = 0; i < d; i++) decay[i] = bound * sigmoid(rate * decay[i]);

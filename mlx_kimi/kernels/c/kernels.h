@@ -1,17 +1,19 @@
-// Every kernel, for the instruction set of the file that includes this one. That file defines:
+// Compiles every kernel for one instruction set. The file that includes this one must first define:
 //
-//   vf, LANES                  a vector of floats, at any alignment, and its length
-//   vi, lesser, greater        as many integers, and the smaller and the larger of two in each lane
-//   TILE_TOKENS                how many times four vectors fit in the registers, with some to spare
-//   EXPORT(name)               the name of this set's copy of a function
-//   load_f16, load_bf16        LANES numbers
-//   load_u8, load_codes        LANES unsigned integers, of 8 bits or of fewer
-//   load_powers                LANES of MXFP4's scales
-//   load_affine4, load_mxfp4   LANES nibbles, as weights
-//   load_vectors               LANES numbers from the codebook vectors of two positions in a row
-//   sum_each                   the sums of four vectors
-//   half_at, twice, shuffled   a float16; 16 bytes repeated; 32 bytes looked up in a table of 16
-//   nibble_products            optional: partial sums of 128 nibbles times their Planes
+//   vf, LANES                  a vector of floats that may have any alignment, and its number of lanes
+//   vi, lane_min, lane_max     a vector of LANES integers, and the lane-wise minimum and maximum of two
+//   TILE_TOKENS                how many groups of four vectors fit in the registers, with some to spare
+//   EXPORT(name)               the exported name of this instruction set's copy of a function
+//   load_f16, load_bf16        load LANES 16-bit floats
+//   load_u8, load_codes        load LANES unsigned integers, of 8 bits or of fewer, as floats
+//   load_powers                loads LANES of MXFP4's power-of-two scales
+//   load_affine4, load_mxfp4   load LANES 4-bit codes and dequantize them
+//   load_vectors               loads LANES floats from the codebook vectors of two consecutive positions
+//   sum_each                   adds up the lanes of each of four vectors
+//   half_at                    loads one float16
+//   repeat_16_bytes            loads 16 bytes into both halves of a 32-byte vector
+//   shuffled                   looks up each of 32 bytes in a table of 16
+//   nibble_products            optional: returns partial sums of 128 4-bit codes times their inputs' Planes
 
 INLINE vf load(const void *p) { return *(const vf *)p; }
 INLINE void store(float *p, vf value) { *(vf *)p = value; }

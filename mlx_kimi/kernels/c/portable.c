@@ -1,4 +1,4 @@
-// The kernels for any processor, and the question of which others this one can run.
+// The kernels for any processor, and the checks for which of the other instruction sets this processor supports.
 #include "common.h"
 
 #define EXPORT(name) name##_portable
@@ -6,8 +6,8 @@ enum { LANES = 4, TILE_TOKENS = 3 };
 typedef float4 vf;
 typedef int32_t vi __attribute__((vector_size(16), aligned(1)));
 
-INLINE vi lesser(vi a, vi b) { return b ^ ((a ^ b) & (a < b)); }
-INLINE vi greater(vi a, vi b) { return a ^ ((a ^ b) & (a < b)); }
+INLINE vi lane_min(vi a, vi b) { return b ^ ((a ^ b) & (a < b)); }
+INLINE vi lane_max(vi a, vi b) { return a ^ ((a ^ b) & (a < b)); }
 
 #define EACH_LANE(value)                            \
   vf lanes;                                         \
@@ -43,7 +43,7 @@ INLINE float4 sum_each(vf a, vf b, vf c, vf d) {
 
 INLINE float half_at(const u8 *p) { return number_at(F16, p, 0); }
 
-INLINE bytes32 twice(const u8 *p) {
+INLINE bytes32 repeat_16_bytes(const u8 *p) {
   bytes32 both;
   memcpy(&both, p, 16), memcpy((u8 *)&both + 16, p, 16);
   return both;

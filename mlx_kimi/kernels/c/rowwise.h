@@ -1,14 +1,14 @@
-// Operations on each token's row by itself. MLX's own take one core, and 17 ns for an exponential.
+// Operations on each token's row separately. MLX's CPU versions use one core, and take 17 ns per exponential.
 
 typedef struct {
   const float *x, *other, *weight;
   float *y;
   long rows, width, count;
   float gate_cap, up_cap, limit, eps;
-} Rows;
+} RowJob;
 
 static void activate_task(const void *job, long row) {
-  const Rows r = *(const Rows *)job;
+  const RowJob r = *(const RowJob *)job;
   const float *gate = r.x + row * r.width, *up = r.other + row * r.width;
   float *restrict y = r.y + row * r.width;
   if (r.limit) {
@@ -26,10 +26,10 @@ static void activate_task(const void *job, long row) {
   else for (long i = 0; i < r.width; i++) y[i] *= up[i];
 }
 
-// SiTU, or SwiGLU when both caps are 0.
+// Computes the SiTU activation, which is SwiGLU when both caps are 0.
 void EXPORT(activate)(const float *gate, const float *up, long rows, long width, double gate_cap, double up_cap,
                       double limit, float *y) {
-  Rows job = {.x = gate, .other = up, .y = y, .width = width,
+  RowJob job = {.x = gate, .other = up, .y = y, .width = width,
               .gate_cap = gate_cap, .up_cap = up_cap, .limit = limit};
   parallel_for(rows, activate_task, &job);
 }
@@ -37,19 +37,19 @@ void EXPORT(activate)(const float *gate, const float *up, long rows, long width,
 INLINE float inverse_rms(const float *x, long width, float eps) { return 1 / sqrtf(dot(x, x, width) / width + eps); }
 
 static void rms_norm_task(const void *job, long row) {
-  const Rows r = *(const Rows *)job;
+  const RowJob r = *(const RowJob *)job;
   const float *x = r.x + row * r.width;
   float *restrict y = r.y + row * r.width, scale = inverse_rms(x, r.width, r.eps);
   for (long i = 0; i < r.width; i++) y[i] = x[i] * scale * r.weight[i];
 }
 
 void EXPORT(rms_norm)(const float *x, const float *weight, long rows, long width, double eps, float *y) {
-  Rows job = {.x = x, .weight = weight, .y = y, .width = width, .eps = eps};
+  RowJob job = {.x = x, .weight = weight, .y = y, .width = width, .eps = eps};
   parallel_for(rows, rms_norm_task, &job);
 }
 
-static void mix_task(const void *job, long row) {
-  const Rows r = *(const Rows *)job;
+static void attention_residual_task(const void *job, long row) {
+  const RowJob r = *(const RowJob *)job;
   const float *candidates[r.count + 1];
   float scores[r.count + 1], top = -INFINITY, total = 0, *restrict y = r.y + row * r.width;
   for (long j = 0; j <= r.count; j++) {
@@ -65,16 +65,16 @@ static void mix_task(const void *job, long row) {
   }
 }
 
-// The attention-residual average of saved[count][rows][width] and current[rows][width].
-void EXPORT(mix)(const float *saved, long count, const float *current, const float *query, long rows, long width,
-                 double eps, float *y) {
-  Rows job = {.x = current, .other = saved, .weight = query, .y = y,
+// Averages saved[count][rows][width] and current[rows][width], as kernels/attention_residual.py defines.
+void EXPORT(attention_residual)(const float *saved, long count, const float *current, const float *query, long rows,
+                                long width, double eps, float *y) {
+  RowJob job = {.x = current, .other = saved, .weight = query, .y = y,
               .rows = rows, .width = width, .count = count, .eps = eps};
-  parallel_for(rows, mix_task, &job);
+  parallel_for(rows, attention_residual_task, &job);
 }
 
 static void row_sum_task(const void *job, long row) {
-  const Rows r = *(const Rows *)job;
+  const RowJob r = *(const RowJob *)job;
   const float *x = r.x + row * r.width;
   vf sums[4] = {0};
   for (long i = 0; i < r.width; i += 4 * LANES)
@@ -86,8 +86,8 @@ static void row_sum_task(const void *job, long row) {
   r.y[row] = parts[0] + parts[1] + parts[2] + parts[3];
 }
 
-// The least that can be done with memory, to measure how fast it is. 64 divides `width`.
+// Sums each row. This does almost nothing but read, so it measures memory bandwidth. `width` is a multiple of 64.
 void EXPORT(row_sums)(const float *x, long rows, long width, float *y) {
-  Rows job = {.x = x, .y = y, .width = width};
+  RowJob job = {.x = x, .y = y, .width = width};
   parallel_for(rows, row_sum_task, &job);
 }

@@ -1,4 +1,4 @@
-// The worker threads. They start at the first job, and the calling thread works too.
+// The thread pool behind parallel_for. The workers start at the first job, and the calling thread runs tasks too.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -8,7 +8,8 @@
 
 #include "common.h"
 
-enum { MAX_WORKERS = 63, SPIN_NANOSECONDS = 400000 };  // a token's jobs come faster than a thread wakes
+// An idle worker spins before it sleeps, because a token's jobs follow each other faster than a thread can wake.
+enum { MAX_WORKERS = 63, SPIN_NANOSECONDS = 400000 };
 
 static pthread_mutex_t one_job = PTHREAD_MUTEX_INITIALIZER, sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
@@ -22,7 +23,7 @@ static const void *current_job;
 static long current_count;
 static atomic_long unclaimed, unfinished;
 
-// Untouched pages cost nothing. The last is the calling thread's.
+// Each thread's scratch memory, of which the last is the calling thread's. Pages that are never touched cost nothing.
 static float scratches[MAX_WORKERS + 1][SCRATCH_FLOATS] ALIGNED;
 static _Thread_local long thread_number = MAX_WORKERS;
 
@@ -34,7 +35,7 @@ static long now(void) {
   return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
-// A job cannot end while one of its tasks is claimed, so the job is read only after a claim.
+// Claims and runs tasks until none is left. The job is read only after a claim, because it cannot end during one.
 static void work(void) {
   long left = atomic_load(&unclaimed);
   while (left > 0) {
@@ -66,16 +67,17 @@ static void wake_workers(void) {
 
 static void start_workers(void) {
   int wanted = sched_getaffinity(0, sizeof cpus, &cpus) ? 0 : MIN(CPU_COUNT(&cpus) - 1, MAX_WORKERS);
-  sigset_t all, before;  // signals are the interpreter's
+  sigset_t all, before;  // The workers block all signals, so that Python receives them.
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   while (worker_count < wanted && !pthread_create(&workers[worker_count], NULL, worker, (void *)(long)worker_count))
     worker_count++;
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  started = 1, avoided_cpu = -1;
+  started = 1;
+  avoided_cpu = -1;
 }
 
-// Some schedulers wake a worker on its caller's core, and leave both there at half speed.
+// Keeps the workers off the caller's core. Some schedulers wake a worker there, and leave both running at half speed.
 static void keep_workers_off(int cpu) {
   if (cpu == avoided_cpu || cpu < 0) return;
   cpu_set_t others = cpus;
@@ -110,7 +112,7 @@ void stop_workers(void) {
   pthread_mutex_unlock(&one_job);
 }
 
-// A forked child has none of the workers, and may have their locks.
+// Resets the pool in a forked child, which has none of the workers but may have inherited their locks.
 static void forget_workers(void) {
   one_job = sleep_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
