@@ -1,12 +1,12 @@
-// Arithmetic on a decoder's blocks. This follows the decode_*.h that packed.h describes.
+// Arithmetic on a decoder's blocks of weights. This header is included after one of the decode_*.h: see packed.h.
 
 #define BLOCK_WEIGHTS (8 * RUNS)
 #define SCALE_WEIGHTS (BLOCK_WEIGHTS / SCALES)
 
-// The inputs that one block meets, prepared once for all the rows that a thread multiplies.
+// The inputs that one block is multiplied by, prepared once for all the rows that a thread computes.
 struct Inputs {
-  float x[BLOCK_WEIGHTS];  // divided by 2^code_shift
-  float sums[SCALES];      // divided by UNIT, for the offsets
+  float x[BLOCK_WEIGHTS];  // Each input, divided by 2^code_shift.
+  float sums[SCALES];      // The sum of each scale's inputs, divided by UNIT. The offsets are multiplied by these.
 };
 
 inline void load_inputs(thread Inputs& inputs, const device uchar* x, uint index) {
@@ -22,7 +22,7 @@ inline void load_inputs(thread Inputs& inputs, const device uchar* x, uint index
   UNROLL for (uint i = 0; i < BLOCK_WEIGHTS; i++) inputs.x[i] *= 1.0f / float(1 << code_shift(i));
 }
 
-// Adds the block's dot product, divided by UNIT, to `sum`. No weight is ever formed.
+// Returns `sum` plus the block's dot product divided by UNIT, without dequantizing any single weight.
 inline float add_dot(float sum, thread const Block& block, thread const Inputs& inputs) {
   UNROLL for (uint s = 0; s < SCALES; s++) {
     const uint first = s * SCALE_WEIGHTS;
@@ -35,14 +35,14 @@ inline float add_dot(float sum, thread const Block& block, thread const Inputs& 
   return sum;
 }
 
-// Weight i of a block, for products in which several tokens share it.
+// Dequantizes weight i of a block, for products in which several tokens share the weight.
 inline float weight_of(thread const Block& block, uint i) {
   const float code = float(block.codes[i]);
   const float scale = block.scales[i / SCALE_WEIGHTS] * (UNIT / float(1 << code_shift(i)));
   return HAS_OFFSETS ? fma(code, scale, block.offsets[i / SCALE_WEIGHTS]) : code * scale;
 }
 
-// As `decode`, but a block past the end of the row has weights of zero.
+// Decodes a block as `decode` does, except that a block past the end of the row gets weights of zero.
 inline void decode_or_zeros(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book,
                             uint row, uint index) {
   const uint blocks = m.cols / BLOCK_WEIGHTS;

@@ -1,6 +1,6 @@
-// Goes before every kernel, after the #defines that specialize it.
+// This header precedes every kernel, and follows the #defines that specialize the kernel.
 //
-// The kernels keep to constructs that MLX's own use, and that the tests' emulator can check.
+// The kernels use only constructs that MLX's kernels also use, and that the tests' emulator can check.
 // Threadgroup arrays are declared at a body's outermost scope, and every pointer names its address space.
 // Matrix shapes and token counts are inputs and not #defines, so one compiled kernel serves them all.
 
@@ -13,19 +13,19 @@
 
 #define BYTES(array) ((const device uchar*)(array))
 
-// Element i of an array of floating-point numbers of that kind.
+// Loads element i of an array of floating-point numbers whose type is `kind`.
 inline float load_number(int kind, const device uchar* numbers, ulong i) {
   if (kind == KIND_F32) return ((const device float*)numbers)[i];
   if (kind == KIND_F16) return float(((const device half*)numbers)[i]);
   return as_type<float>(uint(((const device ushort*)numbers)[i]) << 16);
 }
 
-// The address of that element.
+// Returns the address of element i of an array of floating-point numbers whose type is `kind`.
 inline const device uchar* advance(int kind, const device uchar* numbers, ulong i) {
   return numbers + i * (kind == KIND_F32 ? 4 : 2);
 }
 
-// The bits of the nearest bfloat16, with ties to even.
+// Returns the bits of the nearest bfloat16, with ties to even.
 inline ushort bfloat16_bits(float value) {
   const uint bits = as_type<uint>(value);
   return value == value ? ushort((bits + 0x7fffu + (bits >> 16 & 1u)) >> 16) : ushort(0x7fc0);
@@ -45,7 +45,7 @@ inline float4 four_at(const device float* p) { return float4(p[0], p[1], p[2], p
 
 inline float logistic(float x) { return 1.0f / (1.0f + metal::precise::exp(-x)); }
 
-// cap tanh(x / cap), or x when the cap is 0. Beyond 15, tanh is 1, and some GPUs give NaN for it.
+// Returns cap · tanh(x / cap), or x if the cap is 0. Beyond 15, tanh is 1 but some GPUs give NaN, so it is clamped.
 inline float capped(float x, float cap) {
   if (cap == 0.0f) return x;
   float ratio = x / cap;
@@ -62,13 +62,13 @@ inline float activate(float gate, float up, const constant float* caps) {
   return capped(gate, caps[0]) * logistic(gate) * capped(up, caps[1]);
 }
 
-// The sum over each `lanes` neighbouring threads of a SIMD-group, given to all of them.
+// Sums a value over each group of `lanes` neighbouring threads of a SIMD-group. All of them get the sum.
 template <uint lanes> inline float lane_sum(float value) {
   UNROLL for (uint distance = 1; distance < lanes; distance *= 2) value += simd_shuffle_xor(value, ushort(distance));
   return value;
 }
 
-// Two sums over a threadgroup of 256, given to all of its threads. `shared` holds 16 floats.
+// Sums two values over a threadgroup of 256 threads. All of them get both sums. `shared` must hold 16 floats.
 inline float2 group_sums(float a, float b, threadgroup float* shared, uint t) {
   a = simd_sum(a);
   b = simd_sum(b);

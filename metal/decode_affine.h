@@ -1,4 +1,4 @@
-// MLX's affine quantization: codes of BITS bits, and a scale and bias of the kind KIND for GROUP of them.
+// Decodes MLX's affine quantization: codes of BITS bits, with a scale and a bias of type KIND for every GROUP codes.
 // If CENTERED, the middle code is zero and no biases are stored. A block is 32 codes, which are BITS words.
 #define RUNS 4
 #define SCALES 1

@@ -1,4 +1,4 @@
-// Floating-point weights of the kind KIND. A block is eight of them.
+// Decodes unquantized floating-point weights of type KIND. A block is eight weights.
 #define RUNS 1
 #define SCALES 1
 #define UNIT 1.0f

@@ -11,7 +11,6 @@
 typedef BlockOf<half, RUNS, SCALES> Block;
 
 inline uint run_column(uint index, uint run) { return 32 * index + 8 * run; }
-inline uint code_shift(uint i) { return 0; }
 inline uint2 grid_entry(const BOOK_SPACE uint4* book, uint entry) { return ((const BOOK_SPACE uint2*)book)[entry]; }
 
 #if defined(IS_IQ1_S) || defined(IS_IQ1_M)
@@ -34,7 +33,7 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
   block.scales[0] = half_at(b) * 0.125f * small_integer((fields >> 11 & 14u) | 1u);
   block.offsets[0] = block.scales[0] * (fields & 0x8000u ? -9.0f : -7.0f);
 #else
-  // The struct's own scale is spread over the top nibbles of four 16-bit fields.
+  // The struct's float16 scale is spread over the top nibbles of four 16-bit fields.
   const uint low = word_at(b + 48) & 0xf000f000u, high = word_at(b + 52) & 0xf000f000u, both = low >> 8 | high;
   const float scale = float(as_type<half>(ushort((both >> 4 & 0x0f0fu) | both >> 16))) * 0.125f;
   const uint fields = short_at(b + 32 + 2 * part), factors = short_at(b + 48 + part / 2 * 2) >> (part % 2 * 6);
@@ -50,7 +49,7 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
 #else
 #define HAS_OFFSETS 0
 
-// Eight magnitudes, and seven bits that stand for their eight signs, of which an even number are negative.
+// Decodes eight magnitudes and their signs. Seven bits give all eight signs, because an even number are negative.
 inline void signed_run(thread half* codes, uint first_four, uint last_four, uint seven) {
   const uint eight = seven + (popcount(seven) << 7);
   const uint signs = (eight & 0xffu) * 0x4001u;  // the signs of weights j and j + 2 are now 16 bits apart

@@ -9,14 +9,6 @@ typedef BlockOf<half, RUNS, SCALES> Block;
 
 inline uint run_column(uint index, uint run) { return index / 2 * 64 + index % 2 * 16 + run / 2 * 32 + run % 2 * 8; }
 
-inline uint code_shift(uint i) {
-#if defined(IS_Q4_K)
-  return i / 16 * 4;
-#else
-  return 0;
-#endif
-}
-
 inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
   const device uchar* b = struct_at(m, row, index);
   const uint part = index % 8, pair = part / 2;
@@ -47,14 +39,6 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
 typedef BlockOf<half, RUNS, SCALES> Block;
 
 inline uint run_column(uint index, uint run) { return index / 4 * 128 + index % 4 * 8 + 32 * run; }
-
-inline uint code_shift(uint i) {
-#if defined(IS_Q6_K)
-  return 0;
-#else
-  return i / 8 * 2;
-#endif
-}
 
 inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
   const device uchar* b = struct_at(m, row, index);

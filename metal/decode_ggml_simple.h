@@ -12,14 +12,6 @@ typedef BlockOf<half, RUNS, SCALES> Block;
 
 inline uint run_column(uint index, uint run) { return 32 * index + 8 * run; }
 
-inline uint code_shift(uint i) {
-#if defined(IS_Q4_0)
-  return i / 16 * 4;
-#else
-  return 0;
-#endif
-}
-
 inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
   const device uchar* b = struct_at(m, row, index);
 #if defined(IS_Q8_0)

@@ -1,6 +1,6 @@
 // Causal attention of absorbed queries to latents that all heads share, with a running softmax: no score is stored.
-// A latent is its own key, and its first RANK numbers are its value. A query's first RANK numbers are in `q_latent`,
-// and the others in `q_rest`.
+// A latent serves as the key, and its first RANK elements as the value. A query's first RANK elements are in
+// `q_latent`, and the others are in `q_rest`.
 //
 // Grid: 256 threads for each eight heads of each token, by the splits, which take the steps of eight positions in turn.
 // Each SIMD-group has an eighth of the columns, so a latent is loaded once, and serves from registers as key and value.
@@ -31,7 +31,7 @@ UNROLL for (uint i = 0; i < 2 * FRAGMENTS; i++) {
   queries[i / 2][i % 2] = value * scale;
 }
 
-// Load what the pages before left.
+// Load the partial results that the dispatch for the earlier pages left.
 const ulong record = ulong((split * sizes.tokens + token) * heads + min(first_head + lane_row, heads - 1)) * (RANK + 2);
 float2 sums[VALUE_FRAGMENTS];
 UNROLL for (uint i = 0; i < VALUE_FRAGMENTS; i++) {

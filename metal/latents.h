@@ -1,7 +1,8 @@
-// Reading a page of latents in place: floating-point numbers of the kind KIND, or, if GROUP is defined, 8-bit codes
-// with a scale and a bias of that kind for GROUP of them. A latent has WIDTH numbers.
+// Reads a page of cached latents in place. A latent has WIDTH elements. They are floating-point numbers of type KIND
+// or, if GROUP is defined, 8-bit codes with a scale and a bias of type KIND for every GROUP codes.
 
-// Columns `column + step` and the next of a row. All three numbers are even, and `step` is a constant that 64 divides.
+// Loads columns `column + step` and `column + step + 1` of a row. `column` and WIDTH are even, and `step` is a constant
+// multiple of 64.
 inline float2 latent_pair(thread const Packed& page, uint row, uint column, uint step) {
   const uint at = row * WIDTH + column;
 #if defined(GROUP)
@@ -19,8 +20,8 @@ inline float2 latent_pair(thread const Packed& page, uint row, uint column, uint
 // The sizes of one dispatch of latent_attention.metal. Strides and starts are elements.
 struct AttentionSizes {
   uint tokens, heads, splits;
-  uint first_position, end_position, page_rows;  // of the pages that are bound
-  uint seen_by_first;                            // positions that the first token sees. Each later token sees one more
-  uint chosen_count;                             // positions that are listed for each token. With 0, it sees them all
-  uint latent_stride, rest_stride, rest_start;   // of the two parts of a head's query
+  uint first_position, end_position, page_rows;  // These describe the pages that this dispatch binds.
+  uint seen_by_first;                            // Positions that the first token sees. Each later one sees one more.
+  uint chosen_count;                             // Positions listed for each token, or 0 to attend to all.
+  uint latent_stride, rest_stride, rest_start;   // These locate the two parts of a head's query.
 };

@@ -1,6 +1,6 @@
-// What the decoders of packed matrices (decode_*.h) have in common.
+// The interface and the helpers that all decoders of packed matrices (decode_*.h) share.
 //
-// A decoder gives one block of a row: RUNS runs of eight neighbouring columns, under SCALES scales.
+// A decoder reads one block of a row: RUNS runs of eight neighbouring columns, with SCALES scales between them.
 //
 //   weight i = codes[i] · UNIT / 2^code_shift(i) · scales[s] + offsets[s]        s = i SCALES / (8 RUNS)
 //
@@ -71,19 +71,20 @@ struct Location {
   {CODES_OF(uint(at.source)) + at.codes, SCALES_OF(uint(at.source)) + at.scales, \
    BIASES_OF(uint(at.source)) + at.biases, cols}
 
-// One matrix, or an expert's gate and up, and the `count` vectors that it multiplies. Starts and strides are elements.
+// A job is one matrix, or an expert's gate and up, and `count` vectors to multiply. Starts and strides count elements.
 struct Job {
   ulong count, rows, x_start, y_start, y_stride;
   Location matrices[2];
 };
 
-// Four codes from the four bytes of a word. One mask serves two of them.
+// Extracts four codes from the four bytes of a word. One mask operation serves two of them.
 inline void mask_bytes(thread half* codes, uint word, uint mask) {
   const half2 even = as_type<half2>(word & (mask * 0x10001u)), odd = as_type<half2>(word >> 8 & (mask * 0x10001u));
   codes[0] = even.x, codes[1] = odd.x, codes[2] = even.y, codes[3] = odd.y;
 }
 
-// Four bytes of two 4-bit floats each. A code's sign, exponent and mantissa, set in a half, are its value times 2^-14.
+// Decodes four bytes that hold two 4-bit floats each. A code's sign, exponent and mantissa, placed in a half, give its
+// value times 2^-14.
 #define E2M1_UNIT 16384.0f
 inline void e2m1_bytes(thread half* low, thread half* high, uint stride, uint word) {
   const uint lows = (word << 1 & 0x0e0e0e0eu) | (word << 4 & 0x80808080u);

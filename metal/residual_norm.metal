@@ -1,5 +1,5 @@
-// All that lies between two sublayers: adds an update to the residual sum, takes the attention-residual average of that
-// and of saved[saved_count][token][WIDTH], and normalizes it. With `terms` 1 there is no update.
+// The steps between two sublayers: adds an update to the residual sum, takes the attention-residual average of the new
+// sum and saved[saved_count][token][WIDTH], and normalizes that average. If `terms` is 1, there is no update.
 //
 // Grid: 256 threads for each token. The softmax keeps a running maximum, so each candidate is read once.
 constexpr uint EACH = (WIDTH + 255) / 256;

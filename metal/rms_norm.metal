@@ -1,4 +1,4 @@
-// The RMS norm of 16-bit activations under float32 weights, which MLX's own would cast there and back.
+// The RMS norm of 16-bit activations with float32 weights. MLX's kernel would need a cast before and another after.
 // Grid: 256 threads for each token.
 threadgroup float shared[16];
 

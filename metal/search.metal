@@ -10,7 +10,7 @@ UNROLL for (uint stage = 0; stage < STAGES; stage++) {
   const device float* book = books + stage * 2048;
   const uint paths = stage == 0 ? 1 : BEAM, kept = stage == STAGES - 1 ? 1 : BEAM;
 
-  // What each path leaves of the vector. Taking it from the last stage's would index registers, which spills them.
+  // Recompute each path's residual. Updating the last stage's residuals would index registers, which spills them.
   float4 low[BEAM], high[BEAM];
   float lengths[BEAM];
   int best[BEAM];
@@ -26,7 +26,7 @@ UNROLL for (uint stage = 0; stage < STAGES; stage++) {
     lengths[p] = dot(low[p], low[p]) + dot(high[p], high[p]);
   }
 
-  // Each entry finds its path, and sinks into the sorted list.
+  // Each entry finds the path that it fits best, and is inserted into the sorted list of candidates.
   for (uint entry = 0; entry < 256; entry++) {
     const float4 first = -2.0f * four_at(book + 8 * entry), second = -2.0f * four_at(book + 8 * entry + 4);
     int key = 0x7fffffff;

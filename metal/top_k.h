@@ -1,7 +1,7 @@
-// Below every key of a real expert, and so the key of a place that is empty or has been taken.
+// A key (selection score) lower than any real expert's. It marks a candidate that is absent or has been taken.
 #define NO_KEY (-3e38f)
 
-// Takes the best of a SIMD-group's candidates out of them, and gives its expert and its key to every lane.
+// Removes the best of a SIMD-group's candidates, and gives its expert and its key to every lane.
 // Of equal keys, the lower expert wins. A lane has `count` candidates.
 template <uint count> inline uint take_best(thread float* keys, thread const uint* experts, thread float& best_key) {
   float lane_key = keys[0];

@@ -1,4 +1,4 @@
-// VQ3R products with one vector each, by table: the second design for decoding.
+// Products of VQ3R matrices with one vector each, by look-up table: the alternative to matvec.metal for a single token.
 // The vector's dot products with all 768 codebook entries are tabulated, two positions at a time. Eight weights then
 // cost three look-ups of 4 bytes, where matvec.metal makes three of 16; but the table must be built.
 //
@@ -24,7 +24,7 @@ UNROLL for (uint i = 0; i < 4 * QUADS; i++) sums[i / 4][i % 4] = 0.0f;
 // The main loop.
 const uint steps = cols / (8 * STEP);
 for (uint step = steps * split / splits; step < steps * (split + 1) / splits; step++) {
-  // Ask for the indices first, so that they arrive while the table is built. Four rows' are three words.
+  // Load the indices first, so that they arrive while the table is built. The indices of four rows fill three words.
   uint words[QUADS][STEP][3];
   UNROLL for (uint quad = 0; quad < QUADS; quad++) {
     const uint row = min(first_row + 1024 * quad, (rows - 1) / 4 * 4);

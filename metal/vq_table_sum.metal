@@ -1,5 +1,5 @@
 // Finishes vq_table.metal's products: adds up the splits of `partial`, and activates a gate and an up.
-// Grid: a thread for each row, padded to 256, by the jobs. Those with no vector come last, and are as in matvec.metal.
+// Grid: a thread for each row, padded to 256, by the jobs. Jobs with no vector come last, and copy as in matvec.metal.
 const device Job& job = ((const device Job*)jobs)[thread_position_in_grid.y];
 const uint row = thread_position_in_grid.x, rows = uint(job.rows);
 if (row >= rows) return;
