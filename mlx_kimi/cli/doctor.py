@@ -1,4 +1,4 @@
-"""mlx_kimi.doctor"""
+"""The `mlx_kimi.doctor` command, which checks and times the kernels on this machine and prints a report."""
 
 import json
 from pathlib import Path
@@ -12,41 +12,55 @@ from mlx_kimi.utils.units import GB, GiB
 
 
 @click.command(cls=Command)
-@click.option("--drive", type=Path, default=".", help="A folder or a large file on the drive to measure.  [default: .]")
+@click.option(
+    "--drive",
+    type=Path,
+    default=".",
+    help="A writable folder or a large file on the drive whose read speed is measured.  [default: .]",
+)
 @json_option
 def doctor(drive: Path, as_json: bool) -> None:
-    """Check and time every kernel on this device, and measure a drive. Paste the report into a bug report."""
+    """Check that the compute kernels give correct results on this machine, time them, and measure a drive's speed.
+
+    No model is needed. The output names no user and no path, so you can paste it into a bug report.
+    """
     from mlx_kimi.measure.doctor import examine
 
-    note("Checking. This takes a minute or two.")
+    note("Checking and timing the kernels. This takes a minute or two.")
     report = examine(expanded(drive))
     if as_json:
         print(json.dumps(report))
     else:
         _show(report)
     if not report["ok"]:
-        raise click.ClickException("Some kernels are faulty here. Models will use their plain forms, which are slower.")
+        raise click.ClickException(
+            "Some kernels are faulty on this machine. Models will use slower reference implementations in their place."
+        )
 
 
-def _show(r: dict[str, Any]) -> None:
-    memory = r["memory_bytes_per_second"]
-    print(", ".join(f"{name} {number}" for name, number in {**r["versions"], "Python": r["python"]}.items()))
-    print(f"{r['system']}, {r['processor']}, {r['ram_bytes'] / GiB:.0f} GiB, backend {r['backend']}")
-    print(", ".join(f"{key} {value}" for key, value in r["device"].items()))
-    print(f"Memory {memory / GB:.1f} GB/s, float32 products {r['product_flops'] / GB:.0f} GFLOP/s")
-    print(f"Drive {r['disk_bytes_per_second'] / GB:.2f} GB/s, uncached\n")
-    for result in r["checks"]:
+def _show(report: dict[str, Any]) -> None:
+    memory = report["memory_bytes_per_second"]
+    print(", ".join(f"{name} {number}" for name, number in {**report["versions"], "Python": report["python"]}.items()))
+    print(
+        f"{report['system']}, {report['processor']}, {report['ram_bytes'] / GiB:.0f} GiB, backend {report['backend']}"
+    )
+    print(", ".join(f"{key} {value}" for key, value in report["device"].items()))
+    print(f"Memory bandwidth: {memory / GB:.1f} GB/s")
+    print(f"Float32 matrix products: {report['product_flops'] / GB:.0f} GFLOP/s")
+    print(f"Drive read speed, uncached: {report['disk_bytes_per_second'] / GB:.2f} GB/s\n")
+    for result in report["checks"]:
         print(f"{result['kernels']}: {result['cases'] - len(result['faults'])} of {result['cases']} checks passed")
         for fault in result["faults"]:
             print(f"  FAULT: {fault['operation']} {fault['case']} {fault['fault']}")
     print()
-    headings = ["K3's sizes", "tokens", "kernels", "ms", "GB/s", "of memory's", "GFLOP/s", "MLX's ms", "MLX runs"]
-    columns = len(headings) if r["backend"] == "metal" else -2
-    print_table(headings[:columns], [_speed_row(speed, memory)[:columns] for speed in r["speeds"]])
-    idle = r["after_idling"]
+    headings = ["operation at K3's sizes", "tokens", "kernels", "ms", "GB/s", "% of bandwidth", "GFLOP/s"]
+    if report["backend"] == "metal":
+        headings += ["MLX's ms", "MLX's equivalent"]
+    print_table(headings, [_speed_row(speed, memory)[: len(headings)] for speed in report["speeds"]])
+    idle = report["after_idling"]
     print(
-        f"\nA token through 1 GiB of trunk takes {1e3 * idle['busy_token_seconds']:.1f} ms, "
-        f"and {1e3 * idle['idle_token_seconds']:.1f} ms after {idle['idle_seconds']} idle seconds."
+        f"\nMultiplying one token by 1 GiB of weights takes {1e3 * idle['busy_token_seconds']:.1f} ms, "
+        f"and {1e3 * idle['idle_token_seconds']:.1f} ms after a pause of {idle['idle_seconds']} seconds."
     )
 
 

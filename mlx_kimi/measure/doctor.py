@@ -1,4 +1,7 @@
-"""Every kernel checked and timed on this device, with no model. The report names no user and no path."""
+"""The measurements of the `doctor` command: checks and timings of every kernel on this device, without a model.
+
+The report contains no user name and no path, so that it can be pasted into a public bug report.
+"""
 
 import contextlib
 import getpass
@@ -30,9 +33,9 @@ from mlx_kimi.utils.units import GiB, MiB
 
 FORMAT_VERSION = 1
 EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())
-RECORD = 12_406_784  # bytes of one of K3's VQ3R experts
-IDLE_SECONDS = 3  # macOS 26 unwires a program's memory after one, unless MLX keeps asking for it
-_TEST_FILE = 512 * MiB
+EXPERT_BYTES = 12_406_784  # The size of one of K3's experts in the VQ3R encoding.
+IDLE_SECONDS = 3  # macOS 26 unwires a program's memory after one idle second, unless MLX keeps requesting it.
+_TEST_FILE_BYTES = 512 * MiB
 _K3 = KernelUse(
     trunk=TRUNK,
     unpacked=(Mxfp4(), GGML["Q4_K"]),
@@ -47,45 +50,53 @@ _K3 = KernelUse(
 
 
 def _kernel_sets() -> dict[str, Kernels]:
-    """The first has the default designs."""
+    """Returns every set of kernels that this machine can run, by name. The first is the default one."""
     if mx.metal.is_available():
-        return {f"metal ({name})": chosen for name, chosen in tuning.metal_sets().items()}
+        return {f"metal ({name})": kernel_set for name, kernel_set in tuning.metal_sets().items()}
     return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.plain_kernels()}
 
 
-def _checks(name: str, chosen: Kernels) -> dict[str, Any]:
-    forms = [ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS]
+def _checks(name: str, kernel_set: Kernels) -> dict[str, Any]:
+    """Runs the self-check's cases on a set of kernels, and returns that set's entry in the report."""
+    layouts = [ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS]
     cases = chain(
-        model_cases(replace(_K3, experts=forms, unpacks_experts=not chosen.exact)),
-        attention_cases(KernelUse(latents=(512, 512))),  # DeepSeek-V4's
+        model_cases(replace(_K3, experts=layouts, unpacks_experts=not kernel_set.exact)),
+        attention_cases(KernelUse(latents=(512, 512))),  # These are DeepSeek-V4's sizes.
         conversion_cases([VQ()], [(3, 8)]),
     )
-    if psutil.virtual_memory().total >= 16 * GiB:  # room for a pool that 32-bit offsets cannot reach across
-        cases = chain(cases, expert_cases(forms[0], KernelUse(segment_bytes=4 * GiB)))
-    faults, count = [], 0
+    if psutil.virtual_memory().total >= 16 * GiB:  # There is room to test offsets that overflow 32 bits.
+        cases = chain(cases, expert_cases(layouts[0], KernelUse(segment_bytes=4 * GiB)))
+    faults = []
+    count = 0
     for case in cases:
         count += 1
-        if fault := check.fault(chosen.fast.get(case.operation) or getattr(chosen, case.operation), case):
-            faults.append({"operation": case.operation, "case": case.description, "fault": anonymous(fault)})
-        del case  # so that one large pool is alive at a time
-    for operation in {fault["operation"] for fault in faults} & chosen.fast.keys():
-        chosen.use_definition(operation)  # so that nothing that is composed of it is timed with it
+        implementation = kernel_set.fast.get(case.operation) or getattr(kernel_set, case.operation)
+        if fault := check.find_fault(implementation, case):
+            faults.append({"operation": case.operation, "case": case.description, "fault": anonymized(fault)})
+        del case  # A case can hold gigabytes, so only one may be alive at a time.
+    for operation in {fault["operation"] for fault in faults} & kernel_set.fast.keys():
+        kernel_set.use_definition(operation)  # Operations that are composed of a faulty one must not be timed with it.
     return {"kernels": name, "cases": count, "faults": faults}
 
 
 def _speeds(sets: dict[str, Kernels], checks: list[dict[str, Any]], shrink: int) -> Iterator[dict[str, Any]]:
-    """On a GPU, each beside MLX's own way to do the same. On a CPU that is many times slower, and is left out."""
+    """Yields the report's timings: one for each workload and each set of kernels that passed its checks.
+
+    On a GPU, MLX's equivalent is timed too. On a CPU, MLX is many times slower, and is left out.
+    """
     broken = {(result["kernels"], fault["operation"]) for result in checks for fault in result["faults"]}
     on_gpu = mx.metal.is_available()
     for workload in workloads(shrink):
-        operation, mlx_seconds = workload.operation, timing.best_seconds(workload.mlx_equivalent()) if on_gpu else None
+        operation = workload.operation
+        mlx_seconds = timing.best_seconds(workload.mlx_equivalent()) if on_gpu else None
         names = [name for name in sets if name != "portable" or len(sets) == 1]
-        for name in names if operation == "experts" or not on_gpu else names[:1]:  # Metal's sets differ only in that
+        if on_gpu and operation != "experts":  # The sets of Metal kernels differ only in `experts`.
+            names = names[:1]
+        for name in names:
             if (name, operation) in broken:
                 continue
-            seconds = timing.seconds(
-                getattr(sets[name], operation), workload.arguments, 5 if workload.tokens == 1 else 2
-            )
+            repeats = 5 if workload.tokens == 1 else 2
+            seconds = timing.seconds(getattr(sets[name], operation), workload.arguments, repeats)
             yield {
                 "kernels": name,
                 "operation": operation,
@@ -99,16 +110,21 @@ def _speeds(sets: dict[str, Kernels], checks: list[dict[str, Any]], shrink: int)
             }
 
 
-def _token_after_idling(chosen: Kernels, shrink: int) -> dict[str, float]:
-    """A token's products with a trunk of 1 GiB: straight after others, and after a pause."""
-    samples, width = Samples(), 7168 // shrink
-    matrices = [samples.matrix(TRUNK[0], GiB // 8 // shrink**3 // TRUNK[0].nbytes(1, width), width) for _ in range(8)]
+def _token_after_idling(kernel_set: Kernels, shrink: int) -> dict[str, float]:
+    """Times one token's products with 1 GiB of weights, first back to back and then after a pause.
+
+    A slower time after the pause shows that the weights' memory did not stay wired.
+    """
+    samples = Samples()
+    width = 7168 // shrink
+    rows = GiB // 8 // shrink**3 // TRUNK[0].nbytes(1, width)
+    matrices = [samples.matrix(TRUNK[0], rows, width) for _ in range(8)]
     x = samples.normal(1, width)
 
     def token_seconds() -> float:
-        began = time.perf_counter()
-        mx.eval([chosen.linear(x, matrix) for matrix in matrices])
-        return time.perf_counter() - began
+        started = time.perf_counter()
+        mx.eval([kernel_set.linear(x, matrix) for matrix in matrices])
+        return time.perf_counter() - started
 
     busy = min(token_seconds() for _ in range(3))
     time.sleep(IDLE_SECONDS)
@@ -116,24 +132,27 @@ def _token_after_idling(chosen: Kernels, shrink: int) -> dict[str, float]:
 
 
 def drive_speed(path: Path, shrink: int = 1) -> float:
-    """Reads a large file that is there already, or else writes one, reads it and deletes it."""
-    size = _TEST_FILE // shrink
+    """Returns the uncached read speed, in bytes per second, of the drive that holds the file or folder `path`.
+
+    It reads a large file that is already there. If there is none, it writes one, reads it and deletes it.
+    """
+    size = _TEST_FILE_BYTES // shrink
     try:
-        present = {
-            file: file.stat().st_size for file in ([path] if path.is_file() else path.iterdir()) if file.is_file()
-        }
-        if max(present.values(), default=0) >= (RECORD if path.is_file() else size):
-            return probes.disk_speed(present, RECORD, 2 / shrink)
-        return probes.empty_drive_speed(path, size, RECORD, 2 / shrink)
+        entries = [path] if path.is_file() else path.iterdir()
+        present = {file: file.stat().st_size for file in entries if file.is_file()}
+        if max(present.values(), default=0) >= (EXPERT_BYTES if path.is_file() else size):
+            return probes.disk_speed(present, EXPERT_BYTES, 2 / shrink)
+        return probes.empty_drive_speed(path, size, EXPERT_BYTES, 2 / shrink)
     except OSError as error:
         raise InputError(
             f"Cannot measure the drive at {path}: {error.strerror}. Give --drive a writable folder, or a large file."
         ) from error
 
 
-def anonymous(text: str) -> str:
+def anonymized(text: str) -> str:
+    """Returns the text with the folders of any paths, and the user's name, replaced by an ellipsis."""
     text = re.sub(r"(?<![\w/])/(?:[^/:\n]+/)+", "…/", text.replace(str(Path.home()), "/~"))
-    with contextlib.suppress(KeyError, OSError):  # a user with no name
+    with contextlib.suppress(KeyError, OSError):  # The user may have no name.
         text = re.sub(rf"\b{re.escape(getpass.getuser())}\b", "…", text)
     return text
 
@@ -141,12 +160,16 @@ def anonymous(text: str) -> str:
 @awake()
 @macos.explaining_gpu_errors()
 def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
+    """Runs all checks and timings, and returns the report that `doctor --json` prints. `shrink` divides the sizes."""
     macos.wire_memory()
     sets = _kernel_sets()
-    backend, disk = next(iter(sets.values())).backend, drive_speed(drive, shrink)
+    default_kernels = next(iter(sets.values()))
+    backend = default_kernels.backend
+    disk = drive_speed(drive, shrink)
     release = platform.mac_ver()[0] or platform.release().split("-")[0]
-    checks = [_checks(name, chosen) for name, chosen in sets.items()]
-    shrink = shrink if backend != "ops" else max(shrink, 4)
+    checks = [_checks(name, kernel_set) for name, kernel_set in sets.items()]
+    if backend == "ops":  # The reference implementations are too slow for the full sizes.
+        shrink = max(shrink, 4)
     return {
         "format_version": FORMAT_VERSION,
         "ok": not any(result["faults"] for result in checks),
@@ -162,5 +185,5 @@ def examine(drive: Path, shrink: int = 1) -> dict[str, Any]:
         "product_flops": probes.product_speed(backend),
         "checks": checks,
         "speeds": list(_speeds(sets, checks, shrink)),
-        "after_idling": _token_after_idling(next(iter(sets.values())), shrink),
+        "after_idling": _token_after_idling(default_kernels, shrink),
     }
