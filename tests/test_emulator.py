@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from support import ON_A_MAC, error
 
+from mlx_kimi.utils.units import ceil_div
+
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="a Mac needs no emulator")
 INCLUDE = Path(mx.__file__).parent / "include"
 
-# What MLX's headers use of Metal's standard library, beyond what our kernels do.
+# The parts of Metal's standard library that MLX's headers use and our kernels do not.
 STANDARD_LIBRARY = """
 #define METAL_FUNC inline
 struct complex64_t;
@@ -32,7 +34,7 @@ template <class T> struct enable_if<true, T> { typedef T type; };
 template <bool B, class T = void> using enable_if_t = typename enable_if<B, T>::type;
 }
 """
-TILES = 16, 16, 8, 2, 2  # of the product: its rows, columns and step, and its SIMD-groups down and across
+TILES = 16, 16, 8, 2, 2  # The product's tile: its rows, columns and step, and its SIMD-groups down and across.
 BODY = """
 threadgroup float a_tile[Product::tgp_mem_size_a], b_tile[Product::tgp_mem_size_b];
 const uint t = thread_index_in_threadgroup;
@@ -43,7 +45,7 @@ Product::run(a, b, y, (const constant mlx::steel::GEMMParams*)sizes_address, a_t
 
 
 def with_includes(name, seen):
-    """One of MLX's headers, with the text of those that it includes."""
+    """Returns the text of one of MLX's headers, with the headers that it includes pasted in."""
     if name in seen:
         return ""
     seen.add(name)
@@ -52,9 +54,10 @@ def with_includes(name, seen):
 
 
 def mlx_product(a, b):
-    """a bᵀ by MLX's own tiled product, which loads and stores `simdgroup_matrix` fragments lane by lane."""
-    (rows, depth), columns = a.shape, len(b)
-    groups = -(-columns // TILES[1]), -(-rows // TILES[0])
+    """Returns a bᵀ by MLX's tiled product, which loads and stores `simdgroup_matrix` fragments lane by lane."""
+    rows, depth = a.shape
+    columns = len(b)
+    groups = ceil_div(columns, TILES[1]), ceil_div(rows, TILES[0])
     header = with_includes("mlx/backend/metal/kernels/steel/gemm/gemm.h", set())
     header = re.sub(r"(?s)template <[^;{}]*>\s*struct \w+<\s*complex64_t,.*?\n};", "", header)  # needs more library
     # OpenCL's structs neither construct their members nor copy themselves across address spaces, as Metal's do.
@@ -87,6 +90,6 @@ def test_another_layout_of_lanes_would_be_noticed(operands, tmp_path, monkeypatc
         row_major = row_major.replace("lane / 16 * 4 + lane / 2 % 4", "lane / 4")
         (tmp_path / name).write_text(row_major.replace("lane / 8 % 2 * 4 + lane % 2 * 2", "lane % 4 * 2"))
     monkeypatch.setattr(emulator, "HERE", tmp_path)
-    monkeypatch.setattr(emulator, "_compile", emulator._compile.__wrapped__)
+    monkeypatch.setattr(emulator, "compile_kernel", emulator.compile_kernel.__wrapped__)
     a, b = operands
     assert error(mlx_product(mx.array(a), mx.array(b)), a.astype(float) @ b.T) > 0.1

@@ -1,4 +1,4 @@
-"""Each fast form against its plain form, and the self-check."""
+"""Each fast implementation against its reference implementation, and the self-check."""
 
 import mlx.core as mx
 import numpy as np
@@ -50,9 +50,9 @@ def fast(request):
 
 
 def deviation(fast, operation, arguments):
-    """Of the fast implementation itself, with nothing to fall back to."""
+    """Returns the relative error of the fast implementation itself, bypassing the fallback to the reference."""
     implementation = fast.fast.get(operation, getattr(fast, operation))
-    return check.error(implementation, getattr(kernels.plain_kernels(), operation), arguments)
+    return check.relative_error(implementation, getattr(kernels.plain_kernels(), operation), arguments)
 
 
 def difference(fast, operation, *arguments):
@@ -80,8 +80,9 @@ def test_every_case_of_the_self_check(fast):
 
 @pytest.mark.parametrize("encoding", [*TRUNK, VQ(), VQ(4, 64, 6)], ids=named)
 def test_products_with_tails(fast, encoding):
-    """Rows that end within a tile, and columns that end within a chunk and, where they can, within a span."""
-    samples, cols = Samples(), 1152 + 8 * isinstance(encoding, Dense | VQ)
+    """The rows end within a tile. The columns end within a chunk and, if the encoding allows, within a span."""
+    samples = Samples()
+    cols = 1160 if isinstance(encoding, Dense | VQ) else 1152
     matrix = samples.matrix(encoding, 131, cols)
     assert difference(fast, "unpack", matrix) <= 1e-6
     for tokens in (1, 2, 13, 67):
@@ -104,13 +105,14 @@ def test_experts_beyond_4_gib(fast, encoding):
     assert deviation(fast, "experts", arguments) <= BOUND
 
 
-def test_an_experts_bits_do_not_depend_on_its_company(fast):
+def test_an_experts_bits_do_not_depend_on_the_other_experts_in_the_call(fast):
     for routes in (np.array([[0, 1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3], [0, 1], [0, 4]])):
         make = Samples().experts(ExpertLayout.all_in(128, 128, VQ()), SITU, routes)
-        together, (split_batch, *arguments, jobs) = fast.experts(*make()), make()
+        together = fast.experts(*make())
+        separately, *arguments, jobs = make()
         for job in reversed(jobs):
-            split_batch = fast.experts(split_batch, *arguments, [job])
-        assert mx.array_equal(together, split_batch)
+            separately = fast.experts(separately, *arguments, [job])
+        assert mx.array_equal(together, separately)
 
 
 @pytest.mark.parametrize("encoding", [VQ(), Affine(4, 128, centered=True), Affine(4, 128)], ids=named)
@@ -142,11 +144,11 @@ def test_kda_in_chunks_is_the_recurrence(strength):
 
 
 @pytest.mark.parametrize("encoding", [Dense(mx.bfloat16), Affine(4, 64), Mxfp4(), VQ()], ids=named)
-def test_the_plain_product_in_blocks(encoding, monkeypatch):
+def test_the_reference_product_in_blocks(encoding, monkeypatch):
     monkeypatch.setattr(kernels.linear, "BLOCK_WEIGHTS", 1000)
-    monkeypatch.setattr(kernels.linear, "_PLAIN_PRODUCTS", 3000)
+    monkeypatch.setattr(kernels.linear, "MAX_REFERENCE_PRODUCTS", 3000)
     matrix, x = Samples().matrix(encoding, 50, 128), Samples().normal(3, 128)
-    assert error(kernels.linear.plain(x, matrix), np.array(x, float) @ np.array(matrix.decode(), float).T) <= BOUND
+    assert error(kernels.linear.reference(x, matrix), np.array(x, float) @ np.array(matrix.decode(), float).T) <= BOUND
 
 
 def test_activation_is_precise_at_every_size(fast):
@@ -160,7 +162,7 @@ def test_activation_is_precise_at_every_size(fast):
 @pytest.mark.parametrize("mask", ["causal", None, "array"])
 def test_attention_in_blocks(fast, mask, monkeypatch):
     monkeypatch.setattr(kernels.attention, "BLOCK_SCORES", 20000)
-    monkeypatch.setattr(kernels.attention, "_PRODUCTS_A_CALL", 1)
+    monkeypatch.setattr(kernels.attention, "MAX_PRODUCTS_PER_CALL", 1)
     normal = Samples().normal
     q, k, v = normal(1, 4, 70, 32), normal(1, 2, 400, 32)[:, :, :300], normal(1, 2, 400, 16)[:, :, :300]
     mask = normal(70, 300) > -1 if mask == "array" else mask
@@ -171,15 +173,15 @@ def test_attention_in_blocks(fast, mask, monkeypatch):
 @pytest.mark.skipif(ON_A_MAC, reason="the C kernels are built on Linux only")
 def test_a_wrong_c_kernel_is_named_and_replaced(tiny, load, monkeypatch):
     wanted = logits(load(tiny("k3"), backend="ops")[0], IDS)
-    monkeypatch.setattr(kernels.mix, "cpu", lambda library, saved, current, *_: current)
-    with pytest.warns(UserWarning, match="cpu kernel mix disagrees"):
+    monkeypatch.setattr(kernels.attention_residual, "cpu", lambda library, saved, current, *_: current)
+    with pytest.warns(UserWarning, match="cpu kernel attention_residual disagrees"):
         model, _ = load(tiny("k3"))
     assert error(logits(model, IDS), wanted) <= TOLERANCE
 
 
 @pytest.mark.skipif(ON_A_MAC, reason="a Mac has Metal")
 def test_without_c_kernels(tiny, load, monkeypatch):
-    monkeypatch.setattr(native, "_shared_object", lambda: None)
+    monkeypatch.setattr(native, "shared_object", lambda: None)
     with pytest.warns(UserWarning, match="slower"):
         assert load(tiny("k3"))[0].backend == "ops"
     for backend, cause in (("cpu", "C compiler"), ("metal", "Mac")):
@@ -194,7 +196,7 @@ def test_search(fast, count, beam):
 
 @pytest.mark.parametrize("name", GGML)
 def test_ggufs_blocks(fast, name):
-    """With tails of rows, and of blocks where they are small."""
+    """The rows end within a tile. Encodings with small blocks also get a width that is not a multiple of 256."""
     samples, encoding = Samples(), GGML[name]
     for cols in {768, 9 * encoding.block}:
         matrix = samples.matrix(encoding, 131, cols)

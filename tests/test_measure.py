@@ -20,18 +20,20 @@ def test_bench(tiny, monkeypatch):
     read = ExpertStore.read
     monkeypatch.setattr(ExpertStore, "read", lambda *a: time.sleep(0.02) or read(*a))  # so that there is a wait
     flags = ["--model", tiny("k3-vq3r"), "--expert-cache", "min", "-p", 200, "-g", 4, "-n", 1]
-    r = reported("bench", *flags)
+    report = reported("bench", *flags)
     record = (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
-    assert all(r[f"{part}_seconds"] > 0 for part in ("trunk", "experts", "disk", "python"))
-    assert r["experts_limit_seconds"] == pytest.approx(9 * record / r["memory_bytes_per_second"])
-    assert r["generation_share_of_limit"] == pytest.approx(r["generation_tps"] / r["generation_limit_tps"])
-    assert 30 * record <= r["prompt_bytes_read"] <= 36 * record
+    assert all(report[f"{part}_seconds"] > 0 for part in ("trunk", "experts", "disk", "python"))
+    assert report["experts_limit_seconds"] == pytest.approx(9 * record / report["memory_bytes_per_second"])
+    assert report["generation_share_of_limit"] == pytest.approx(
+        report["generation_tps"] / report["generation_limit_tps"]
+    )
+    assert 30 * record <= report["prompt_bytes_read"] <= 36 * record
     assert "waiting for the disk" in command("bench", *flags).stdout
     assert "context of 208" in command("bench", *flags, "--context", 100).stderr
 
 
 @pytest.mark.parametrize(
-    "backend", ["cpu", pytest.param("metal", marks=[pytest.mark.slow] * (not ON_A_MAC))], indirect=True
+    "backend", ["cpu", pytest.param("metal", marks=[] if ON_A_MAC else [pytest.mark.slow])], indirect=True
 )
 def test_doctor_covers_every_kernel(backend, small_doctor, tmp_path):
     report = json.loads(small_doctor("--drive", tmp_path, "--json").stdout)

@@ -62,11 +62,10 @@ def first_fault(file):
     implementation = kernels.metal_kernels().fast[operation]
     if file.startswith("vq_table"):
         implementation = Designs("table").implementation
-        arguments = Samples().experts(
-            ExpertLayout.all_in(2048, 64, VQ()), SITU, np.array([[0]])
-        )  # a split has several steps
+        layout = ExpertLayout.all_in(2048, 64, VQ())  # So wide that each split has several steps.
+        arguments = Samples().experts(layout, SITU, np.array([[0]]))
         cases.append(Case(operation, "", arguments))
-    faults = (check.fault(implementation, case) for case in cases if case.operation == operation)
+    faults = (check.find_fault(implementation, case) for case in cases if case.operation == operation)
     return next(filter(None, faults), None)
 
 
@@ -120,8 +119,8 @@ def test_a_32_bit_slot_offset(plant):
     plant("packed.h", "+ at.codes", "+ uint(at.codes)")
     layout = ExpertLayout.all_in(0, 0, VQ())
     near, far = (next(expert_cases(layout, KernelUse(segment_bytes=size))) for size in (2**30, 2**33))
-    assert check.fault(experts.metal, near) is None
-    assert "disagrees" in check.fault(experts.metal, far)
+    assert check.find_fault(experts.metal, near) is None
+    assert "disagrees" in check.find_fault(experts.metal, far)
 
 
 @pytest.mark.parametrize(("new", "symptom"), [("*= 1.0f", "disagrees"), ("*= nothing", "failed")])
@@ -135,7 +134,7 @@ def test_the_self_check_falls_back(new, symptom, plant, tiny, load):
 
 
 def test_pointers_and_references_name_their_address_space():
-    """Metal demands it, and the emulator's dialect does not."""
+    """Metal requires an address space on each, and the emulator's dialect does not."""
     declaration = re.compile(
         r"((?:\w+ )*)(?:float\d?|half\d?|u?int\d?|uchar|ushort|ulong|Packed|Block|Inputs|Job|AttentionSizes)[*&]"
     )
@@ -152,10 +151,8 @@ def test_pointers_and_references_name_their_address_space():
 
 
 def test_the_emulator_declares_what_mlx_declares(tmp_path, capfd):
-    names, inputs = (
-        ["small", "large", "table", "scalar"],
-        [mx.zeros(7), mx.zeros((2, 4), mx.float16), mx.zeros(8, mx.uint64), mx.array(1, mx.uint32)],
-    )
+    names = ["small", "large", "table", "scalar"]
+    inputs = [mx.zeros(7), mx.zeros((2, 4), mx.float16), mx.zeros(8, mx.uint64), mx.array(1, mx.uint32)]
     source = "y[0] = large_shape[0];"
     kernel = mx.fast.metal_kernel(name="probe", input_names=names, output_names=["y"], source=source)
     launch = {

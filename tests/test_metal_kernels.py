@@ -1,4 +1,4 @@
-"""What only the Metal kernels have: their designs, their tiles and their fused operations. Answers are NumPy's."""
+"""Features that only the Metal kernels have (designs, tiles and fused operations), checked against NumPy or MLX."""
 
 import mlx.core as mx
 import numpy as np
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("metal")
 BOUND = 1e-5
 
 
-def wide(array):
+def as_float64(array):
     return np.array(array.astype(mx.float32), float)
 
 
@@ -27,27 +27,28 @@ def softmax_average(scores, values):
 
 @pytest.mark.parametrize(("width", "inner"), [(96, 160), (4128, 64)])
 def test_the_table_design(width, inner):
-    """With fewer steps than splits, and with more rows than one threadgroup takes."""
+    """One shape has fewer steps than splits, and the other has more rows than one threadgroup computes."""
     arguments = Samples().experts(ExpertLayout.all_in(width, inner, VQ()), SITU, np.array([[2, 0, 1]]))
-    assert check.error(Designs("table").implementation, experts.plain, arguments) < BOUND
+    assert check.relative_error(Designs("table").implementation, experts.reference, arguments) < BOUND
 
 
 @pytest.mark.parametrize("designs", [Designs(), Designs("table", "unpack")], ids=str)
 @pytest.mark.parametrize("counts", [None, [1, 2, 16, 17, 70, 130]], ids=["one token", "a prompt"])
-def test_bits_depend_on_neither_batches_nor_company(counts, designs, monkeypatch):
+def test_bits_depend_on_neither_batch_size_nor_the_other_experts(counts, designs, monkeypatch):
     routes = np.array([[3, 1, 0, 2]]) if counts is None else np.arange(len(counts)).repeat(counts)[:, None]
     make = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, routes)
-    together, (split_batch, *arguments, jobs) = designs.implementation(*make()), make()
+    together = designs.implementation(*make())
+    separately, *arguments, jobs = make()
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 64)
     for job in reversed(jobs):
-        split_batch = designs.implementation(split_batch, *arguments, [job])
-    assert mx.array_equal(together, split_batch)
+        separately = designs.implementation(separately, *arguments, [job])
+    assert mx.array_equal(together, separately)
 
 
 def test_only_experts_with_many_rows_are_unpacked_and_rounded():
     routes = np.arange(2).repeat([experts.MIN_UNPACKED_ROWS - 1, experts.MIN_UNPACKED_ROWS])[:, None]
     make = Samples().experts(ExpertLayout.all_in(64, 32, Mxfp4()), SITU, routes)
-    got, wanted = wide(Designs(prefill="unpack").implementation(*make())), wide(experts.plain(*make()))
+    got, wanted = as_float64(Designs(prefill="unpack").implementation(*make())), as_float64(experts.reference(*make()))
     few, many = routes[:, 0] == 0, routes[:, 0] == 1
     assert error(got[few], wanted[few]) < BOUND < error(got[many], wanted[many]) < 2e-2
 
@@ -55,7 +56,7 @@ def test_only_experts_with_many_rows_are_unpacked_and_rounded():
 def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
     """A slow product stands in for the GPU. MLX's CPU back end holds on to arrays as Metal's does."""
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 2048)
-    monkeypatch.setattr(experts, "_grouped", lambda x, **_: x @ mx.ones((256, 256)))
+    monkeypatch.setattr(experts, "grouped_outputs", lambda x, **_: x @ mx.ones((256, 256)))
     routes = np.tile(np.arange(8), (2048, 1))
     out, *arguments = Samples().experts(ExpertLayout.all_in(256, 32, Mxfp4()), SITU, routes)()
     mx.reset_peak_memory()
@@ -66,7 +67,7 @@ def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
 
 def test_an_expert_that_a_token_chooses_twice():
     arguments = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
-    assert check.error(experts.metal, experts.plain, arguments) < BOUND
+    assert check.relative_error(experts.metal, experts.reference, arguments) < BOUND
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -75,7 +76,7 @@ def test_projections_that_share_a_dispatch(tokens):
     shapes = [(affine, 40), (Dense(mx.bfloat16), 9), (affine, 1), (affine, 130), (Dense(mx.bfloat16), 3)]
     x, matrices = samples.normal(tokens, 128), [samples.matrix(encoding, rows, 128) for encoding, rows in shapes]
     for got, matrix in zip(kernels.metal_kernels().linears(x, matrices), matrices, strict=True):
-        assert error(got, wide(x) @ wide(matrix.decode()).T) < BOUND
+        assert error(got, as_float64(x) @ as_float64(matrix.decode()).T) < BOUND
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
@@ -89,7 +90,7 @@ def test_sixteen_bit_results_are_rounded_once(dtype):
 def test_the_self_checks_cases_in_bfloat16():
     affine, fast = Affine(4, 128, centered=True), kernels.metal_kernels()
     use = KernelUse(mx.bfloat16, [affine], per_head=[affine], kda=(2, 64, 4), residual_width=128)
-    assert [case.operation for case in model_cases(use) if check.fault(getattr(fast, case.operation), case)] == []
+    assert [case.operation for case in model_cases(use) if check.find_fault(getattr(fast, case.operation), case)] == []
 
 
 @pytest.mark.parametrize(("count", "top_k"), [(4, 4), (896, 16), (300, 32), (33, 1)])
@@ -100,17 +101,20 @@ def test_routes_with_ties_and_nans(count, top_k):
     assert np.array_equal(chosen, np.argsort(-logits, axis=1, kind="stable")[:, :top_k])
 
 
-@pytest.mark.parametrize("encoding", [Dense(mx.float32), Dense(mx.float16), Affine(8, 32)], ids=lambda own: own.name)
+@pytest.mark.parametrize(
+    "encoding", [Dense(mx.float32), Dense(mx.float16), Affine(8, 32)], ids=lambda encoding: encoding.name
+)
 @pytest.mark.parametrize("sparse", [False, True])
 def test_attention_across_more_pages_than_a_dispatch_binds(encoding, sparse):
-    samples, (tokens, heads, width, rank, positions) = Samples(), (3, 9, 160, 128, 8 * 13 + 5)
+    samples = Samples()
+    tokens, heads, width, rank, positions = 3, 9, 160, 128, 8 * 13 + 5
     pages = [encoding.encode(samples.normal(rows, width)) for rows in [*[8] * 13, 5]]
-    q, latents = 3 * samples.normal(tokens, heads, width), np.concatenate([wide(page.decode()) for page in pages])
+    q, latents = 3 * samples.normal(tokens, heads, width), np.concatenate([as_float64(page.decode()) for page in pages])
     seen = np.arange(positions) <= np.arange(positions - tokens, positions)[:, None]
     chosen = np.array([[0, 50, 51, 100, 106, 107, 108]] * tokens, np.uint32)
     if sparse:
         seen &= np.isin(np.arange(positions), chosen)
-    scores = np.where(seen[:, None], wide(q) @ latents.T * 0.1, -np.inf)
+    scores = np.where(seen[:, None], as_float64(q) @ latents.T * 0.1, -np.inf)
     visible = positions - tokens + 1
     out, log_sums = latent_attention.over_pages(q, q, pages, rank, visible, 0.1, mx.array(chosen) if sparse else None)
     assert error(out, softmax_average(scores, latents[:, :rank])) < BOUND
@@ -120,23 +124,27 @@ def test_attention_across_more_pages_than_a_dispatch_binds(encoding, sparse):
 @pytest.mark.parametrize("tokens", [70, mla.MIN_EXPANDED_TOKENS], ids=["absorbed", "expanded"])
 @pytest.mark.parametrize("split", [False, True], ids=["kv_b_proj", "k_b_proj and v_b_proj"])
 def test_latent_attention_is_attention(tokens, split, monkeypatch):
-    monkeypatch.setattr(mla, "_GROUP_KEY_BYTES", 2 * 4 * 300 * 64)  # two heads, and then one
-    monkeypatch.setattr(mla, "_MAX_DISPATCH_SCORES", 100 * 300)  # two blocks of queries
-    samples, (heads, rank, nope, rope, values) = Samples(), (3, 32, 32, 32, 16)
+    monkeypatch.setattr(mla, "GROUP_KEY_BYTES", 2 * 4 * 300 * 64)  # two heads, and then one
+    monkeypatch.setattr(mla, "MAX_DISPATCH_SCORES", 100 * 300)  # two blocks of queries
+    samples = Samples()
+    heads, rank, nope, rope, values = 3, 32, 32, 32, 16
     encoding, cache = Affine(4, 32), Affine(8, 32)
     pages = [cache.encode(samples.normal(rows, rank + rope)) for rows in (256, 44)]
     if split:
         keys, both = samples.matrix(encoding, heads * rank, nope), samples.matrix(encoding, heads * values, rank)
         projections = mla.Projections(keys, range(rank), False, both, range(values))
-        key_weights = wide(keys.decode()).reshape(heads, rank, nope)
+        key_weights = as_float64(keys.decode()).reshape(heads, rank, nope)
     else:
         both = samples.matrix(encoding, heads * (nope + values), rank)
         projections = mla.Projections(both, range(nope), True, both, range(nope, nope + values))
-        key_weights = wide(both.decode()).reshape(heads, -1, rank)[:, :nope].swapaxes(1, 2)
-    value_weights = wide(both.decode()).reshape(heads, -1, rank)[:, -values:].swapaxes(1, 2)
-    q, latents = samples.normal(tokens, heads, nope + rope), np.concatenate([wide(page.decode()) for page in pages])
+        key_weights = as_float64(both.decode()).reshape(heads, -1, rank)[:, :nope].swapaxes(1, 2)
+    value_weights = as_float64(both.decode()).reshape(heads, -1, rank)[:, -values:].swapaxes(1, 2)
+    q, latents = (
+        samples.normal(tokens, heads, nope + rope),
+        np.concatenate([as_float64(page.decode()) for page in pages]),
+    )
 
-    by_head = wide(q).swapaxes(0, 1)
+    by_head = as_float64(q).swapaxes(0, 1)
     scores = by_head[..., :nope] @ (latents[:, :rank] @ key_weights).swapaxes(1, 2)
     scores = (scores + by_head[..., nope:] @ latents[:, rank:].T) / (nope + rope) ** 0.5
     scores = np.where(np.arange(300) <= np.arange(300 - tokens, 300)[:, None], scores, -np.inf)
@@ -151,7 +159,11 @@ def test_latent_attention_is_attention(tokens, split, monkeypatch):
 def test_per_head_products_with_a_k_quant():
     samples = Samples()
     matrix, fast = samples.matrix(GGML["Q6_K"], 3 * 20, 512), kernels.metal_kernels()
-    weights = wide(matrix.decode()).reshape(3, 20, 512)[:, 2:15]
+    weights = as_float64(matrix.decode()).reshape(3, 20, 512)[:, 2:15]
     x, y = samples.normal(2, 3, 512), samples.normal(2, 3, 13)
-    assert error(fast.per_head(x, matrix, range(2, 15), False), np.einsum("thc,hrc->thr", wide(x), weights)) < BOUND
-    assert error(fast.per_head(y, matrix, range(2, 15), True), np.einsum("thr,hrc->thc", wide(y), weights)) < BOUND
+    assert (
+        error(fast.per_head(x, matrix, range(2, 15), False), np.einsum("thc,hrc->thr", as_float64(x), weights)) < BOUND
+    )
+    assert (
+        error(fast.per_head(y, matrix, range(2, 15), True), np.einsum("thr,hrc->thc", as_float64(y), weights)) < BOUND
+    )

@@ -27,7 +27,7 @@ SPARSE = K3 | {"dsa_config": {"index_num_heads": 2, "index_head_dim": 32, "index
 
 @pytest.fixture
 def launches(monkeypatch):
-    """(kernel, its arguments' types) for each launch. MLX compiles each distinct one."""
+    """A list that records (kernel name, argument types) for each launch. MLX compiles each distinct pair."""
     seen, make = [], mx.fast.metal_kernel
 
     def metal_kernel(name, **definition):
@@ -53,7 +53,7 @@ def write(build, folder):
 
 
 def caller():
-    """The frame that called the function that asks."""
+    """Returns the stack frame that called this function's caller."""
     return sys._getframe(2)
 
 
@@ -112,10 +112,10 @@ def test_a_long_sparse_prompt_waits_only_for_its_routes(build, tmp_path, load, m
     assert not [module for module in waits if module.startswith(("mlx_kimi.kernels", "mlx_kimi.model"))]
 
 
-@pytest.mark.parametrize(("segment", "least"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
-def test_the_self_check_reaches_as_far_as_the_cache(segment, least):
+@pytest.mark.parametrize(("segment", "min_offset"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
+def test_the_self_check_reaches_as_far_as_the_cache(segment, min_offset):
     case = next(cases.expert_cases(ExpertLayout.all_in(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
-    assert max(job.offsets[0][0] for job in case.arguments()[-1]) in range(least, least + MiB)
+    assert max(job.offsets[0][0] for job in case.arguments()[-1]) in range(min_offset, min_offset + MiB)
 
 
 def test_a_kernel_that_fails_after_the_load_is_replaced(tiny, load, monkeypatch):
@@ -170,8 +170,8 @@ def test_routers_and_the_self_check_never_get_tf32(dtype, elsewhere, tiny, load,
 @pytest.fixture
 def fresh_tuning(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuning, "_chosen_here", {})
-    monkeypatch.setattr(tuning, "_MIN_UNPACKED_WEIGHTS", 0)
+    monkeypatch.setattr(tuning, "process_choices", {})
+    monkeypatch.setattr(tuning, "MIN_UNPACKED_WEIGHTS", 0)
     return user_cache.folder() / "tuning.json"
 
 
@@ -188,9 +188,9 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
         return tuning.Designs("table" if chosen["tables"] else "codebook", "unpack" if chosen["unpack"] else "fused")
 
     user_cache.write_json(fresh_tuning, "damaged")
-    monkeypatch.setattr(tuning, "_time_designs", time_designs)
+    monkeypatch.setattr(tuning, "time_designs", time_designs)
     for _ in range(2):
-        tuning._chosen_here.clear()  # as in a new process
+        tuning.process_choices.clear()  # as in a new process
         assert designs_of(load(tiny("k3-vq3r"))[0]) == winner and len(timed) == 4
     assert json.loads(fresh_tuning.read_text())["format_version"] == 1
     assert designs_of(load(tiny("k3-vq3r"), dtype="float32")[0]) == winner._replace(prefill="fused")
@@ -213,7 +213,7 @@ def test_a_design_that_is_wrong_is_not_chosen(fresh_tuning, tmp_path, monkeypatc
     monkeypatch.setattr(gpu, "SOURCES", shutil.copytree(gpu.SOURCES, tmp_path / "metal"))
     source = gpu.SOURCES / "vq_table_sum.metal"
     source.write_text(source.read_text().replace("split = 0", "split = splits"))
-    monkeypatch.setattr(tuning, "_time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
+    monkeypatch.setattr(tuning, "time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
     gpu.compiled.cache_clear()
     assert tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
     gpu.compiled.cache_clear()
@@ -227,8 +227,8 @@ def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypa
         return "output"
 
     monkeypatch.setattr(tuning.experts, "metal", record)
-    monkeypatch.setattr(check, "fault", lambda *_: None)
-    monkeypatch.setattr(timing, "_LONG_CALL", float("inf"))
+    monkeypatch.setattr(check, "find_fault", lambda *_: None)
+    monkeypatch.setattr(timing, "LONG_CALL_SECONDS", float("inf"))
     monkeypatch.setattr(timing.mx, "eval", lambda results: isinstance(results, list) and chains.append(len(results)))
     tuning.fastest_designs(metal_kernels(), layout, 16, 10 * GiB)
     assert max(chains) == 20
@@ -236,7 +236,9 @@ def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypa
 
 
 def test_a_long_pass_bounds_mlxs_memory_and_restores_the_limits(tiny, load, monkeypatch):
-    (model, _), limit, during, cache_limits = load(tiny("brief")), mx.get_memory_limit(), [], []
+    model, _ = load(tiny("brief"))
+    limit = mx.get_memory_limit()
+    during, cache_limits = [], []
     monkeypatch.setattr(mx, "set_cache_limit", cache_limits.append)
     with model.observing(lambda *_: during.append(mx.get_memory_limit() - mx.get_active_memory())):
         logits(model, IDS * 4)

@@ -24,6 +24,7 @@ import numpy as np
 
 from mlx_kimi.kernels import gpu
 from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import round_up
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build" / "emulator"
@@ -49,11 +50,11 @@ OUTCOMES = {
     2: "a barrier was not reached by every thread",
     3: "an access was out of bounds or misaligned, or an integer overflowed",
 }
-COPIED_UP_TO = 2**20  # bytes; a larger input, such as a pool, is read in place
+MAX_COPIED_BYTES = 2**20  # A larger input, such as an expert pool, is read in place and has no guards.
 
 
 class KernelError(Exception):
-    pass
+    """A kernel failed to compile, or the emulator caught a fault while running it."""
 
 
 def _zig(*arguments):
@@ -64,7 +65,7 @@ def _zig(*arguments):
 
 
 def _built(text, make):
-    """The library made from `text`, which is kept between runs."""
+    """Returns the path of the library for the source `text`, calling `make` only if no earlier run has built it."""
     library = BUILT / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.so"
     if not library.exists():
         BUILT.mkdir(parents=True, exist_ok=True)
@@ -76,6 +77,7 @@ def _built(text, make):
 
 @functools.cache
 def runtime():
+    """Returns the library of fibers.c, which schedules a kernel's threads."""
     source = HERE / "fibers.c"
     path = _built(source.read_text(), lambda _, out: _zig("cc", "-O2", "-shared", "-fPIC", source, "-o", out))
     ctypes.CDLL("libm.so.6", os.RTLD_GLOBAL)
@@ -85,8 +87,8 @@ def runtime():
 
 
 @functools.cache
-def _compile(source):
-    """The kernel's entry point, and the start and size of its threadgroup memory, which is all of its .bss."""
+def compile_kernel(source):
+    """Compiles a kernel. Returns its entry point, and the start and size of its threadgroup memory (all its .bss)."""
     source = (HERE / "msl.h").read_text() + (HERE / "builtins.h").read_text() + source
 
     def make(folder, out):
@@ -110,30 +112,31 @@ def _compile(source):
     return ctypes.cast(library.run_kernel, ctypes.c_void_p), start, max(0, end - start)
 
 
-_GUARD_BYTES = 2**24  # a stray row of a tile can lie many pages off, where it would overwrite Python's own heap
-_spare_regions = defaultdict(list)  # by their size. Mapping and guarding one takes longer than most kernels
+_GUARD_BYTES = 2**24  # A stray row of a tile can lie many pages away, where it would overwrite Python's heap.
+_spare_regions = defaultdict(list)  # Regions to reuse, by size. Mapping and guarding one takes longer than a kernel.
 
 
 def _guarded(size, cleanup):
-    """Poisoned bytes, aligned as Metal's buffers are, between two regions that may not be touched."""
-    inner = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    """Returns a buffer of 0xff bytes, aligned as Metal's buffers are, between two regions that fault when touched."""
+    inner = round_up(size, mmap.PAGESIZE)
     if spares := _spare_regions[inner]:
         whole = spares.pop()
     else:
         whole = np.frombuffer(mmap.mmap(-1, inner + 2 * _GUARD_BYTES), np.uint8)
         for guard in (whole, whole[-_GUARD_BYTES:]):
             memory.libc.mprotect(ctypes.c_void_p(memory.address(guard)), ctypes.c_size_t(_GUARD_BYTES), 0)
-    if inner <= COPIED_UP_TO:
+    if inner <= MAX_COPIED_BYTES:
         cleanup.callback(spares.append, whole)
     whole[_GUARD_BYTES:-_GUARD_BYTES] = 255
     return whole[_GUARD_BYTES + (inner - size) // 16 * 16 :][:size]
 
 
 def _bound(array, cleanup):
+    """Returns the memory to bind for an input array: usually a guarded copy."""
     if array.ndim == 0:  # a kernel cannot index it
         return np.array(array.item(), "f4" if array.dtype == mx.float32 else "u4").reshape(1)
     data = memory.raw(array)
-    if len(data) > COPIED_UP_TO and array.dtype != mx.float32:
+    if len(data) > MAX_COPIED_BYTES and array.dtype != mx.float32:
         return data
     copy = _guarded(len(data), cleanup)
     copy[:] = data
@@ -141,10 +144,11 @@ def _bound(array, cleanup):
 
 
 def parameters(input_names, inputs, output_names, output_dtypes, source):
-    """(type, name, value) of the buffers, as MLX declares them. Outputs have no value."""
+    """Returns (type, name, value) for each of a kernel's buffers, as MLX declares them. An output's value is None."""
     listed = []
     for name, array in zip(input_names, inputs, strict=True):
-        space, reference = "constant" if array.size < 8 else "device", "*" if array.ndim else "&"
+        space = "constant" if array.size < 8 else "device"
+        reference = "*" if array.ndim else "&"
         listed.append((f"const {space} {TYPES[array.dtype]}{reference}", name, array))
         if f"{name}_shape" in source:
             listed.append(("const constant int*", f"{name}_shape", mx.array(array.shape)))
@@ -152,18 +156,21 @@ def parameters(input_names, inputs, output_names, output_dtypes, source):
 
 
 def declaration(kind, name, address):
-    """Of a pointer, or of the reference that MLX passes for an array with no dimensions."""
+    """Returns the declaration of a buffer: a pointer, or the reference that MLX passes for a scalar array."""
     return f"{kind} {name} = {'*' if kind.endswith('&') else ''}({kind[:-1]}*){address};"
 
 
 def attributes(source):
-    """Declarations of the thread attributes that a kernel's body names."""
+    """Returns declarations of the thread attributes that a kernel's body uses."""
     return [f"const {kind} {key} = {value};" for key, (kind, value) in ATTRIBUTES.items() if key in source]
 
 
 def metal_kernel(name, input_names, output_names, source, header=""):
+    """Stands in for `mx.fast.metal_kernel`. Each launch runs in both thread orders, and the results must agree."""
+
     def call(*, inputs, output_shapes, output_dtypes, grid, threadgroup):
-        listed, threads = parameters(input_names, inputs, output_names, output_dtypes, source), threadgroup[0]
+        listed = parameters(input_names, inputs, output_names, output_dtypes, source)
+        threads = threadgroup[0]
         if (
             len(listed) > 31
             or threads > 256
@@ -176,7 +183,7 @@ def metal_kernel(name, input_names, output_names, source, header=""):
         lines += attributes(source)
         # A kernel of matrix products spends its time switching fibers, so unrolling would only slow its compilation.
         pragmas = "#define _Pragma(text)" if "multiply_add(" in source else ""
-        entry, shared, shared_size = _compile(
+        entry, shared, shared_size = compile_kernel(
             f"#define THREADS_A_GROUP {threads}\n{pragmas}\n{header}\n"
             "__kernel void run_kernel(device ulong* buffers, device uint* position) {\n"
             "threadgroup volatile char keeps_bss; keeps_bss = 0;\n"  # even with no other threadgroup memory
@@ -184,7 +191,8 @@ def metal_kernel(name, input_names, output_names, source, header=""):
             + f"\n{source}\n}}\n"
         )
         mx.eval(inputs)
-        values, shapes = [value for _, _, value in listed if value is not None], list(output_shapes)
+        values = [value for _, _, value in listed if value is not None]
+        shapes = list(output_shapes)
         sizes = [math.prod(shape) * dtype.size for shape, dtype in zip(shapes, output_dtypes, strict=True)]
         with ExitStack() as cleanup:
             copies = {key: _bound(value, cleanup) for key, value in {id(value): value for value in values}.items()}
@@ -203,7 +211,7 @@ def metal_kernel(name, input_names, output_names, source, header=""):
 
 
 def attention(q, k, v, *, force_fused=False, _unfused=mx.fast.scaled_dot_product_attention, **options):
-    """A CPU has no fused attention. This refuses to force the shapes that MLX's kernel for many queries lacks."""
+    """Stands in for MLX's fused attention, which a CPU lacks. `force_fused` fails for the shapes that fail on a GPU."""
     if force_fused and not (q.shape[2] > 8 and q.shape[3] == v.shape[3] in (64, 72, 80, 96, 128, 192, 256)):
         raise ValueError(f"no fused attention for queries {q.shape} and values {v.shape}")
     if force_fused and (q.shape[3], q.dtype) == (192, mx.float32):
@@ -213,7 +221,7 @@ def attention(q, k, v, *, force_fused=False, _unfused=mx.fast.scaled_dot_product
 
 @contextmanager
 def emulated():
-    """Within this, mlx_kimi sees a Mac's GPU."""
+    """Returns a context in which mlx_kimi sees a Mac's GPU, and runs its Metal kernels on the emulator."""
     gpu.compiled.cache_clear()
     try:
         with (

@@ -3,7 +3,8 @@ extern "C" {
 void emulator_barrier(int line);
 uint emulator_lane();
 void emulator_count_turn();
-__global float4* emulator_exchange(float a, float b, float c, float d, int line);  // once every lane has given its own
+// Shares four values with the SIMD-group, and returns all lanes' values once every lane has called it.
+__global float4* emulator_exchange(float a, float b, float c, float d, int line);
 float expf(float), logf(float), tanhf(float), sqrtf(float);
 }
 

@@ -11,7 +11,7 @@ enum { MAX_THREADS = 1024, SIMD = 32, STACK = 32768 + 320 };
 enum Outcome { OK, DIVERGENT_SIMD, DIVERGENT_BARRIER, BAD_ACCESS };
 enum State { AT_SIMD, AT_BARRIER, DONE };
 
-// The compiler's own jumps are several times as fast as the C library's.
+// The compiler's built-in jumps are several times as fast as the C library's.
 #if defined(__x86_64__)
 typedef void *Jump[5];
 #define MARK(jump) __builtin_setjmp(jump)
@@ -69,7 +69,7 @@ __attribute__((noinline)) static void create(int index) {
   if (!MARK(scheduler)) setcontext(&context);
 }
 
-long emulator_turns;  // of a kernel's main loop, which scripts/gpu_counts.py counts
+long emulator_turns;  // Iterations of a kernel's main loop, which scripts/gpu_counts.py counts.
 void emulator_count_turn(void) { emulator_turns++; }
 
 void emulator_barrier(int line) { pause_at(AT_BARRIER, line); }
