@@ -1,9 +1,10 @@
-"""One token's 16 experts of K3's size, by our C kernels and by ggml's, in turn, on the same cores.
+"""Times our C kernels against ggml's, in alternation on the same cores, on one token's 16 experts of K3's size.
 
     python scripts/bench_ggml.py FOLDER
 
-FOLDER holds llama.cpp's libggml-base.so and libggml-cpu.so. Both sides make the same 48 products, and ours also the
-activation. Each has two sets of experts, which it takes by turns, so that they come from memory and not from a cache.
+FOLDER holds llama.cpp's libggml-base.so and libggml-cpu.so. Both sides compute the same 48 products, and ours also
+computes the activation. Each side alternates between two sets of experts, so that the weights come from memory and not
+from the processor's cache.
 """
 
 import ctypes
@@ -25,10 +26,14 @@ from mlx_kimi.utils import memory
 
 
 class Memory(ctypes.Structure):
+    """The struct `ggml_init_params`."""
+
     _fields_ = [("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool)]
 
 
 def theirs(library: ctypes.CDLL, layout: ExpertLayout) -> Callable[[], object]:
+    """Returns a function that runs the experts' products with ggml."""
+
     def call(name: str, *arguments: Any) -> c_void_p:
         function = getattr(library, f"ggml_{name}")
         function.restype = c_void_p
@@ -39,11 +44,13 @@ def theirs(library: ctypes.CDLL, layout: ExpertLayout) -> Callable[[], object]:
         ctypes.memmove(call("get_data", made), memory.address(data), data.nbytes)
         return made
 
-    samples, context = Samples(), call("init", Memory(16 * layout.nbytes + 2**25, None, False))
+    samples = Samples()
+    context = call("init", Memory(16 * layout.nbytes + 2**25, None, False))
     graph = call("new_graph", context)
     for encoding, rows, cols in layout.matrices:
         assert isinstance(encoding, Ggml)
-        weights, x = samples.matrix(encoding, rows, cols), tensor(0, 1, cols, memory.raw(samples.normal(cols)))
+        weights = samples.matrix(encoding, rows, cols)
+        x = tensor(0, 1, cols, memory.raw(samples.normal(cols)))
         for _ in range(16):
             product = call("mul_mat", context, tensor(encoding.id, rows, cols, memory.raw(weights.parts[0])), x)
             call("build_forward_expand", graph, product)
@@ -51,7 +58,9 @@ def theirs(library: ctypes.CDLL, layout: ExpertLayout) -> Callable[[], object]:
 
 
 def ours(layout: ExpertLayout, exact: bool) -> Callable[[], object]:
-    experts, arguments = kernels.select("cpu", exact).experts, Samples().experts(layout, SITU, np.arange(16)[None])
+    """Returns a function that runs the experts with our C kernels."""
+    experts = kernels.select("cpu", exact).experts
+    arguments = Samples().experts(layout, SITU, np.arange(16)[None])
     return lambda: experts(*arguments())
 
 
@@ -62,21 +71,20 @@ def main(folder: Path) -> None:
     library.ggml_cpu_init()
     for name in ("IQ2_XXS", "Q2_K", "Q4_K", "MXFP4"):
         layout = ExpertLayout.all_in(3584, 3072, GGML[name])
-        sides = {"ggml": theirs, "auto": False, "float32": True}
         runs = {
-            side: [theirs(library, layout) if side == "ggml" else ours(layout, bool(how)) for _ in range(2)]
-            for side, how in sides.items()
+            "ggml": [theirs(library, layout) for _ in range(2)],
+            "auto": [ours(layout, exact=False) for _ in range(2)],
+            "float32": [ours(layout, exact=True) for _ in range(2)],
         }
-        seconds: dict[str, list[float]] = {side: [] for side in sides}
+        seconds: dict[str, list[float]] = {side: [] for side in runs}
         for turn in range(21):
-            for side, own in runs.items():
-                time.sleep(0.03)  # until the other side's threads have stopped spinning
-                began = time.perf_counter()
-                own[turn % 2]()
-                seconds[side].append(time.perf_counter() - began)
-        speeds = (
-            f"{side} {16 * layout.nbytes / statistics.median(own) / 1e9:.1f} GB/s" for side, own in seconds.items()
-        )
+            for side, pair in runs.items():
+                time.sleep(0.03)  # Wait until the other side's threads have stopped spinning.
+                started = time.perf_counter()
+                pair[turn % 2]()
+                seconds[side].append(time.perf_counter() - started)
+        gigabytes = 16 * layout.nbytes / 1e9
+        speeds = (f"{side} {gigabytes / statistics.median(times):.1f} GB/s" for side, times in seconds.items())
         ratios = (f"{statistics.median(np.divide(seconds['ggml'], seconds[side])):.2f}" for side in ("auto", "float32"))
         print(f"{name}: {', '.join(speeds)}; times ggml's speed: {' and '.join(ratios)}", flush=True)
 

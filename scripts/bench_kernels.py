@@ -1,4 +1,4 @@
-"""The C products against the plain MLX forms on K3-sized matrices, interleaved.
+"""Times the C kernels against the reference implementations in MLX, in alternation, for one token at K3's sizes.
 
 python scripts/bench_kernels.py
 """
@@ -15,7 +15,10 @@ for operation, description, arguments, size, tokens, *_ in workloads():
     if tokens > 1 or operation not in ("linear", "experts", "unpack", "kda"):
         continue
     sets = {"ops": kernels.plain_kernels()} | {name: kernels.cpu_kernels(name) for name in native.variants()}
-    rounds = [{name: timing.seconds(getattr(s, operation), arguments, 1) for name, s in sets.items()} for _ in range(3)]
+    rounds = [
+        {name: timing.seconds(getattr(kernel_set, operation), arguments, 1) for name, kernel_set in sets.items()}
+        for _ in range(3)
+    ]
     for name in sets:
         speed = size / statistics.median(times[name] for times in rounds) / 1e9
         ratio = statistics.median(times["ops"] / times[name] for times in rounds)

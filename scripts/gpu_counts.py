@@ -2,9 +2,10 @@
 
     python scripts/gpu_counts.py [--json] [--only PATTERN] [--save]
 
-The kernels are those that the real dispatch code launches at K3's shapes. A kernel's main loop is counted in Mesa's
-listing. Its turns are counted by running that loop, with its body skipped, on the emulator over the real grid, so
-idle lanes count against it. Nothing runs on a GPU, and Apple's compiler is another: trust ratios.
+The kernels are those that the real dispatch code launches at K3's shapes. The instructions of a kernel's main loop are
+counted in Mesa's listing. The loop's iterations ("turns") are counted by running it, with its body skipped, on the
+emulator over the real grid, so idle lanes count as a cost. Nothing runs on a GPU, and Apple's compiler is not Mesa's,
+so trust the ratios between kernels more than the figures themselves.
 """
 
 import ctypes
@@ -51,22 +52,27 @@ _POSITION = "const uint position[] = {uint(get_local_id(0)), uint(get_group_id(0
 
 
 class Workload(NamedTuple):
+    """A call that launches the kernel to be counted."""
+
     key: str
-    kernel: str  # the file whose first launch is counted
+    kernel: str  # The name of the .metal file whose first launch is counted.
     run: Callable[[], object]
-    weights: int  # that this launch multiplies, or the elements that it computes
-    min_floating: float = 1.0  # instructions for each of them, below which the counted loop cannot be the main one
+    weights: int  # The weights that the launch multiplies, or the elements that it computes.
+    min_floating: float = 1.0  # A loop with fewer floating-point instructions per weight cannot be the main loop.
 
 
 class Launch(NamedTuple):
-    source: str  # for Mesa
+    """One recorded launch of a kernel."""
+
+    source: str  # The kernel's source, as Mesa compiles it.
     threads: int
-    turns: int | None  # of the main loop, by all threads. None if it has no main loop
+    turns: int | None  # Iterations of the main loop, summed over all threads. None if there is no main loop.
 
 
 def product_workloads(encoding: Encoding) -> Iterator[Workload]:
-    """An expert's gate and up, for one token, for 16 and for a tile of 64."""
-    layout, weights = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, encoding), 2 * EXPERT_WIDTH * EXPERT_INNER
+    """Yields the products of an expert's gate and up with 1, 16 and 64 tokens."""
+    layout = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, encoding)
+    weights = 2 * EXPERT_WIDTH * EXPERT_INNER
     name = gpu_cycles.key(encoding)
 
     def run(tokens: int, decode: str = "codebook") -> mx.array:
@@ -81,9 +87,16 @@ def product_workloads(encoding: Encoding) -> Iterator[Workload]:
 
 
 def other_workloads() -> Iterator[Workload]:
-    """For these a "weight" is an element of the result, of KDA's state for a token, or of a latent for a head."""
-    samples, kernels, channels, positions = Samples(), metal_kernels(), HEADS * HEAD_DIM, 4096
-    normal, affine4 = samples.normal, Affine(4, 128)
+    """Yields the workloads of the remaining kernels.
+
+    For these, a "weight" is an element of the result, of KDA's state for one token, or of a latent for one head.
+    """
+    samples = Samples()
+    kernels = metal_kernels()
+    channels = HEADS * HEAD_DIM
+    positions = 4096
+    normal = samples.normal
+    affine4 = Affine(4, 128)
 
     def kda() -> object:
         return kernels.kda(*samples.kda(4, HEADS, HEAD_DIM, -5.0))
@@ -127,7 +140,7 @@ def workloads() -> list[Workload]:
 
 
 def mesa_source(header: str, body: str, parameters: list[tuple[str, str, Any]], threads: int) -> str:
-    """The unchanged body, in a kernel with the arguments that MLX would give it."""
+    """Wraps a kernel's unchanged body in an OpenCL kernel with the arguments that MLX would give it."""
     arguments = [f"{kind[:-1]}* {name}_argument" for kind, name, _ in parameters]
     lines = [emulator.declaration(kind, name, f"{name}_argument") for kind, name, _ in parameters]
     shims = (emulator.HERE / "msl.h").read_text() + (HERE / "builtins.h").read_text()
@@ -140,7 +153,7 @@ def mesa_source(header: str, body: str, parameters: list[tuple[str, str, Any]], 
 
 @contextmanager
 def capturing(kernel: str) -> Iterator[list[Launch]]:
-    """Within this no kernel computes anything, and the launches of one are recorded."""
+    """Returns a context in which no kernel computes anything, and the first launch of `kernel` is recorded."""
     launches: list[Launch] = []
 
     def metal_kernel(name: str, input_names: list[str], output_names: list[str], source: str, header: str) -> Any:
@@ -177,6 +190,7 @@ def capture(workload: Workload) -> Launch:
 
 
 def report(workload: Workload, launch: Launch, listing: Listing) -> dict[str, Any]:
+    """Returns a kernel's counts, mostly per weight."""
     counts = listing.whole() if launch.turns is None else listing.main_loop()
     weights = workload.weights / (launch.turns or launch.threads)
     if launch.turns and counts.floating < workload.min_floating * weights:
@@ -198,16 +212,20 @@ def report(workload: Workload, launch: Launch, listing: Listing) -> dict[str, An
 
 
 @click.command(help=__doc__)
-@click.option("--json", "as_json", is_flag=True, help="Print one object, keyed by kernel.")
+@click.option("--json", "as_json", is_flag=True, help="Print the counts as one JSON object, keyed by kernel.")
 @click.option("--only", default="*", help="Count the kernels whose key matches this pattern, such as 'q*_k'.")
-@click.option("--save", is_flag=True, help="Store the figures that forecasts for described Macs use.")
+@click.option("--save", is_flag=True, help="Save the counts to gpu_cycles.json, from which Macs' speeds are forecast.")
 @click.option(
-    "--tools", type=click.Path(file_okay=False, path_type=Path), help="Where Mesa is kept.  [default: the cache]"
+    "--tools",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder into which Mesa and clang are unpacked.  [default: apple_gpu in mlx_kimi's cache folder]",
 )
 def main(as_json: bool, only: str, save: bool, tools: Path | None) -> None:
     chosen = [workload for workload in workloads() if fnmatch(workload.key, only)]
-    if not chosen or (save and only != "*"):
-        raise click.UsageError("--save needs every kernel." if chosen else f"No kernel's key matches {only!r}.")
+    if not chosen:
+        raise click.UsageError(f"No kernel's key matches {only!r}.")
+    if save and only != "*":
+        raise click.UsageError("--save needs every kernel.")
     toolchain = Toolchain(tools or user_cache.folder() / "apple_gpu")
     launches = list(map(capture, chosen))
     listings = map(Listing, toolchain.listings([launch.source for launch in launches]))
@@ -218,11 +236,11 @@ def main(as_json: bool, only: str, save: bool, tools: Path | None) -> None:
         print(json.dumps(results, indent=1))
         return
     print(f"{'For each weight:':26} cycles  instructions  quarter-rate  look-ups | registers  spilled bytes")
-    for key, r in results.items():
+    for key, row in results.items():
         print(
-            f"{key:26} {r['cycles_per_weight']:6.2f} {r['instructions_per_weight']:13.2f} "
-            f"{r['quarter_rate_per_weight']:13.2f} {r['threadgroup_loads_per_weight']:9.2f} | "
-            f"{r['registers']:9} {r['scratch_bytes']:14}"
+            f"{key:26} {row['cycles_per_weight']:6.2f} {row['instructions_per_weight']:13.2f} "
+            f"{row['quarter_rate_per_weight']:13.2f} {row['threadgroup_loads_per_weight']:9.2f} | "
+            f"{row['registers']:9} {row['scratch_bytes']:14}"
         )
 
 

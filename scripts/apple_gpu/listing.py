@@ -1,4 +1,4 @@
-"""Counts from one of Mesa's listings of a kernel."""
+"""Counting instructions in the assembly listing that Mesa prints for a kernel."""
 
 import re
 from collections import Counter
@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 _QUARTER_RATE = {"convert", "bfeil", "bfi", "extr", "asr", "imad", "shrh", "shlh", "popcount"}
 _FLOATING = {"ffma", "fmul", "fadd", "hfma", "hmul", "hadd"}
-_MATRIX_MARK = "floor"  # see builtins.h
-_MATRIX_CYCLES, _STAND_IN_INSTRUCTIONS = 16, 3  # of one 8 × 8 × 8 product, for each lane
+_MATRIX_MARK = "floor"  # This instruction marks the stand-in for a matrix product. See builtins.h.
+_MATRIX_CYCLES = 16  # The cycles that each lane spends on one 8 × 8 × 8 product.
+_STAND_IN_INSTRUCTIONS = 3  # The instructions that take that product's place in the listing.
 
 
 class Counts(NamedTuple):
-    """Of a piece of code, executed once by one thread."""
+    """The instructions, by type, that one thread executes in one run through a piece of code."""
 
     instructions: int
     quarter_rate: int
@@ -22,15 +23,17 @@ class Counts(NamedTuple):
 
     @property
     def cycles(self) -> int:
-        """Shifts, conversions and integer products have a slower pipeline, which works beside the main one."""
+        """The estimated cycles. Shifts, conversions and integer products use a second, quarter-rate pipeline."""
         return max(self.instructions, 4 * self.quarter_rate)
 
 
 class Listing:
+    """Mesa's listing of one kernel, parsed into basic blocks and loops."""
+
     def __init__(self, text: str) -> None:
         statistics = re.search(r"(\d+) gprs, \d+ uniforms, (\d+) scratch, (\d+) threads", text)
         assert statistics, "the listing has no statistics"
-        self.registers = (int(statistics[1]) + 1) // 2  # of 32 bits. Mesa counts halves
+        self.registers = (int(statistics[1]) + 1) // 2  # These are 32-bit registers, and Mesa counts 16-bit halves.
         self.scratch_bytes, self.max_threads = int(statistics[2]), int(statistics[3])
 
         # The kernel is printed three times as it is compiled, and the third time has its registers and spills.
@@ -44,10 +47,11 @@ class Listing:
             self._loops += [range(target, int(number) + 1) for target in targets if target <= int(number)]
 
     def whole(self) -> Counts:
+        """Returns the counts for the whole kernel, with each loop's body counted once."""
         return self._count(range(max(self._blocks) + 1))
 
     def main_loop(self) -> Counts:
-        """Of the loops that contain no other, the one with the most floating-point work."""
+        """Returns the counts for the innermost loop that has the most floating-point instructions."""
         innermost = [a for a in self._loops if not any(b.start > a.start and b.stop <= a.stop for b in self._loops)]
         return max(map(self._count, innermost), key=lambda counts: counts.floating)
 

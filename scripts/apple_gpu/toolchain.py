@@ -13,7 +13,8 @@ from pathlib import Path
 import click
 
 HERE = Path(__file__).parent
-SUITE = "forky"  # the first of Debian's releases whose Mesa has OpenCL for Apple's GPUs, and a shim in place of the GPU
+# The first Debian release whose Mesa has OpenCL for Apple's GPUs, and a shim that stands in for the GPU.
+SUITE = "forky"
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 # Every function is inlined, as on any GPU. Only the loops that ask for it are unrolled.
 _CLANG_FLAGS = """-target spir64 -x clcpp -cl-std=clc++2021 -cl-no-stdinc -Werror=pass-failed -O2 -emit-llvm -S
@@ -37,17 +38,19 @@ def _run(*command: object, cwd: Path | None = None, env: dict[str, str] | None =
 
 
 class Toolchain:
+    """The compilers in `folder`, which are downloaded and unpacked there on first use."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._root = folder.absolute(), folder.absolute() / "root"
+        self._folder = folder.absolute()
+        self._root = self._folder / "root"
         if not (self._root / "build_kernels").exists():
             self._unpack()
         (self._llvm,) = self._root.glob("usr/lib/llvm-*")
 
     def listings(self, sources: Sequence[str]) -> list[str]:
-        """What Mesa prints for each source, which is C++ for OpenCL. Listings are kept between runs."""
-        stems = [
-            self._folder / "kernels" / hashlib.sha256((s + _CLANG_FLAGS).encode()).hexdigest()[:16] for s in sources
-        ]
+        """Returns Mesa's assembly listing for each source, which is C++ for OpenCL. Listings are cached on disk."""
+        digests = [hashlib.sha256((source + _CLANG_FLAGS).encode()).hexdigest()[:16] for source in sources]
+        stems = [self._folder / "kernels" / digest for digest in digests]
         new = {
             stem: source for stem, source in zip(stems, sources, strict=True) if not stem.with_suffix(".txt").exists()
         }
