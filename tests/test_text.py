@@ -1,4 +1,4 @@
-"""The tokenizer, the chat formats, and reading a reply."""
+"""Tests of the tokenizer, the chat formats and the reply parsers."""
 
 import json
 import random
@@ -55,7 +55,7 @@ def test_chat_cases(real, tmp_path):
 
 def test_very_long_text_is_cut_where_the_release_cuts_it(small):
     text = "ab " + "x" * 60_000 + " " * 25_001 + "y" * 400_000
-    assert [len(part) for part in kimi._stretches(text)][:4] == [25_003, 25_000, 35_000, 25_001]
+    assert [len(part) for part in kimi.split_long_text(text)][:4] == [25_003, 25_000, 35_000, 25_001]
     assert small.decode(small.encode(text)) == text
 
 
@@ -94,34 +94,33 @@ def test_bad_messages(messages, small):
         small.apply_chat_template(messages)
 
 
-def read(tokenizer, text, options):
-    reader = tokenizer.reply_parser(options)
-    pieces = [*map(reader.add, tokenizer.encode(text, allow_special_tokens=True)), reader.finish()]
+def parse_reply(tokenizer, text, options):
+    parser = tokenizer.reply_parser(options)
+    pieces = [*map(parser.add, tokenizer.encode(text, allow_special_tokens=True)), parser.finish()]
     return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces)
 
 
 def test_a_reply_is_split_and_has_no_markers(small):
     reply = "hm 世界<|close|>think<|sep|><|open|>response<|sep|>é 🙂<|close|>response<|sep|><|close|>message<|sep|>"
-    assert read(small, reply, {}) == ("hm 世界", "é 🙂")
-    assert read(small, "a<|close|>response<|sep|>", {"thinking": False}) == ("", "a")
-    assert read(small, "cut<|close|>thi", {}) == ("cut", "")
-    assert read(small, reply, None) == ("", reply)
+    assert parse_reply(small, reply, {}) == ("hm 世界", "é 🙂")
+    assert parse_reply(small, "a<|close|>response<|sep|>", {"thinking": False}) == ("", "a")
+    assert parse_reply(small, "cut<|close|>thi", {}) == ("cut", "")
+    assert parse_reply(small, reply, None) == ("", reply)
 
 
 def test_text_comes_in_whole_characters(small):
-    reader = small.reply_parser(None)
-    assert [reader.add(token)[1] for token in small.encode("🙂é")] == ["", "", "", "🙂", "", "é"]
-    assert (reader.add(0xF0).text, reader.finish().text) == ("", "\ufffd")
+    parser = small.reply_parser(None)
+    assert [parser.add(token)[1] for token in small.encode("🙂é")] == ["", "", "", "🙂", "", "é"]
+    assert (parser.add(0xF0).text, parser.finish().text) == ("", "\ufffd")
 
 
 def test_stop_strings_however_the_text_is_cut():
     choose = random.Random(0)
     for _ in range(500):
-        text, wanted = (
-            "".join(choose.choices("abc", k=12)),
-            ["".join(choose.choices("abc", k=3)) for _ in range(2)],
-        )
-        stops, cuts = Stops(wanted), [0, *sorted(choose.sample(range(12), 5)), 12]
+        text = "".join(choose.choices("abc", k=12))
+        wanted = ["".join(choose.choices("abc", k=3)) for _ in range(2)]
+        cuts = [0, *sorted(choose.sample(range(12), 5)), 12]
+        stops = Stops(wanted)
         got = "".join(stops.add(text[a:b], last=b == 12) for a, b in pairwise(cuts))
         first = min((text.find(stop) for stop in wanted if stop in text), default=None)
         assert (got, stops.found) == (text[:first], first is not None)

@@ -1,4 +1,4 @@
-"""Text in and out: tokenizers, chat formats, and reading a reply."""
+"""Tokenizers, chat formats, image preprocessing, and the parsers that split a model's reply into its parts."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -15,10 +15,20 @@ from mlx_kimi.text.tokenizer import IdsOnly, Tokenizer
 
 __all__ = ["Tokenizer", "open_tokenizer"]
 
+_TRANSFORMERS_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
 
 def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | None = None) -> Tokenizer:
-    """With a `vocab_size` it is for a loaded model: it must suit it, and if there is none, ids can still be used."""
-    tokenizer, defaults = _of_its_kind(folder, config, vocab_size), config.get("chat_defaults") or {}
+    """Open the tokenizer of a model folder or a GGUF file.
+
+    Give `vocab_size` when the model itself is being loaded. The tokenizer is then checked against the model, and a
+    missing tokenizer is not an error: the result is a stand-in that accepts only token ids.
+    """
+    if "gguf_tokenizer" in config:
+        tokenizer = _open_from_gguf(folder, config, vocab_size)
+    else:
+        tokenizer = _open_from_folder(folder, config, vocab_size)
+    defaults = config.get("chat_defaults") or {}
     if not isinstance(defaults, dict):
         raise CheckpointError(f'The chat_defaults of {folder} must be an object, such as {{"thinking": false}}.')
     if vocab_size is not None:
@@ -27,45 +37,46 @@ def open_tokenizer(folder: Path, config: Mapping[str, Any], vocab_size: int | No
     return tokenizer
 
 
-def _of_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
-    keys, stop_ids = config["gguf_tokenizer"], {i for i in config["eos_token_id"] if isinstance(i, int)}
-    if not any(key.endswith(("tiktoken", "tokens")) for key in keys) and vocab_size is not None:
+def _open_from_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
+    metadata = config["gguf_tokenizer"]
+    stop_ids = {token for token in config["eos_token_id"] if isinstance(token, int)}
+    if not any(key.endswith(("tiktoken", "tokens")) for key in metadata) and vocab_size is not None:
         return IdsOnly(f"{path} has no tokenizer.", stop_ids)
     with files.parsing(path):
         if is_kimi(config):
-            ranks, names = from_gguf.kimi_vocabulary(keys)
-            images = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
-            return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, images)
+            ranks, names = from_gguf.kimi_vocabulary(metadata)
+            make_preprocessor = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
+            return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, make_preprocessor)
     from mlx_kimi.text.hosted import HostedTokenizer
 
-    return HostedTokenizer(partial(from_gguf.hosted, keys, path), path, stop_ids)
+    return HostedTokenizer(partial(from_gguf.transformers_tokenizer, metadata, path), path, stop_ids)
 
 
-def _of_its_kind(folder: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
-    if "gguf_tokenizer" in config:
-        return _of_gguf(folder, config, vocab_size)
-    ranks = next((folder / name for name in kimi.RANK_FILES if (folder / name).exists()), None)
+def _open_from_folder(folder: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
+    ranks_file = next((folder / name for name in kimi.RANK_FILES if (folder / name).exists()), None)
     stop_ids = _stop_ids(folder, config)
-    if ranks and (is_kimi(config) or ranks.name == kimi.RANK_FILES[0]):
-        with files.parsing(ranks):
-            vocabulary = kimi.Vocabulary(
-                ranks, kimi.parse_ranks(files.read_small(ranks)), *kimi.read_special_names(folder)
-            )
+    if ranks_file and (is_kimi(config) or ranks_file.name == kimi.RANK_FILES[0]):
+        with files.parsing(ranks_file):
+            ranks = kimi.parse_ranks(files.read_small(ranks_file))
+            vocabulary = kimi.Vocabulary(ranks_file, ranks, *kimi.read_special_names(folder))
         return kimi.KimiTokenizer(vocabulary, stop_ids, partial(Preprocessor.read, folder))
-    if not is_kimi(config) and any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
-        from mlx_kimi.text.hosted import HostedTokenizer, from_folder  # importing transformers takes seconds
+    if not is_kimi(config) and any((folder / name).exists() for name in _TRANSFORMERS_FILES):
+        from mlx_kimi.text.hosted import HostedTokenizer, from_folder  # Importing transformers takes seconds.
 
         return HostedTokenizer(partial(from_folder, folder), folder, stop_ids)
-    absent = f"{folder} has no tokenizer ({' or '.join(kimi.RANK_FILES) if is_kimi(config) else 'tokenizer.json'})."
+    expected = " or ".join(kimi.RANK_FILES) if is_kimi(config) else "tokenizer.json"
+    reason = f"{folder} has no tokenizer ({expected})."
     if vocab_size is None:
-        raise CheckpointError(f"{absent} Finish the download.")
-    return IdsOnly(absent, stop_ids)
+        raise CheckpointError(f"{reason} Finish the download.")
+    return IdsOnly(reason, stop_ids)
 
 
 def _stop_ids(folder: Path, config: Mapping[str, Any]) -> set[int]:
+    """Every end-of-sequence id in the config, in its text config, and in generation_config.json."""
     generation = folder / "generation_config.json"
-    sources = [config, text_config(config), files.read_json(generation) if generation.exists() else {}]
-    found = [source.get("eos_token_id") for source in sources]
-    return {i for value in found for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}
+    stop_ids: set[int] = set()
+    for source in (config, text_config(config), files.read_json(generation) if generation.exists() else {}):
+        value = source.get("eos_token_id")
+        tokens = value if isinstance(value, list) else [value]
+        stop_ids.update(token for token in tokens if isinstance(token, int))
+    return stop_ids

@@ -1,7 +1,7 @@
-"""What the two Kimi chat formats share.
+"""The types and helpers that the chat formats of Kimi K3 and Kimi-Linear share.
 
-A prompt is a list of pieces, each encoded on its own. Only a `Marker` becomes a special token, so nothing that a user
-writes can forge the structure.
+A format renders a chat as a list of pieces, and each piece is encoded separately. Only a `Marker` becomes a special
+token, so no text that a user writes can forge the chat's structure.
 """
 
 import json
@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.tokenizer import Message, as_text, landmarks
+from mlx_kimi.text.tokenizer import Message, as_text, checkpoint_message_counts
 
 
 class Marker(str):
@@ -18,16 +18,18 @@ class Marker(str):
 
 
 class Image(NamedTuple):
-    """The place of an image, and whatever its part gave for it."""
+    """The place of an image in a rendered chat."""
 
-    source: object
+    source: object  # the path, URL or data in the message, or None if the image is passed separately
 
 
-Piece = str | Image | None  # None marks the end of a prefix that is worth a snapshot
+Piece = str | Image | None  # None is a checkpoint position: the end of a prefix that is worth a prefix cache entry
 
 
 @dataclass(frozen=True)
 class Options:
+    """The keyword options of `apply_chat_template` for Kimi models."""
+
     thinking: bool = True
     thinking_effort: str | None = "max"
     add_generation_prompt: bool = True
@@ -38,6 +40,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Build the options from keyword arguments. An unknown name is refused, unless its value is None or []."""
         known = [field.name for field in fields(cls)]
         if unknown := [name for name, value in given.items() if name not in known and value not in (None, [])]:
             raise InputError(f"The option {unknown[0]} is not supported. Chat options are {', '.join(known)}.")
@@ -47,16 +50,21 @@ class Options:
         return options
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
+    """One tool call in an assistant's message."""
+
     id: object
     name: str
     arguments: str | Mapping[str, Any] | None
 
 
-def calls_of(message: Message) -> list[Call]:
+def tool_calls_of(message: Message) -> list[ToolCall]:
+    """A message's tool calls, checked. A call's name and arguments may be inside "function" or at its top level."""
     try:
-        functions = [(call.get("id"), call.get("function", call)) for call in message.get("tool_calls") or ()]
-        calls = [Call(own, as_text(function["name"]), function.get("arguments")) for own, function in functions]
+        calls = []
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            calls.append(ToolCall(call.get("id"), as_text(function["name"]), function.get("arguments")))
         if all(isinstance(call.arguments, str | Mapping | None) for call in calls):
             return calls
     except (AttributeError, KeyError, TypeError):
@@ -65,18 +73,26 @@ def calls_of(message: Message) -> list[Call]:
 
 
 def as_json(value: object, compact: bool = False) -> str:
+    """`value` as JSON text. With `compact`, keys are sorted and separators have no spaces."""
     try:
         return json.dumps(value, ensure_ascii=False, sort_keys=compact, separators=(",", ":") if compact else None)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"Tools, their arguments and schemas must be plain JSON data: {error}.") from error
 
 
-def declared(tools: object) -> str:
+def tools_json(tools: object) -> str:
+    """Check a list of tool definitions, and return it as the compact JSON that goes into a prompt."""
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
         raise InputError('tools must be a list of {"type": "function", "function": {"name": …, "parameters": …}}.')
     return as_json(tools, compact=True)
 
 
-def with_landmarks(messages: Sequence[Message], rendered: Sequence[list[Piece]]) -> list[Piece]:
-    marks = landmarks(messages)
-    return [piece for i, own in enumerate([*rendered, []]) for piece in [None] * (i in marks) + own]
+def join_with_checkpoints(messages: Sequence[Message], rendered: Sequence[list[Piece]]) -> list[Piece]:
+    """Concatenate the pieces of the rendered messages, inserting None at each checkpoint position."""
+    counts = checkpoint_message_counts(messages)
+    pieces: list[Piece] = []
+    for i, message_pieces in enumerate([*rendered, []]):  # The empty entry allows a position after the last message.
+        if i in counts:
+            pieces.append(None)
+        pieces += message_pieces
+    return pieces

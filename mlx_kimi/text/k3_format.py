@@ -1,4 +1,7 @@
-"""K3's chat format: elements with attributes, between four markers."""
+"""Kimi K3's chat format. It is like XML, with special tokens in place of the angle brackets:
+
+<|open|>message role="user"<|sep|>Hello<|close|>message<|sep|><|end_of_msg|>
+"""
 
 import json
 import re
@@ -7,18 +10,33 @@ from itertools import groupby
 from typing import Any
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.chat import Call, Image, Marker, Options, Piece, as_json, calls_of, declared, with_landmarks
+from mlx_kimi.text.chat import (
+    Image,
+    Marker,
+    Options,
+    Piece,
+    ToolCall,
+    as_json,
+    join_with_checkpoints,
+    tool_calls_of,
+    tools_json,
+)
 from mlx_kimi.text.tokenizer import Message, as_text, text_parts
 
-OPEN, CLOSE, SEP, END_OF_MESSAGE = map(Marker, ("<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"))
-MEDIA_BEGIN, MEDIA_CONTENT, MEDIA_PAD, MEDIA_END = (
-    Marker(f"<|media_{x}|>") for x in ("begin", "content", "pad", "end")
-)
-PLACEHOLDER = "<|kimi_image_placeholder|>"
+OPEN = Marker("<|open|>")
+CLOSE = Marker("<|close|>")
+SEP = Marker("<|sep|>")
+END_OF_MESSAGE = Marker("<|end_of_msg|>")
+MEDIA_BEGIN = Marker("<|media_begin|>")
+MEDIA_CONTENT = Marker("<|media_content|>")
+MEDIA_PAD = Marker("<|media_pad|>")
+MEDIA_END = Marker("<|media_end|>")
+IMAGE_PLACEHOLDER = "<|kimi_image_placeholder|>"
 ROLES = ("system", "user", "assistant", "tool")
 EFFORTS = ("low", "high", "max", None)
 
-# The notices are part of the format, to the byte. This one names `medium`, which the release refuses all the same.
+# These system messages must match the release's byte for byte. The first lists `medium`, although the release refuses
+# that value.
 _EFFORT_NOTICE = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the response "
     "channel), supported values include `low`, `medium`, `high`, and `max`.\n"
@@ -42,6 +60,7 @@ _SPACE = re.compile(r"[ \t\n\r]*")
 
 
 def opening(tag: str, **attributes: object) -> list[Piece]:
+    """The pieces of an opening tag, with its attributes' values escaped."""
     pieces: list[Piece] = [OPEN, tag]
     for key, value in attributes.items():
         pieces += [f" {key}", '="', as_text(value).replace("&", "&amp;").replace('"', "&quot;"), '"']
@@ -49,10 +68,12 @@ def opening(tag: str, **attributes: object) -> list[Piece]:
 
 
 def closing(tag: str) -> list[Piece]:
+    """The pieces of a closing tag."""
     return [CLOSE, tag, SEP]
 
 
 def image(width: int, height: int) -> list[str]:
+    """The pieces that stand for one image. The image's embeddings later replace the single pad token."""
     return [MEDIA_BEGIN, f"image {width}x{height}", MEDIA_CONTENT, MEDIA_PAD, MEDIA_END]
 
 
@@ -65,11 +86,15 @@ def _message(body: Sequence[Piece], **attributes: object) -> list[Piece]:
 
 
 def _notice(kind: str, text: str) -> list[Piece]:
+    """A system message that tells the model about a chat option."""
     return _message([text], role="system", type=kind)
 
 
 def _content(content: object, options: Options) -> list[Piece]:
-    """The placeholder stands for an image only where images are supplied beside the messages."""
+    """Render a message's content as text and images.
+
+    `IMAGE_PLACEHOLDER` in the text stands for an image only if images were passed separately from the messages.
+    """
     pieces: list[Piece] = []
     parts: Any = content if isinstance(content, list | tuple | None) else [{"type": "text", "text": content}]
     for part in parts or ():
@@ -77,32 +102,40 @@ def _content(content: object, options: Options) -> list[Piece]:
             pieces.append(Image(part.get(part["type"])))
             continue
         (text,) = text_parts([part])
-        first, *others = text.split(PLACEHOLDER) if options.image_sizes else [text]
-        pieces += [first, *(piece for other in others for piece in (Image(None), other))]
+        first, *others = text.split(IMAGE_PLACEHOLDER) if options.image_sizes else [text]
+        pieces.append(first)
+        for other in others:
+            pieces += [Image(None), other]
     return pieces
 
 
-def _members(text: str) -> Iterator[tuple[str, object, str]]:
-    """Key, value and the value's source text, for a JSON object at the start of `text`."""
+def _json_members(text: str) -> Iterator[tuple[str, object, str]]:
+    """Yield the key, the value and the value's source text for each member of the JSON object that starts `text`."""
     decoder = json.JSONDecoder(strict=False)
 
-    def skip(at: int) -> int:
-        return _SPACE.match(text, at).end()  # type: ignore[union-attr]
+    def skip_space(position: int) -> int:
+        return _SPACE.match(text, position).end()  # type: ignore[union-attr]
 
-    if not isinstance(decoder.raw_decode(text, at := skip(0))[0], dict):
+    position = skip_space(0)
+    if not isinstance(decoder.raw_decode(text, position)[0], dict):
         raise ValueError("not an object")
-    while text[at] != "}" and text[at := skip(at + 1)] != "}":
-        key, at = decoder.raw_decode(text, at)
-        value, at = decoder.raw_decode(text, start := skip(skip(at) + 1))
-        yield key, value, text[start:at]
-        at = skip(at)
+    while text[position] != "}":
+        position = skip_space(position + 1)  # Step over the opening brace, or over a comma.
+        if text[position] == "}":
+            break
+        key, key_end = decoder.raw_decode(text, position)
+        start = skip_space(skip_space(key_end) + 1)  # Step over the colon.
+        value, end = decoder.raw_decode(text, start)
+        yield key, value, text[start:end]
+        position = skip_space(end)
 
 
 def _arguments(arguments: object, options: Options) -> list[Piece]:
+    """Render a tool call's arguments, one element each. Text that is not a JSON object becomes one `json` element."""
     if isinstance(arguments, Mapping):
         arguments = as_json(dict(arguments))
     try:
-        members = list(_members(as_text(arguments))) if arguments else []
+        members = list(_json_members(as_text(arguments))) if arguments else []
     except (ValueError, RecursionError):
         return _element("json", _content(arguments, options), type="object")
     pieces: list[Piece] = []
@@ -113,65 +146,91 @@ def _arguments(arguments: object, options: Options) -> list[Piece]:
 
 
 def _turn(message: Message, options: Options) -> list[Piece]:
-    role, named = message["role"], {"name": message["name"]} if message.get("name") else {}
+    """Render one system, user or assistant message."""
+    role = message["role"]
     if role not in ROLES:
         raise InputError(f"The role {role!r} is not supported. Use {', '.join(ROLES)}.")
     if role == "system" and message.get("tools"):
-        return _notice("tool-declare", _MORE_TOOLS.format(declared(message["tools"])))
+        return _notice("tool-declare", _MORE_TOOLS.format(tools_json(message["tools"])))
     body = _content(message.get("content"), options)
     if role == "assistant":
         reasoning = _content(message.get("reasoning_content") or message.get("reasoning"), options)
-        body = (_element("think", reasoning) if options.thinking else []) + _element("response", body)
+        body = _element("response", body)
+        if options.thinking:
+            body = _element("think", reasoning) + body
         calls: list[Piece] = []
-        for i, call in enumerate(calls_of(message), 1):
+        for i, call in enumerate(tool_calls_of(message), 1):
             calls += _element("call", _arguments(call.arguments, options), tool=call.name, index=str(i))
-        body += _element("tools", calls) if calls else []
-    return _message(body, role=role, **named)
+        if calls:
+            body += _element("tools", calls)
+    if message.get("name"):
+        return _message(body, role=role, name=message["name"])
+    return _message(body, role=role)
 
 
-def _results(run: list[Message], calls: list[Call], first: int, options: Options) -> Iterator[list[Piece]]:
-    """Consecutive tool messages. If each names one of the calls, they go in the calls' order."""
-    ids = [call.id for call in calls]
-    matched = all(message.get("tool_call_id") in ids and message.get("tool_call_id") is not None for message in run)
-    for i, message in enumerate(sorted(run, key=lambda m: ids.index(m["tool_call_id"])) if matched else run, first):
-        name = calls[ids.index(message["tool_call_id"])].name if matched else message.get("tool") or message.get("name")
+def _tool_results(
+    results: list[Message], calls: list[ToolCall], first_index: int, options: Options
+) -> Iterator[list[Piece]]:
+    """Render consecutive tool messages. If each has the id of one of `calls`, they are sorted into the calls' order.
+
+    `first_index` is the number of results that these calls have received already.
+    """
+    call_ids = [call.id for call in calls]
+    result_ids = [message.get("tool_call_id") for message in results]
+    matched = all(result_id is not None and result_id in call_ids for result_id in result_ids)
+    if matched:
+        results = sorted(results, key=lambda message: call_ids.index(message["tool_call_id"]))
+    for i, message in enumerate(results, first_index):
+        if matched:
+            name: object = calls[call_ids.index(message["tool_call_id"])].name
+        else:
+            name = message.get("tool") or message.get("name")
         if not name and i >= len(calls):
             raise InputError("A tool's result matches no call of the assistant. Give it a tool_call_id or a name.")
-        yield _message(
-            _content(message.get("content"), options), role="tool", tool=name or calls[i].name, index=str(i + 1)
-        )
+        body = _content(message.get("content"), options)
+        yield _message(body, role="tool", tool=name or calls[i].name, index=str(i + 1))
 
 
 def _turns(messages: Sequence[Message], options: Options) -> list[list[Piece]]:
+    """Render every message, giving one list of pieces for each."""
     turns: list[list[Piece]] = []
-    calls, results = list[Call](), 0
+    calls: list[ToolCall] = []  # the tool calls of the latest assistant message
+    result_count = 0
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        run = list(group)
         if are_results:
-            turns += _results(run, calls, results, options)
-            results += len(run)
-        for message in () if are_results else run:
+            results = list(group)
+            turns += _tool_results(results, calls, result_count, options)
+            result_count += len(results)
+            continue
+        for message in group:
             turns.append(_turn(message, options))
             if message["role"] == "assistant":
-                calls, results = calls_of(message), 0
+                calls = tool_calls_of(message)
+                result_count = 0
     return turns
 
 
 def render(messages: Sequence[Message], options: Options) -> list[Piece]:
+    """Render a whole chat in K3's format, with the system messages that its options call for."""
     if options.thinking and options.thinking_effort not in EFFORTS:
         raise InputError(f"thinking_effort {options.thinking_effort!r} is unknown. Choose low, high, max or None.")
-    pieces = _notice("tool-declare", _TOOLS.format(declared(options.tools))) if options.tools else []
+    pieces: list[Piece] = []
+    if options.tools:
+        pieces += _notice("tool-declare", _TOOLS.format(tools_json(options.tools)))
     if options.thinking and options.thinking_effort:
         pieces += _notice("thinking-effort", _EFFORT_NOTICE.format(options.thinking_effort))
-    pieces += with_landmarks(messages, _turns(messages, options))
-    if options.tool_choice in tuple(_CHOICES):
+    pieces += join_with_checkpoints(messages, _turns(messages, options))
+    if options.tool_choice in tuple(_CHOICES):  # A tuple, because tool_choice may be an unhashable dict.
         pieces += _notice("tool-choice", _CHOICE.format(options.tool_choice, _CHOICES[options.tool_choice]))
-    wanted = options.response_format or {}
-    if wanted.get("type") in ("json_object", "json_schema"):
-        schema = wanted.get("json_schema")
-        schema = schema.get("schema", schema) if isinstance(schema, Mapping) else schema
-        rest = _SCHEMA.format(as_json(schema, compact=True)) if wanted["type"] == "json_schema" else ""
-        pieces += _notice("response-format", _FORMAT.format(wanted["type"]) + rest)
+    response_format = options.response_format or {}
+    if response_format.get("type") in ("json_object", "json_schema"):
+        instruction = _FORMAT.format(response_format["type"])
+        if response_format["type"] == "json_schema":
+            schema = response_format.get("json_schema")
+            if isinstance(schema, Mapping):
+                schema = schema.get("schema", schema)
+            instruction += _SCHEMA.format(as_json(schema, compact=True))
+        pieces += _notice("response-format", instruction)
     if options.add_generation_prompt:
         pieces += opening("message", role="assistant") + opening("think" if options.thinking else "response")
     return pieces

@@ -1,4 +1,4 @@
-"""The tokenizer of Kimi K3 and Kimi-Linear: tiktoken ranks, then 256 special tokens."""
+"""The tokenizer of Kimi K3 and Kimi-Linear: a tiktoken BPE vocabulary, followed by 256 special tokens."""
 
 import base64
 import re
@@ -17,24 +17,48 @@ from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.images import Preprocessor, PromptImage
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.reply_parsers import K3Parser, LinearParser, TextParser
-from mlx_kimi.text.tokenizer import Message, ReplyParser, Tokenizer, as_ids, as_text, checked_messages, foreign
+from mlx_kimi.text.tokenizer import (
+    Message,
+    ReplyParser,
+    Tokenizer,
+    as_ids,
+    as_text,
+    checked_messages,
+    wrong_tokenizer_error,
+)
 
-RANK_FILES = ("tiktoken.model", "tokenizer.model")  # a release's name, and a container's
+RANK_FILES = ("tiktoken.model", "tokenizer.model")  # the vocabulary file's name in a release, and in a container
 SPECIAL_TOKENS = 256
-K3_SPECIALS = {  # by their distance from the last ordinary token
-    **dict(enumerate(["[BOS]", "[EOS]", "<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"])),
-    **{6: "[start_header_id]", 7: "[end_header_id]", 9: "[EOT]", 65: "<osagent_mode>", 254: "[UNK]", 255: "[PAD]"},
-    **dict(enumerate(["<|media_begin|>", "<|media_content|>", "<|media_end|>", "<|media_pad|>"], 18)),
+# The names of K3's special tokens, keyed by their offset from the first special token.
+K3_SPECIALS = {
+    0: "[BOS]",
+    1: "[EOS]",
+    2: "<|end_of_msg|>",
+    3: "<|open|>",
+    4: "<|close|>",
+    5: "<|sep|>",
+    6: "[start_header_id]",
+    7: "[end_header_id]",
+    9: "[EOT]",
+    18: "<|media_begin|>",
+    19: "<|media_content|>",
+    20: "<|media_end|>",
+    21: "<|media_pad|>",
+    65: "<osagent_mode>",
+    254: "[UNK]",
+    255: "[PAD]",
 }
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_BEFORE, _AFTER = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# The pre-tokenization pattern, which splits text into words before the BPE merges.
 PATTERN = "|".join(
     [
         r"[\p{Han}]+",
-        f"{_BEFORE}{_UPPER}*{_LOWER}+{_AFTER}",
-        f"{_BEFORE}{_UPPER}+{_LOWER}*{_AFTER}",
+        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*{_CONTRACTION}",
         r"\p{N}{1,3}",
         r" ?[^\s\p{L}\p{N}]+[\r\n]*",
         r"\s*[\r\n]+",
@@ -42,32 +66,41 @@ PATTERN = "|".join(
         r"\s+",
     ]
 )
-_LONGEST_TEXT, _LONGEST_RUN = 400_000, 25_000  # characters that the release encodes at a time
+_MAX_TEXT_CHARS = 400_000  # the most characters that the release's tokenizer encodes at a time
+_MAX_RUN_CHARS = 25_000  # the longest run of whitespace, or of other characters, that it encodes at a time
 
 
-def _stretches(text: str) -> Iterator[str]:
-    """Cuts very long text where the release does, which bounds the time that one word can take."""
-    for start in range(0, len(text), _LONGEST_TEXT):
-        part, done = text[start : start + _LONGEST_TEXT], 0
-        for run in re.finditer(r"\s+|\S+", part) if len(part) > _LONGEST_RUN else ():
-            for cut in range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN):
-                yield part[done:cut]
-                done = cut
+def split_long_text(text: str) -> Iterator[str]:
+    """Split very long text where the release's tokenizer does. This bounds the time that one long word can take."""
+    for start in range(0, len(text), _MAX_TEXT_CHARS):
+        part = text[start : start + _MAX_TEXT_CHARS]
+        done = 0
+        if len(part) > _MAX_RUN_CHARS:
+            for run in re.finditer(r"\s+|\S+", part):
+                for cut in range(run.start() + _MAX_RUN_CHARS, run.end(), _MAX_RUN_CHARS):
+                    yield part[done:cut]
+                    done = cut
         yield part[done:]
 
 
 def checked_ranks(ranks: dict[bytes, int]) -> dict[bytes, int]:
-    if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([b]) not in ranks for b in range(256)):
+    """Return a BPE vocabulary after checking that its ranks have no gaps and that every single byte is a token."""
+    if sorted(ranks.values()) != [*range(len(ranks))] or any(bytes([byte]) not in ranks for byte in range(256)):
         raise ValueError("tokens are missing from it")
     return ranks
 
 
 def parse_ranks(data: bytes) -> dict[bytes, int]:
+    """Parse a tiktoken vocabulary file, in which each line is a base64 token and its rank."""
     lines = (line.split() for line in data.removeprefix(b"\xef\xbb\xbf").splitlines())
     return checked_ranks({base64.b64decode(token, validate=True): int(rank) for token, rank in filter(None, lines)})
 
 
 def read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
+    """The file that names the special tokens, and their names by id.
+
+    A container has them in specials.json, and a release in tokenizer_config.json.
+    """
     path = folder / "specials.json"
     with files.parsing(path):
         if path.exists():
@@ -79,22 +112,29 @@ def read_special_names(folder: Path) -> tuple[Path, dict[int, str]]:
 
 
 class Vocabulary(NamedTuple):
+    """A Kimi vocabulary, with the files that it came from, so that errors can name them."""
+
     ranks_file: Path
-    ranks: dict[bytes, int]
+    ranks: dict[bytes, int]  # each ordinary token's BPE rank, which is also its id
     names_file: Path
-    names: dict[int, str]  # of the special tokens
+    names: dict[int, str]  # the special tokens' names, by id
 
 
 class KimiTokenizer(Tokenizer):
+    """The tokenizer and chat template of Kimi K3 or Kimi-Linear. The special tokens' names decide which it is."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
         eos_token_ids: set[int],
-        images: Callable[[], Preprocessor],
+        make_preprocessor: Callable[[], Preprocessor],
     ) -> None:
-        (path, ranks, self._names_file, names), self._images = vocabulary, images
+        path, ranks, names_file, names = vocabulary
         self._ranks_file = path
-        self.first_special, self.vocab_size = len(ranks), len(ranks) + SPECIAL_TOKENS
+        self._names_file = names_file
+        self._make_preprocessor = make_preprocessor
+        self.first_special = len(ranks)
+        self.vocab_size = len(ranks) + SPECIAL_TOKENS
         special = range(self.first_special, self.vocab_size)
         if any(i not in special for i in names):
             raise CheckpointError(
@@ -103,31 +143,46 @@ class KimiTokenizer(Tokenizer):
             )
         self._special_bytes = {i: as_text(names.get(i, f"<|reserved_token_{i}|>")).encode() for i in special}
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
-        self._marker = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
+        self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         self.follows = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
         ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
-        """K3 and Kimi-Linear share their ranks, and give the special tokens different meanings."""
-        # A model may pad its vocabulary, so where the config says where the special tokens lie, that decides.
-        ids = [own.get(f"{end}_token_id") for own in (config, text_config(config)) for end in ("bos", "eos")]
+        """Raise if the vocabulary's size, or the special tokens' names, belong to another model.
+
+        K3 and Kimi-Linear have the same ordinary tokens but different special ones, so the size alone cannot tell.
+        """
+        # A model may pad its vocabulary. So a different size is accepted if the config's BOS and EOS ids are among
+        # this tokenizer's first special tokens.
+        ids = [
+            section.get(key) for section in (config, text_config(config)) for key in ("bos_token_id", "eos_token_id")
+        ]
         misplaced = any(type(i) is int and i < vocab_size and not 0 <= i - self.first_special < 16 for i in ids)
         if vocab_size < self.first_special or (misplaced and vocab_size != self.vocab_size):
-            raise foreign(self._ranks_file, f"it has {self.vocab_size:,} tokens, and the model {vocab_size:,}")
-        is_k3 = config.get("model_type") != "kimi_linear"
-        if is_k3 != self._is_k3 and (self._is_k3 or linear_format.END_OF_TURN in self.special_tokens):
-            raise foreign(self._names_file, f"it names the chat markers of {'Kimi-Linear' if is_k3 else 'K3'}")
+            raise wrong_tokenizer_error(
+                self._ranks_file, f"it has {self.vocab_size:,} tokens, and the model {vocab_size:,}"
+            )
+        model_is_k3 = config.get("model_type") != "kimi_linear"
+        if model_is_k3 != self._is_k3 and self._has_chat_markers:
+            other = "Kimi-Linear" if model_is_k3 else "K3"
+            raise wrong_tokenizer_error(self._names_file, f"it names the chat markers of {other}")
 
     def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
-        """Marker strings stay ordinary text, unless `allow_special_tokens`. Nothing is added, not even a BOS."""
-        text, ids = as_text(text), []
-        for i, piece in enumerate(self._marker.split(text) if allow_special_tokens else [text]):
-            if i % 2:
+        """The token ids of `text`, with nothing added, not even a BOS token.
+
+        The name of a special token in `text` is encoded as ordinary text, unless `allow_special_tokens` is set.
+        """
+        text = as_text(text)
+        pieces = self._marker_pattern.split(text) if allow_special_tokens else [text]
+        ids = []
+        for i, piece in enumerate(pieces):
+            if i % 2:  # `split` puts the markers at the odd indices.
                 ids.append(self.special_tokens[piece])
             else:
-                ids += [token for stretch in _stretches(piece) for token in self._encoding.encode_ordinary(stretch)]
+                for part in split_long_text(piece):
+                    ids += self._encoding.encode_ordinary(part)
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -141,11 +196,12 @@ class KimiTokenizer(Tokenizer):
         return self._special_bytes.get(token) or f"<|reserved_token_{token}|>".encode()
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        """With one pad for each image. The options are the fields of `chat.Options`."""
-        pieces, sizes = self._render(messages, options), options.get("image_sizes")
+        """The token ids of a chat, with one pad token for each image. The options are the fields of `chat.Options`."""
+        pieces = self._render(messages, options)
+        sizes = options.get("image_sizes")
         if sizes is None:
             sizes = [self._preprocessor(piece.source).size for piece in pieces if isinstance(piece, chat.Image)]
-        return self._encode(pieces, sizes)[0]
+        return self._encode_pieces(pieces, sizes)[0]
 
     def chat_prompt(
         self,
@@ -154,15 +210,17 @@ class KimiTokenizer(Tokenizer):
         images: Sequence[object] | None,
         max_image_tokens: int | None,
     ) -> Prompt:
-        pictures = [self._preprocessor(image, max_image_tokens) for image in images or ()]
-        pieces = self._render(messages, {**options, "image_sizes": [picture.size for picture in pictures]})
-        pictures = pictures or [
-            self._preprocessor(p.source, max_image_tokens) for p in pieces if isinstance(p, chat.Image)
-        ]
-        return self._around(*self._encode(pieces, [picture.size for picture in pictures]), pictures)
+        """The prompt for a chat. Its images are `images` if any are given, and otherwise those in the messages."""
+        processed = [self._preprocessor(image, max_image_tokens) for image in images or ()]
+        pieces = self._render(messages, {**options, "image_sizes": [image.size for image in processed]})
+        if not processed:
+            sources = [piece.source for piece in pieces if isinstance(piece, chat.Image)]
+            processed = [self._preprocessor(source, max_image_tokens) for source in sources]
+        ids, checkpoints = self._encode_pieces(pieces, [image.size for image in processed])
+        return self._insert_images(ids, checkpoints, processed)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
-        return self._around(ids, [], [self._preprocessor(image, max_image_tokens) for image in images])
+        return self._insert_images(ids, [], [self._preprocessor(image, max_image_tokens) for image in images])
 
     def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
         if options is None:
@@ -170,55 +228,67 @@ class KimiTokenizer(Tokenizer):
         markers = {i: name for name, i in self.special_tokens.items()}
         if not self._is_k3:
             return LinearParser(self.token_bytes, markers)
-        to_answer, _ = self._encode(k3_format.closing("think") + k3_format.opening("response"), [])
-        return K3Parser(self.token_bytes, markers, self._options(options).thinking, to_answer)
+        end_of_thinking, _ = self._encode_pieces(k3_format.closing("think") + k3_format.opening("response"), [])
+        return K3Parser(self.token_bytes, markers, self._options(options).thinking, end_of_thinking)
 
     @property
     def _is_k3(self) -> bool:
-        """The two models give the same ids different meanings, so the names tell which format this is."""
+        """Whether the chat format is K3's. The two models use the same special ids, so only the names can tell."""
         return k3_format.OPEN in self.special_tokens
+
+    @property
+    def _has_chat_markers(self) -> bool:
+        return self._is_k3 or linear_format.END_OF_TURN in self.special_tokens
 
     @cached_property
     def _preprocessor(self) -> Preprocessor:
-        return self._images()
+        return self._make_preprocessor()
 
     def _options(self, options: Mapping[str, Any]) -> chat.Options:
-        """A thinking option of None is one that was not given."""
+        """The caller's chat options merged over the model's defaults. `thinking=None` counts as not given."""
         given = {name: value for name, value in options.items() if (name, value) != ("thinking", None)}
         return chat.Options.parse({**self.chat_defaults, **given})
 
     def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[chat.Piece]:
-        if not self._is_k3 and linear_format.END_OF_TURN not in self.special_tokens:
+        if not self._has_chat_markers:
             raise CheckpointError(
                 f"{self._names_file} is missing or names no chat markers. Copy it from the model's release, "
                 "or continue raw text with --ignore-chat-template."
             )
-        return (k3_format if self._is_k3 else linear_format).render(checked_messages(messages), self._options(options))
+        chat_format = k3_format if self._is_k3 else linear_format
+        return chat_format.render(checked_messages(messages), self._options(options))
 
-    def _encode(self, pieces: Sequence[chat.Piece], sizes: Any) -> tuple[list[int], list[int]]:
-        """Ids and marks."""
+    def _encode_pieces(self, pieces: Sequence[chat.Piece], image_sizes: Any) -> tuple[list[int], list[int]]:
+        """The token ids of a rendered chat, and the checkpoint positions among them."""
         try:
-            images = [k3_format.image(*map(index, size)) for size in sizes]
+            images = [k3_format.image(*map(index, size)) for size in image_sizes]
         except TypeError as error:
             raise InputError("image_sizes must be a list of (width, height).") from error
-        _require_one_each(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
-        ids, checkpoints = list[int](), []
+        _check_image_count(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
+        ids: list[int] = []
+        checkpoints = []
         for piece in pieces:
             if piece is None:
                 checkpoints.append(len(ids))
                 continue
-            for text in images.pop(0) if isinstance(piece, chat.Image) else [piece]:
-                if isinstance(text, chat.Marker) and text not in self.special_tokens:
+            texts = images.pop(0) if isinstance(piece, chat.Image) else [piece]
+            for text in texts:
+                if not isinstance(text, chat.Marker):
+                    ids += self.encode(text)
+                elif text in self.special_tokens:
+                    ids.append(self.special_tokens[text])
+                else:
                     raise CheckpointError(f"{self._names_file} does not name {text}, so this model cannot take that.")
-                ids += [self.special_tokens[text]] if isinstance(text, chat.Marker) else self.encode(text)
         return ids, checkpoints
 
-    def _around(self, ids: list[int], checkpoints: list[int], pictures: list[PromptImage]) -> Prompt:
-        pads = [at for at, i in enumerate(ids) if i == self.special_tokens.get(k3_format.MEDIA_PAD)]
-        _require_one_each(len(pads), len(pictures))
-        return Prompt.around(ids, checkpoints, dict(zip(pads, pictures, strict=True)))
+    def _insert_images(self, ids: list[int], checkpoints: list[int], images: list[PromptImage]) -> Prompt:
+        """A prompt in which `images` take the places of the pad tokens in `ids`, in order."""
+        pad = self.special_tokens.get(k3_format.MEDIA_PAD)
+        positions = [position for position, token in enumerate(ids) if token == pad]
+        _check_image_count(len(positions), len(images))
+        return Prompt.expand_images(ids, checkpoints, dict(zip(positions, images, strict=True)))
 
 
-def _require_one_each(places: int, images: int) -> None:
+def _check_image_count(places: int, images: int) -> None:
     if places != images:
         raise InputError(f"The prompt has places for {places} images, and {images} were given. Give one for each.")

@@ -3,32 +3,48 @@
 from collections.abc import Sequence
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.chat import Marker, Options, Piece, as_json, calls_of, declared, with_landmarks
+from mlx_kimi.text.chat import Marker, Options, Piece, as_json, join_with_checkpoints, tool_calls_of, tools_json
 from mlx_kimi.text.tokenizer import Message, as_text, text_parts
 
-MIDDLE, END_OF_TURN = map(Marker, ("<|im_middle|>", "<|im_end|>"))
-CALLS_BEGIN, CALLS_END = map(Marker, ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"))
-CALL_BEGIN, ARGUMENTS, CALL_END = (Marker(f"<|tool_call_{x}|>") for x in ("begin", "argument_begin", "end"))
+MIDDLE = Marker("<|im_middle|>")
+END_OF_TURN = Marker("<|im_end|>")
+CALLS_BEGIN = Marker("<|tool_calls_section_begin|>")
+CALLS_END = Marker("<|tool_calls_section_end|>")
+CALL_BEGIN = Marker("<|tool_call_begin|>")
+ARGUMENTS = Marker("<|tool_call_argument_begin|>")
+CALL_END = Marker("<|tool_call_end|>")
 
 
-def _start(role: str, label: object) -> list[Piece]:
-    return [Marker(f"<|im_{role if role in ('user', 'assistant') else 'system'}|>"), as_text(label), MIDDLE]
+def _turn_header(role: str, label: object) -> list[Piece]:
+    """The pieces that open a message. Every role but user and assistant uses the system's marker."""
+    marker_role = role if role in ("user", "assistant") else "system"
+    return [Marker(f"<|im_{marker_role}|>"), as_text(label), MIDDLE]
 
 
 def render(messages: Sequence[Message], options: Options) -> list[Piece]:
+    """Render a whole chat in Kimi-Linear's format."""
     if options.tool_choice not in (None, "auto") or (options.response_format or {}).get("type") not in (None, "text"):
         raise InputError("Kimi-Linear's chat format has no tool_choice and no response_format. Ask in the message.")
-    turns, count = [], 0
+    turns = []
+    call_count = 0  # Tool calls are numbered across the whole chat.
     for message in messages:
-        role, text = as_text(message["role"]), "".join(text_parts(message.get("content")))
-        body: list[Piece] = [f"## Return of {message.get('tool_call_id') or ''}\n{text}" if role == "tool" else text]
-        if role == "assistant" and (calls := calls_of(message)):
+        role = as_text(message["role"])
+        text = "".join(text_parts(message.get("content")))
+        if role == "tool":
+            text = f"## Return of {message.get('tool_call_id') or ''}\n{text}"
+        body: list[Piece] = [text]
+        if role == "assistant" and (calls := tool_calls_of(message)):
             body.append(CALLS_BEGIN)
-            for i, call in enumerate(calls, count):
+            for i, call in enumerate(calls, call_count):
                 arguments = call.arguments if isinstance(call.arguments, str) else as_json(call.arguments)
                 body += [CALL_BEGIN, as_text(call.id or f"functions.{call.name}:{i}"), ARGUMENTS, arguments, CALL_END]
-            body, count = [*body, CALLS_END], count + len(calls)
-        turns.append([*_start(role, message.get("name") or role), *body, END_OF_TURN])
-    pieces = [*_start("system", "tool_declare"), declared(options.tools), END_OF_TURN] if options.tools else []
-    pieces += with_landmarks(messages, turns)
-    return pieces + (_start("assistant", "assistant") if options.add_generation_prompt else [])
+            body.append(CALLS_END)
+            call_count += len(calls)
+        turns.append([*_turn_header(role, message.get("name") or role), *body, END_OF_TURN])
+    pieces: list[Piece] = []
+    if options.tools:
+        pieces += [*_turn_header("system", "tool_declare"), tools_json(options.tools), END_OF_TURN]
+    pieces += join_with_checkpoints(messages, turns)
+    if options.add_generation_prompt:
+        pieces += _turn_header("assistant", "assistant")
+    return pieces

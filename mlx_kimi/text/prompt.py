@@ -1,4 +1,4 @@
-"""A prompt as the model reads it."""
+"""A tokenized prompt, with its images and the positions at which its prefixes are worth caching."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,26 +10,43 @@ from mlx_kimi.text.images import PromptImage
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]  # with an image's pad repeated for each of its rows
-    checkpoints: Sequence[int] = ()  # lengths of prefixes that other prompts are likely to share
-    images: dict[int, PromptImage] = field(default_factory=dict)  # by the position of their first row
+    """The model's input for one request."""
+
+    ids: list[int]  # token ids, in which an image's pad token is repeated once for each of its embeddings
+    checkpoints: Sequence[int] = ()  # checkpoint positions: lengths of prefixes that other prompts are likely to share
+    images: dict[int, PromptImage] = field(default_factory=dict)  # images, keyed by the position of their first pad
 
     @classmethod
-    def around(cls, ids: list[int], checkpoints: Iterable[int], pictures: dict[int, PromptImage]) -> "Prompt":
-        """From ids that have one pad for each image, at the keys of `pictures`."""
+    def expand_images(cls, ids: list[int], checkpoints: Iterable[int], images: dict[int, PromptImage]) -> "Prompt":
+        """Build a prompt by repeating each image's single pad token once for each of the image's embeddings.
 
-        def moved(at: int) -> int:
-            return at + sum(picture.tokens - 1 for pad, picture in pictures.items() if pad < at)
+        The keys of `images` are the pads' positions in `ids`. They and the checkpoint positions are shifted to match.
+        """
 
-        wide = [i for at, i in enumerate(ids) for _ in range(pictures[at].tokens if at in pictures else 1)]
-        return cls(wide, [moved(mark) for mark in checkpoints if mark], {moved(at): p for at, p in pictures.items()})
+        def shifted(position: int) -> int:
+            return position + sum(image.tokens - 1 for pad, image in images.items() if pad < position)
+
+        expanded: list[int] = []
+        for position, token in enumerate(ids):
+            if position in images:
+                expanded += [token] * images[position].tokens
+            else:
+                expanded.append(token)
+        return cls(
+            expanded,
+            [shifted(position) for position in checkpoints if position],
+            {shifted(position): image for position, image in images.items()},
+        )
 
     def cache_key(self) -> list[int]:
-        """Ids alone would not tell two images apart."""
-        keys = list(self.ids)
-        for at, picture in self.images.items():
-            keys[at : at + picture.tokens] = [picture.key] * picture.tokens
-        return keys
+        """The prompt's key in the prefix cache: its ids, with each image's pads replaced by a hash of the image.
+
+        The ids alone would not tell two images apart.
+        """
+        key = list(self.ids)
+        for start, image in self.images.items():
+            key[start : start + image.tokens] = [image.key] * image.tokens
+        return key
 
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -1,4 +1,7 @@
-"""What every tokenizer offers."""
+"""The interfaces of tokenizers and reply parsers, and the input checks that their implementations share.
+
+A marker is a special token that gives a chat its structure, such as `<|im_end|>`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -17,60 +20,68 @@ Message = Mapping[str, Any]
 
 
 class Delta(NamedTuple):
-    """What a reply gained."""
+    """The output that one or more new tokens add to a reply."""
 
     reasoning: str = ""
     text: str = ""
-    tool_calls: tuple[dict[str, Any], ...] = ()
-    tool_call_parts: tuple[dict[str, Any], ...] = ()
+    tool_calls: tuple[dict[str, Any], ...] = ()  # the tool calls that these tokens completed
+    tool_call_parts: tuple[dict[str, Any], ...] = ()  # fragments of tool calls, as OpenAI's API streams them
 
     def then(self, later: "Delta") -> "Delta":
+        """This delta and `later`, concatenated field by field."""
         return Delta(*map(add, self, later))
 
 
 class ReplyParser(ABC):
-    """Turns a reply's tokens into its parts as they come, in whole characters."""
+    """Splits a stream of generated tokens into reasoning, answer text and tool calls, in whole characters."""
 
     @abstractmethod
-    def add(self, token: int) -> Delta: ...
+    def add(self, token: int) -> Delta:
+        """Consume the next token, and return the output that it adds to the reply."""
 
     @abstractmethod
     def finish(self) -> Delta:
-        """What was still held back."""
+        """Flush and return any buffered output, such as an incomplete character."""
 
     @property
     def thinking(self) -> bool:
+        """Whether the reply is currently inside its reasoning section."""
         return False
 
     def in_answer(self, token: int) -> bool:
-        """Whether, if it came next, it would be part of the answer's text."""
+        """Whether `token`, if it came next, would be part of the answer's text."""
         return not self.thinking
 
     def end_of_thinking(self) -> list[int]:
-        """The tokens that would close the reasoning and begin the answer, if the model is reasoning."""
+        """The tokens that would close the reasoning and begin the answer. Empty if the model is not reasoning."""
         return []
 
 
 class Tokenizer(ABC):
+    """Converts between text and token ids, and applies the model's chat template."""
+
     eos_token_ids: set[int]
-    follows: Set[str] = frozenset()  # of tools, tool_choice and response_format, those that work as in OpenAI's API
-    chat_defaults: Mapping[str, Any]  # the model's own choice of chat options, where the caller makes none
+    # The chat options, among tools, tool_choice and response_format, that the template supports as OpenAI's API does.
+    follows: Set[str] = frozenset()
+    chat_defaults: Mapping[str, Any]  # the model's defaults for chat options that the caller leaves out
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Marker strings in `text` stay ordinary text."""
+        """The token ids of `text`. The name of a special token in `text` is encoded as ordinary text."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:  # noqa: B027
-        """Raises if it is plainly another model's."""
+        """Raise if this tokenizer clearly does not belong to the model with this config and vocabulary size."""
 
     def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 bytes of one token's text."""
         return self.decode([token]).encode()
 
     @abstractmethod
-    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]: ...
+    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
+        """The token ids of `messages`, rendered in the model's chat format."""
 
     def chat_prompt(
         self,
@@ -79,28 +90,35 @@ class Tokenizer(ABC):
         images: Sequence[object] | None,
         max_image_tokens: int | None,
     ) -> Prompt:
-        """Its marks are found by rendering the start of the conversation alone."""
-        ids, checkpoints = self.apply_chat_template(messages, **options), []
-        for count in sorted(landmarks(messages)):
-            with suppress(InputError):  # a template may refuse a conversation that has no user
-                start = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
-                checkpoints.append(common_prefix_length(start, ids))
+        """The prompt for a chat: its token ids, its images, and the checkpoint positions for the prefix cache.
+
+        A template does not say where a message ends. So each position is found by rendering only the messages before
+        it, and counting the tokens that this shares with the whole prompt.
+        """
+        ids = self.apply_chat_template(messages, **options)
+        checkpoints = []
+        for count in sorted(checkpoint_message_counts(messages)):
+            with suppress(InputError):  # A template may refuse a conversation that has no user message.
+                prefix = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
+                checkpoints.append(common_prefix_length(prefix, ids))
         return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, checkpoints)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
+        """A prompt made of `images` and of token ids that hold one pad token for each image."""
         raise InputError("This model takes no images. Only Kimi K3 does.")
 
     @abstractmethod
     def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
-        """For a reply to a chat with these options, or with None for the continuation of raw text."""
+        """A new parser for the reply to a chat with these options. With None, it parses a continuation of raw text."""
 
 
-def foreign(path: Path, sign: str) -> CheckpointError:
-    return CheckpointError(f"{path} is another model's tokenizer: {sign}. Copy it from the model's release.")
+def wrong_tokenizer_error(path: Path, evidence: str) -> CheckpointError:
+    """The error for a tokenizer file that belongs to another model."""
+    return CheckpointError(f"{path} is another model's tokenizer: {evidence}. Copy it from the model's release.")
 
 
 def as_ids(ids: Iterable[int]) -> list[int]:
-    """From a list, a NumPy array or an MLX array."""
+    """Check token ids given as a list, a NumPy array or an MLX array, and return them as a list."""
     try:
         array = np.array(ids if hasattr(ids, "shape") else list(ids))
         if array.ndim == 1 and (array.dtype.kind in "iu" or array.size == 0):
@@ -111,27 +129,35 @@ def as_ids(ids: Iterable[int]) -> list[int]:
 
 
 def as_text(text: object) -> str:
-    """Lone surrogates, which a command line in another encoding leaves behind, become U+FFFD."""
+    """Check that `text` is a string, and return it with lone surrogates replaced by U+FFFD.
+
+    Python leaves such surrogates in command-line arguments that were typed in another encoding.
+    """
     if not isinstance(text, str):
         raise InputError(f"Expected text, not {type(text).__name__}.")
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def checked_messages(messages: object) -> Sequence[Message]:
-    if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-        raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
-    return messages
+    """Return `messages` after checking that it is a list of mappings that each have a role."""
+    if isinstance(messages, list | tuple) and all(isinstance(item, Mapping) and "role" in item for item in messages):
+        return messages
+    raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
 
 
-def landmarks(messages: Sequence[Message]) -> set[int]:
-    """Counts of messages that later prompts often share: the system's at the start, and all before the user's last."""
+def checkpoint_message_counts(messages: Sequence[Message]) -> set[int]:
+    """The lengths, in messages, of the prefixes of a chat that later prompts are likely to share.
+
+    They are the leading system messages, and everything before the last user message.
+    """
     roles = [message["role"] for message in messages]
-    leading = len(list(takewhile(lambda role: role == "system", roles)))
-    return {leading, max((i for i, role in enumerate(roles) if role == "user"), default=leading)}
+    system_count = len(list(takewhile(lambda role: role == "system", roles)))
+    last_user = max((i for i, role in enumerate(roles) if role == "user"), default=system_count)
+    return {system_count, last_user}
 
 
 def text_parts(content: object) -> list[str]:
-    """A message's content: null, a string, or a list of parts."""
+    """The strings in a message's content, which is None, a string, or a list of text parts. Other parts raise."""
     if content is None:
         return []
     if not isinstance(content, list | tuple):
@@ -146,13 +172,14 @@ def text_parts(content: object) -> list[str]:
 
 
 class IdsOnly(Tokenizer):
-    """For a model that came without a tokenizer. It takes token ids, and writes them as <123>."""
+    """A stand-in for a missing tokenizer. It refuses to encode text, and decodes token 123 as `<123>`."""
 
-    def __init__(self, absent: str, eos_token_ids: set[int]) -> None:
-        self.absent, self.eos_token_ids = absent, eos_token_ids
+    def __init__(self, reason: str, eos_token_ids: set[int]) -> None:
+        self.reason = reason  # a sentence for the user that says which file is missing
+        self.eos_token_ids = eos_token_ids
 
     def encode(self, text: str) -> list[int]:
-        raise CheckpointError(f"{self.absent} Copy it from the model's release, or give the prompt as token ids.")
+        raise CheckpointError(f"{self.reason} Copy it from the model's release, or give the prompt as token ids.")
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(f"<{i}>" for i in as_ids(ids))
@@ -165,12 +192,16 @@ class IdsOnly(Tokenizer):
 
 
 class DecodingParser(ReplyParser):
-    """Works with any tokenizer, by decoding the newest tokens together with those just before them."""
+    """A reply parser that works with any tokenizer, and leaves the tokens in `hidden` out of the text.
+
+    A token's text can depend on its neighbour, so new tokens are decoded together with the ones just before them.
+    """
 
     def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
-        self._tokenizer, self._hidden = tokenizer, set(hidden)
-        self._shown: list[int] = []
-        self._held: list[int] = []
+        self._tokenizer = tokenizer
+        self._hidden = set(hidden)
+        self._previous: list[int] = []  # the tokens whose text was returned last
+        self._pending: list[int] = []  # tokens that do not end in a whole character yet
 
     def in_answer(self, token: int) -> bool:
         return token not in self._hidden and not self.thinking
@@ -178,11 +209,12 @@ class DecodingParser(ReplyParser):
     def add(self, token: int) -> Delta:
         if token in self._hidden:
             return Delta()
-        self._held.append(token)
-        unfinished = self._tokenizer.decode(self._shown + self._held).endswith("\ufffd")
+        self._pending.append(token)
+        unfinished = self._tokenizer.decode(self._previous + self._pending).endswith("\ufffd")
         return Delta() if unfinished else self.finish()
 
     def finish(self) -> Delta:
-        before, after = self._tokenizer.decode(self._shown), self._tokenizer.decode(self._shown + self._held)
-        self._shown, self._held = self._held, []
+        before = self._tokenizer.decode(self._previous)
+        after = self._tokenizer.decode(self._previous + self._pending)
+        self._previous, self._pending = self._pending, []
         return Delta(text=after[len(before) :])

@@ -1,4 +1,4 @@
-"""From a user's image to the pixels that the vision tower reads."""
+"""Opening a user's image, and preprocessing it into the patches that the vision tower reads."""
 
 from mlx_kimi.text.images.preprocess import Preprocessor, PromptImage
 

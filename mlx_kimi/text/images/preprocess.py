@@ -1,4 +1,8 @@
-"""K3's image preprocessing: resize in the file's own mode, lay over a chessboard, pad, normalize and cut."""
+"""K3's image preprocessing.
+
+An image is resized in its original colour mode, composited over a chessboard if it has transparency, padded to whole
+tokens, normalized, and cut into patches.
+"""
 
 import hashlib
 import math
@@ -12,39 +16,45 @@ import numpy as np
 from mlx_kimi.checkpoint import files
 from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.errors import UnsupportedError
-from mlx_kimi.utils.units import round_up
+from mlx_kimi.utils.units import ceil_div, round_up
 
-CONFIG, WASTE_CONFIG = "preprocessor_config.json", "vision.json"
+CONFIG = "preprocessor_config.json"  # the file with the settings, in a release
+WASTE_CONFIG = "vision.json"  # the file with some of the settings, in a container
 
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
+    """An image in a prompt, resized and padded for the vision tower."""
+
     size: tuple[int, int]  # the upright original's width and height, which the prompt states
     pixels: np.ndarray  # uint8 [height, width, 3], padded to whole tokens
     preprocessor: "Preprocessor"
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Rows and columns of patches."""
+        """The number of rows and the number of columns of patches."""
         return len(self.pixels) // self.preprocessor.patch_size, self.pixels.shape[1] // self.preprocessor.patch_size
 
     @property
     def tokens(self) -> int:
+        """The number of prompt positions that the image takes. Each square of MERGE by MERGE patches takes one."""
         return math.prod(self.grid) // MERGE**2
 
     @cached_property
     def key(self) -> int:
-        """Stands for its content among token ids, which are never negative."""
+        """A hash of the pixels, for prefix cache keys. It is negative, so that it never equals a token id."""
         digest = hashlib.sha256(repr(self.pixels.shape).encode())
         digest.update(self.pixels.data)
         return -1 - int.from_bytes(digest.digest()[:8]) // 2
 
     def patches(self) -> np.ndarray:
-        """Float32 [rows · columns, channel · y · x]."""
-        own, (rows, columns) = self.preprocessor, self.grid
-        cut = self.pixels.reshape(rows, own.patch_size, columns, own.patch_size, 3).transpose(0, 2, 4, 1, 3)
-        mean, std = (np.array(values, np.float32)[:, None, None] for values in (own.image_mean, own.image_std))
-        values = np.ascontiguousarray(cut, np.float32)
+        """The normalized pixels with one patch in each row: float32 [rows · columns, channel · y · x]."""
+        rows, columns = self.grid
+        size = self.preprocessor.patch_size
+        mean = np.array(self.preprocessor.image_mean, np.float32)[:, None, None]
+        std = np.array(self.preprocessor.image_std, np.float32)[:, None, None]
+        patches = self.pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)
+        values = np.ascontiguousarray(patches, np.float32)
         values /= 255 * std
         values -= mean / std
         return values.reshape(rows * columns, -1)
@@ -52,18 +62,22 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """The defaults are the release's, for a container that kept only some of its settings."""
+    """K3's image settings. Call an instance on an image to get a `PromptImage`.
+
+    The defaults are the release's values, because a container may have kept only some of the settings.
+    """
 
     patch_size: int = 14
     in_patch_limit: int = 65536
     patch_limit_on_one_side: int = 512
     image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
-    square: int = 8
-    shades: tuple[int, int] = (255, 180)  # of the chessboard, from its top left
+    square_size: int = 8  # the side, in pixels, of a square of the chessboard behind transparent images
+    shades: tuple[int, int] = (255, 180)  # the chessboard's two grey levels, the top left square's first
 
     @classmethod
     def read(cls, folder: Path) -> "Preprocessor":
+        """Read the settings in a model's folder. If it has no settings file, the defaults are used."""
         path = next((folder / name for name in (CONFIG, WASTE_CONFIG) if (folder / name).exists()), None)
         if path is None:
             return cls()
@@ -73,50 +87,55 @@ class Preprocessor:
 
     @classmethod
     def from_dict(cls, given: dict[str, Any], path: Path) -> "Preprocessor":
+        """Build the settings from a `media_proc_cfg` object. Errors name `path` as the file that it came from."""
         with files.parsing(path):
             board = given.get("transparent_bg_config") or {}
-            stage, pattern = given.get("transparent_bg_fill_stage", "after_resize"), board.get("pattern", "chessboard")
-            merge = given.get("merge_kernel_size", MERGE)
-            if (stage, pattern, given.get("fixed_output_tokens")) != (
-                "after_resize",
-                "chessboard",
-                None,
-            ) or merge not in (MERGE, [MERGE] * 2):
+            supported = (
+                board.get("pattern", "chessboard") == "chessboard"
+                and given.get("transparent_bg_fill_stage", "after_resize") == "after_resize"
+                and given.get("fixed_output_tokens") is None
+                and given.get("merge_kernel_size", MERGE) in (MERGE, [MERGE, MERGE])
+            )
+            if not supported:
                 raise UnsupportedError(f"{path} asks for other preprocessing than K3's, which mlx_kimi does not do.")
             shades = int(board.get("chessboard_white_value", 255)), int(board.get("chessboard_gray_value", 180))
-            counts: dict[str, Any] = {
-                "square": int(board.get("chessboard_square_size", 8)),
-                **{k: int(given[k]) for k in ("patch_size", "in_patch_limit", "patch_limit_on_one_side") if k in given},
+            if not board.get("chessboard_square_on_top_left", True):
+                shades = shades[::-1]
+            sizes: dict[str, Any] = {"square_size": int(board.get("chessboard_square_size", 8))}
+            for key in ("patch_size", "in_patch_limit", "patch_limit_on_one_side"):
+                if key in given:
+                    sizes[key] = int(given[key])
+            normalization: dict[str, Any] = {
+                key: tuple(map(float, given[key])) for key in ("image_mean", "image_std") if key in given
             }
-            levels: dict[str, Any] = {k: tuple(map(float, given[k])) for k in ("image_mean", "image_std") if k in given}
-            own = cls(
-                **counts, **levels, shades=shades if board.get("chessboard_square_on_top_left", True) else shades[::-1]
-            )
-            if min(*counts.values(), *own.image_std) <= 0 or {len(own.image_mean), len(own.image_std)} != {3}:
+            result = cls(**sizes, **normalization, shades=shades)
+            if min(*sizes.values(), *result.image_std) <= 0 or {len(result.image_mean), len(result.image_std)} != {3}:
                 raise ValueError("its sizes, means or deviations are unusable")
-        return own
+        return result
 
     def resized(self, width: int, height: int, max_tokens: int | None = None) -> tuple[int, int]:
-        """Never enlarged."""
-        patch, side, cell = self.patch_size, self.patch_limit_on_one_side * self.patch_size, MERGE * self.patch_size
+        """The width and height at which an image fits the patch limits and `max_tokens`. It is never enlarged."""
+        max_side = self.patch_limit_on_one_side * self.patch_size
+        token_side = MERGE * self.patch_size  # the side, in pixels, of the square that becomes one token
 
         def scaled(scale: float) -> tuple[int, int]:
-            return min(max(1, int(width * scale)), side), min(max(1, int(height * scale)), side)
+            return min(max(1, int(width * scale)), max_side), min(max(1, int(height * scale)), max_side)
 
-        patches = max(1, width // patch) * max(1, height // patch)
-        size = scaled(min(1, math.sqrt(self.in_patch_limit / patches), side / width, side / height))
-        while max_tokens and -(-size[0] // cell) * -(-size[1] // cell) > max_tokens:  # a row or a column fewer
-            size = scaled(
-                max(
-                    (round_up(new, cell) - cell + 0.5) / old
-                    for new, old in zip(size, (width, height), strict=True)
-                    if new > cell
-                )
-            )
+        patches = max(1, width // self.patch_size) * max(1, height // self.patch_size)
+        size = scaled(min(1, math.sqrt(self.in_patch_limit / patches), max_side / width, max_side / height))
+        while max_tokens and ceil_div(size[0], token_side) * ceil_div(size[1], token_side) > max_tokens:
+            # Shrink just enough to lose one row or one column of tokens.
+            scales = [
+                (round_up(length, token_side) - token_side + 0.5) / original
+                for length, original in zip(size, (width, height), strict=True)
+                if length > token_side
+            ]
+            size = scaled(max(scales))
         return size
 
     def __call__(self, source: object, max_tokens: int | None = None) -> PromptImage:
-        from PIL import Image  # only prompts with images wait for it
+        """Open, resize and pad an image that is given as a path, a data URL, bytes or a PIL image."""
+        from PIL import Image  # Imported here so that prompts without images do not wait for Pillow.
 
         from mlx_kimi.text.images.opening import open_image
 
@@ -131,6 +150,6 @@ class Preprocessor:
 
     def _over_chessboard(self, rgba: np.ndarray) -> np.ndarray:
         y, x = np.ogrid[: len(rgba), : rgba.shape[1]]
-        board = np.array(self.shades, np.float32)[(x // self.square + y // self.square) % 2, None]
+        board = np.array(self.shades, np.float32)[(x // self.square_size + y // self.square_size) % 2, None]
         alpha = rgba[..., 3:] / np.float32(255)
         return (alpha * rgba[..., :3] + (1 - alpha) * board).astype(np.uint8)
