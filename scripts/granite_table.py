@@ -1,4 +1,4 @@
-"""What each encoding costs Granite, a real trained MoE: the table in docs/converting.md."""
+"""Measures the accuracy that Granite, a real trained MoE, loses in each encoding. Prints docs/converting.md's table."""
 
 import json
 import shutil
@@ -10,23 +10,28 @@ import numpy as np
 
 from mlx_kimi import checkpoint, load
 from mlx_kimi.checkpoint import hub
-from mlx_kimi.convert.conversion import Run, convert
+from mlx_kimi.convert.conversion import RunOptions, convert
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.measure.evaluate import divergence, predictions
 from mlx_kimi.utils.text_files import read_text
 
-GRANITE, TOKENS, WINDOW = "ibm-granite/granite-3.1-1b-a400m-instruct", 4096, 512
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TOKENS = 4096
+WINDOW = 512
 
 
 def write_affine3(source: Path, out: Path) -> float:
-    """The experts alone, as mlx-lm would quantize them. Gives their error."""
+    """Copy the model with only its experts quantized, to 3 bits as mlx-lm would. Returns their relative error."""
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True)
-    weights, sums = dict(mx.load(source / "model.safetensors")), np.zeros(2)  # type: ignore[arg-type]
+    weights = dict(mx.load(source / "model.safetensors"))  # type: ignore[arg-type]
+    sums = np.zeros(2)  # the sum of squared errors, and the sum of squared weights
     for name in [name for name in weights if name.endswith("_linear.weight")]:
-        wide, stem = weights[name].astype(mx.float32), name.removesuffix("weight")
+        original = weights[name].astype(mx.float32)
+        stem = name.removesuffix("weight")
         parts = mx.quantize(weights[name], 64, 3)
         weights |= dict(zip((name, f"{stem}scales", f"{stem}biases"), parts, strict=True))
-        sums += [np.square(np.asarray(a)).sum() for a in (mx.dequantize(*parts, 64, 3).astype(mx.float32) - wide, wide)]
+        difference = mx.dequantize(*parts, 64, 3).astype(mx.float32) - original
+        sums += [np.square(np.asarray(array)).sum() for array in (difference, original)]
     mx.save_safetensors(out / "model.safetensors", weights)
     config = checkpoint.read_config(source) | {"quantization": {"group_size": 64, "bits": 3}}
     (out / "config.json").write_text(json.dumps(config))
@@ -38,16 +43,21 @@ def write_affine3(source: Path, out: Path) -> float:
 @click.argument("calibration", type=Path)
 @click.argument("scratch", type=Path)
 def main(text: Path, calibration: Path, scratch: Path) -> None:
-    """Predicts TEXT, calibrates on another, and keeps 6 GB of conversions in SCRATCH."""
-    source, reference = checkpoint.open_or_download(GRANITE, hub.ask_at_terminal).folder, list[np.ndarray]()
+    """Evaluate each encoding on the file TEXT.
+
+    CALIBRATION is a different text, for the calibrated conversion. The folder SCRATCH keeps 6 GB of converted models.
+    """
+    source = checkpoint.open_or_download(GRANITE, hub.ask_at_terminal).folder
+    reference: list[np.ndarray] = []  # the log probabilities of the first row, which is the original model
 
     def row(label: str, folder: Path, error: float | None = None, trunk_bits: str | int = "stored") -> None:
         model, tokenizer = load(folder, context=WINDOW, trunk_bits=trunk_bits)
         with model:
             ids = tokenizer.encode(read_text(text))[: TOKENS + 1]
             logs = list(predictions(model, ids, WINDOW, lambda done, total: None))
-        reference[:] = reference or logs
-        perplexity = np.exp(-np.mean([own[token] for own, token in zip(logs, ids[1:], strict=True)]))
+        if not reference:
+            reference.extend(logs)
+        perplexity = np.exp(-np.mean([logprobs[token] for logprobs, token in zip(logs, ids[1:], strict=True)]))
         kl, same = np.array(
             [(divergence(a, b), a.argmax() == b.argmax()) for a, b in zip(reference, logs, strict=True)]
         ).T
@@ -63,11 +73,11 @@ def main(text: Path, calibration: Path, scratch: Path) -> None:
         "MXFP4, with a container's 4-bit trunk": Settings("mxfp4"),
     }
     for i, (label, settings) in enumerate(conversions.items()):
-        errors = convert(str(source), scratch / str(i), settings, Run())["layer_errors"]
+        errors = convert(str(source), scratch / str(i), settings, RunOptions())["layer_errors"]
         row(label, scratch / str(i), float(np.mean(list(errors.values()))))
     row("MLX affine, 3 bits", scratch / "affine3", write_affine3(source, scratch / "affine3"))
     for bits in (8, 6, 5, 4):
-        row(f"Trunk narrowed to {bits} bits", source, trunk_bits=bits)
+        row(f"Trunk quantized to {bits} bits", source, trunk_bits=bits)
 
 
 if __name__ == "__main__":

@@ -37,17 +37,21 @@ def decoded(encoding, shape, parts, codebook=None):
 
 
 def test_a_beam_of_one_is_the_greedy_search():
-    x, books = RANDOM.standard_normal((50, 8), np.float32), RANDOM.standard_normal((3, 256, 8), np.float32)
-    rests, wanted = x.astype(float), []
+    x = RANDOM.standard_normal((50, 8), np.float32)
+    books = RANDOM.standard_normal((3, 256, 8), np.float32)
+    residuals = x.astype(float)
+    wanted = []
     for book in books:
-        wanted.append(np.square(rests[:, None] - book).sum(-1).argmin(1))
-        rests = rests - book[wanted[-1]]
+        wanted.append(np.square(residuals[:, None] - book).sum(-1).argmin(1))
+        residuals = residuals - book[wanted[-1]]
     assert np.array(search.plain(mx.array(x), mx.array(books), 1)).T.tolist() == np.array(wanted).tolist()
 
 
 def test_effort_lowers_the_error_on_weights_that_it_was_not_fitted_on():
     sample, weights = RANDOM.standard_normal((1024, 512), np.float32), RANDOM.standard_normal((70, 512), np.float32)
-    weights[3], weights[4], errors = 0, weights[4] * 1e-3, []
+    weights[3] = 0
+    weights[4] *= 1e-3
+    errors = []
     for effort in (0, 3):
         encoder = Encoder(kernels.select("auto"), effort)
         books = encoder.fit([sample], 1)
@@ -57,11 +61,11 @@ def test_effort_lowers_the_error_on_weights_that_it_was_not_fitted_on():
     assert errors[0] < 0.2 and errors[1] < 0.88 * 0.194  # WASTE's error on Gaussian weights
 
 
-@pytest.mark.parametrize(("bits", "most"), [(4, 0.107), (5, 0.053), (6, 0.027), (8, 0.007)])
-def test_trunk_rounding(bits, most):
+@pytest.mark.parametrize(("bits", "max_error"), [(4, 0.107), (5, 0.053), (6, 0.027), (8, 0.007)])
+def test_trunk_rounding(bits, max_error):
     weights = RANDOM.standard_normal((40, 300), np.float32)
     weights[0] = 0
-    assert relative(decoded(Symmetric(bits), weights.shape, rounding.to_symmetric(weights, bits)), weights) < most
+    assert relative(decoded(Symmetric(bits), weights.shape, rounding.to_symmetric(weights, bits)), weights) < max_error
 
 
 def test_mxfp4_rounding_is_as_close_as_mlxs():
@@ -81,7 +85,8 @@ def test_a_container_is_close_to_its_source_whatever_the_jobs(name, tiny, tmp_pa
     errors = reported("verify", "--model", tmp_path / "a", "--source", tiny(name))["errors"]
     assert 0 < errors.pop("trunk") < 0.1 and max(errors.values()) < 0.2
     assert list(errors.values()) == pytest.approx(list(result["layer_errors"].values()), rel=1e-3)
-    (ours, tokenizer), (theirs, original) = load(tmp_path / "a"), load(tiny(name))
+    ours, tokenizer = load(tmp_path / "a")
+    theirs, original = load(tiny(name))
     assert np.corrcoef(logits(ours, IDS).ravel(), logits(theirs, IDS).ravel())[0, 1] > 0.9
     chat = [{"role": "user", "content": "the rain"}]
     assert tokenizer.apply_chat_template(chat) == original.apply_chat_template(chat)
@@ -97,8 +102,11 @@ def test_the_layout_is_that_of_wastes_converter(tmp_path):
         ours[key] == wanted[key] for key in ("format_version", "arch", "tensor_prefix", "config", "expert_quant")
     )
     assert all(ours["layers"][layer].items() >= entry.items() for layer, entry in wanted["layers"].items())
-    ours, wanted = ({e["name"]: (e["shape"], e["fmt"], e["bytes"]) for e in m["trunk"]} for m in (ours, wanted))
-    assert ours == wanted
+
+    def trunk_layout(manifest):
+        return {entry["name"]: (entry["shape"], entry["fmt"], entry["bytes"]) for entry in manifest["trunk"]}
+
+    assert trunk_layout(ours) == trunk_layout(wanted)
     for name, size in (("experts-L3.bin", 36), ("codebooks.bin", 16)):
         assert (tmp_path / name).read_bytes()[:size] == (theirs / name).read_bytes()[:size]
 
@@ -110,7 +118,7 @@ def test_mxfp4_is_repacked_without_loss(tiny, tmp_path, load):
 
 
 @pytest.mark.parametrize("bits", ["5", "6"])
-def test_our_own_trunk_widths(bits, tiny, tmp_path, load, backend):
+def test_trunk_widths_that_waste_lacks(bits, tiny, tmp_path, load, backend):
     convert(tiny("brief"), tmp_path, "--experts", "mxfp4", "--trunk-bits", bits)
     got, wanted = (logits(load(model, backend=backend)[0], IDS[:2]) for model in (tmp_path, tiny("brief")))
     assert 1e-3 < error(got, wanted) < 0.1
@@ -139,16 +147,15 @@ def test_calibration_leaves_each_experts_function_unchanged(name, kind, tiny, tm
     convert(tiny(name), tmp_path / "out", "--calibrate", tmp_path / "text")
     scales = np.load(tmp_path / "out/calibration.npz")
     assert set(scales) == {"format_version", f"{kind}.1", f"{kind}.2"} and scales[f"{kind}.1"].std() > 0.01
-    source, latent = (
-        checkpoint.open_path(tiny(name)),
-        "model.layers.1.block_sparse_moe.routed_expert_down_proj.weight",
-    )
-    expert, x = Expert(source.banks[1], 2, kernels.plain_kernels()), RANDOM.standard_normal(128)
+    source = checkpoint.open_path(tiny(name))
+    latent = "model.layers.1.block_sparse_moe.routed_expert_down_proj.weight"
+    expert = Expert(source.banks[1], 2, kernels.plain_kernels())
+    x = RANDOM.standard_normal(128)
 
     def output(calibration):
         down = np.array(trunk.read_array(source.trunk[latent])) if latent in source.trunk else np.eye(128)
-        gate, up, out = (calibration.expert(1, 2, which, expert.matrix(which)) for which in range(3))
-        z = calibration.trunk(latent, range(len(down)), down) @ x
+        gate, up, out = (calibration.scale_expert(1, 2, i, expert.matrix(i)) for i in range(3))
+        z = calibration.scale_trunk(latent, range(len(down)), down) @ x
         return out @ (np.tanh(gate @ z) * (up @ z))
 
     assert error(output(Calibration.read(tmp_path / "out")), output(Calibration())) < TOLERANCE
@@ -158,10 +165,8 @@ def test_calibration_leaves_each_experts_function_unchanged(name, kind, tiny, tm
 def test_verify_names_each_bad_record(tiny, tmp_path):
     convert(tiny("brief"), tmp_path)
     assert "not made from the source" in refusal("verify", "--model", tmp_path, "--source", tiny("brief-other"))
-    stride, entry = (
-        (tmp_path / "experts-L1.bin").stat().st_size // 4,
-        json.loads((tmp_path / "manifest.json").read_text())["trunk"][0],
-    )
+    stride = (tmp_path / "experts-L1.bin").stat().st_size // 4
+    entry = json.loads((tmp_path / "manifest.json").read_text())["trunk"][0]
     damage = [("experts-L1.bin", 0), ("experts-L1.bin", 3 * stride + 99), ("experts-L2.bin", 2 * stride + 99)]
     for name, offset in [*damage, ("trunk.bin", entry["off"]), ("codebooks.bin", 20)]:
         patch_bytes(tmp_path / name, offset, b"rot")
@@ -171,7 +176,8 @@ def test_verify_names_each_bad_record(tiny, tmp_path):
 
 
 def test_verify_checks_codebooks_that_have_no_checksum(scratch_copy):
-    patch_bytes((folder := scratch_copy("k3-vq3r")) / "codebooks.bin", 100, b"\xff" * 8)
+    folder = scratch_copy("k3-vq3r")
+    patch_bytes(folder / "codebooks.bin", 100, b"\xff" * 8)
     assert "layer 3 are not finite" in refusal("verify", "--model", folder)
 
 
@@ -179,13 +185,17 @@ def test_evaluate(tiny, tmp_path, load):
     text = "the rain in spain\nstays mainly in the plain. " * 3
     (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-16"))
     flags = ["evaluate", "--model", tiny("brief"), "--text", tmp_path / "text", "--window", "32"]
-    result, (model, tokenizer) = reported(*flags, "--reference", tiny("brief-other")), load(tiny("brief"))
+    result = reported(*flags, "--reference", tiny("brief-other"))
+    model, tokenizer = load(tiny("brief"))
     ids = tokenizer.encode(text)
-    ours, theirs = (
-        np.exp(np.concatenate([logits(m, ids[:-1][i : i + 32]) for i in range(0, len(ids) - 1, 32)]).astype(float))
-        for m in (model, load(tiny("brief-other"))[0])
-    )
-    p, q = (a / a.sum(1, keepdims=True) for a in (theirs, ours))
+
+    def probabilities(model):
+        windows = [logits(model, ids[:-1][i : i + 32]) for i in range(0, len(ids) - 1, 32)]
+        unnormalized = np.exp(np.concatenate(windows).astype(float))
+        return unnormalized / unnormalized.sum(1, keepdims=True)
+
+    q = probabilities(model)
+    p = probabilities(load(tiny("brief-other"))[0])
     assert result["tokens"] == len(ids) - 1 > 32 and result["top1_agreement"] == np.mean(p.argmax(1) == q.argmax(1))
     assert result["perplexity"] == pytest.approx(np.exp(-np.log(q[range(len(q)), ids[1:]]).mean()), rel=1e-4)
     assert result["kl_divergence"] == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-4)
@@ -200,7 +210,7 @@ def test_evaluate(tiny, tmp_path, load):
         ("brief", ["--layers", "0"], "Layer 0 has no routed experts"),
         ("brief", ["--layers", "2-1"], "1,5,10-20"),
         ("brief", ["--trunk-only", "--reclaim", "on"], "does not go with"),
-        ("brief", ["--trunk-only", "--trunk-bits", "stored"], "narrows nothing"),
+        ("brief", ["--trunk-only", "--trunk-bits", "stored"], "quantizes nothing"),
     ],
 )
 def test_refusals_leave_nothing(name, flags, cause, tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""A conversion that is killed, runs out of disk or deletes its source."""
+"""Tests of conversions that are killed, run out of disk space, or delete their source as they go."""
 
 import errno
 import hashlib
@@ -21,7 +21,7 @@ class Killed(BaseException):
     pass
 
 
-def line(source, out, *flags):
+def command(source, out, *flags):
     return "convert", "--model", source, "--out", out, "--effort", "0", *flags
 
 
@@ -31,8 +31,9 @@ def shards(folder):
 
 @pytest.fixture(scope="module")
 def wanted(tiny, tmp_path_factory):
+    """The files that an uninterrupted conversion writes."""
     out = tmp_path_factory.mktemp("clean")
-    reported(*line(tiny("brief"), out))
+    reported(*command(tiny("brief"), out))
     return contents(out)
 
 
@@ -42,14 +43,18 @@ def source(scratch_copy):
 
 
 def as_hub_cache(source, cache):
-    """The first shard is in the store that repositories share, and another revision uses the second."""
+    """Copy a model into the layout of the Hub's cache, and return its snapshot folder.
+
+    The first shard goes into the store that repositories share. A second revision also links to the second shard.
+    """
     snapshot, blobs = cache / "models--a--b/snapshots/1", cache / "models--a--b/blobs"
     for folder in (snapshot, snapshot.with_name("2"), blobs, cache / "blobs/ab"):
         folder.mkdir(parents=True)
     for path in source.iterdir():
         blob = blobs / hashlib.sha256(path.read_bytes()).hexdigest()
         shutil.copy(path, blob)
-        for revision in "12" if path.name == SHARDS[1] else "1":
+        revisions = ["1", "2"] if path.name == SHARDS[1] else ["1"]
+        for revision in revisions:
             (snapshot.with_name(revision) / path.name).symlink_to(f"../../blobs/{blob.name}")
         if path.name == SHARDS[0]:
             blob.rename(cache / "blobs/ab/abc")
@@ -58,15 +63,18 @@ def as_hub_cache(source, cache):
 
 
 def run_until_fault(arguments, names, number):
-    """Whether the `number`th call among `names` was reached. It and all after it fail, as if the process were dead."""
+    """Run a command, and simulate a kill at its `number`th call of the `os` functions in `names`.
+
+    That call and every later write, rename or deletion fails. Returns whether the command got as far as that call.
+    """
     calls = itertools.count()
 
     def faulty(name):
-        real, counted = getattr(os, name), name in names
+        real = getattr(os, name)
 
         def call(*values, **options):
             nonlocal dead
-            if not dead and counted and next(calls) == number:
+            if not dead and name in names and next(calls) == number:
                 dead = True
                 if name == "pwrite":
                     real(values[0], values[1][: len(values[1]) // 2], values[2])
@@ -95,8 +103,9 @@ def run_until_fault(arguments, names, number):
 )
 def test_a_fault_at_each_write_rename_and_deletion(names, stride, tiny, wanted, tmp_path):
     for number in itertools.count(0, stride):
-        snapshot, out = as_hub_cache(tiny("brief"), tmp_path / f"cache{number}"), tmp_path / f"out{number}"
-        arguments = line(snapshot, out, "--reclaim", "on")
+        snapshot = as_hub_cache(tiny("brief"), tmp_path / f"cache{number}")
+        out = tmp_path / f"out{number}"
+        arguments = command(snapshot, out, "--reclaim", "on")
         if not run_until_fault(arguments, names, number):
             break
         gone = {name for name in SHARDS if not (snapshot / name).exists()}
@@ -114,56 +123,55 @@ def test_a_fault_at_each_write_rename_and_deletion(names, stride, tiny, wanted, 
 
 
 def test_a_full_disk(source, wanted, tmp_path):
-    out, full = tmp_path / "out", OSError(errno.ENOSPC, "No space left on device")
+    out = tmp_path / "out"
+    full = OSError(errno.ENOSPC, "No space left on device")
     with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10**5)):
-        assert "has 100.0 kB free" in refusal(*line(source, out, "--reclaim", "on"))
+        assert "has 100.0 kB free" in refusal(*command(source, out, "--reclaim", "on"))
     with mock.patch("os.pwrite", side_effect=full):
-        assert "Free some space" in refusal(*line(source, out, "--reclaim", "on"))
+        assert "Free some space" in refusal(*command(source, out, "--reclaim", "on"))
     assert shards(source) == SHARDS
-    assert reported(*line(source, out, "--reclaim", "dry"))["reclaimable"] == shards(source) == SHARDS
+    assert reported(*command(source, out, "--reclaim", "dry"))["reclaimable"] == shards(source) == SHARDS
     assert contents(out) == wanted
-    assert reported(*line(source, out, "--reclaim", "on"))["reclaimed"] == SHARDS and not shards(source)
-    assert "consumed by an earlier conversion" in refusal(*line(source, tmp_path / "second"))
+    assert reported(*command(source, out, "--reclaim", "on"))["reclaimed"] == SHARDS and not shards(source)
+    assert "consumed by an earlier conversion" in refusal(*command(source, tmp_path / "second"))
 
 
 def test_reclaiming_needs_less_space(source, tmp_path):
-    off, on = (reported(*line(source, tmp_path / "out", "--dry-run", "--reclaim", how)) for how in ("off", "on"))
+    off, on = (reported(*command(source, tmp_path / "out", "--dry-run", "--reclaim", how)) for how in ("off", "on"))
     assert on["space_needed_bytes"] < off["space_needed_bytes"] == off["bytes"]
     assert shards(source) == SHARDS and not (tmp_path / "out").exists()
 
 
 def test_only_the_same_conversion_continues(source, tiny, wanted, tmp_path):
     out = tmp_path / "out"
-    assert not reported(*line(source, out, "--layers", "2"))["finished"]
+    assert not reported(*command(source, out, "--layers", "2"))["finished"]
     with pytest.raises(mlx_kimi.CheckpointError, match="unfinished"):
         mlx_kimi.load(out)
     before = contents(out)
-    assert (
-        refusal(*line(source, out, "--trunk-bits", "8"))
-        .strip()
-        .endswith("4, not 8. Repeat those, or choose another --out.")
-    )
-    assert "another source" in refusal(*line(tiny("brief-other"), out))
+    message = refusal(*command(source, out, "--trunk-bits", "8"))
+    assert message.strip().endswith("4, not 8. Repeat those, or choose another --out.")
+    assert "another source" in refusal(*command(tiny("brief-other"), out))
     with durable.locked(out, ""):
-        assert "already using" in refusal(*line(source, out))
+        assert "already using" in refusal(*command(source, out))
     assert contents(out) == before
-    reported(*line(tiny("brief"), out))
+    reported(*command(tiny("brief"), out))
     assert contents(out) == wanted
 
 
 def test_what_does_not_read_back_keeps_its_shard(source, wanted, tmp_path):
     out = tmp_path / "out"
-    reported(*line(source, out, "--layers", "1"))
+    reported(*command(source, out, "--layers", "1"))
     patch_bytes(out / "experts-L1.bin", 5000, b"rot")
-    assert "does not read back" in refusal(*line(source, out, "--reclaim", "on"))
+    assert "does not read back" in refusal(*command(source, out, "--reclaim", "on"))
     assert shards(source) == SHARDS[1:]
-    reported(*line(source, out, "--reclaim", "on"))
+    reported(*command(source, out, "--reclaim", "on"))
     assert contents(out) == wanted
 
 
 @pytest.mark.parametrize("damage", ["short", "absent", "zeros", "partial", "unlisted", "hash", "inside", "tokenizer"])
 def test_every_refusal_comes_before_the_first_deletion(damage, source, tmp_path):
-    last, out = source / SHARDS[-1], tmp_path / "out"
+    last = source / SHARDS[-1]
+    out = tmp_path / "out"
     if damage == "hash":
         source = as_hub_cache(source, tmp_path / "cache")
     act, cause = {
@@ -177,7 +185,7 @@ def test_every_refusal_comes_before_the_first_deletion(damage, source, tmp_path)
         "inside": (lambda: None, "inside the output"),
     }[damage]
     act()
-    assert cause in refusal(*line(source, tmp_path if damage == "inside" else out, "--reclaim", "on"))
+    assert cause in refusal(*command(source, tmp_path if damage == "inside" else out, "--reclaim", "on"))
     assert shards(source)[:3] == SHARDS[:3] and not out.exists()
 
 

@@ -1,9 +1,12 @@
-"""Scaling the experts' columns by the size of their inputs, so that the encoder spends its accuracy where it counts.
+"""Activation-aware scaling of the experts' weights before they are quantized, as in AWQ.
 
-A scale is used only where another weight can undo it exactly, so any engine runs the result:
+A column whose inputs are large is scaled up, so that the encoder reproduces it more accurately. A scale is used only
+where another weight can undo it exactly, so any engine can run the result:
 
-    the inputs of gate and up, if the model has a latent projection: its rows are divided
-    the inputs of down, if the activation is linear in up (SwiGLU is, SiTU is not): up's rows are divided
+- The columns of gate and up are scaled if the model has a latent projection before its experts. The rows of that
+  projection are divided by the same scales.
+- The columns of down are scaled if the activation is linear in up, as SwiGLU is and K3's SiTU is not. The rows of up
+  are divided by the same scales.
 """
 
 import io
@@ -16,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.convert.weights import Expert
+from mlx_kimi.convert.weights import DOWN, GATE, UP, Expert
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
 from mlx_kimi.experts import StreamedExperts
@@ -25,38 +28,51 @@ from mlx_kimi.loading.entry_points import load
 from mlx_kimi.utils import durable
 
 FILE = "calibration.npz"
-TOKENS = 2048
+TOKENS = 2048  # the most tokens of the calibration text that are used
 _LATENT = re.compile(r"layers\.(\d+)\.block_sparse_moe\.routed_expert_down_proj\.weight$")
-_OTHER_TOKENS = 16  # that stand in beside an expert's own, which may be few
+# Few tokens may be routed to an expert, so every expert is also measured on about this many evenly spaced tokens.
+_EXTRA_TOKENS = 16
 
 
 def _scales(mean_squares: np.ndarray) -> np.ndarray:
-    """Equal errors in the scaled columns cost least when a scale is the square root of its input's size."""
+    """A scale for each column: the square root of its input's RMS, relative to the average input's.
+
+    That choice minimizes the output's error when all scaled columns are quantized equally well.
+    """
     relative = mean_squares / max(mean_squares.mean(), 1e-30)
     return (relative.clip(1 / 64, 256) ** 0.25).astype(np.float32)
 
 
 class Calibration:
-    """Without scales it changes nothing."""
+    """A model's calibration scales, which it applies to weights. With no scales, weights are returned unchanged.
+
+    "inputs.N" scales the inputs of all experts in layer N. "hidden.N" has a row of scales for each expert's down.
+    """
 
     def __init__(self, scales: dict[str, np.ndarray] | None = None) -> None:
         self._scales = scales or {}
 
-    def expert(self, layer: int, number: int, which: int, weights: np.ndarray) -> np.ndarray:
-        inputs, hidden = self._scales.get(f"inputs.{layer}"), self._scales.get(f"hidden.{layer}")
-        if inputs is not None and which < 2:
+    def scale_expert(self, layer: int, expert_id: int, projection: int, weights: np.ndarray) -> np.ndarray:
+        """Apply the scales to an expert's GATE, UP or DOWN matrix."""
+        inputs = self._scales.get(f"inputs.{layer}")
+        hidden = self._scales.get(f"hidden.{layer}")
+        if inputs is not None and projection in (GATE, UP):
             weights = weights * inputs
-        if hidden is not None and which > 0:
-            weights = weights * hidden[number] if which == 2 else weights / hidden[number, :, None]
+        if hidden is not None and projection == UP:
+            weights = weights / hidden[expert_id, :, None]
+        if hidden is not None and projection == DOWN:
+            weights = weights * hidden[expert_id]
         return weights
 
-    def trunk(self, name: str, rows: range, weights: np.ndarray) -> np.ndarray:
+    def scale_trunk(self, name: str, rows: range, weights: np.ndarray) -> np.ndarray:
+        """Divide these rows of a latent projection by the experts' input scales. Other tensors are left unchanged."""
         match = _LATENT.search(name)
         inputs = self._scales.get(f"inputs.{match[1]}") if match else None
         return weights if inputs is None else weights / inputs[rows.start : rows.stop, None]
 
     @classmethod
     def read(cls, folder: Path) -> "Calibration":
+        """Read the scales that were saved in `folder`. The result has none if the model was not calibrated."""
         if not (folder / FILE).exists():
             return cls()
         try:
@@ -71,10 +87,11 @@ class Calibration:
 
     @classmethod
     def measure(cls, source: Path, text: str) -> "Calibration":
-        """Runs the source on the start of `text`."""
+        """Run the source model on the start of `text`, and compute scales from its experts' activations."""
         model, tokenizer = load(source, context=TOKENS)
         with model:
-            ids, sums = tokenizer.encode(text[: 20 * TOKENS])[:TOKENS], dict[str, np.ndarray]()
+            ids = tokenizer.encode(text[: 20 * TOKENS])[:TOKENS]
+            sums: dict[str, np.ndarray] = {}
             if len(ids) < 64:
                 raise InputError(
                     f"The calibration text has {len(ids)} tokens. Give 64 at the least, and {TOKENS} if you can."
@@ -90,24 +107,30 @@ class Calibration:
 
 
 def _recording(model: Model, experts: StreamedExperts, latent: bool, sums: dict[str, np.ndarray]) -> Callable[..., Any]:
-    """`experts.outputs`, which also adds the squares of the experts' inputs to `sums`."""
-    outputs, bank, cap = experts.outputs, model.experts.store.banks[experts.layer], experts.activation.gate_cap
+    """Wrap `experts.outputs` so that each call also adds the squared activations that need scales to `sums`."""
+    outputs = experts.outputs
+    bank = model.experts.store.banks[experts.layer]
+    cap = experts.activation.gate_cap
 
-    def hidden_squares(number: int, x: np.ndarray) -> np.ndarray:
-        expert = Expert(bank, number, model.kernels)
-        gate, up = (x @ expert.matrix(which).T for which in range(2))
-        return np.square((cap * np.tanh(gate / cap) if cap else gate) * (1 + np.tanh(gate / 2)) / 2 * up).sum(axis=0)
+    def hidden_squares(expert_id: int, x: np.ndarray) -> np.ndarray:
+        """The squared inputs of one expert's down projection, summed over the rows of `x`."""
+        expert = Expert(bank, expert_id, model.kernels)
+        gate = x @ expert.matrix(GATE).T
+        up = x @ expert.matrix(UP).T
+        capped = cap * np.tanh(gate / cap) if cap else gate
+        return np.square(capped * (1 + np.tanh(gate / 2)) / 2 * up).sum(axis=0)  # sigmoid(g) = (1 + tanh(g / 2)) / 2
 
     def recorded(x: Any, routes: np.ndarray, **options: Any) -> Any:
-        rows, new = native.floats(x), {}
+        rows = native.floats(x)
+        squares = {}
         if latent:
-            new["inputs"] = np.square(rows).sum(axis=0)
-        if not (experts.activation.up_cap or experts.activation.limit):
-            others = np.arange(len(rows)) % max(1, len(rows) // _OTHER_TOKENS) == 1
-            new["hidden"] = np.array(
-                [hidden_squares(n, rows[(routes == n).any(1) | others]) for n in range(bank.count)]
+            squares["inputs"] = np.square(rows).sum(axis=0)
+        if not (experts.activation.up_cap or experts.activation.limit):  # The activation is linear in up.
+            extra = np.arange(len(rows)) % max(1, len(rows) // _EXTRA_TOKENS) == 1
+            squares["hidden"] = np.array(
+                [hidden_squares(i, rows[(routes == i).any(1) | extra]) for i in range(bank.count)]
             )
-        for kind, value in new.items():
+        for kind, value in squares.items():
             sums[f"{kind}.{bank.layer}"] = sums.get(f"{kind}.{bank.layer}", 0) + value
         return outputs(x, routes, **options)
 

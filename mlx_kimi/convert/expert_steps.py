@@ -1,4 +1,4 @@
-"""Writing one layer's experts as a bank, with its codebooks."""
+"""The conversion steps that encode the routed experts, one layer at a time."""
 
 import math
 from collections import deque
@@ -16,9 +16,9 @@ from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
-from mlx_kimi.convert.steps import Step, Workshop
+from mlx_kimi.convert.steps import Step, StepContext
 from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
-from mlx_kimi.convert.weights import Expert, relative_error, squared
+from mlx_kimi.convert.weights import PROJECTIONS, Expert, relative_error, sum_of_squares
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.quants import VQ, ExpertLayout, Mxfp4, mxfp4, vq
 from mlx_kimi.utils.units import round_up
@@ -26,53 +26,74 @@ from mlx_kimi.utils.units import round_up
 
 @dataclass
 class ExpertStep(Step):
+    """Encodes one layer's experts into that layer's file. For VQ3R it also fits and writes the layer's codebooks."""
+
     source: Bank
     target: WasteBank
     settings: Settings
 
-    def run(self, shop: Workshop) -> tuple[list[Piece], float]:
-        source, encoder, sums = self.source, Encoder(shop.kernels, self.settings.effort), np.zeros(2)
+    def run(self, context: StepContext) -> tuple[list[Piece], float]:
+        source = self.source
+        encoder = Encoder(context.kernels, self.settings.effort)
+        sums = np.zeros(2)  # the sum of squared errors, and the sum of squared weights
 
-        def weights(expert: Expert, number: int, which: int) -> np.ndarray:
-            return shop.calibration.expert(source.layer, number, which, expert.matrix(which))
+        def read(expert_id: int) -> Expert:
+            return Expert(source, expert_id, context.kernels)
 
-        def fit(which: int) -> np.ndarray:
+        def calibrated(expert: Expert, expert_id: int, projection: int) -> np.ndarray:
+            return context.calibration.scale_expert(source.layer, expert_id, projection, expert.matrix(projection))
+
+        def fit_codebooks(projection: int) -> np.ndarray:
             count = min(self.settings.cb_sample, source.count)
-            numbers = (i * source.count // count for i in range(count))
-            return encoder.fit((weights(Expert(source, n, shop.kernels), n, which) for n in numbers), count)
+            sample = (i * source.count // count for i in range(count))
+            return encoder.fit((calibrated(read(expert_id), expert_id, projection) for expert_id in sample), count)
 
-        def encode(number: int) -> tuple[list[np.ndarray], float, float]:
-            expert, parts, error, total = Expert(source, number, shop.kernels), list[np.ndarray](), 0.0, 0.0
-            if source.layout == self.target.layout and not books:
+        def encode(expert_id: int) -> tuple[list[np.ndarray], float, float]:
+            """An expert's encoded arrays, its sum of squared errors, and its sum of squared weights."""
+            expert = read(expert_id)
+            if source.layout == self.target.layout and not codebooks:  # MXFP4 to MXFP4 is a lossless copy.
                 return expert.parts, 0.0, 1.0
-            for which in range(3):
-                matrix = weights(expert, number, which)
-                own, own_error = encoder.encode(matrix, books[which]) if books else rounding.to_mxfp4(matrix)
-                parts, error, total = parts + own, error + own_error, total + squared(matrix)
+            parts: list[np.ndarray] = []
+            error = total = 0.0
+            for projection in PROJECTIONS:
+                matrix = calibrated(expert, expert_id, projection)
+                if codebooks:
+                    matrix_parts, matrix_error = encoder.encode(matrix, codebooks[projection])
+                else:
+                    matrix_parts, matrix_error = rounding.to_mxfp4(matrix)
+                parts += matrix_parts
+                error += matrix_error
+                total += sum_of_squares(matrix)
             if not math.isfinite(error + total):
-                raise UnsupportedError(f"Expert {number} of layer {source.layer} has weights too large to encode.")
+                raise UnsupportedError(f"Expert {expert_id} of layer {source.layer} has weights too large to encode.")
             return parts, error, total
 
         def records() -> Iterator[bytes]:
-            for number, (parts, *squares) in enumerate(_in_order(encode, source.count, shop.jobs)):
-                sums[:] += squares
-                yield self.target.pack(number, parts)
-                shop.advance(self.weights // source.count)
+            for expert_id, (parts, error, total) in enumerate(_parallel_map(encode, source.count, context.jobs)):
+                sums[:] += error, total
+                yield self.target.pack(expert_id, parts)
+                context.advance(self.weight_count // source.count)
 
-        books = list(_in_order(fit, 3, shop.jobs)) if isinstance(self.target.encoding, VQ) else []
-        pieces = [write_piece(shop.out / self.target.path, 0, records(), draft=True)]
-        if books:
-            base, stages = self.target.codebook_base, np.concatenate(books)
-            header = waste.CODEBOOK_HEADER.pack
-            packed = [
-                header(b"WCBK", i % 65536, 4, vq.VECTOR, ENTRIES, 0) + b.tobytes() for i, b in enumerate(stages, base)
-            ]
-            pieces.append(write_piece(shop.out / waste.CODEBOOKS, base * len(packed[0]), packed))
+        codebooks: list[np.ndarray] = []
+        if isinstance(self.target.encoding, VQ):
+            codebooks = list(_parallel_map(fit_codebooks, len(PROJECTIONS), context.jobs))
+        pieces = [write_piece(context.out / self.target.path, 0, records(), temporary=True)]
+        if codebooks:
+            pieces.append(self._write_codebooks(context.out, codebooks))
         return pieces, relative_error(sums)
 
+    def _write_codebooks(self, out: Path, codebooks: list[np.ndarray]) -> Piece:
+        """Write this layer's codebooks at their offset in the file that all layers share."""
+        first = self.target.codebook_base
+        records = [
+            waste.CODEBOOK_HEADER.pack(b"WCBK", i % 65536, 4, vq.VECTOR, ENTRIES, 0) + codebook.tobytes()
+            for i, codebook in enumerate(np.concatenate(codebooks), first)
+        ]
+        return write_piece(out / waste.CODEBOOKS, first * len(records[0]), records)
 
-def _in_order(work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any]:
-    """Never more than `jobs` results are held."""
+
+def _parallel_map(work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any]:
+    """Yield `work(i)` for each i in `range(count)`, in order. To bound memory, at most `jobs` calls run ahead."""
     with ThreadPoolExecutor(jobs) as threads:
         running = deque(threads.submit(work, i) for i in range(min(jobs, count)))
         for i in range(jobs, count + jobs):
@@ -83,6 +104,7 @@ def _in_order(work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any
 
 
 def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[ExpertStep]:
+    """One step for each layer that has routed experts."""
     encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
@@ -92,11 +114,17 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "
                 f"{layout.inner} by {layout.width}. Run this model in place."
             )
-        base = 3 * STAGES * i if isinstance(encoding, VQ) else 0
-        target = WasteBank(layer, bank.count, layout, Path(f"experts-L{layer}.bin"), 0, base)
+        codebook_base = len(PROJECTIONS) * STAGES * i if isinstance(encoding, VQ) else 0
+        target = WasteBank(layer, bank.count, layout, Path(f"experts-L{layer}.bin"), 0, codebook_base)
         target.stride = round_up(target.offsets[-1], 4096)
-        sizes = bank.count * target.stride, bank.count * 3 * layout.width * layout.inner
-        steps.append(
-            ExpertStep(f"layer {layer}", sorted(map(source.name_of, bank.files())), *sizes, bank, target, settings)
+        step = ExpertStep(
+            name=f"layer {layer}",
+            shards=sorted(map(source.name_of, bank.files())),
+            size=bank.count * target.stride,
+            weight_count=bank.count * len(PROJECTIONS) * layout.width * layout.inner,
+            source=bank,
+            target=target,
+            settings=settings,
         )
+        steps.append(step)
     return steps

@@ -1,4 +1,4 @@
-"""The file that is written last, and that makes a folder a finished container or trunk."""
+"""Building the manifest of a container or a saved trunk. It is written last, so only a finished folder has one."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from mlx_kimi.convert.expert_steps import ExpertStep
 from mlx_kimi.convert.journal import Journal
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.steps import Step
-from mlx_kimi.convert.trunk_steps import Item, TrunkStep
+from mlx_kimi.convert.trunk_steps import TrunkItem, TrunkStep
 from mlx_kimi.quants import Affine, Symmetric, symmetric, vq
 
 _VQ3R = {
@@ -25,69 +25,86 @@ _VQ3R = {
 }
 
 
-def _entries(steps: Sequence[Step], journal: Journal) -> Iterator[tuple[Item, dict[str, Any]]]:
+def _trunk_entries(steps: Sequence[Step], journal: Journal) -> Iterator[tuple[TrunkItem, dict[str, Any]]]:
+    """Yield each trunk tensor, with the fields of its manifest entry that containers and saved trunks share."""
     for step in steps:
         if isinstance(step, TrunkStep):
             for item, piece in zip(step.items, journal.pieces(step.name), strict=True):
                 yield item, {"name": item.name, "off": piece.offset, "bytes": piece.size, "crc32": piece.crc32}
 
 
-def waste_reads(source: Checkpoint, settings: Settings) -> bool:
-    plain = is_kimi(source.config) and not text_config(source.config).get("dsa_config")  # it would ignore an indexer
-    return plain and settings.experts == "vq3r" and settings.bits in (4, 8)
+def is_waste_compatible(source: Checkpoint, settings: Settings) -> bool:
+    """Whether WASTE's engine can run a container that is made from `source` with these settings."""
+    # WASTE would ignore the indexer of a model that has sparse attention.
+    supported_model = is_kimi(source.config) and not text_config(source.config).get("dsa_config")
+    return supported_model and settings.experts == "vq3r" and settings.bits in (4, 8)
 
 
 def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], journal: Journal) -> dict[str, Any]:
+    """The manifest of a container: the model's config, and the place and encoding of every weight."""
     config = {key: value for key, value in source.config.items() if key != "chat_defaults"}
-    nested = is_kimi(config) and "text_config" in config
-    prefix, trunk, layers = "language_model." * nested, [], {}
-    codes = {encoding: code for code, encoding in waste.OWN_TRUNK_FORMATS.items()}
-    for item, entry in _entries(steps, journal):
+    prefix = ""
+    if is_kimi(config) and "text_config" in config:
+        architecture: str | None = "kimi-k3"
+        prefix = "language_model."
+        outer = {key: value for key, value in config.items() if key != "text_config"}
+        config = {**config["text_config"], "_outer": outer}
+    else:
+        architecture = "kimi-linear" if is_kimi(config) else config.get("model_type")
+    format_codes = {encoding: code for code, encoding in waste.OWN_TRUNK_FORMATS.items()}
+    trunk = []
+    for item, entry in _trunk_entries(steps, journal):
         target = item.target
-        entry |= {
-            "name": prefix * (item.name in source.trunk) + item.name,
-            "fmt": codes[target.encoding],
-            "shape": target.shape,
-        }
+        if item.name in source.trunk:  # The vision tower's tensors get no prefix.
+            entry["name"] = prefix + item.name
+        entry |= {"fmt": format_codes[target.encoding], "shape": target.shape}
         if isinstance(target.encoding, Symmetric):
-            scales = item.offset + target.encoding.parts(target.rows, target.cols)[0].nbytes
-            entry |= {"group": symmetric.GROUP, "scale_off": scales}
+            scales_offset = item.offset + target.encoding.parts(target.rows, target.cols)[0].nbytes
+            entry |= {"group": symmetric.GROUP, "scale_off": scales_offset}
         trunk.append(entry)
-    for step in (step for step in steps if isinstance(step, ExpertStep)):
-        bank, (_, *books) = step.target, journal.pieces(step.name)
-        layers[str(bank.layer)] = {
-            "file": bank.path.name,
-            "experts": bank.count,
-            "bytes": step.size,
-            "codebook_base": bank.codebook_base,
-            "shape": [bank.layout.inner, bank.layout.width],
-            "error": round(journal.error(step.name), 5),
-            **({"codebooks_crc32": books[0].crc32} if books else {}),
-        }
-    outer = {key: value for key, value in config.items() if key != "text_config"}
-    return {
-        "format_version": 0 if waste_reads(source, settings) else waste.OWN_VERSION,
-        "arch": "kimi-k3" if nested else "kimi-linear" if is_kimi(config) else config.get("model_type"),
+    expert_steps = [step for step in steps if isinstance(step, ExpertStep)]
+    manifest = {
+        "format_version": 0 if is_waste_compatible(source, settings) else waste.OWN_VERSION,
+        "arch": architecture,
         "tensor_prefix": prefix,
-        "config": {**config["text_config"], "_outer": outer} if nested else config,
+        "config": config,
         "expert_quant": _VQ3R if settings.experts == "vq3r" else {"fmt": "MXFP4"},
-        "layers": layers,
+        "layers": {str(step.target.layer): _layer_entry(step, journal) for step in expert_steps},
         "trunk": sorted(trunk, key=lambda entry: entry["name"]),
         "converted_with": settings.as_dict(),
-        **{key: value for key, value in source.config.items() if key == "chat_defaults"},
     }
+    if "chat_defaults" in source.config:
+        manifest["chat_defaults"] = source.config["chat_defaults"]
+    return manifest
+
+
+def _layer_entry(step: ExpertStep, journal: Journal) -> dict[str, Any]:
+    bank = step.target
+    entry = {
+        "file": bank.path.name,
+        "experts": bank.count,
+        "bytes": step.size,
+        "codebook_base": bank.codebook_base,
+        "shape": [bank.layout.inner, bank.layout.width],
+        "error": round(journal.error(step.name), 5),
+    }
+    _, *codebooks = journal.pieces(step.name)
+    if codebooks:
+        entry["codebooks_crc32"] = codebooks[0].crc32
+    return entry
 
 
 def trunk_only(source: Checkpoint, settings: Settings, steps: Sequence[Step], journal: Journal) -> dict[str, Any]:
+    """The manifest of a saved trunk. It locates and identifies the source model, which keeps the other weights."""
     trunk = []
-    for item, entry in _entries(steps, journal):
+    for item, entry in _trunk_entries(steps, journal):
         assert isinstance(item.target.encoding, Affine)
         trunk.append(entry | {"bits": item.target.encoding.bits, "group": item.target.encoding.group})
-    folder = source.folder.resolve() / (source.entry.name if source.entry else "")
+    source_path = source.folder.resolve() / (source.entry.name if source.entry else "")
     return {
         "format_version": quantized_trunk.FORMAT_VERSION,
         "bits": settings.bits,
-        "source": [os.path.relpath(folder, journal.out.resolve()), str(folder)],
-        "fingerprints": {name: journal.source[name] for step in steps for name in step.shards},
+        "source": [os.path.relpath(source_path, journal.out.resolve()), str(source_path)],
+        "fingerprints": {name: journal.fingerprints[name] for step in steps for name in step.shards},
         "trunk": trunk,
     }

@@ -1,4 +1,8 @@
-"""Filling a mirror, or writing one rank's share. `checkpoint/copies.py` reads them."""
+"""Writing a mirror (a copy of experts on another drive) or a share (the part of a model that one Mac of several needs).
+
+A copy keeps the model's file names and offsets. Its files are sparse, with holes where experts were left out.
+`checkpoint/copies.py` reads both kinds.
+"""
 
 import json
 import os
@@ -20,8 +24,8 @@ from mlx_kimi.utils import durable
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import Progress, format_size
 
-_HOLE = 2**26  # APFS fills those of less than about 32 MiB
-_BLOCK = 4096  # a file's space is taken in these
+_TEST_HOLE_BYTES = 2**26  # the hole that tests a drive for sparse files; APFS fills holes of under about 32 MiB
+_BLOCK_BYTES = 4096  # the unit in which a file system allocates space
 
 
 @awake()
@@ -33,37 +37,48 @@ def fill(
     share: Share | None,
     progress: Progress,
 ) -> dict[str, Any]:
-    """It can be run again, to continue, to repair or with a larger `size`. Experts count once they are on the drive."""
-    source = checkpoint.open_path(checkpoint.require_local(model).origin)  # not a saved trunk, but its source
+    """Copy up to `size` bytes of a model's experts into `folder`, and return the report that `--json` prints.
+
+    Experts that the mirrors in `beside` lack are preferred. With `share`, one rank's experts are copied together with
+    all the rest of the model. Run it again to resume, to repair damage, or to grow the copy to a larger `size`. The
+    manifest lists an expert only after its bytes have been flushed to the drive.
+    """
+    source = checkpoint.open_path(checkpoint.require_local(model).origin)  # For a saved trunk, this opens its source.
     if share:
         source.require_whole()
-    others = [copies.open_mirror(source, other) for other in beside]
+    other_mirrors = [copies.open_mirror(source, other) for other in beside]
     with durable.working_in(folder, "fill it"):
-        manifest = _begin(source, folder, share)
-        wanted = _choose(source, manifest, size, others)
-        done, total = 0, sum(len(wanted[layer]) * _cost(bank) for layer, bank in source.banks.items())
-        rest = _all_but_experts(source) if share else []
-        there = sum(x.size for x in rest if copies.place_in(folder, source, x.path).exists())  # written over
-        total += sum(extent.size for extent in rest)
-        if (share or source.share or beside or (size and source.entry)) and total > _HOLE and not _keeps_holes(folder):
+        manifest = _open_manifest(source, folder, share)
+        wanted = _choose_experts(source, manifest, size, other_mirrors)
+        extents = _extents_outside_experts(source) if share else []
+        total = sum(len(wanted[layer]) * _disk_bytes_per_expert(bank) for layer, bank in source.banks.items())
+        total += sum(extent.size for extent in extents)
+        overwritten = sum(extent.size for extent in extents if copies.place_in(folder, source, extent.path).exists())
+        needs_holes = share or source.share or beside or (size and source.entry)
+        if needs_holes and total > _TEST_HOLE_BYTES and not _supports_sparse_files(folder):
             raise WriteError(
-                f"The drive of {folder} keeps no holes in files, which this copy needs. Format it as APFS."
+                f"The drive of {folder} does not support sparse files, which this copy needs. Format it as APFS."
             )
-        if total - there > (free := shutil.disk_usage(folder).free):
+        free = shutil.disk_usage(folder).free
+        if total - overwritten > free:
             raise WriteError(f"{format_size(total)} is to be copied, and {folder} has {format_size(free)} free.")
-        _save(folder, manifest)
-        for extent in rest:
+        _save_manifest(folder, manifest)
+        done = 0
+        for extent in extents:
             _write(source, folder, extent, hashes.blocks(extent))
-            progress(done := done + extent.size, total)
+            done += extent.size
+            progress(done, total)
         for layer, bank in source.banks.items():
             for expert in wanted[layer]:
-                manifest.checksums.setdefault(layer, {})[expert] = _copy(source, folder, bank, expert)
-                progress(done := done + _cost(bank), total)
+                manifest.checksums.setdefault(layer, {})[expert] = _copy_expert(source, folder, bank, expert)
+                done += _disk_bytes_per_expert(bank)
+                progress(done, total)
             if wanted[layer]:
                 _flush(source, folder, bank.files())
-                _save(folder, manifest)
-        _flush(source, folder, _paths(source) if share else [], whole_size=True)
-        _save(folder, manifest._replace(finished=True))
+                _save_manifest(folder, manifest)
+        if share:
+            _flush(source, folder, _model_files(source), full_length=True)
+        _save_manifest(folder, manifest._replace(finished=True))
     counts = {bank.layer: len(manifest.checksums.get(bank.layer, ())) for bank in source.banks.values()}
     return {
         "format_version": 1,
@@ -75,11 +90,15 @@ def fill(
     }
 
 
-def _begin(source: Checkpoint, folder: Path, share: Share | None) -> Manifest:
+def _open_manifest(source: Checkpoint, folder: Path, share: Share | None) -> Manifest:
+    """The manifest to continue from, listing only the experts whose copies still match their checksums.
+
+    Raises if `folder` holds anything but an earlier copy of the same kind, made from the same model.
+    """
     fresh = Manifest(hashes.of_model(source), copies.experts_fingerprint(source), share, False, {})
     found = Manifest.read(folder)
-    ours = durable.draft_of(folder / copies.MANIFEST)
-    if found is None and any(not path.name.startswith(".") and path != ours for path in folder.iterdir()):
+    temporary = durable.draft_of(folder / copies.MANIFEST)
+    if found is None and any(not path.name.startswith(".") and path != temporary for path in folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is not a mirror. Give a new folder.")
     if found and (found.experts != fresh.experts or (share and found.model != fresh.model)):
         raise InputError(f"{folder} holds another model. Give a new folder.")
@@ -88,94 +107,115 @@ def _begin(source: Checkpoint, folder: Path, share: Share | None) -> Manifest:
     checksums = found.checksums if found else {}
     for layer, bank in source.banks.items():
         checksums[layer] = {
-            e: crc for e, crc in checksums.get(layer, {}).items() if _stored(source, folder, bank, e) == crc
+            expert: crc
+            for expert, crc in checksums.get(layer, {}).items()
+            if _checksum_of_copy(source, folder, bank, expert) == crc
         }
     return fresh._replace(checksums=checksums)
 
 
-def _stored(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int | None:
-    """The checksum of what the copy holds."""
-    pieces = (piece for read in bank.record(expert).reads for piece in files.pieces(read))
+def _checksum_of_copy(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int | None:
+    """The checksum of an expert's bytes in `folder`, or None if they cannot be read."""
+    originals = (piece for read in bank.record(expert).reads for piece in files.pieces(read))
+    copied = (piece._replace(path=copies.place_in(folder, source, piece.path)) for piece in originals)
     with suppress(CheckpointError):
-        return copies.checksum(files.read(p._replace(path=copies.place_in(folder, source, p.path))) for p in pieces)
+        return copies.checksum(files.read(piece) for piece in copied)
     return None
 
 
-def _keeps_holes(folder: Path) -> bool:
+def _supports_sparse_files(folder: Path) -> bool:
     with durable.writing(folder), tempfile.TemporaryFile(dir=folder) as file:
-        os.pwrite(file.fileno(), b"1", _HOLE)
+        os.pwrite(file.fileno(), b"1", _TEST_HOLE_BYTES)
         durable.flush(file.fileno())
-        return 512 * os.fstat(file.fileno()).st_blocks < _HOLE // 2
+        return 512 * os.fstat(file.fileno()).st_blocks < _TEST_HOLE_BYTES // 2
 
 
-def _cost(bank: Bank) -> int:
+def _disk_bytes_per_expert(bank: Bank) -> int:
+    """The space that one copied expert takes, allowing an extra block for each unaligned byte range."""
     size, reads = bank.extent()
-    return size if reads == 1 and size % _BLOCK == 0 else size + _BLOCK * reads
+    return size if reads == 1 and size % _BLOCK_BYTES == 0 else size + _BLOCK_BYTES * reads
 
 
-def _choose(
-    source: Checkpoint, manifest: Manifest, size: int | None, others: list[dict[int, copies.MirrorBank]]
+def _choose_experts(
+    source: Checkpoint, manifest: Manifest, size: int | None, other_mirrors: list[dict[int, copies.MirrorBank]]
 ) -> dict[int, list[int]]:
-    """The experts to add. Layers take turns, since each layer's reads wait for the slowest drive.
+    """The experts to add to the copy, by layer, so that it holds at most `size` bytes of them.
 
-    They go in their files' order, so that few holes are left, and those that the other mirrors lack go first.
+    The layers get equal numbers of experts, because each layer's reads wait for the slowest drive. Within a layer,
+    experts that the other mirrors lack come first. Otherwise they are taken in file order, which leaves few holes.
     """
-    queues = {}
+    share = manifest.share or source.share
+    candidates = {}
     for layer, bank in source.banks.items():
-        part = manifest.share or source.share
-        absent = set(part.experts(bank.count) if part else range(bank.count)) - manifest.checksums.get(layer, {}).keys()
-        order = {e: (sum(other[layer].holds(e) for other in others), bank.record(e).reads[0].offset) for e in absent}
-        queues[layer] = sorted(absent, key=order.__getitem__)
+        experts = share.experts(bank.count) if share else range(bank.count)
+        missing = set(experts) - manifest.checksums.get(layer, {}).keys()
+        priority = {}
+        for expert in missing:
+            other_copies = sum(mirror[layer].holds(expert) for mirror in other_mirrors)
+            priority[expert] = other_copies, bank.record(expert).reads[0].offset
+        candidates[layer] = sorted(missing, key=priority.__getitem__)
     if size is None:
-        return queues
-    held = {layer: len(manifest.checksums.get(layer, ())) for layer in queues}
-    left, chosen = (
-        size - sum(held[n] * _cost(bank) for n, bank in source.banks.items()),
-        {n: list[int]() for n in queues},
+        return candidates
+    held = {layer: len(manifest.checksums.get(layer, ())) for layer in candidates}
+    bytes_left = size - sum(held[layer] * _disk_bytes_per_expert(bank) for layer, bank in source.banks.items())
+    # Every layer gets its nth expert before any layer gets one more.
+    round_robin = sorted(
+        (count, layer, expert) for layer in candidates for count, expert in enumerate(candidates[layer], held[layer])
     )
-    for _, layer, expert in sorted((held[n] + turn, n, e) for n, own in queues.items() for turn, e in enumerate(own)):
-        if (left := left - _cost(source.banks[layer])) >= 0:
+    chosen: dict[int, list[int]] = {layer: [] for layer in candidates}
+    for _, layer, expert in round_robin:
+        bytes_left -= _disk_bytes_per_expert(source.banks[layer])
+        if bytes_left >= 0:
             chosen[layer].append(expert)
     if not any(chosen.values()) and not any(held.values()):
         raise InputError(f"A size of {format_size(size)} is too small for even one expert.")
     return chosen
 
 
-def _paths(source: Checkpoint) -> set[Path]:
-    """All that the model needs."""
+def _model_files(source: Checkpoint) -> set[Path]:
+    """Every file that the model needs: its weights, and small files such as its config and tokenizer."""
     paths = source.files()
     if source.entry:
         return paths | {*checkpoint.gguf_files(source.entry)}
-    beside = (path for path in source.folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    return paths | {p for p in beside if p.suffix not in (".safetensors", ".gguf") and p.name != copies.MANIFEST}
+    visible = (path for path in source.folder.iterdir() if path.is_file() and not path.name.startswith("."))
+    return paths | {
+        path for path in visible if path.suffix not in (".safetensors", ".gguf") and path.name != copies.MANIFEST
+    }
 
 
-def _all_but_experts(source: Checkpoint) -> list[Extent]:
-    reads = (read for bank in source.banks.values() for e in range(bank.count) for read in bank.record(e).reads)
-    taken: dict[Path, list[Extent]] = {Path(path): [] for path in _paths(source)}
-    for piece in (piece for read in reads for piece in files.pieces(read)):
-        taken[piece.path].append(piece)
+def _extents_outside_experts(source: Checkpoint) -> list[Extent]:
+    """The byte ranges of the model's files that belong to no routed expert."""
+    expert_extents: dict[Path, list[Extent]] = {Path(path): [] for path in _model_files(source)}
+    for bank in source.banks.values():
+        for expert in range(bank.count):
+            for read in bank.record(expert).reads:
+                for piece in files.pieces(read):
+                    expert_extents[piece.path].append(piece)
     gaps = []
-    for path, own in taken.items():
+    for path, extents in expert_extents.items():
+        end_of_file = Extent(path, files.size_of(path), 0)
         end = 0
-        for _, offset, size in [*sorted(own, key=lambda piece: piece.offset), Extent(path, files.size_of(path), 0)]:
-            gaps += [Extent(path, end, offset - end)] * (offset > end or not own)
+        for _, offset, size in [*sorted(extents, key=lambda extent: extent.offset), end_of_file]:
+            if offset > end or not extents:  # A file without experts is copied even if it is empty.
+                gaps.append(Extent(path, end, offset - end))
             end = offset + size
     return gaps
 
 
-def _copy(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int:
+def _copy_expert(source: Checkpoint, folder: Path, bank: Bank, expert: int) -> int:
+    """Read and check one expert, write it into the copy, and return its checksum."""
     reads = bank.record(expert).reads
     data = [files.read(read) for read in reads]
     bank.check(expert, data, True)
-    for read, left in zip(reads, data, strict=True):
+    for read, remaining in zip(reads, data, strict=True):
         for piece in files.pieces(read):
-            _write(source, folder, piece, [left[: piece.size]])
-            left = left[piece.size :]
+            _write(source, folder, piece, [remaining[: piece.size]])
+            remaining = remaining[piece.size :]
     return copies.checksum(data)
 
 
 def _write(source: Checkpoint, folder: Path, extent: Extent, blocks: Iterable[np.ndarray]) -> None:
+    """Write `blocks` into the copy, at the file name and offset that `extent` has in the source."""
     path = copies.place_in(folder, source, extent.path)
     durable.make_folder(path.parent)
     with durable.writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
@@ -184,14 +224,16 @@ def _write(source: Checkpoint, folder: Path, extent: Extent, blocks: Iterable[np
         file.writelines(block.data for block in blocks)
 
 
-def _flush(source: Checkpoint, folder: Path, originals: Iterable[Path], whole_size: bool = False) -> None:
+def _flush(source: Checkpoint, folder: Path, originals: Iterable[Path], full_length: bool = False) -> None:
+    """Flush the copies of these source files to the drive. With `full_length`, give each its original's size first."""
     for original in originals:
-        with durable.writing(path := copies.place_in(folder, source, original)), path.open("ab") as file:
-            if whole_size:
+        path = copies.place_in(folder, source, original)
+        with durable.writing(path), path.open("ab") as file:
+            if full_length:
                 file.truncate(files.size_of(original))
             durable.flush(file.fileno())
 
 
-def _save(folder: Path, manifest: Manifest) -> None:
+def _save_manifest(folder: Path, manifest: Manifest) -> None:
     stored = {"format_version": copies.FORMAT_VERSION, **manifest._asdict()}
     durable.write(folder / copies.MANIFEST, json.dumps(stored, separators=(",", ":")).encode())

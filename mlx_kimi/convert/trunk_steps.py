@@ -1,4 +1,7 @@
-"""Writing trunk.bin. Its tensors lie in the order of their shards, so that it grows as those are consumed."""
+"""The conversion steps that write trunk.bin, which holds all the weights but the routed experts.
+
+Its tensors are stored in the order of their source shards, so the file grows only as fast as shards can be deleted.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,19 +17,21 @@ from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
-from mlx_kimi.convert.steps import Step, Workshop
-from mlx_kimi.convert.weights import relative_error, row_blocks, squared
+from mlx_kimi.convert.steps import Step, StepContext
+from mlx_kimi.convert.weights import relative_error, row_blocks, sum_of_squares
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
 from mlx_kimi.utils import memory
 
 
-class Item(NamedTuple):
-    name: str  # as the checkpoint has it
+class TrunkItem(NamedTuple):
+    """One tensor to write into trunk.bin."""
+
+    name: str  # the tensor's name in the source checkpoint
     source: Tensor
-    target: Tensor  # its shape and encoding, with no extents
-    offset: int
+    target: Tensor  # the shape and encoding to write, with no extents
+    offset: int  # the tensor's byte offset in trunk.bin
 
     @property
     def size(self) -> int:
@@ -35,29 +40,33 @@ class Item(NamedTuple):
 
 @dataclass
 class TrunkStep(Step):
-    items: list[Item]
+    """Encodes the trunk tensors that come from one shard, or that span the same set of shards."""
 
-    def run(self, shop: Workshop) -> tuple[list[Piece], float]:
-        sums = np.zeros(2)
+    items: list[TrunkItem]
 
-        def chunks(item: Item) -> Iterator[np.ndarray]:
-            """The codes as they are made, and then the scales, which are small enough to hold."""
-            encoding, held = item.target.encoding, []
+    def run(self, context: StepContext) -> tuple[list[Piece], float]:
+        sums = np.zeros(2)  # the sum of squared errors, and the sum of squared weights
+
+        def chunks(item: TrunkItem) -> Iterator[np.ndarray]:
+            """Yield a tensor's codes a block of rows at a time, and then its scales, which are few enough to buffer."""
+            encoding = item.target.encoding
+            buffered = []
             reshaped = Tensor(item.target.shape, item.source.encoding, item.source.extents)
-            for rows, weights in row_blocks(item.name, reshaped, shop.kernels):
-                weights = shop.calibration.trunk(item.name, rows, weights)
+            for rows, weights in row_blocks(item.name, reshaped, context.kernels):
+                weights = context.calibration.scale_trunk(item.name, rows, weights)
                 parts = [np.ascontiguousarray(part).ravel().view(np.uint8) for part in _encode(weights, encoding)]
-                sums[:] += squared(_decoded(parts, encoding, weights.shape, shop) - weights), squared(weights)
+                error = sum_of_squares(_decode(parts, encoding, weights.shape, context) - weights)
+                sums[:] += error, sum_of_squares(weights)
                 if not np.isfinite(sums).all():
                     raise CheckpointError(
                         f"{item.source.extents[0].path}: {item.name} has impossibly large weights. {files.AGAIN}"
                     )
-                held.append(parts[1:])
+                buffered.append(parts[1:])
                 yield parts[0]
-                shop.advance(weights.size)
-            yield from map(np.concatenate, zip(*held, strict=True))
+                context.advance(weights.size)
+            yield from map(np.concatenate, zip(*buffered, strict=True))
 
-        pieces = [write_piece(shop.out / waste.TRUNK, item.offset, chunks(item)) for item in self.items]
+        pieces = [write_piece(context.out / waste.TRUNK, item.offset, chunks(item)) for item in self.items]
         return pieces, relative_error(sums)
 
 
@@ -68,18 +77,21 @@ def _encode(weights: np.ndarray, encoding: Encoding) -> list[np.ndarray]:
     return [memory.raw(part) for part in encoding.encode(mx.array(weights)).parts]
 
 
-def _decoded(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...], shop: Workshop) -> np.ndarray:
+def _decode(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...], context: StepContext) -> np.ndarray:
+    """Dequantize freshly encoded bytes, in order to measure their error."""
     rows, cols = shape
     arrays = (memory.from_bytes(data, *part) for data, part in zip(parts, encoding.parts(rows, cols), strict=True))
     matrix = Matrix(encoding, rows, cols, tuple(arrays))
     matrix = encoding.to_affine(matrix) if isinstance(encoding, Symmetric) else matrix
-    return np.asarray(shop.kernels.unpack(matrix))[:, :cols]
+    return np.asarray(context.kernels.unpack(matrix))[:, :cols]
 
 
-def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Yield the name, the source tensor and the target tensor for everything in a container's trunk.bin."""
     source, least = blueprint.checkpoint, blueprint.min_bits()
     for name, tensor in source.trunk.items():
-        small, encoding = math.prod(tensor.shape) < waste.SMALL, tensor.encoding
+        small = math.prod(tensor.shape) < waste.SMALL
+        encoding = tensor.encoding
         if bits and name in least and not small:
             encoding = Symmetric(max(bits, least[name]))
         elif not bits and not small and not isinstance(encoding, Dense):
@@ -89,24 +101,34 @@ def _for_container(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str
         yield name, tensor, Tensor(tensor.shape, encoding, ())
     for name, tensor in source.vision.items():
         shape = tensor.shape
-        if len(shape) > 2:  # the patch kernel and the position grid, as the matrices that WASTE's engine expects
+        if len(shape) > 2:  # WASTE's engine expects the patch kernel and the position grid as matrices.
             shape = (shape[0], math.prod(shape[1:])) if len(shape) == 4 else (tensor.rows, tensor.cols)
-        wide = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < waste.SMALL)
-        yield name, tensor, Tensor(shape, Dense(mx.float32) if wide else Symmetric(8), ())
+        keep_float = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < waste.SMALL)
+        yield name, tensor, Tensor(shape, Dense(mx.float32) if keep_float else Symmetric(8), ())
 
 
 def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[TrunkStep]:
-    tensors = list(_for_container(blueprint, settings.bits))
+    """Give every tensor its offset in trunk.bin, and group the tensors into steps by the shards that they come from."""
+    tensors = list(_container_tensors(blueprint, settings.bits))
     if settings.trunk_only:
         trunk, narrowed = source.checkpoint.trunk, blueprint.requantized(settings.bits)
         tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in narrowed.items()]
         if not tensors:
-            raise InputError(f"--trunk-bits {settings.trunk_bits} narrows nothing in {source.folder}. Run it as it is.")
+            raise InputError(
+                f"--trunk-bits {settings.trunk_bits} quantizes nothing in {source.folder}. Run it as it is."
+            )
+    shards_of = {
+        name: sorted({source.name_of(extent.path) for extent in tensor.extents}) for name, tensor, _ in tensors
+    }
+    tensors.sort(key=lambda entry: (shards_of[entry[0]][::-1], entry[0]))  # Sort by last shard, and then by name.
     steps: dict[tuple[str, ...], TrunkStep] = {}
-    placed, offset = [({source.name_of(x.path) for x in own.extents}, name, own, new) for name, own, new in tensors], 0
-    for names, name, own, new in sorted(placed, key=lambda entry: (sorted(entry[0], reverse=True), entry[1])):
-        shards, item = sorted(names), Item(name, own, new, offset)
+    offset = 0
+    for name, tensor, target in tensors:
+        shards = shards_of[name]
         step = steps.setdefault(tuple(shards), TrunkStep(f"trunk of {', '.join(shards)}", shards, 0, 0, []))
+        item = TrunkItem(name, tensor, target, offset)
         step.items.append(item)
-        step.size, step.weights, offset = step.size + item.size, step.weights + math.prod(own.shape), offset + item.size
+        step.size += item.size
+        step.weight_count += math.prod(tensor.shape)
+        offset += item.size
     return list(steps.values())

@@ -1,4 +1,4 @@
-"""Reading the whole of a model, and naming everything in it that is wrong."""
+"""Verifying a model by reading all of its weights, and reporting every damaged file, tensor and expert."""
 
 import math
 import warnings
@@ -14,7 +14,7 @@ from mlx_kimi import checkpoint, kernels, text
 from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, quantized_trunk, waste
 from mlx_kimi.convert.calibration import Calibration
 from mlx_kimi.convert.journal import Piece
-from mlx_kimi.convert.weights import Expert, relative_error, row_blocks, squared
+from mlx_kimi.convert.weights import PROJECTIONS, Expert, relative_error, row_blocks, sum_of_squares
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels.cases import conversion_cases
 from mlx_kimi.kernels.check import self_check
@@ -25,153 +25,190 @@ from mlx_kimi.utils import macos
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import Progress
 
-WORST = 0.6  # relative error. The coarsest encoding has 0.35, and unrelated weights have 1.4.
+# Weights that differ from the source's by more than this were not made from it. The coarsest encoding has a relative
+# error of 0.35, and unrelated weights have 1.4.
+MAX_RELATIVE_ERROR = 0.6
 
 
 @awake()
 @macos.explaining_gpu_errors()
-def verify(model: str, source: str | None, found: Callable[[str], None], progress: Progress) -> dict[str, Any]:
-    """`found` is told each problem at once. One in the structure raises, since nothing can be read past it."""
-    own, chosen = checkpoint.require_local(model), kernels.select("auto")
+def verify(model: str, source: str | None, on_problem: Callable[[str], None], progress: Progress) -> dict[str, Any]:
+    """Check a whole model, compare it with `source` if that is given, and return the report that `--json` prints.
+
+    `on_problem` is called with each problem as soon as it is found. A problem in the model's structure raises instead,
+    because nothing can be read past it.
+    """
+    own = checkpoint.require_local(model)
+    chosen = kernels.select("auto")
     own.require_whole()
     tokenizer = text.open_tokenizer(own.origin, own.config, registry.blueprint(own, chosen, mx.float32).vocab_size)
     if isinstance(tokenizer, IdsOnly):
-        warnings.warn(tokenizer.absent, stacklevel=2)
+        warnings.warn(tokenizer.reason, stacklevel=2)
     original = None if source is None else checkpoint.require_local(source)
     self_check(chosen, conversion_cases([*own.encodings(), *(original.encodings() if original else ())]))
-    audit = _Audit(own, original, chosen, found, progress)
-    hashed = audit.hashes()
-    checksums = audit.checksums(checkpoint.local_path(model) or own.folder)
-    errors = {
-        "trunk": audit.trunk(),
-        **{f"layer {layer}": audit.bank(bank) for layer, bank in sorted(own.banks.items())},
-    }
+    verifier = _Verifier(own, original, chosen, on_problem, progress)
+    hashed_files = verifier.check_file_hashes()
+    has_trunk_checksums = verifier.check_manifest_checksums(checkpoint.local_path(model) or own.folder)
+    errors = {"trunk": verifier.check_trunk()}
+    for layer, bank in sorted(own.banks.items()):
+        errors[f"layer {layer}"] = verifier.check_experts(bank)
     return {
         "format_version": 1,
-        "ok": not audit.problems,
-        "problems": audit.problems,
+        "ok": not verifier.problems,
+        "problems": verifier.problems,
         "tensors": len(own.trunk) + len(own.vision),
         "experts": sum(bank.count for bank in own.banks.values()),
-        "checksums": {"files": hashed, "experts": own.has_checksums, "trunk": checksums},
+        "checksums": {"files": hashed_files, "experts": own.has_checksums, "trunk": has_trunk_checksums},
         "errors": {part: error for part, error in errors.items() if error is not None},
     }
 
 
-class _Audit:
+class _Verifier:
+    """Runs the checks on one model, and collects the problems that they find without stopping at the first."""
+
     def __init__(
         self,
-        own: Checkpoint,
+        model: Checkpoint,
         source: Checkpoint | None,
         chosen: kernels.Kernels,
-        found: Callable[[str], None],
+        on_problem: Callable[[str], None],
         progress: Progress,
     ) -> None:
-        self.own, self.source, self.kernels, self._found, self._progress = own, source, chosen, found, progress
+        self.model = model
+        self.source = source
+        self.kernels = chosen
         self.problems: list[str] = []
-        self._tensors, self._calibration = own.trunk | own.vision, Calibration.read(own.folder)
-        self._hashes = hashes.published(own.folder)
-        self._done, self._total = 0, sum(x.size for tensor in self._tensors.values() for x in tensor.extents)
-        self._total += sum(bank.count * bank.layout.nbytes for bank in own.banks.values())
-        self._total += sum((own.folder / name).stat().st_size for name in self._hashes if (own.folder / name).exists())
+        self._on_problem = on_problem
+        self._progress = progress
+        self._tensors = model.trunk | model.vision
+        self._calibration = Calibration.read(model.folder)
+        self._hashes = hashes.published(model.folder)
+        hashed_paths = [model.folder / name for name in self._hashes]
+        self._done_bytes = 0
+        self._total_bytes = (
+            sum(extent.size for tensor in self._tensors.values() for extent in tensor.extents)
+            + sum(bank.count * bank.layout.nbytes for bank in model.banks.values())
+            + sum(path.stat().st_size for path in hashed_paths if path.exists())
+        )
 
-    def hashes(self) -> int:
+    def check_file_hashes(self) -> int:
+        """Check each file that has a hash from the Hub, and return the number of such files."""
         for name, expected in sorted(self._hashes.items()):
-            with self._noting():
-                if not hashes.matches(self.own.folder / name, expected, self._advance):
-                    raise CheckpointError(f"{self.own.folder / name} does not match the Hub's hash.")
+            with self._collecting_errors():
+                if not hashes.matches(self.model.folder / name, expected, self._advance):
+                    self._report(f"{self.model.folder / name} does not match the Hub's hash.")
         return len(self._hashes)
 
-    def checksums(self, folder: Path) -> bool:
-        """Of the trunk and the codebooks, which only our own converter records."""
-        path = next(
-            (folder / name for name in (quantized_trunk.MANIFEST, waste.MANIFEST) if (folder / name).exists()), None
-        )
-        manifest, pieces = files.read_json(path) if path else {}, {}
+    def check_manifest_checksums(self, folder: Path) -> bool:
+        """Check the trunk and the codebooks against the manifest's checksums, and return whether it has any.
+
+        Only mlx_kimi's converter records these checksums.
+        """
+        manifests = (folder / name for name in (quantized_trunk.MANIFEST, waste.MANIFEST))
+        path = next((path for path in manifests if path.exists()), None)
+        manifest = files.read_json(path) if path else {}
+        pieces = {}
         with files.parsing(path or folder):
-            for entry in (entry for entry in manifest.get("trunk", ()) if "crc32" in entry):
-                pieces[entry["name"]] = Piece(waste.TRUNK, entry["off"], entry["bytes"], entry["crc32"])
+            for entry in manifest.get("trunk", ()):
+                if "crc32" in entry:
+                    pieces[entry["name"]] = Piece(waste.TRUNK, entry["off"], entry["bytes"], entry["crc32"])
             for layer, entry in manifest.get("layers", {}).items():
                 if "codebooks_crc32" in entry:
-                    size = waste.CODEBOOK_HEADER.size + self.own.banks[int(layer)].codebooks[0][0].nbytes
-                    place = entry["codebook_base"] * size, 9 * size
+                    size = waste.CODEBOOK_HEADER.size + self.model.banks[int(layer)].codebooks[0][0].nbytes
+                    place = entry["codebook_base"] * size, 9 * size  # A layer has 3 matrices of 3 stages each.
                     pieces[f"a codebook of layer {layer}"] = Piece(waste.CODEBOOKS, *place, entry["codebooks_crc32"])
         for name, piece in pieces.items():
-            with self._noting():
+            with self._collecting_errors():
                 if not piece.is_intact(folder):
-                    raise CheckpointError(f"{folder / piece.file}: {name} fails its checksum.")
+                    self._report(f"{folder / piece.file}: {name} fails its checksum.")
         return bool(pieces)
 
-    def trunk(self) -> float | None:
-        sums, others = np.zeros(2), self.source.trunk | self.source.vision if self.source else {}
+    def check_trunk(self) -> float | None:
+        """Read every trunk and vision tensor. Returns their relative error against the source, if there is a source."""
+        sums = np.zeros(2)
+        originals = self.source.trunk | self.source.vision if self.source else {}
         for name, tensor in self._tensors.items():
-            with self._noting():
-                blocks, other = row_blocks(name, tensor, self.kernels), others.get(name)
+            with self._collecting_errors():
+                original = originals.get(name)
                 rearranged = tensor.restore or name.endswith(("k_b_proj.weight", "v_b_proj.weight"))
-                if self.source is None or rearranged:  # there is nothing to compare it with
-                    for _ in blocks:
+                if self.source is None or rearranged:
+                    # There is nothing to compare with, but reading the weights checks that they are finite.
+                    for _ in row_blocks(name, tensor, self.kernels):
                         pass
-                elif other is None or math.prod(other.shape) != math.prod(tensor.shape):
-                    raise CheckpointError(f"{self.source.folder} has no {name} of this size.")
+                elif original is None or math.prod(original.shape) != math.prod(tensor.shape):
+                    self._report(f"{self.source.folder} has no {name} of this size.")
                 else:
-                    shape = tensor.shape if isinstance(other.encoding, Dense) else other.shape
-                    wanted = row_blocks(name, Tensor(shape, other.encoding, other.extents), self.kernels)
-                    pairs = zip(blocks, wanted, strict=True)
-                    sums += self._compare(
-                        name, ((a, self._calibration.trunk(name, rows, b)) for (rows, a), (_, b) in pairs)
-                    )
+                    sums += self._compare(name, self._trunk_pairs(name, tensor, original))
             self._advance(sum(extent.size for extent in tensor.extents))
-        return _relative(sums)
+        return _relative_error_or_none(sums)
 
-    def bank(self, bank: Bank) -> float | None:
-        sums, other = np.zeros(2), self.source.banks.get(bank.layer) if self.source else None
-        sizes = {(b.count, b.layout.width, b.layout.inner) if b else None for b in (bank, other)}
-        if self.source and len(sizes) > 1:
-            with self._noting():
-                raise CheckpointError(f"{self.source.folder} has no experts of this shape in layer {bank.layer}.")
-            other = None
-        if not all(np.isfinite(np.asarray(book)).all() for book in bank.codebooks):
-            with self._noting():
-                raise CheckpointError(
-                    f"{self.own.folder / waste.CODEBOOKS}: those of layer {bank.layer} are not finite."
-                )
-        for number in range(bank.count):
-            with self._noting():
-                expert = Expert(bank, number, self.kernels)
-                if other:
-                    wanted = Expert(other, number, self.kernels)
-                    pairs = (
-                        (expert.matrix(i), self._calibration.expert(bank.layer, number, i, wanted.matrix(i)))
-                        for i in range(3)
-                    )
-                    sums += self._compare(
-                        f"{bank.record(number).reads[0].path}: expert {number} of layer {bank.layer}", pairs
-                    )
-                elif not self.own.has_checksums:
-                    for which in range(3):
-                        expert.matrix(which)
+    def check_experts(self, bank: Bank) -> float | None:
+        """Read one layer's experts. Returns their relative error against the source, if they could be compared."""
+        sums = np.zeros(2)
+        original = self.source.banks.get(bank.layer) if self.source else None
+        if self.source and (not original or _dimensions(original) != _dimensions(bank)):
+            self._report(f"{self.source.folder} has no experts of this shape in layer {bank.layer}.")
+            original = None
+        if not all(np.isfinite(np.asarray(codebook)).all() for codebook in bank.codebooks):
+            self._report(f"{self.model.folder / waste.CODEBOOKS}: the codebooks of layer {bank.layer} are not finite.")
+        for expert_id in range(bank.count):
+            with self._collecting_errors():
+                expert = Expert(bank, expert_id, self.kernels)
+                if original:
+                    what = f"{bank.record(expert_id).reads[0].path}: expert {expert_id} of layer {bank.layer}"
+                    sums += self._compare(what, self._expert_pairs(expert, original, expert_id))
+                elif not self.model.has_checksums:
+                    for projection in PROJECTIONS:
+                        expert.matrix(projection)  # This raises if a weight is not finite.
             self._advance(bank.layout.nbytes)
-        return _relative(sums)
+        return _relative_error_or_none(sums)
+
+    def _trunk_pairs(self, name: str, tensor: Tensor, original: Tensor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each block of a tensor's rows, with the same block of the source, scaled as in the conversion."""
+        shape = tensor.shape if isinstance(original.encoding, Dense) else original.shape
+        blocks = row_blocks(name, tensor, self.kernels)
+        original_blocks = row_blocks(name, Tensor(shape, original.encoding, original.extents), self.kernels)
+        for (rows, actual), (_, expected) in zip(blocks, original_blocks, strict=True):
+            yield actual, self._calibration.scale_trunk(name, rows, expected)
+
+    def _expert_pairs(self, expert: Expert, original: Bank, expert_id: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each of an expert's matrices, with the same matrix of the source, scaled as in the conversion."""
+        expected = Expert(original, expert_id, self.kernels)
+        for i in PROJECTIONS:
+            yield expert.matrix(i), self._calibration.scale_expert(original.layer, expert_id, i, expected.matrix(i))
 
     def _compare(self, what: str, pairs: Iterator[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-        sums = np.sum([(squared(got.reshape(wanted.shape) - wanted), squared(wanted)) for got, wanted in pairs], axis=0)
-        if sums[0] > WORST**2 * sums[1]:
-            with self._noting():
-                raise CheckpointError(f"{what} is not made from the source's: its error is {_relative(sums):.0%}.")
+        """Sum the squared errors and the squared weights of (actual, expected) pairs. Too much error is a problem."""
+        squares = [
+            (sum_of_squares(actual.reshape(expected.shape) - expected), sum_of_squares(expected))
+            for actual, expected in pairs
+        ]
+        sums = np.sum(squares, axis=0)
+        if sums[0] > MAX_RELATIVE_ERROR**2 * sums[1]:
+            self._report(f"{what} is not made from the source's: its error is {relative_error(sums):.0%}.")
         return sums
 
     def _advance(self, size: int) -> None:
-        self._done += size
-        self._progress(self._done, self._total)
+        self._done_bytes += size
+        self._progress(self._done_bytes, self._total_bytes)
+
+    def _report(self, problem: str) -> None:
+        self.problems.append(problem)
+        self._on_problem(problem)
 
     @contextmanager
-    def _noting(self) -> Iterator[None]:
+    def _collecting_errors(self) -> Iterator[None]:
+        """Report a `CheckpointError` in the block as a problem, and carry on after the block."""
         try:
             yield
         except CheckpointError as error:
-            self.problems.append(str(error).removesuffix(f" {files.AGAIN}"))
-            self._found(self.problems[-1])
+            self._report(str(error).removesuffix(f" {files.AGAIN}"))
 
 
-def _relative(sums: np.ndarray) -> float | None:
-    """None if nothing was compared."""
+def _dimensions(bank: Bank) -> tuple[int, int, int]:
+    return bank.count, bank.layout.width, bank.layout.inner
+
+
+def _relative_error_or_none(sums: np.ndarray) -> float | None:
+    """The relative error for these sums of squares, or None if nothing was compared."""
     return relative_error(sums) if sums.any() else None

@@ -1,4 +1,8 @@
-"""Encoding weights as VQ3R: codebooks that are fitted together, and a beam search over them."""
+"""The encoder for VQ3R, WASTE's residual vector quantization at 3 bits per weight.
+
+Each vector of 8 weights is stored as the sum of one entry from each of three codebooks, called stages, and each row
+has a scale. The codebooks are fitted jointly, and a beam search chooses the entries.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,101 +14,128 @@ from mlx_kimi.convert.weights import MLX_LOCK
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.quants import VQ, Matrix
 from mlx_kimi.quants.vq import BLOCK, VECTOR
+from mlx_kimi.utils.units import ceil_div, round_up
 
-STAGES, ENTRIES = 3, 256
-SAMPLE = 300_000  # vectors that a set of codebooks is fitted on
+STAGES = 3
+ENTRIES = 256  # the number of entries in each codebook
+SAMPLE = 300_000  # the number of vectors that a set of codebooks is fitted on
 
 
 class Effort(NamedTuple):
-    beam: int
-    refits: int
-    refit_beam: int
+    """The amount of search that one level of `--effort` stands for."""
+
+    beam: int  # the beam width for encoding the weights
+    refits: int  # the number of rounds in which the codebooks are refitted jointly
+    refit_beam: int  # the beam width during those rounds
 
     @property
     def searches(self) -> set[tuple[int, int]]:
-        """The stages and the beam of each search that it makes."""
+        """The (stages, beam width) of every search that the encoder runs at this effort."""
         return {(1, 1), (STAGES, self.refit_beam), (STAGES, self.beam)}
 
 
 EFFORTS = (Effort(1, 0, 1), Effort(4, 6, 4), Effort(8, 12, 8), Effort(16, 14, 8), Effort(32, 36, 16))
 
 
-def _normalized(weights: np.ndarray) -> np.ndarray:
-    """Vectors [count, 8] of rows that have a mean square of 1."""
-    size = np.sqrt(np.einsum("rc,rc->r", weights, weights) / weights.shape[1])
-    return (weights / np.where(size > 0, size, 1)[:, None]).reshape(-1, VECTOR)
+def _row_dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("rc,rc->r", a, b)
 
 
-def _storable(books: np.ndarray) -> np.ndarray:
-    """As float16, without subnormals, which WASTE reads as zero."""
-    return np.where(np.abs(books) < 2**-14, 0, books).astype(np.float16)
+def _normalized_vectors(weights: np.ndarray) -> np.ndarray:
+    """Scale each row to an RMS of 1, and cut the rows into vectors: [count, 8]."""
+    rms = np.sqrt(_row_dots(weights, weights) / weights.shape[1])
+    return (weights / np.where(rms > 0, rms, 1)[:, None]).reshape(-1, VECTOR)
 
 
-def _refit(vectors: np.ndarray, indices: np.ndarray, books: np.ndarray) -> np.ndarray:
-    """The least-squares codebooks for these indices, by Gauss-Seidel over the stages. Unused entries stay.
+def _to_float16(codebooks: np.ndarray) -> np.ndarray:
+    """Round codebooks to float16 for storage. Subnormal values become zero, because WASTE reads them as zero."""
+    return np.where(np.abs(codebooks) < 2**-14, 0, codebooks).astype(np.float16)
 
-    Not by LAPACK, whose rounding depends on its threads, and whose threads would compete with the search's.
+
+def _refit(vectors: np.ndarray, indices: np.ndarray, codebooks: np.ndarray) -> np.ndarray:
+    """Fit the codebooks to fixed `indices` by least squares, with Gauss-Seidel sweeps over the stages.
+
+    Unused entries keep their values. LAPACK is avoided because its rounding depends on its number of threads, and
+    because those threads would compete with the search's.
     """
-    chosen, columns = np.ascontiguousarray(indices.T, np.intp), np.array(books.swapaxes(1, 2), np.float64, order="C")
-    counts = [np.maximum(np.bincount(own, minlength=ENTRIES), 1) for own in chosen]
+    chosen = np.ascontiguousarray(indices.T, np.intp)  # [stage, vector]
+    columns = np.array(codebooks.swapaxes(1, 2), np.float64, order="C")  # [stage, dimension, entry]
+    counts = [np.maximum(np.bincount(entries, minlength=ENTRIES), 1) for entries in chosen]
+    sweeps = min(len(codebooks), 2)
     for dimension in range(VECTOR):
-        rests = vectors[:, dimension] - sum(book[dimension][own] for book, own in zip(columns, chosen, strict=True))
-        for stage in [*range(len(books))] * min(len(books), 2):
-            change = np.bincount(chosen[stage], rests, ENTRIES) / counts[stage]
-            columns[stage, dimension] += change
-            rests -= change[chosen[stage]]
+        decoded = sum(codebook[dimension][entries] for codebook, entries in zip(columns, chosen, strict=True))
+        residuals = vectors[:, dimension] - decoded
+        for _ in range(sweeps):
+            for stage in range(len(codebooks)):
+                change = np.bincount(chosen[stage], residuals, ENTRIES) / counts[stage]
+                columns[stage, dimension] += change
+                residuals -= change[chosen[stage]]
     return columns.swapaxes(1, 2)
 
 
 class Encoder:
+    """Fits VQ3R codebooks, and encodes matrices with them. `effort` is an index into `EFFORTS`."""
+
     def __init__(self, kernels: Kernels, effort: int) -> None:
-        self._kernels, self._effort = kernels, EFFORTS[effort]
+        self._kernels = kernels
+        self._effort = EFFORTS[effort]
 
     def fit(self, matrices: Iterable[np.ndarray], count: int) -> np.ndarray:
-        """Codebooks, float16 [stage, entry, 8], for weights like those of these `count` matrices."""
-        random, drawn = np.random.default_rng(0), []
+        """Fit codebooks, float16 [stage, entry, 8], to vectors sampled from `matrices`, of which there are `count`."""
+        random = np.random.default_rng(0)
+        samples = []
         for weights in matrices:
-            vectors = _normalized(weights)
-            drawn.append(vectors[random.choice(len(vectors), min(len(vectors), -(-SAMPLE // count)), replace=False)])
-        vectors = random.permutation(np.concatenate(drawn))
-        rests, stages = vectors[: SAMPLE // 3], []
-        for _ in range(STAGES):  # k-means, on what the stages before have left
-            book = rests[random.choice(len(rests), ENTRIES, replace=len(rests) < ENTRIES)][None]
-            for _ in range(10):
-                book = _refit(rests, self._search(rests, book, 1), book)
-            rests = rests - book[0, self._search(rests, book, 1)[:, 0]].astype(np.float32)
-            stages.append(book)
-        books, refits = _storable(np.concatenate(stages)), self._effort.refits
-        for turn in range(refits):
-            # A refit moves the entries only a little, so the early ones overshoot, on a part of the sample.
-            early = turn < refits - 2
-            some = (
-                vectors[turn % 3 * len(vectors) // 3 :][: SAMPLE // 3]
-                if early and len(vectors) > SAMPLE // 2
-                else vectors
-            )
-            indices = self._search(some, books, self._effort.refit_beam)
-            books = _storable(books + (1.8 if early else 1) * (_refit(some, indices, books) - books))
-        return books
+            vectors = _normalized_vectors(weights)
+            sample_size = min(len(vectors), ceil_div(SAMPLE, count))
+            samples.append(vectors[random.choice(len(vectors), sample_size, replace=False)])
+        vectors = random.permutation(np.concatenate(samples))
+        codebooks = self._initial_codebooks(vectors[: SAMPLE // 3], random)
+        refits = self._effort.refits
+        for i in range(refits):
+            # A refit moves the entries only a little. So all but the last two take a longer step, and to save time
+            # they use only a third of the sample.
+            early = i < refits - 2
+            batch = vectors
+            if early and len(vectors) > SAMPLE // 2:
+                start = i % 3 * len(vectors) // 3
+                batch = vectors[start : start + SAMPLE // 3]
+            indices = self._search(batch, codebooks, self._effort.refit_beam)
+            step_size = 1.8 if early else 1
+            codebooks = _to_float16(codebooks + step_size * (_refit(batch, indices, codebooks) - codebooks))
+        return codebooks
 
-    def encode(self, weights: np.ndarray, books: np.ndarray) -> tuple[list[np.ndarray], float]:
-        """The indices and the scales as they are stored, and the squared error."""
+    def encode(self, weights: np.ndarray, codebooks: np.ndarray) -> tuple[list[np.ndarray], float]:
+        """Encode a matrix. Returns its indices and row scales in their stored layout, and the sum of squared errors."""
         rows, cols = weights.shape
-        indices = np.zeros((-(-rows // BLOCK) * BLOCK, cols // VECTOR, STAGES), np.uint8)
-        indices[:rows] = self._search(_normalized(weights), books, self._effort.beam).reshape(rows, -1, STAGES)
+        indices = np.zeros((round_up(rows, BLOCK), cols // VECTOR, STAGES), np.uint8)
+        found = self._search(_normalized_vectors(weights), codebooks, self._effort.beam)
+        indices[:rows] = found.reshape(rows, -1, STAGES)
+        # Rows are stored in interleaved blocks. Viewing a vector's three indices as one item moves them together.
         blocked = np.ascontiguousarray(indices.view("V3").reshape(-1, BLOCK, cols // VECTOR).swapaxes(1, 2))
         blocked = blocked[..., None].view(np.uint8)
         with MLX_LOCK:
             parts = mx.array(blocked), mx.array(np.ones(rows, np.float16))
-            decoded = np.asarray(self._kernels.unpack(Matrix(VQ(), rows, cols, parts, mx.array(books))))
-        own, shared, new = (
-            np.einsum("rc,rc->r", a, b) for a, b in ((weights, weights), (weights, decoded), (decoded,) * 2)
-        )
-        scales = (shared / np.maximum(new, 1e-30)).astype(np.float16)  # each row's best, now that its indices are known
-        wide = scales.astype(np.float64)
-        return [blocked, scales], float(np.maximum(own - 2 * wide * shared + wide**2 * new, 0).sum())
+            decoded = np.asarray(self._kernels.unpack(Matrix(VQ(), rows, cols, parts, mx.array(codebooks))))
+        # For a row w that decodes to d, the best scale is s = w·d / d·d, and the squared error is |w - s d|².
+        ww, wd, dd = _row_dots(weights, weights), _row_dots(weights, decoded), _row_dots(decoded, decoded)
+        scales = (wd / np.maximum(dd, 1e-30)).astype(np.float16)
+        s = scales.astype(np.float64)
+        return [blocked, scales], float(np.maximum(ww - 2 * s * wd + s**2 * dd, 0).sum())
 
-    def _search(self, vectors: np.ndarray, books: np.ndarray, beam: int) -> np.ndarray:
+    def _initial_codebooks(self, vectors: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Fit each stage by k-means, on the residuals that the stages before it leave."""
+        residuals = vectors
+        stages = []
+        for _ in range(STAGES):
+            codebook = residuals[random.choice(len(residuals), ENTRIES, replace=len(residuals) < ENTRIES)][None]
+            for _ in range(10):
+                codebook = _refit(residuals, self._search(residuals, codebook, 1), codebook)
+            residuals = residuals - codebook[0, self._search(residuals, codebook, 1)[:, 0]].astype(np.float32)
+            stages.append(codebook)
+        return _to_float16(np.concatenate(stages))
+
+    def _search(self, vectors: np.ndarray, codebooks: np.ndarray, beam: int) -> np.ndarray:
+        """The best codebook entries that a beam search finds for each vector: uint8 [vector, stage]."""
         with MLX_LOCK:
-            found = np.asarray(self._kernels.search(mx.array(vectors), mx.array(books.astype(np.float32)), beam))
+            found = np.asarray(self._kernels.search(mx.array(vectors), mx.array(codebooks.astype(np.float32)), beam))
         return found.astype(np.uint8)
