@@ -19,9 +19,11 @@ from trainable import Trainable
 from mlx_kimi import load_tokenizer
 from mlx_kimi.configs.kimi import KimiConfig
 
-WORDS, ROWS = 1200, 1536
-# A reply's one hard token is the word that it repeats from the question. Left to itself, a run this short learns every
-# definition and never that. So that token counts for more, and the network starts out able to copy: see `initialize`.
+WORDS = 1200
+BATCH_TOKENS = 1536
+# The one hard token in a reply is the word that it repeats from the question. A run this short would learn every
+# definition, but never to repeat the word. So that token has a larger weight in the loss, and `initialize` makes the
+# network start out able to copy.
 REPEATED_WEIGHT = 8
 TEXT = text_config(
     "KKKM",
@@ -52,27 +54,45 @@ CONFIG = {
 
 
 def batches(dictionary: Dictionary, folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Ids [sequences, length + 1], and each one's weight in the loss. Some are long, and some think."""
-    draw, tokenizer = random.Random(1), load_tokenizer(folder)
-    (assistant,), end = tokenizer.encode("assistant"), TEXT["eos_token_id"]
+    """Yield batches of token ids [sequences, length + 1], with each token's weight in the loss.
+
+    Most batches have short sequences, and most sequences have thinking turned off.
+    """
+    rng = random.Random(1)
+    tokenizer = load_tokenizer(folder)
+    (assistant,) = tokenizer.encode("assistant")
     headwords = {tokenizer.encode(f" {word.text}")[0] for word in dictionary.words}
+
+    def loss_weights(row: list[int], length: int) -> list[int]:
+        """Each token's weight: 0 in prompts, 1 in replies, and more where a reply repeats the question's word."""
+        prompt_end = length + 1  # the last position of the current prompt, or past the row until that is known
+        weights = []
+        for i, token in enumerate(row):
+            if i <= prompt_end:
+                weights.append(0)
+            elif i <= prompt_end + 4 and token in headwords and token in row[max(0, i - 28) : prompt_end]:
+                weights.append(REPEATED_WEIGHT)
+            else:
+                weights.append(1)
+            if token == assistant:
+                prompt_end = i + 5  # The generation prompt ends five tokens after the role.
+            elif token == TEXT["eos_token_id"]:
+                prompt_end = length + 1
+        return weights
+
     while True:
-        length, ids, written = draw.choice([128] * 6 + [256, 512]), [], []
-        for _ in range(ROWS // length):
-            thinking = draw.random() < (0.3 if length > 128 else 0.05)
-            options = {"thinking": thinking, "thinking_effort": draw.choice(["max", "max", "high", "low", None])}
-            row = tokenizer.apply_chat_template(dictionary.conversation(draw, length // 32), **options)[: length + 1]
-            prompt_ends, mask = length + 1, []
-            for i, token in enumerate(row):  # the generation prompt ends five tokens after the role
-                repeats = i <= prompt_ends + 4 and token in headwords and token in row[max(0, i - 28) : prompt_ends]
-                mask.append(0 if i <= prompt_ends else REPEATED_WEIGHT if repeats else 1)
-                prompt_ends = i + 5 if token == assistant else length + 1 if token == end else prompt_ends
-            ids.append(row)
-            written.append(mask)
-        yield np.array(ids), np.array(written)
+        length = rng.choice([128] * 6 + [256, 512])
+        rows = []
+        for _ in range(BATCH_TOKENS // length):
+            thinking = rng.random() < (0.3 if length > 128 else 0.05)
+            options = {"thinking": thinking, "thinking_effort": rng.choice(["max", "max", "high", "low", None])}
+            ids = tokenizer.apply_chat_template(dictionary.conversation(rng, length // 32), **options)
+            rows.append(ids[: length + 1])
+        yield np.array(rows), np.array([loss_weights(row, length) for row in rows])
 
 
 def initial(name: str, shape: tuple[int, ...]) -> mx.array:
+    """The starting value of the parameter with this name."""
     if "norm" in name:
         return mx.ones(shape)
     if name.endswith(("res_proj.weight", "correction_bias", "A_log")):
@@ -84,7 +104,10 @@ def initial(name: str, shape: tuple[int, ...]) -> mx.array:
 
 
 def initialize(network: nn.Module) -> None:
-    """The head starts as the embedding, and KDA's output projection undoes its value projection."""
+    """Initialize the weights so that the network can copy tokens from the start.
+
+    The output head starts as the embedding, and each KDA layer's output projection undoes its value projection.
+    """
     network.update(tree_unflatten([(name, initial(name, w.shape)) for name, w in tree_flatten(network.parameters())]))
     network.lm_head.weight = network.model.embed_tokens.weight / 8
     for attention in (layer.self_attn for layer in network.model.layers if "v_conv1d" in layer.self_attn):
@@ -94,31 +117,40 @@ def initialize(network: nn.Module) -> None:
 
 
 def train(model: Trainable, data: Iterator[tuple[np.ndarray, np.ndarray]], steps: int) -> None:
-    def loss(ids: np.ndarray, weights: np.ndarray) -> tuple[mx.array, mx.array]:
-        """Also that of the repeated words alone."""
-        rows = np.flatnonzero(weights[:, 1:])
-        logits, shares = (
-            network.lm_head(model.hidden(ids[:, :-1])[mx.array(rows)]),
-            mx.array(weights[:, 1:].ravel()[rows]),
-        )
-        each = nn.losses.cross_entropy(logits, mx.array(ids[:, 1:].ravel()[rows]))
-        return (each * shares).sum() / shares.sum(), (each * (shares > 1)).sum() / mx.maximum((shares > 1).sum(), 1)
+    """Train for `steps` batches, with Muon for the layers' matrices and AdamW for all other parameters."""
 
-    def inner(name: str, weight: mx.array) -> bool:
+    def loss(ids: np.ndarray, weights: np.ndarray) -> tuple[mx.array, mx.array]:
+        """The weighted cross-entropy, and the cross-entropy of the repeated words alone."""
+        rows = np.flatnonzero(weights[:, 1:])
+        logits = network.lm_head(model.hidden(ids[:, :-1])[mx.array(rows)])
+        row_weights = mx.array(weights[:, 1:].ravel()[rows])
+        per_token = nn.losses.cross_entropy(logits, mx.array(ids[:, 1:].ravel()[rows]))
+        is_repeated = row_weights > 1
+        weighted = (per_token * row_weights).sum() / row_weights.sum()
+        return weighted, (per_token * is_repeated).sum() / mx.maximum(is_repeated.sum(), 1)
+
+    def uses_muon(name: str, weight: mx.array) -> bool:
         return weight.ndim == 2 and min(weight.shape) >= 32 and "layers" in name
 
-    network, began, losses = model.network, time.perf_counter(), []
+    network = model.network
+    start = time.perf_counter()
+    losses = []
     muon, adam = optim.Muon(0.0, weight_decay=0.03), optim.AdamW(0.0, [0.9, 0.98], weight_decay=0.0)
     for step in range(steps):
         value, gradients = nn.value_and_grad(network, loss)(*next(data))
         rate = min((step + 1) / 30, 1, 1.6 * (1 - step / steps))
         muon.learning_rate, adam.learning_rate = 0.012 * rate, 0.004 * rate
-        weights, flat = dict(tree_flatten(network.parameters())), tree_flatten(gradients)
+        weights = dict(tree_flatten(network.parameters()))
+        flat_gradients = tree_flatten(gradients)
         for optimizer in (muon, adam):
-            own = {name.replace(".", "/"): g for name, g in flat if inner(name, g) == (optimizer is muon)}
-            updated = optimizer.apply_gradients(own, {name: weights[name.replace("/", ".")] for name in own})
+            selected = {
+                name.replace(".", "/"): gradient
+                for name, gradient in flat_gradients
+                if uses_muon(name, gradient) == (optimizer is muon)
+            }
+            updated = optimizer.apply_gradients(selected, {name: weights[name.replace("/", ".")] for name in selected})
             network.update(tree_unflatten([(name.replace("/", "."), weight) for name, weight in updated.items()]))
-        for mixture in model.mixtures:  # the router's bias has no gradient: it is nudged toward an even load
+        for mixture in model.mixtures:  # The router's bias has no gradient, so it is nudged toward an even load.
             loads = mixture.experts.loads
             mixture.gate.e_score_correction_bias += mx.array(np.sign(loads.mean() - loads)) * (0.003 * rate)
         mx.eval(network.parameters(), muon.state, adam.state, value)
@@ -126,7 +158,7 @@ def train(model: Trainable, data: Iterator[tuple[np.ndarray, np.ndarray]], steps
         if step % 25 == 0 or step == steps - 1:
             whole, repeated = np.mean(losses[-25:], axis=0)
             print(
-                f"step {step}: loss {whole:.3f}, on repeated words {repeated:.3f}, {time.perf_counter() - began:.0f} s",
+                f"step {step}: loss {whole:.3f}, on repeated words {repeated:.3f}, {time.perf_counter() - start:.0f} s",
                 flush=True,
             )
 
@@ -134,9 +166,9 @@ def train(model: Trainable, data: Iterator[tuple[np.ndarray, np.ndarray]], steps
 @click.command()
 @click.argument("wordnet", type=Path)
 @click.argument("out", type=Path)
-@click.option("--steps", default=1400, show_default=True)
+@click.option("--steps", default=1400, show_default=True, help="Number of training steps.")
 def main(wordnet: Path, out: Path, steps: int) -> None:
-    """WORDNET is the folder with WordNet 3.0's data.noun, and OUT a new folder."""
+    """Train the demo model, and save it in the new folder OUT. WORDNET is the folder with WordNet 3.0's data.noun."""
     out.mkdir(parents=True)
     (out / "config.json").write_text(json.dumps(CONFIG, indent=1))
     notice = (line[4:].strip() for line in (wordnet / "data.noun").read_text().splitlines() if line.startswith(" "))
