@@ -10,10 +10,10 @@ import mlx.core as mx
 from mlx_kimi import checkpoint
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.configs.vision import VisionConfig
-from mlx_kimi.kernels import plain_kernels
+from mlx_kimi.kernels import reference_kernels
 from mlx_kimi.loading.parameters import parameters
 from mlx_kimi.model.kimi.model import Kimi
-from mlx_kimi.model.vision.tower import Vision
+from mlx_kimi.model.vision.encoder import Vision
 
 
 def write(folder: Path) -> Path:
@@ -21,8 +21,8 @@ def write(folder: Path) -> Path:
     config = checkpoint.read_config(checkpoint.DEMO)
     text = KimiConfig.from_dict(config)
     vision = VisionConfig(14, 8, 8, 64, 128, 2, 2, 128, text.hidden_size)
-    shapes = {p.name: p.shape for p in parameters(Kimi(text, plain_kernels(), mx.float32))}
-    shapes |= {p.name: p.shape for p in parameters(Vision(vision, plain_kernels()))}
+    shapes = {p.name: p.shape for p in parameters(Kimi(text, reference_kernels(), mx.float32))}
+    shapes |= {p.name: p.shape for p in parameters(Vision(vision, reference_kernels()))}
     inner, width = text.moe_intermediate_size, text.expert_width
     for layer in text.moe_layers:
         for expert in range(text.num_experts):

@@ -70,7 +70,7 @@ def main(folder: Path) -> None:
     library = ctypes.CDLL(str(folder / "libggml-cpu.so"))
     library.ggml_cpu_init()
     for name in ("IQ2_XXS", "Q2_K", "Q4_K", "MXFP4"):
-        layout = ExpertLayout.all_in(3584, 3072, GGML[name])
+        layout = ExpertLayout.uniform(3584, 3072, GGML[name])
         runs = {
             "ggml": [theirs(library, layout) for _ in range(2)],
             "auto": [ours(layout, exact=False) for _ in range(2)],

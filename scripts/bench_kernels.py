@@ -14,7 +14,7 @@ print(processor_name())
 for operation, description, arguments, size, tokens, *_ in workloads():
     if tokens > 1 or operation not in ("linear", "experts", "unpack", "kda"):
         continue
-    sets = {"ops": kernels.plain_kernels()} | {name: kernels.cpu_kernels(name) for name in native.variants()}
+    sets = {"ops": kernels.reference_kernels()} | {name: kernels.cpu_kernels(name) for name in native.variants()}
     rounds = [
         {name: timing.seconds(getattr(kernel_set, operation), arguments, 1) for name, kernel_set in sets.items()}
         for _ in range(3)

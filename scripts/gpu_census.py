@@ -88,7 +88,7 @@ class OneByOne:
 
 def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Layer, Layer, ExpertCache]:
     """A layer, the next, and their empty cache. No weight is ever written or read."""
-    layout = ExpertLayout.all_in(config.expert_width, config.moe_intermediate_size, VQ())
+    layout = ExpertLayout.uniform(config.expert_width, config.moe_intermediate_size, VQ())
     codebooks = (np.zeros(VQ().codebook.shape, np.float16),) * 3
     stored = PRESETS["kimi-k3"].as_checkpoint().banks
     banks = {i: replace(stored[i], layout=layout, codebooks=codebooks) for i in (first, first + 1, first + 2)}

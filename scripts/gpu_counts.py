@@ -27,7 +27,7 @@ from apple_gpu.listing import Listing
 from apple_gpu.toolchain import HERE, Toolchain
 
 from mlx_kimi.kernels import experts, gpu, latent_attention, metal_kernels
-from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.memplan import gpu_cycles
@@ -71,7 +71,7 @@ class Launch(NamedTuple):
 
 def product_workloads(encoding: Encoding) -> Iterator[Workload]:
     """Yields the products of an expert's gate and up with 1, 16 and 64 tokens."""
-    layout = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, encoding)
+    layout = ExpertLayout.uniform(EXPERT_WIDTH, EXPERT_INNER, encoding)
     weights = 2 * EXPERT_WIDTH * EXPERT_INNER
     name = gpu_cycles.key(encoding)
 
@@ -111,7 +111,7 @@ def other_workloads() -> Iterator[Workload]:
         )
 
     def table_product() -> object:
-        layout = ExpertLayout.all_in(EXPERT_WIDTH, EXPERT_INNER, VQ())
+        layout = ExpertLayout.uniform(EXPERT_WIDTH, EXPERT_INNER, VQ())
         return Designs("table").implementation(*samples.experts(layout, SITU, np.zeros((1, 1), int))())
 
     yield Workload("kda", "kda", kda, 4 * channels * HEAD_DIM, 4)
@@ -126,7 +126,9 @@ def other_workloads() -> Iterator[Workload]:
     matrix = samples.matrix(VQ(), EXPERT_INNER, EXPERT_WIDTH)
     yield Workload("vq3r_unpack", "unpack", partial(kernels.unpack, matrix), EXPERT_INNER * EXPERT_WIDTH)
     x, weight = normal(1, HIDDEN), normal(HIDDEN)
-    residuals = partial(kernels.residual_norm, [x, x], Mixing(normal(8, 1, HIDDEN), weight, x), weight, 1e-5)
+    residuals = partial(
+        kernels.residual_norm, [x, x], AttentionResidualInputs(normal(8, 1, HIDDEN), weight, x), weight, 1e-5
+    )
     yield Workload("residual_norm", "residual_norm", residuals, HIDDEN)
     yield Workload("rms_norm", "rms_norm", partial(kernels.rms_norm, x.astype(mx.bfloat16), weight, 1e-5), HIDDEN)
     yield Workload("route", "route", partial(kernels.route, normal(1, 896), normal(896), 16, True, 1.0), 896)

@@ -65,8 +65,8 @@ def write_all() -> None:
         (chat := mlx_kimi.Chat(model, tokenizer, thinking=False, max_tokens=3))("rain")
         chat.save("chat")
         shutil.copy(next(user_cache.folder().glob("claims/*.json")), "claim.json")
-    with patch.object(tuning, "_is_sound", lambda *_: False):  # so that it needs no GPU
-        tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 1, 0)
+    with patch.object(tuning, "passes_self_check", lambda *_: False):  # so that it needs no GPU
+        tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0)
     for path in [Path("trunk/narrowed.json"), *user_cache.folder().glob("trunks/*.json")]:
         path.write_text(path.read_text().replace(str(Path.cwd()), "."))
 

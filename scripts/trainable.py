@@ -12,7 +12,7 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.configs.kimi import KimiConfig
-from mlx_kimi.kernels import Kernels, kda, mla, plain_kernels
+from mlx_kimi.kernels import Kernels, kda, mla, reference_kernels
 from mlx_kimi.model.kimi.kda import KDACache
 from mlx_kimi.model.kimi.model import Kimi
 from mlx_kimi.model.layers import FeedForward
@@ -110,7 +110,7 @@ class Trainable:
     """A Kimi network whose kernels are differentiable and take a batch of sequences of equal length."""
 
     def __init__(self, config: KimiConfig) -> None:
-        kernels = plain_kernels()
+        kernels = reference_kernels()
         vars(kernels).update(activate=_situ, linear=self._linear, kda=self._kda, mla=self._mla)
         self.config = config
         self.network = Kimi(config, kernels, mx.float32)
@@ -148,7 +148,7 @@ class Trainable:
         count, length = self._shape
         heads = q.shape[1]
         rank = projections.rank
-        kernels = plain_kernels()
+        kernels = reference_kernels()
         absorbed = mla.absorb(kernels, q, projections) * q.shape[-1] ** -0.5
         keys = latents.reshape(count, length, -1)
         mask = mx.repeat(mx.tri(length) - 1, heads, axis=0) * 1e9

@@ -44,7 +44,7 @@ def test_a_beam_of_one_is_the_greedy_search():
     for book in books:
         wanted.append(np.square(residuals[:, None] - book).sum(-1).argmin(1))
         residuals = residuals - book[wanted[-1]]
-    assert np.array(search.plain(mx.array(x), mx.array(books), 1)).T.tolist() == np.array(wanted).tolist()
+    assert np.array(search.reference(mx.array(x), mx.array(books), 1)).T.tolist() == np.array(wanted).tolist()
 
 
 def test_effort_lowers_the_error_on_weights_that_it_was_not_fitted_on():
@@ -149,7 +149,7 @@ def test_calibration_leaves_each_experts_function_unchanged(name, kind, tiny, tm
     assert set(scales) == {"format_version", f"{kind}.1", f"{kind}.2"} and scales[f"{kind}.1"].std() > 0.01
     source = checkpoint.open_path(tiny(name))
     latent = "model.layers.1.block_sparse_moe.routed_expert_down_proj.weight"
-    expert = Expert(source.banks[1], 2, kernels.plain_kernels())
+    expert = Expert(source.banks[1], 2, kernels.reference_kernels())
     x = RANDOM.standard_normal(128)
 
     def output(calibration):

@@ -143,7 +143,7 @@ def test_the_real_antirez_build_over_sparse_parts(tmp_path):
         for stack, byte in zip(bank.stacks, (number % 251, 1, 2), strict=True):
             start = files.located(stack._replace(offset=stack.offset + number * stack.size // 896, size=1))
             patch_bytes(start.path, start.offset, bytes([byte]))
-        assert [part[0] for part in Expert(bank, number, kernels.plain_kernels()).parts] == [number % 251, 1, 2]
+        assert [part[0] for part in Expert(bank, number, kernels.reference_kernels()).parts] == [number % 251, 1, 2]
     plan = mlx_kimi.plan(tmp_path, ram="64GB")
     assert plan.fits and plan.trunk_bits == 4
     for part in parts[1:]:

@@ -52,7 +52,7 @@ def fast(request):
 def deviation(fast, operation, arguments):
     """Returns the relative error of the fast implementation itself, bypassing the fallback to the reference."""
     implementation = fast.fast.get(operation, getattr(fast, operation))
-    return check.relative_error(implementation, getattr(kernels.plain_kernels(), operation), arguments)
+    return check.relative_error(implementation, getattr(kernels.reference_kernels(), operation), arguments)
 
 
 def difference(fast, operation, *arguments):
@@ -64,7 +64,7 @@ def test_every_case_of_the_self_check(fast):
         trunk=TRUNK,
         unpacked=TRUNK,
         per_head=TRUNK[::3] if fast.backend == "metal" else TRUNK,
-        experts=[ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS],
+        experts=[ExpertLayout.uniform(0, 0, encoding) for encoding in EXPERTS],
         kda=(1, 128, 4),
         head_widths=(192, 128),
         latents=(512, 576),
@@ -92,7 +92,7 @@ def test_products_with_tails(fast, encoding):
 
 @pytest.mark.parametrize("encoding", EXPERTS, ids=named)
 def test_experts_with_tails(fast, encoding):
-    layout = ExpertLayout.all_in(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding)
+    layout = ExpertLayout.uniform(*((584, 72) if isinstance(encoding, VQ | Dense) else (576, 192)), encoding)
     counts = [1, 2, 3, 4, 8, 9, 16, 17]
     for routes in (np.array([[2, 0, 1]]), np.arange(len(counts)).repeat(counts)[:, None]):
         assert deviation(fast, "experts", Samples().experts(layout, Activation(), routes)) <= BOUND
@@ -101,13 +101,13 @@ def test_experts_with_tails(fast, encoding):
 @pytest.mark.parametrize("encoding", [VQ(), Mxfp4()], ids=named)
 def test_experts_beyond_4_gib(fast, encoding):
     routes = np.array([[0, min(token, 1) + 1] for token in range(17)])
-    arguments = Samples().experts(ExpertLayout.all_in(128, 64, encoding), SITU, routes, skip=2**32 + 4096)
+    arguments = Samples().experts(ExpertLayout.uniform(128, 64, encoding), SITU, routes, skip=2**32 + 4096)
     assert deviation(fast, "experts", arguments) <= BOUND
 
 
 def test_an_experts_bits_do_not_depend_on_the_other_experts_in_the_call(fast):
     for routes in (np.array([[0, 1, 2, 3]]), np.array([[0, 1], [0, 2], [0, 3], [0, 1], [0, 4]])):
-        make = Samples().experts(ExpertLayout.all_in(128, 128, VQ()), SITU, routes)
+        make = Samples().experts(ExpertLayout.uniform(128, 128, VQ()), SITU, routes)
         together = fast.experts(*make())
         separately, *arguments, jobs = make()
         for job in reversed(jobs):

@@ -214,7 +214,7 @@ def test_a_macs_network_drive(tiny, tmp_path, load, monkeypatch):
     wanted, flushed = reported("generate", "--model", tiny("brief"), "-p", "a", "-m", "3")["tokens"], []
     model, _ = load(tiny("brief"), io="mmap")
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(memory, "_mac_usage", lambda pid: [100 * MiB] * 64)
+    monkeypatch.setattr(memory, "mac_resource_usage", lambda pid: [100 * MiB] * 64)
     monkeypatch.setattr(paging, "paged_out", int)
     monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2 * GB})
     monkeypatch.setattr(mx, "set_wired_limit", int)

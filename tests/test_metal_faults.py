@@ -58,11 +58,14 @@ def plant(metal, tmp_path, monkeypatch):
 
 def first_fault(file):
     operation, encoding = USED_BY.get(file, "experts"), Mxfp4() if "mxfp4" in file else VQ()
-    cases = [*model_cases(replace(USE, experts=[ExpertLayout.all_in(0, 0, encoding)])), *conversion_cases([], [(3, 4)])]
+    cases = [
+        *model_cases(replace(USE, experts=[ExpertLayout.uniform(0, 0, encoding)])),
+        *conversion_cases([], [(3, 4)]),
+    ]
     implementation = kernels.metal_kernels().fast[operation]
     if file.startswith("vq_table"):
         implementation = Designs("table").implementation
-        layout = ExpertLayout.all_in(2048, 64, VQ())  # So wide that each split has several steps.
+        layout = ExpertLayout.uniform(2048, 64, VQ())  # So wide that each split has several steps.
         arguments = Samples().experts(layout, SITU, np.array([[0]]))
         cases.append(Case(operation, "", arguments))
     faults = (check.find_fault(implementation, case) for case in cases if case.operation == operation)
@@ -117,7 +120,7 @@ def test_planted_fault(file, old, new, symptom, plant):
 
 def test_a_32_bit_slot_offset(plant):
     plant("packed.h", "+ at.codes", "+ uint(at.codes)")
-    layout = ExpertLayout.all_in(0, 0, VQ())
+    layout = ExpertLayout.uniform(0, 0, VQ())
     near, far = (next(expert_cases(layout, KernelUse(segment_bytes=size))) for size in (2**30, 2**33))
     assert check.find_fault(experts.metal, near) is None
     assert "disagrees" in check.find_fault(experts.metal, far)

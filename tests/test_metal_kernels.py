@@ -28,7 +28,7 @@ def softmax_average(scores, values):
 @pytest.mark.parametrize(("width", "inner"), [(96, 160), (4128, 64)])
 def test_the_table_design(width, inner):
     """One shape has fewer steps than splits, and the other has more rows than one threadgroup computes."""
-    arguments = Samples().experts(ExpertLayout.all_in(width, inner, VQ()), SITU, np.array([[2, 0, 1]]))
+    arguments = Samples().experts(ExpertLayout.uniform(width, inner, VQ()), SITU, np.array([[2, 0, 1]]))
     assert check.relative_error(Designs("table").implementation, experts.reference, arguments) < BOUND
 
 
@@ -36,7 +36,7 @@ def test_the_table_design(width, inner):
 @pytest.mark.parametrize("counts", [None, [1, 2, 16, 17, 70, 130]], ids=["one token", "a prompt"])
 def test_bits_depend_on_neither_batch_size_nor_the_other_experts(counts, designs, monkeypatch):
     routes = np.array([[3, 1, 0, 2]]) if counts is None else np.arange(len(counts)).repeat(counts)[:, None]
-    make = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, routes)
+    make = Samples().experts(ExpertLayout.uniform(64, 64, VQ()), SITU, routes)
     together = designs.implementation(*make())
     separately, *arguments, jobs = make()
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 64)
@@ -47,7 +47,7 @@ def test_bits_depend_on_neither_batch_size_nor_the_other_experts(counts, designs
 
 def test_only_experts_with_many_rows_are_unpacked_and_rounded():
     routes = np.arange(2).repeat([experts.MIN_UNPACKED_ROWS - 1, experts.MIN_UNPACKED_ROWS])[:, None]
-    make = Samples().experts(ExpertLayout.all_in(64, 32, Mxfp4()), SITU, routes)
+    make = Samples().experts(ExpertLayout.uniform(64, 32, Mxfp4()), SITU, routes)
     got, wanted = as_float64(Designs(prefill="unpack").implementation(*make())), as_float64(experts.reference(*make()))
     few, many = routes[:, 0] == 0, routes[:, 0] == 1
     assert error(got[few], wanted[few]) < BOUND < error(got[many], wanted[many]) < 2e-2
@@ -58,7 +58,7 @@ def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
     monkeypatch.setattr(experts, "MAX_DISPATCH_ROWS", 2048)
     monkeypatch.setattr(experts, "grouped_outputs", lambda x, **_: x @ mx.ones((256, 256)))
     routes = np.tile(np.arange(8), (2048, 1))
-    out, *arguments = Samples().experts(ExpertLayout.all_in(256, 32, Mxfp4()), SITU, routes)()
+    out, *arguments = Samples().experts(ExpertLayout.uniform(256, 32, Mxfp4()), SITU, routes)()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     mx.eval(experts.metal(out, *arguments))
@@ -66,7 +66,7 @@ def test_a_prompts_outputs_are_not_copied_while_the_gpu_is_behind(monkeypatch):
 
 
 def test_an_expert_that_a_token_chooses_twice():
-    arguments = Samples().experts(ExpertLayout.all_in(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
+    arguments = Samples().experts(ExpertLayout.uniform(64, 64, VQ()), SITU, np.array([[1, 0, 1]]))
     assert check.relative_error(experts.metal, experts.reference, arguments) < BOUND
 
 

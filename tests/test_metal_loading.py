@@ -114,7 +114,7 @@ def test_a_long_sparse_prompt_waits_only_for_its_routes(build, tmp_path, load, m
 
 @pytest.mark.parametrize(("segment", "min_offset"), [(GiB, 0), (3 * GiB, 3 * GiB), (9 * GiB, 4 * GiB)])
 def test_the_self_check_reaches_as_far_as_the_cache(segment, min_offset):
-    case = next(cases.expert_cases(ExpertLayout.all_in(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
+    case = next(cases.expert_cases(ExpertLayout.uniform(0, 0, Mxfp4()), cases.KernelUse(segment_bytes=segment)))
     assert max(job.offsets[0][0] for job in case.arguments()[-1]) in range(min_offset, min_offset + MiB)
 
 
@@ -196,7 +196,7 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
     assert designs_of(load(tiny("k3-vq3r"), dtype="float32")[0]) == winner._replace(prefill="fused")
 
     used, seconds = [], timing.seconds
-    monkeypatch.setattr(speeds, "_expert_speeds", {})
+    monkeypatch.setattr(speeds, "measured_expert_speeds", {})
     monkeypatch.setattr(
         gpu, "launch", lambda name, *a, launch=gpu.launch, **k: used.append(name) or launch(name, *a, **k)
     )
@@ -205,7 +205,7 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
     assert ("vq_table" in used) == (winner.decode == "table") and len(timed) == 4
 
     monkeypatch.setattr(gpu, "sources_digest", lambda: "after an upgrade")
-    tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 96, VQ()), 3, 0)
+    tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 96, VQ()), 3, 0)
     assert len(timed) == 6
 
 
@@ -215,12 +215,12 @@ def test_a_design_that_is_wrong_is_not_chosen(fresh_tuning, tmp_path, monkeypatc
     source.write_text(source.read_text().replace("split = 0", "split = splits"))
     monkeypatch.setattr(tuning, "time_designs", lambda *_: {"codebook": 2.0, "table": 1.0})
     gpu.compiled.cache_clear()
-    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 2, MiB).decode == "codebook"
+    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 2, MiB).decode == "codebook"
     gpu.compiled.cache_clear()
 
 
 def test_tuning_chains_calls_over_more_than_a_cache_holds(fresh_tuning, monkeypatch):
-    layout, calls, chains = ExpertLayout.all_in(3584, 3072, VQ()), [], []
+    layout, calls, chains = ExpertLayout.uniform(3584, 3072, VQ()), [], []
 
     def record(out, x, layer, pools, jobs, **design):
         calls.append([(job.pool, job.offsets[0][0]) for job in jobs])

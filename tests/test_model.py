@@ -59,7 +59,7 @@ def test_a_narrow_latent_cache(bits, share, bound, backend, tiny, load, monkeypa
 
 def test_a_trunk_read_in_pieces_and_narrowed_in_blocks(tiny, load, monkeypatch):
     wanted = [logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)]
-    monkeypatch.setattr(files, "_LARGEST_READ", 5000)
+    monkeypatch.setattr(files, "MAX_READ_BYTES", 5000)
     monkeypatch.setattr(trunk, "BLOCK_WEIGHTS", 3000)
     assert np.array_equal([logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)], wanted)
 

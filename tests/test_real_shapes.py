@@ -50,7 +50,7 @@ def opened(k3):
 
 
 def test_every_tensor_is_used_or_left_for_vision(opened):
-    blueprint = registry.blueprint(opened, kernels.plain_kernels(), mx.float32)  # refuses a missing or unused one
+    blueprint = registry.blueprint(opened, kernels.reference_kernels(), mx.float32)  # refuses a missing or unused one
     experts = sum(bank.count * len(bank.layout.parts) for bank in blueprint.banks.values())
     assert (len(opened.trunk), len(opened.vision), experts) == (2460, 168, 497_220 - 2460 - 168)
     footprint = blueprint.footprint()
@@ -60,7 +60,7 @@ def test_every_tensor_is_used_or_left_for_vision(opened):
         82_432,
     )
     assert (footprint.costs.state, footprint.costs.per_token) == (464_633_856, 55_296)
-    assert {bank.extent()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
+    assert {bank.max_bytes_and_reads()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
 
 
 @pytest.mark.parametrize("io", ["mmap", "direct"])

@@ -84,7 +84,7 @@ def test_the_users_cache(wanted, monkeypatch):
         assert [own.model for own in claims.current()] == ["release"]
     path = user_cache.folder() / "tuning.json"
     before = json.loads(path.read_text())["choices"]
-    monkeypatch.setattr(tuning, "_is_sound", lambda designs, layout: designs.decode == "table")
-    monkeypatch.setattr(tuning, "_chosen_here", {})
-    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.all_in(64, 64, VQ()), 1, 0).decode == "table"
+    monkeypatch.setattr(tuning, "passes_self_check", lambda designs, layout: designs.decode == "table")
+    monkeypatch.setattr(tuning, "process_choices", {})
+    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0).decode == "table"
     assert before and before.items() < json.loads(path.read_text())["choices"].items()  # those of other kernels stay

@@ -16,7 +16,7 @@ from PIL import Image
 from support import TOLERANCE, error, passes, refusal, reported, shared
 
 import mlx_kimi
-from mlx_kimi.model.vision import tower as vision
+from mlx_kimi.model.vision import encoder as vision
 from mlx_kimi.text.images import Preprocessor
 
 RGB = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 5, 3), np.uint8)).resize((50, 30), Image.BICUBIC)
@@ -50,7 +50,7 @@ def saved(image, kind, **options):
 
 @pytest.mark.parametrize("name", ["wide.png", "alpha.png", "photo.jpg"])
 def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
-    monkeypatch.setattr(vision, "PATCH_RUN", 10)
+    monkeypatch.setattr(vision, "PATCH_CHUNK", 10)
     (folder, expected, _), key = fixture, f"image.{name.split('.')[0]}"
     model, picture = load(folder, backend=backend)[0], Preprocessor.read(folder)(folder / "images" / name)
     assert model.runner.vision is None and not model.plan.lines["vision"]

@@ -95,8 +95,8 @@ class Conversation:
         """Writes the messages, with their images, to FILE, and the model's state to FILE.state."""
         file = expanded(path)
         state = _state_path(file)
-        durable.check_place(file)
-        durable.check_place(state)
+        durable.check_output_path(file)
+        durable.check_output_path(state)
         if (file.exists() and file.stat().st_size) or state.exists():
             try:
                 _read(file)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi.checkpoint.files import DEEPEST
+from mlx_kimi.checkpoint.files import MAX_JSON_DEPTH
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.prefix_cache.state_file import StateFile
 from mlx_kimi.engine.request import Request
@@ -55,7 +55,7 @@ def make_request(
     encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
     model.runner.check_tokens(np.array(encoded.ids))
     if encoded.images:
-        model.plan.footprint.require_tower()
+        model.plan.footprint.require_vision()
     resumed_tokens = as_ids(begun)
     if resumed_tokens:
         model.runner.check_tokens(np.array(resumed_tokens))
@@ -100,8 +100,8 @@ def _count_characters(root: object) -> int:
     stack = [(root, 0)]
     while stack:
         value, depth = stack.pop()
-        if depth > DEEPEST:
-            raise InputError(f"The messages or tools are nested deeper than the limit of {DEEPEST} levels.")
+        if depth > MAX_JSON_DEPTH:
+            raise InputError(f"The messages or tools are nested deeper than the limit of {MAX_JSON_DEPTH} levels.")
         if isinstance(value, Mapping):
             image_key = value.get("type") if value.get("type") in ("image", "image_url") else None
             value = [*value, *(item for key, item in value.items() if key != image_key)]

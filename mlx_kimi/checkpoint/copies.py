@@ -110,8 +110,8 @@ class MirrorBank(Bank):
         record = self.original.record(expert)
         return record._replace(reads=tuple(read._replace(path=self.places[read.path]) for read in record.reads))
 
-    def extent(self) -> tuple[int, int]:
-        return self.original.extent()
+    def max_bytes_and_reads(self) -> tuple[int, int]:
+        return self.original.max_bytes_and_reads()
 
     def check(self, expert: int, data: list[np.ndarray], _: bool) -> None:
         """Raises if the bytes read for an expert are damaged.
@@ -154,7 +154,7 @@ def open_mirror(source: Checkpoint, folder: Path) -> dict[int, MirrorBank]:
         for path in sorted(places):
             if not _is_usable_copy(source, path, places[path]):
                 del sizes[path]
-                warnings.warn(f"{places[path]} is unfinished, so it is not read. {files.AGAIN}", stacklevel=3)
+                warnings.warn(f"{places[path]} is unfinished, so it is not read. {files.REDOWNLOAD}", stacklevel=3)
     banks = {}
     for layer, bank in source.banks.items():
         checksums = manifest.checksums.get(layer, {}) if manifest else None

@@ -20,13 +20,13 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MiB, round_up
 
-AGAIN = "Download or copy it again."  # the advice that ends an error about a damaged file
+REDOWNLOAD = "Download or copy it again."  # the advice that ends an error about a damaged file
 LEDGER = ".reclaimed"  # the file that lists the shards that `convert --reclaim` has deleted
 _LFS_POINTER = b"version https://git-lfs"
 MAX_TEXT_BYTES = 2**28  # the size limit for a file that is read whole; K3's safetensors index is 60 MB
 MAX_VALUES = 2**21  # the limit on values in a JSON file; K3's safetensors index has 497,220
-DEEPEST = 64  # the limit on nesting depth in a JSON file
-_LARGEST_READ = 2**26  # the limit on bytes per system call, because a read cannot be interrupted
+MAX_JSON_DEPTH = 64  # the limit on nesting depth in a JSON file
+MAX_READ_BYTES = 2**26  # the limit on bytes per system call, because a read cannot be interrupted
 _F_NOCACHE = 48
 # Apple silicon's page size. I/O bypasses the file cache only if both the file offset and the buffer are aligned to it.
 PAGE = 16384
@@ -100,9 +100,9 @@ def parsing(path: Path) -> Iterator[None]:
     except InputError:  # This is a ValueError too, but the file is not at fault.
         raise
     except KeyError as error:
-        raise CheckpointError(f"{path} lacks the entry {error}. {AGAIN}") from error
+        raise CheckpointError(f"{path} lacks the entry {error}. {REDOWNLOAD}") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
-        raise CheckpointError(f"{path} is malformed ({error}). {AGAIN}") from error
+        raise CheckpointError(f"{path} is malformed ({error}). {REDOWNLOAD}") from error
 
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:
@@ -111,9 +111,9 @@ def inside(folder: Path, name: str, listed_in: Path) -> Path:
     A name that leads out of the folder is refused. The file itself may be a symlink, as it is in the Hub's cache.
     """
     if name in ("", ".") or "\0" in name or name.encode(errors="replace").decode() != name:
-        raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {AGAIN}")
+        raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {REDOWNLOAD}")
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-        raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {AGAIN}")
+        raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {REDOWNLOAD}")
     return folder / name
 
 
@@ -138,13 +138,13 @@ def size_of(path: Path) -> int:
 
 def too_short(path: Path, size: int, needed: int) -> CheckpointError:
     """Returns the error to raise for a truncated file."""
-    return CheckpointError(f"{path} is too short: it has {size:,} bytes and needs {needed:,}. {AGAIN}")
+    return CheckpointError(f"{path} is too short: it has {size:,} bytes and needs {needed:,}. {REDOWNLOAD}")
 
 
 def read_small(path: Path) -> bytes:
     """Reads a whole file, refusing one that is larger than `MAX_TEXT_BYTES`."""
     if size_of(path) > MAX_TEXT_BYTES:
-        raise CheckpointError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. {AGAIN}")
+        raise CheckpointError(f"{path} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. {REDOWNLOAD}")
     with reading(path):
         return path.read_bytes()
 
@@ -159,12 +159,12 @@ def parse_json(data: bytes) -> Any:
     with suppress(RecursionError):
         value = json.loads(data)
         level = [value] if type(value) in (dict, list) else []  # the dicts and lists at the current depth
-        for _ in range(DEEPEST + 1):
+        for _ in range(MAX_JSON_DEPTH + 1):
             contents = (parent.values() if type(parent) is dict else parent for parent in level)
             level = [child for children in contents for child in children if type(child) in (dict, list)]
             if not level:
                 return value
-    raise ValueError(f"it is nested deeper than the limit of {DEEPEST} levels")
+    raise ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
@@ -205,7 +205,7 @@ def pread(descriptor: int, extent: Extent, into: np.ndarray) -> None:
     """
     done = 0
     while done < extent.size:
-        count = os.preadv(descriptor, [into[done : done + _LARGEST_READ].data], extent.offset + done)
+        count = os.preadv(descriptor, [into[done : done + MAX_READ_BYTES].data], extent.offset + done)
         if count == 0:
             raise too_short(extent.path, os.fstat(descriptor).st_size, extent.offset + extent.size)
         done += count

@@ -167,7 +167,9 @@ def _describe_checkpoint(source: Checkpoint) -> tuple[dict[str, Any], list[Item]
             size = bank.count * encoding.nbytes(rows, cols)
             items.append(Item(EXPERTS, encoding.name.upper(), bank.layer, bank.count, weights, size))
     header_bytes = sum(8 + len(shards.header_text(path)[0]) for path in paths if path.suffix == ".safetensors")
-    header_bytes += sum(bank.count * (bank.extent()[0] - bank.layout.nbytes) for bank in source.banks.values())
+    header_bytes += sum(
+        bank.count * (bank.max_bytes_and_reads()[0] - bank.layout.nbytes) for bank in source.banks.values()
+    )
     file_bytes = sum(map(files.size_of, paths))
     listed_bytes = header_bytes + sum(item.size for item in items)
     return {

@@ -65,7 +65,7 @@ class Bank(ABC):
         """Returns the location on disk of one expert."""
 
     @abstractmethod
-    def extent(self) -> tuple[int, int]:
+    def max_bytes_and_reads(self) -> tuple[int, int]:
         """Returns the maximum number of bytes, and of separate reads, that it takes to load one expert."""
 
     def files(self) -> list[Path]:
@@ -110,7 +110,7 @@ class Checkpoint:
     config_file: str = "config.json"  # the file that the config came from, for error messages
 
     @contextmanager
-    def naming_its_config(self) -> Iterator[None]:
+    def naming_config_in_errors(self) -> Iterator[None]:
         """Adds the config file's path to errors raised in the block, since config validation knows only the keys."""
         try:
             yield

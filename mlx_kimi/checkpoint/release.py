@@ -37,7 +37,7 @@ class UncheckedBank(Bank):
         if not any(read[-64:].any() or read.any() for read in data):
             path = self.record(expert).reads[0].path
             raise CheckpointError(
-                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.AGAIN}"
+                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.REDOWNLOAD}"
             )
 
 
@@ -65,7 +65,7 @@ class ShardBank(UncheckedBank):
         examples = {layout.tobytes(): expert for expert, layout in enumerate(layouts)}
         return max(len(self.record(expert).reads) for expert in examples.values())
 
-    def extent(self) -> tuple[int, int]:
+    def max_bytes_and_reads(self) -> tuple[int, int]:
         return self.layout.nbytes, self._max_reads
 
     def files(self) -> list[Path]:
@@ -108,7 +108,7 @@ def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict
         else:
             continue
         if names[1] not in entries:
-            raise CheckpointError(f"{entries[name].extent.path} has {name} but no {names[1]}. {files.AGAIN}")
+            raise CheckpointError(f"{entries[name].extent.path} has {name} but no {names[1]}. {files.REDOWNLOAD}")
         override = quantization.get(stem)
         settings = override if isinstance(override, dict) else quantization
         tensors[f"{stem}.weight"] = _quantized_tensor(name, [entries.pop(part) for part in names], settings)
@@ -139,7 +139,7 @@ def _quantized_tensor(name: str, parts: list[Entry], settings: dict[str, Any]) -
     if codes.shape[:-1] != scales.shape[:-1] or sizes != [extent.size for extent in tensor.extents]:
         raise CheckpointError(
             f"{codes.extent.path}: {name} has the shape {list(codes.shape)}, which does not match "
-            f"its scales, {list(scales.shape)}. {files.AGAIN}"
+            f"its scales, {list(scales.shape)}. {files.REDOWNLOAD}"
         )
     return tensor
 
@@ -181,7 +181,7 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
     if len(matrices) != 3 * count:
         expert = next(number for number in range(count) if any((number, role) not in matrices for role in range(3)))
         path = next(iter(matrices.values()))[1].extents[0].path
-        raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.AGAIN}")
+        raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.REDOWNLOAD}")
     gate, down = matrices[0, 0][1], matrices[0, 2][1]
     layout = ExpertLayout(gate.cols, gate.rows, gate.encoding, gate.encoding, down.encoding)
     wanted = layout.matrices
@@ -189,7 +189,7 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
         if (tensor.encoding, *tensor.shape) != wanted[role]:
             raise CheckpointError(
                 f"{tensor.extents[0].path}: {name} has the shape {list(tensor.shape)} in {tensor.encoding.name}, "
-                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.AGAIN}"
+                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.REDOWNLOAD}"
             )
     paths: dict[Path, int] = {}
     extents = (extent for expert in range(count) for role in range(3) for extent in matrices[expert, role][1].extents)

@@ -39,9 +39,9 @@ def entries(folder: Path, known: Mapping[Path, tuple[bytes, int]] | None = None)
         text, file_size = known[path] if known else header_text(path)
         header = parse_header(path, text, file_size)
         if absent := [name for name in indexed if name not in header]:
-            raise CheckpointError(f"{path} lacks {absent[0]}, which {INDEX} places there. {files.AGAIN}")
+            raise CheckpointError(f"{path} lacks {absent[0]}, which {INDEX} places there. {files.REDOWNLOAD}")
         if indexed and (unlisted := header.keys() - indexed):
-            raise CheckpointError(f"{path} has {min(unlisted)}, which {INDEX} does not place there. {files.AGAIN}")
+            raise CheckpointError(f"{path} has {min(unlisted)}, which {INDEX} does not place there. {files.REDOWNLOAD}")
         if duplicates := [name for name in header if shard_of.setdefault(name, path) != path]:
             raise CheckpointError(
                 f"{shard_of[duplicates[0]]} and {path} both have {duplicates[0]}. Remove the one that is stale."
@@ -76,7 +76,7 @@ def header_length(path: Path, start: bytes, size: int) -> int:
     if not 2 <= length <= MAX_HEADER_BYTES:
         raise CheckpointError(
             f"{path} has no safetensors header within the limit of {MAX_HEADER_BYTES:,} bytes: it is unfinished or "
-            f"damaged. {files.AGAIN}"
+            f"damaged. {files.REDOWNLOAD}"
         )
     if 8 + length > size:
         raise files.too_short(path, size, 8 + length)

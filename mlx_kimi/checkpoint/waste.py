@@ -22,14 +22,14 @@ MANIFEST, TRUNK, CODEBOOKS = "manifest.json", "trunk.bin", "codebooks.bin"
 # The encoding that each `fmt` number in a manifest's trunk entries stands for.
 TRUNK_FORMATS: dict[int, Encoding] = {0: Dense(mx.float32), 2: Symmetric(8), 3: Symmetric(4), 7: Symmetric(3)}
 # The format version of a container with an architecture or encoding that WASTE lacks. WASTE's engine refuses it.
-OWN_VERSION = "mlx_kimi.1"
-OWN_TRUNK_FORMATS = TRUNK_FORMATS | {
+EXTENDED_VERSION = "mlx_kimi.1"
+EXTENDED_TRUNK_FORMATS = TRUNK_FORMATS | {
     129: Dense(mx.bfloat16),
     130: Dense(mx.float16),
     133: Symmetric(5),
     134: Symmetric(6),
 }
-SMALL = 65536  # A tensor with fewer weights than this is stored as float32.
+MIN_QUANTIZED_WEIGHTS = 65536  # A tensor with fewer weights than this is stored as float32.
 CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
 
 
@@ -38,9 +38,11 @@ def read(folder: Path) -> Checkpoint:
     path = folder / MANIFEST
     manifest = files.read_json(path)
     version = manifest.get("format_version")
-    extended = version == OWN_VERSION
+    extended = version == EXTENDED_VERSION
     if not extended and (type(version) is not int or version != 0):
-        raise UnsupportedError(f"{path} has format_version {version!r}. mlx_kimi reads 0 and {OWN_VERSION!r} only.")
+        raise UnsupportedError(
+            f"{path} has format_version {version!r}. mlx_kimi reads 0 and {EXTENDED_VERSION!r} only."
+        )
     with files.parsing(path):
         config = release_config(manifest)
         if not extended and not is_kimi(config):
@@ -48,7 +50,7 @@ def read(folder: Path) -> Checkpoint:
                 f"{path} describes a {config.get('model_type')!r} model. "
                 "Of WASTE's containers, mlx_kimi runs those of Kimi K3 and Kimi-Linear only."
             )
-        with Checkpoint(folder, config, {}, {}, {}, config_file=MANIFEST).naming_its_config():
+        with Checkpoint(folder, config, {}, {}, {}, config_file=MANIFEST).naming_config_in_errors():
             model = None if extended else KimiConfig.from_dict(config)
         expert_quant = manifest["expert_quant"]
         encoding = Mxfp4() if extended and expert_quant["fmt"] == "MXFP4" else _expert_encoding(expert_quant, path)
@@ -61,9 +63,9 @@ def read(folder: Path) -> Checkpoint:
             unit = vq.VECTOR if isinstance(encoding, VQ) else mxfp4.GROUP
             if width % unit or inner % unit:
                 raise ValueError(f"its experts' sizes are not multiples of {unit}")
-            return ExpertLayout.all_in(width, inner, encoding)
+            return ExpertLayout.uniform(width, inner, encoding)
 
-        formats = OWN_TRUNK_FORMATS if extended else TRUNK_FORMATS
+        formats = EXTENDED_TRUNK_FORMATS if extended else TRUNK_FORMATS
         size = files.size_of(folder / TRUNK)
         tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
         if len(tensors) < len(manifest["trunk"]):
@@ -154,10 +156,10 @@ def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
     for index, record in enumerate(records, base):
         magic, stored_index, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record.data)
         if (magic, stored_index, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):
-            raise CheckpointError(f"{path}: codebook {index} has a wrong header. {files.AGAIN}")
+            raise CheckpointError(f"{path}: codebook {index} has a wrong header. {files.REDOWNLOAD}")
     codebooks = np.zeros((3, *encoding.codebook.shape), np.float16)
     vectors = records[:, CODEBOOK_HEADER.size :].copy().view(np.float16)
     codebooks[:, :, : encoding.entries] = vectors.reshape(3, encoding.stages, encoding.entries, vq.VECTOR)
     if not codebooks.any():
-        raise CheckpointError(f"{path} is unfinished: codebook {base} is all zeros. {files.AGAIN}")
+        raise CheckpointError(f"{path} is unfinished: codebook {base} is all zeros. {files.REDOWNLOAD}")
     return codebooks

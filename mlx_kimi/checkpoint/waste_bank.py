@@ -55,9 +55,9 @@ class WasteBank(Bank):
 
     def record(self, expert: int) -> Record:
         places = tuple((0, self.offsets[i]) for i in (0, 3, 1, 4, 2, 5))
-        return Record((Extent(self.path, expert * self.stride, self.extent()[0]),), places)
+        return Record((Extent(self.path, expert * self.stride, self.max_bytes_and_reads()[0]),), places)
 
-    def extent(self) -> tuple[int, int]:
+    def max_bytes_and_reads(self) -> tuple[int, int]:
         return round_up(self.offsets[-1], 4096), 1  # This equals the stride, unless a writer added more padding.
 
     def header_fields(self, expert: int) -> tuple[bytes | int, ...]:
@@ -109,4 +109,6 @@ class WasteBank(Bank):
             raise self._damaged(expert, f"has an index beyond its codebook's {entries} entries")
 
     def _damaged(self, expert: int, how: str) -> CheckpointError:
-        return CheckpointError(f"{self.path}: the record of expert {expert} of layer {self.layer} {how}. {files.AGAIN}")
+        return CheckpointError(
+            f"{self.path}: the record of expert {expert} of layer {self.layer} {how}. {files.REDOWNLOAD}"
+        )

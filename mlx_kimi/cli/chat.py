@@ -121,7 +121,7 @@ class _TerminalChat:
         conversation = self._conversation
         match name:
             case "/image":
-                conversation.model.plan.footprint.require_tower()
+                conversation.model.plan.footprint.require_vision()
                 self._images.append(image_part(_parse_path(argument))["image"])
                 note("It goes with your next message.")
             case "/continue":

@@ -9,7 +9,7 @@ import click
 from mlx_kimi.cli.common import POSITIVE, flags_for, take_given, together
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
-from mlx_kimi.utils.durable import check_place
+from mlx_kimi.utils.durable import check_output_path
 from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def take_reply_options(flags: dict[str, Any]) -> dict[str, Any]:
     SamplingParams.pick(given)
     DraftParams.pick(given)
     if flags.get("prompt_cache_file"):
-        check_place(expanded(flags["prompt_cache_file"]))
+        check_output_path(expanded(flags["prompt_cache_file"]))
     return given
 
 

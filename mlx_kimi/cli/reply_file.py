@@ -34,7 +34,7 @@ class ResumeLog:
         self._whole_lines_size = 0  # the bytes of the log, without a last line that a kill cut short
         self.header: dict[str, Any] = {}  # empty until there is a request
         self.rows: list[tuple[int, ...]] = []  # the numbers on each token's line
-        durable.check_place(self._path)
+        durable.check_output_path(self._path)
         if not os.access(self._path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
         if resume and self._log_path.exists():

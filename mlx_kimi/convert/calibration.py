@@ -78,7 +78,7 @@ class Calibration:
         try:
             return cls(dict(np.load(io.BytesIO(files.read_small(folder / FILE)))))
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise CheckpointError(f"{folder / FILE} is damaged ({error}). {files.AGAIN}") from error
+            raise CheckpointError(f"{folder / FILE} is damaged ({error}). {files.REDOWNLOAD}") from error
 
     def write(self, folder: Path) -> None:
         arrays: dict[str, Any] = {"format_version": np.array(1), **self._scales}

@@ -108,7 +108,7 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
     encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
-        layout = ExpertLayout.all_in(bank.layout.width, bank.layout.inner, encoding)
+        layout = ExpertLayout.uniform(bank.layout.width, bank.layout.inner, encoding)
         if layout.width % unit or layout.inner % unit:
             raise UnsupportedError(
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "

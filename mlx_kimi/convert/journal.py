@@ -50,7 +50,7 @@ def write_piece(path: Path, offset: int, chunks: Iterable[bytes | np.ndarray], t
     end = offset
     crc = 0
     with durable.writing(path):
-        descriptor = os.open(durable.draft_of(path) if temporary else path, os.O_WRONLY | os.O_CREAT, 0o666)
+        descriptor = os.open(durable.partial_path(path) if temporary else path, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
             files.bypass_mac_cache(descriptor)
             for chunk in chunks:
@@ -124,7 +124,7 @@ class Journal:
     def publish(self, step: str) -> None:
         """Rename a recorded step's temporary files. So an experts file that has its final name is always complete."""
         for path in {self.out / piece.file for piece in self.pieces(step)}:
-            if durable.draft_of(path).exists():
+            if durable.partial_path(path).exists():
                 durable.publish(path)
 
     def forget(self, step: str) -> None:

@@ -51,7 +51,7 @@ def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], jou
         config = {**config["text_config"], "_outer": outer}
     else:
         architecture = "kimi-linear" if is_kimi(config) else config.get("model_type")
-    format_codes = {encoding: code for code, encoding in waste.OWN_TRUNK_FORMATS.items()}
+    format_codes = {encoding: code for code, encoding in waste.EXTENDED_TRUNK_FORMATS.items()}
     trunk = []
     for item, entry in _trunk_entries(steps, journal):
         target = item.target
@@ -64,7 +64,7 @@ def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], jou
         trunk.append(entry)
     expert_steps = [step for step in steps if isinstance(step, ExpertStep)]
     manifest = {
-        "format_version": 0 if is_waste_compatible(source, settings) else waste.OWN_VERSION,
+        "format_version": 0 if is_waste_compatible(source, settings) else waste.EXTENDED_VERSION,
         "arch": architecture,
         "tensor_prefix": prefix,
         "config": config,

@@ -85,7 +85,7 @@ def fill(
         "out": str(folder),
         "experts": sum(counts.values()),
         "all_experts": sum(bank.count for bank in source.banks.values()),
-        "expert_bytes": sum(count * source.banks[layer].extent()[0] for layer, count in counts.items()),
+        "expert_bytes": sum(count * source.banks[layer].max_bytes_and_reads()[0] for layer, count in counts.items()),
         "disk_bytes": sum(512 * path.stat().st_blocks for path in folder.rglob("*")),
     }
 
@@ -97,7 +97,7 @@ def _open_manifest(source: Checkpoint, folder: Path, share: Share | None) -> Man
     """
     fresh = Manifest(hashes.of_model(source), copies.experts_fingerprint(source), share, False, {})
     found = Manifest.read(folder)
-    temporary = durable.draft_of(folder / copies.MANIFEST)
+    temporary = durable.partial_path(folder / copies.MANIFEST)
     if found is None and any(not path.name.startswith(".") and path != temporary for path in folder.iterdir()):
         raise InputError(f"{folder} is not empty, and is not a mirror. Give a new folder.")
     if found and (found.experts != fresh.experts or (share and found.model != fresh.model)):
@@ -132,7 +132,7 @@ def _supports_sparse_files(folder: Path) -> bool:
 
 def _disk_bytes_per_expert(bank: Bank) -> int:
     """The space that one copied expert takes, allowing an extra block for each unaligned byte range."""
-    size, reads = bank.extent()
+    size, reads = bank.max_bytes_and_reads()
     return size if reads == 1 and size % _BLOCK_BYTES == 0 else size + _BLOCK_BYTES * reads
 
 

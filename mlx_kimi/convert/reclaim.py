@@ -44,7 +44,9 @@ def check_source(source: Source, progress: Progress) -> None:
 
     for name in present:
         if name in known and not hashes.matches(folder / name, known[name], advance):
-            raise CheckpointError(f"{folder / name} does not match the Hub's hash. {files.AGAIN} {_NOTHING_DELETED}")
+            raise CheckpointError(
+                f"{folder / name} does not match the Hub's hash. {files.REDOWNLOAD} {_NOTHING_DELETED}"
+            )
     if unhashed:
         warnings.warn(
             f"No hashes came with the shards in {folder}, so only their structure was checked. "

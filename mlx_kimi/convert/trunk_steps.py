@@ -59,7 +59,7 @@ class TrunkStep(Step):
                 sums[:] += error, sum_of_squares(weights)
                 if not np.isfinite(sums).all():
                     raise CheckpointError(
-                        f"{item.source.extents[0].path}: {item.name} has impossibly large weights. {files.AGAIN}"
+                        f"{item.source.extents[0].path}: {item.name} has impossibly large weights. {files.REDOWNLOAD}"
                     )
                 buffered.append(parts[1:])
                 yield parts[0]
@@ -88,12 +88,12 @@ def _decode(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...],
 
 def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yield the name, the source tensor and the target tensor for everything in a container's trunk.bin."""
-    source, least = blueprint.checkpoint, blueprint.min_bits()
+    source, min_bits = blueprint.checkpoint, blueprint.min_bits()
     for name, tensor in source.trunk.items():
-        small = math.prod(tensor.shape) < waste.SMALL
+        small = math.prod(tensor.shape) < waste.MIN_QUANTIZED_WEIGHTS
         encoding = tensor.encoding
-        if bits and name in least and not small:
-            encoding = Symmetric(max(bits, least[name]))
+        if bits and name in min_bits and not small:
+            encoding = Symmetric(max(bits, min_bits[name]))
         elif not bits and not small and not isinstance(encoding, Dense):
             raise InputError(f"A container cannot hold {name} as it is stored, in {encoding.name}. Use --trunk-bits 8.")
         elif not isinstance(encoding, Dense) or (bits and is_kimi(source.config)):
@@ -103,7 +103,7 @@ def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple
         shape = tensor.shape
         if len(shape) > 2:  # WASTE's engine expects the patch kernel and the position grid as matrices.
             shape = (shape[0], math.prod(shape[1:])) if len(shape) == 4 else (tensor.rows, tensor.cols)
-        keep_float = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < waste.SMALL)
+        keep_float = len(tensor.shape) <= 2 and (len(shape) == 1 or math.prod(shape) < waste.MIN_QUANTIZED_WEIGHTS)
         yield name, tensor, Tensor(shape, Dense(mx.float32) if keep_float else Symmetric(8), ())
 
 
@@ -111,8 +111,8 @@ def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[Trunk
     """Give every tensor its offset in trunk.bin, and group the tensors into steps by the shards that they come from."""
     tensors = list(_container_tensors(blueprint, settings.bits))
     if settings.trunk_only:
-        trunk, narrowed = source.checkpoint.trunk, blueprint.requantized(settings.bits)
-        tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in narrowed.items()]
+        trunk, quantized = source.checkpoint.trunk, blueprint.requantized(settings.bits)
+        tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in quantized.items()]
         if not tensors:
             raise InputError(
                 f"--trunk-bits {settings.trunk_bits} quantizes nothing in {source.folder}. Run it as it is."

@@ -38,27 +38,29 @@ def verify(model: str, source: str | None, on_problem: Callable[[str], None], pr
     `on_problem` is called with each problem as soon as it is found. A problem in the model's structure raises instead,
     because nothing can be read past it.
     """
-    own = checkpoint.require_local(model)
+    target = checkpoint.require_local(model)
     chosen = kernels.select("auto")
-    own.require_whole()
-    tokenizer = text.open_tokenizer(own.origin, own.config, registry.blueprint(own, chosen, mx.float32).vocab_size)
+    target.require_whole()
+    tokenizer = text.open_tokenizer(
+        target.origin, target.config, registry.blueprint(target, chosen, mx.float32).vocab_size
+    )
     if isinstance(tokenizer, IdsOnly):
         warnings.warn(tokenizer.reason, stacklevel=2)
     original = None if source is None else checkpoint.require_local(source)
-    self_check(chosen, conversion_cases([*own.encodings(), *(original.encodings() if original else ())]))
-    verifier = _Verifier(own, original, chosen, on_problem, progress)
+    self_check(chosen, conversion_cases([*target.encodings(), *(original.encodings() if original else ())]))
+    verifier = _Verifier(target, original, chosen, on_problem, progress)
     hashed_files = verifier.check_file_hashes()
-    has_trunk_checksums = verifier.check_manifest_checksums(checkpoint.local_path(model) or own.folder)
+    has_trunk_checksums = verifier.check_manifest_checksums(checkpoint.local_path(model) or target.folder)
     errors = {"trunk": verifier.check_trunk()}
-    for layer, bank in sorted(own.banks.items()):
+    for layer, bank in sorted(target.banks.items()):
         errors[f"layer {layer}"] = verifier.check_experts(bank)
     return {
         "format_version": 1,
         "ok": not verifier.problems,
         "problems": verifier.problems,
-        "tensors": len(own.trunk) + len(own.vision),
-        "experts": sum(bank.count for bank in own.banks.values()),
-        "checksums": {"files": hashed_files, "experts": own.has_checksums, "trunk": has_trunk_checksums},
+        "tensors": len(target.trunk) + len(target.vision),
+        "experts": sum(bank.count for bank in target.banks.values()),
+        "checksums": {"files": hashed_files, "experts": target.has_checksums, "trunk": has_trunk_checksums},
         "errors": {part: error for part, error in errors.items() if error is not None},
     }
 
@@ -202,7 +204,7 @@ class _Verifier:
         try:
             yield
         except CheckpointError as error:
-            self._report(str(error).removesuffix(f" {files.AGAIN}"))
+            self._report(str(error).removesuffix(f" {files.REDOWNLOAD}"))
 
 
 def _dimensions(bank: Bank) -> tuple[int, int, int]:

@@ -67,5 +67,5 @@ def row_blocks(name: str, tensor: Tensor, kernels: Kernels) -> Iterator[tuple[ra
 
 def _require_finite(weights: np.ndarray, what: str) -> np.ndarray:
     if not np.isfinite(weights).all():
-        raise CheckpointError(f"{what} has weights that are not finite. {files.AGAIN}")
+        raise CheckpointError(f"{what} has weights that are not finite. {files.REDOWNLOAD}")
     return weights

@@ -46,7 +46,7 @@ class MemoryGovernor:
             self.reserve_for_image(max(image.tokens for image in prompt.images.values()))
 
     def reserve_for_image(self, tokens: int) -> None:
-        self._plan.footprint.require_tower()
+        self._plan.footprint.require_vision()
         if tokens > self._plan.image_tokens:
             way_out = "Load it with vision or lower max_image_tokens"
             self._make_room(replace(self._plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)

@@ -19,7 +19,7 @@ from mlx_kimi.kernels.gpu_products import MATMUL
 from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.network import ImageEmbeddings, Network
-from mlx_kimi.model.vision.tower import Vision
+from mlx_kimi.model.vision.encoder import Vision
 from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
 from mlx_kimi.utils.units import ceil_div

@@ -25,7 +25,7 @@ def slot_size(size: int, reads: int) -> int:
 
 
 def slot_bytes(bank: Bank) -> int:
-    return slot_size(*bank.extent())
+    return slot_size(*bank.max_bytes_and_reads())
 
 
 def _cost() -> float:

@@ -127,7 +127,7 @@ def _with_definitions(backend: str, exact: bool) -> Kernels:
     return kernels
 
 
-def plain_kernels() -> Kernels:
+def reference_kernels() -> Kernels:
     """Returns the kernels of the "ops" back end, in which every operation is its reference implementation."""
     return _with_definitions("ops", exact=True)
 
@@ -159,7 +159,7 @@ def select(backend: str, exact: bool = True) -> Kernels:
     if backend not in BACKENDS:
         raise InputError(f"backend {backend!r} is unknown. Choose from {', '.join(BACKENDS)}.")
     if backend == "ops":
-        return plain_kernels()
+        return reference_kernels()
     if backend != "cpu" and mx.metal.is_available():
         return metal_kernels(exact)
     if backend == "metal":
@@ -170,4 +170,4 @@ def select(backend: str, exact: bool = True) -> Kernels:
     if backend == "cpu":
         raise UnsupportedError(f"{absent} Reinstall with one, or use the backend auto.")
     warnings.warn(f"{absent} Using plain MLX, which is many times slower.", stacklevel=2)
-    return plain_kernels()
+    return reference_kernels()

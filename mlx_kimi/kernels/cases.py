@@ -14,7 +14,7 @@ import numpy as np
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.kernels.gpu_products import MATVEC_BATCH
-from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Ggml, Symmetric
@@ -112,7 +112,7 @@ def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     yield _case("top_positions", "", mx.float32, normal(3, 40).round(), [5, 39, 40], 7)
     if width := use.residual_width:
         terms = [normal(2, width, dtype=dtype) for _ in range(2)]
-        mixing = Mixing(normal(2, 2, width, dtype=dtype), normal(width), normal(1, width) / width**0.5)
+        mixing = AttentionResidualInputs(normal(2, 2, width, dtype=dtype), normal(width), normal(1, width) / width**0.5)
         yield _case("attention_residual", "", dtype, mixing.saved, terms[0], mixing.norm, mixing.proj, 1e-5)
         yield _case("residual_norm", "", dtype, terms, mixing, normal(width), 1e-5)
         yield _case("residual_norm", "", dtype, terms[:1], None, normal(width), 1e-5)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.kernels import Implementation, Kernels, gpu, one_line, plain_kernels
+from mlx_kimi.kernels import Implementation, Kernels, gpu, one_line, reference_kernels
 from mlx_kimi.kernels.cases import Case
 from mlx_kimi.kernels.samples import Arguments
 from mlx_kimi.utils import macos
@@ -30,9 +30,9 @@ def relative_error(implementation: Implementation, reference: Implementation, ar
 def find_fault(implementation: Implementation, case: Case) -> str | None:
     """Runs an implementation on one case. Returns a description of how it failed, or None if it passed."""
     try:
-        difference = relative_error(implementation, getattr(plain_kernels(), case.operation), case.arguments)
+        difference = relative_error(implementation, getattr(reference_kernels(), case.operation), case.arguments)
     except Exception as failure:  # A compiler or a driver may raise anything.
-        if macos.is_stopped_work(failure):
+        if macos.is_gpu_abort(failure):
             raise
         return f"failed ({one_line(failure)})"
     if difference <= case.tolerance:

@@ -101,7 +101,7 @@ def reporting_failure(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if macos.is_stopped_work(error):
+        if macos.is_gpu_abort(error):
             raise
         raise KernelError(f"{name}: {error}") from error
 

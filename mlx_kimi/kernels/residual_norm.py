@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels
 
 
-class Mixing(NamedTuple):
+class AttentionResidualInputs(NamedTuple):
     """The earlier residual sums and the scoring weights that `attention_residual` takes."""
 
     saved: mx.array  # [count, tokens, width]
@@ -24,7 +24,7 @@ class Mixing(NamedTuple):
 
 
 def composed(
-    kernels: "Kernels", terms: Sequence[mx.array], mixing: Mixing | None, weight: mx.array, eps: float
+    kernels: "Kernels", terms: Sequence[mx.array], mixing: AttentionResidualInputs | None, weight: mx.array, eps: float
 ) -> tuple[mx.array, mx.array]:
     total = kernels.add(*terms) if len(terms) == 2 else terms[0]
     average = kernels.attention_residual(mixing.saved, total, mixing.norm, mixing.proj, eps) if mixing else total
@@ -32,7 +32,7 @@ def composed(
 
 
 def metal(
-    kernels: "Kernels", terms: Sequence[mx.array], mixing: Mixing | None, weight: mx.array, eps: float
+    kernels: "Kernels", terms: Sequence[mx.array], mixing: AttentionResidualInputs | None, weight: mx.array, eps: float
 ) -> tuple[mx.array, mx.array]:
     tokens, width = terms[0].shape
     dtype = terms[0].dtype

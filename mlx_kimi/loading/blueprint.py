@@ -61,7 +61,7 @@ class Blueprint(ABC):
     def footprint(self) -> ModelFootprint:
         banks, config = self.banks.values(), text_config(self.checkpoint.config)
         longest = config.get("max_position_embeddings") or config.get("model_max_length")
-        largest, tower = max(banks, key=lambda bank: bank.extent()[0]), self.checkpoint.vision.values()
+        largest, tower = max(banks, key=lambda bank: bank.max_bytes_and_reads()[0]), self.checkpoint.vision.values()
         stored = sum(extent.size for tensor in (*self.checkpoint.trunk.values(), *tower) for extent in tensor.extents)
         codebooks = sum(book.size for bank in banks for book in bank.codebooks)
         weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
@@ -76,11 +76,11 @@ class Blueprint(ABC):
             experts=max(bank.count for bank in banks),
             top_k=self.top_k,
             layout=largest.layout,
-            expert_bytes=sum(bank.extent()[0] for bank in banks) // len(banks),
+            expert_bytes=sum(bank.max_bytes_and_reads()[0] for bank in banks) // len(banks),
             slot_bytes=slots[0],
             smaller_slots=tuple(size for size in slots if size < slots[0]),
             convertible=is_kimi(self.checkpoint.config) and self.checkpoint.entry is None,
-            disk_bytes=stored + sum(bank.count * bank.extent()[0] for bank in banks),
+            disk_bytes=stored + sum(bank.count * bank.max_bytes_and_reads()[0] for bank in banks),
             table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
             tower=vision.vision_footprint(self.checkpoint),
             expert_files={path: files.size_of(path) for path in paths if path.is_file()},
@@ -129,7 +129,9 @@ class Blueprint(ABC):
             (name, module, attribute, _), tensor = parameter, self._tensors[parameter.name]
             is_table = attribute is None and tensor.rows == self.vocab_size
             if is_table and tensor.extents and files.is_blank(tensor.extents[0]):
-                raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
+                raise CheckpointError(
+                    f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}"
+                )
             if attribute is not None:
                 module[attribute] = self.read_small(name, tensor)
                 mx.eval(module[attribute])
@@ -179,11 +181,13 @@ class Blueprint(ABC):
         folder = self.checkpoint.folder
         for name, _, _, shape in self._parameters:
             if name not in self._tensors:
-                raise CheckpointError(f"{folder} lacks the tensor {name}, which its config calls for. {files.AGAIN}")
+                raise CheckpointError(
+                    f"{folder} lacks the tensor {name}, which its config calls for. {files.REDOWNLOAD}"
+                )
             if (tensor := self._tensors[name]).shape != shape:
                 raise CheckpointError(
                     f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
-                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.AGAIN}"
+                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.REDOWNLOAD}"
                 )
         if unused := sorted(self._tensors.keys() - {p.name for p in self._parameters}):
             raise UnsupportedError(
@@ -194,12 +198,14 @@ class Blueprint(ABC):
     def _bank(self, experts: StreamedExperts) -> Bank:
         bank = self.checkpoint.banks.get(experts.layer)
         if bank is None:
-            raise CheckpointError(f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.AGAIN}")
+            raise CheckpointError(
+                f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.REDOWNLOAD}"
+            )
         found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.layout), (experts, experts)))
         if found != wanted:
             raise CheckpointError(
                 f"{bank.record(0).reads[0].path}: the experts of layer {experts.layer} have the shape {list(found)}, "
-                f"but the config calls for {list(wanted)}. {files.AGAIN}"
+                f"but the config calls for {list(wanted)}. {files.REDOWNLOAD}"
             )
         return bank
 
@@ -214,7 +220,7 @@ def refuse_kv_bits(kv_bits: int | None) -> None:
 
 def _not_finite(extents: tuple[Extent, ...], what: str) -> CheckpointError:
     paths = " or ".join(dict.fromkeys(str(extent.path) for extent in extents))
-    return CheckpointError(f"{paths}: {what} has weights that are not finite (NaN or infinite). {files.AGAIN}")
+    return CheckpointError(f"{paths}: {what} has weights that are not finite (NaN or infinite). {files.REDOWNLOAD}")
 
 
 def _is_finite(array: mx.array) -> bool:

@@ -28,7 +28,7 @@ from mlx_kimi.kernels.tuning import Designs, fastest_designs
 from mlx_kimi.loading import registry
 from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.loading.options import LoadOptions, PathLike
-from mlx_kimi.loading.vision import load_tower
+from mlx_kimi.loading.vision import load_vision_encoder
 from mlx_kimi.memplan import claims
 from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
 from mlx_kimi.memplan.machine import Machine
@@ -73,11 +73,11 @@ def load_model(
             divide_memory = partial(divide_for_helper, footprint, options=wanted, pass_rows=pass_rows)
             plan, _ = _claim_memory(name, chosen_kernels.backend, divide_memory, undo)
             expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
-            start.help_until_the_end(link, expert_cache, blueprint.attach(expert_cache))
+            start.serve_until_rank_zero_ends(link, expert_cache, blueprint.attach(expert_cache))
 
         # Plan the memory, and allocate the expert cache.
         if options.vision:
-            footprint.require_tower()
+            footprint.require_vision()
         tokenizer = text.open_tokenizer(source.origin, source.config, footprint.vocab_size)
         draft_model = None if options.draft_model is None else DraftModel.open(options.draft_model, confirm)
         wanted = replace(wanted, draft_model_bytes=draft_model.nbytes if draft_model else 0)
@@ -96,7 +96,7 @@ def load_model(
         if draft_model:
             draft_model.read_weights(chosen_kernels)
 
-        load_vision = partial(load_tower, source, chosen_kernels, plan.trunk_bits)
+        load_vision = partial(load_vision_encoder, source, chosen_kernels, plan.trunk_bits)
         loaded = Model(
             name,
             Weights(network, load_vision, blueprint.require_finite),

@@ -19,7 +19,7 @@ from mlx_kimi.memplan.encodings import converted
 from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.plan import Plan
-from mlx_kimi.memplan.sizes import TOKENIZER
+from mlx_kimi.memplan.sizes import TOKENIZER_BYTES_PER_TOKEN
 from mlx_kimi.utils.units import parse_speed
 
 
@@ -43,7 +43,7 @@ def make_plan(
 
     footprint = _footprint(model, options)
     if options.vision:
-        footprint.require_tower()
+        footprint.require_vision()
     if routes is not None:
         traces.check_model(routes, footprint, Path(trace or ""))
     if experts is not None:
@@ -52,7 +52,9 @@ def make_plan(
     mirror_speeds = (*speeds[1:], *_measure_mirrors(model, options))
     machine = described_mac or Machine.probe(kernels.select(options.backend).backend, model_drive_speed)
     machine = replace(
-        machine, held=machine.held + TOKENIZER * footprint.vocab_size, mirror_speeds=tuple(filter(None, mirror_speeds))
+        machine,
+        held=machine.held + TOKENIZER_BYTES_PER_TOKEN * footprint.vocab_size,
+        mirror_speeds=tuple(filter(None, mirror_speeds)),
     )
     wanted = replace(
         options.for_planner(),
@@ -68,7 +70,7 @@ def _footprint(model: PathLike, options: LoadOptions) -> ModelFootprint:
 
     def footprint_of(source: Checkpoint) -> ModelFootprint:
         dtype = getattr(mx, options.activation_dtype)
-        return registry.blueprint(source, kernels.plain_kernels(), dtype, options.kv_bits).footprint()
+        return registry.blueprint(source, kernels.reference_kernels(), dtype, options.kv_bits).footprint()
 
     name = presets.match_name(model, registry.presets())
     if name and (model == name or not Path(model).exists()):

@@ -27,7 +27,7 @@ class _AbsentBank(Bank):
     def record(self, expert: int) -> Record:
         return Record((Extent(_NO_FILE, 0, self.layout.nbytes),), ())
 
-    def extent(self) -> tuple[int, int]:
+    def max_bytes_and_reads(self) -> tuple[int, int]:
         return self.layout.nbytes, 1
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:

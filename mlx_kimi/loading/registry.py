@@ -36,7 +36,7 @@ def _modules() -> list[ModuleType]:
 
 def blueprint(checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None = None) -> Blueprint:
     """Returns the checkpoint's network, without weights. It raises if the tensors do not match the config."""
-    with checkpoint.naming_its_config():
+    with checkpoint.naming_config_in_errors():
         architecture = next(module for module in _modules() if module.matches(checkpoint.config))
         return architecture.blueprint(checkpoint, kernels, dtype, kv_bits)
 

@@ -16,7 +16,7 @@ from mlx_kimi.kernels.cases import KernelUse, attention_cases, matrix_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.loading.parameters import parameters
 from mlx_kimi.memplan.footprint import TrunkWeight, VisionFootprint
-from mlx_kimi.model.vision.tower import PATCH_RUN, Vision
+from mlx_kimi.model.vision.encoder import PATCH_CHUNK, Vision
 from mlx_kimi.quants import Dense
 
 MIN_BITS = 8
@@ -42,12 +42,12 @@ def vision_footprint(source: Checkpoint) -> VisionFootprint:
         weights=tuple(_weight(name, tensor) for name, tensor in source.vision.items()),
         per_token=4 * MERGE**2 * patch,
         row=4 * c.text_hidden_size,
-        workspace=4 * PATCH_RUN * (6 * c.vt_intermediate_size + 6 * c.qkv_hidden_size),
+        workspace=4 * PATCH_CHUNK * (6 * c.vt_intermediate_size + 6 * c.qkv_hidden_size),
         pair_flops=4 * MERGE**4 * c.qkv_hidden_size * c.vt_num_hidden_layers,
     )
 
 
-def load_tower(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> Vision:
+def load_vision_encoder(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> Vision:
     config = VisionConfig.from_dict(source.config)
     if config.text_hidden_size != text_config(source.config)["hidden_size"] or config.qkv_hidden_size % (
         4 * config.vt_num_attention_heads
@@ -68,7 +68,7 @@ def load_tower(source: Checkpoint, kernels: Kernels, trunk_bits: int | None) -> 
     for name, module, attribute, shape in wanted:
         tensor = source.vision.get(name)
         if tensor is None or (math.prod(tensor.shape) != math.prod(shape) if attribute else tensor.shape != shape):
-            raise CheckpointError(f"{source.folder} has no {name} of the shape {list(shape)}. {files.AGAIN}")
+            raise CheckpointError(f"{source.folder} has no {name} of the shape {list(shape)}. {files.REDOWNLOAD}")
         if attribute:
             module[attribute] = mx.contiguous(trunk.read_array(tensor).reshape(shape))
             mx.eval(module[attribute])

@@ -53,12 +53,12 @@ def _kernel_sets() -> dict[str, Kernels]:
     """Returns every set of kernels that this machine can run, by name. The first is the default one."""
     if mx.metal.is_available():
         return {f"metal ({name})": kernel_set for name, kernel_set in tuning.metal_sets().items()}
-    return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.plain_kernels()}
+    return {name: kernels.cpu_kernels(name) for name in native.variants()} or {"ops": kernels.reference_kernels()}
 
 
 def _checks(name: str, kernel_set: Kernels) -> dict[str, Any]:
     """Runs the self-check's cases on a set of kernels, and returns that set's entry in the report."""
-    layouts = [ExpertLayout.all_in(0, 0, encoding) for encoding in EXPERTS]
+    layouts = [ExpertLayout.uniform(0, 0, encoding) for encoding in EXPERTS]
     cases = chain(
         model_cases(replace(_K3, experts=layouts, unpacks_experts=not kernel_set.exact)),
         attention_cases(KernelUse(latents=(512, 512))),  # These are DeepSeek-V4's sizes.

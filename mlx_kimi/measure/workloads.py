@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.kernels import experts, mla, plain_kernels
-from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.kernels import experts, mla, reference_kernels
+from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.timing import SAMPLE_BYTES
 from mlx_kimi.kernels.window_attention import Past, Window
@@ -36,7 +36,7 @@ class Workload(NamedTuple):
         """Returns a function that does the same work with MLX's built-in operations, for comparison."""
         if self.mlx_product:
             return self.mlx_product()
-        return partial(getattr(plain_kernels(), self.operation), *self.arguments())
+        return partial(getattr(reference_kernels(), self.operation), *self.arguments())
 
 
 def _fixed(operation: str, description: str, size: int, *arguments: Any, tokens: int = 1) -> Workload:
@@ -108,7 +108,7 @@ def _expert_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     if shrink == 1:
         encodings += [GGML[name] for name in ("IQ2_XXS", "Q2_K", "Q4_K")]
     for encoding in encodings:
-        layout = ExpertLayout.all_in(width, inner, encoding)
+        layout = ExpertLayout.uniform(width, inner, encoding)
         for tokens, count in ((1, 16), (_FEW_TOKENS, 4), (experts.MIN_UNPACKED_ROWS, 2)):
             arguments = samples.experts(layout, SITU, np.tile(np.arange(count), (tokens, 1)))
             shapes = [(rows, cols) for _, rows, cols in layout.matrices] * count
@@ -145,7 +145,7 @@ def _other_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     width = 7168 // shrink
     x = normal(1, width)
     weight = normal(width)
-    mixing = Mixing(normal(8, 1, width), weight, normal(1, width) / width)
+    mixing = AttentionResidualInputs(normal(8, 1, width), weight, normal(1, width) / width)
     yield _fixed("residual_norm", "", 15 * x.nbytes, [x, x], mixing, weight, 1e-5)
     yield _fixed("attention_residual", "", 12 * x.nbytes, mixing.saved, x, mixing.norm, mixing.proj, 1e-5)
     yield _fixed("activate", "", 3 * x.nbytes, x, x, SITU)

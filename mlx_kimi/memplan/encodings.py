@@ -42,7 +42,7 @@ def converted(footprint: ModelFootprint, name: str, trunk_bits: int | str) -> Mo
         raise InputError(f"experts {name!r} is unknown. Choose from {', '.join(EXPERT_ENCODINGS)}.")
     if encoding.name == footprint.layout.name and not footprint.smaller_slots:
         return footprint
-    layout = ExpertLayout.all_in(footprint.layout.width, footprint.layout.inner, encoding)
+    layout = ExpertLayout.uniform(footprint.layout.width, footprint.layout.inner, encoding)
     size, weights = layout.nbytes, footprint.weights
     rest = footprint.disk_bytes - footprint.all_experts * footprint.expert_bytes
     if isinstance(encoding, VQ):
@@ -67,6 +67,6 @@ def converted(footprint: ModelFootprint, name: str, trunk_bits: int | str) -> Mo
 def _in_container(weight: TrunkWeight, bits: int) -> Encoding:
     if weight.min_bits is None:
         return weight.encoding
-    if weight.rows * weight.cols < waste.SMALL or weight.cols % symmetric.GROUP:
+    if weight.rows * weight.cols < waste.MIN_QUANTIZED_WEIGHTS or weight.cols % symmetric.GROUP:
         return Dense(mx.float32)
     return Symmetric(max(bits, weight.min_bits)).affine

@@ -26,7 +26,7 @@ class TrunkWeight(NamedTuple):
 
     def encoding_at(self, bits: int | None) -> Encoding:
         """Its encoding in a trunk of `bits`. Nothing is ever widened, or quantized again at the same width."""
-        narrow = bits and self.min_bits and Affine.widest(max(bits, self.min_bits), self.cols)
+        narrow = bits and self.min_bits and Affine.with_largest_group(max(bits, self.min_bits), self.cols)
         if not narrow or (isinstance(self.encoding, Affine | Ggml) and self.encoding.bits <= narrow.bits):
             return self.encoding
         return min(self.encoding, narrow, key=lambda encoding: encoding.nbytes(self.rows, self.cols))
@@ -90,7 +90,7 @@ class ModelFootprint:
     def vision_weights(self) -> int:
         return sum(weight.rows * weight.cols for weight in self.tower.weights)
 
-    def require_tower(self) -> None:
+    def require_vision(self) -> None:
         if not self.tower.weights:
             raise InputError("This model has no vision tower, so it takes no images.")
 

@@ -50,7 +50,7 @@ class Plan(Sizes):
         """A forecast, for a prompt that includes images of these sizes."""
         speed, footprint = speeds(self), self.footprint
         if image_tokens:
-            footprint.require_tower()
+            footprint.require_vision()
         tower = sum(
             2 * MERGE**2 * n * footprint.vision_weights + n * n * footprint.tower.pair_flops for n in image_tokens
         )

@@ -13,7 +13,7 @@ from mlx_kimi.utils.units import MiB, format_size, round_up
 
 MIN_ROWS = 512  # the floor counts a pass of this many
 MAX_PREFIX_ENTRIES = 4  # after the system message, before the last message, after the prompt, and before each pass
-TOKENIZER = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
+TOKENIZER_BYTES_PER_TOKEN = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
 
 _LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
 

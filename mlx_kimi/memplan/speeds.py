@@ -91,19 +91,19 @@ def _trunk_speeds(backend: str, encoding: Encoding, cols: int, size: int) -> tup
     return speed, 2 * many.size * some.rows / timing.best_seconds(lambda: linear(many, some), 2)
 
 
-_expert_speeds: dict[object, float] = {}
+measured_expert_speeds: dict[object, float] = {}
 
 
 def _expert_speed(backend: str, layout: ExpertLayout, count: int, top_k: int, spare_bytes: int) -> float:
     """Of `count` experts, with the design that a load would choose."""
     if backend == "ops" and not isinstance(layout.down, Dense):  # too slow to measure at full size
         layout = replace(layout, width=256, inner=256)
-    if (key := (backend, layout, count, top_k)) not in _expert_speeds:
+    if (key := (backend, layout, count, top_k)) not in measured_expert_speeds:
         chosen = kernels.select(backend, exact=backend == "metal")  # on Metal, only a prompt's products ever round
         fastest_designs(chosen, layout, top_k, spare_bytes).apply(chosen)
         arguments = Samples().experts(layout, Activation(), np.arange(count)[None])
-        _expert_speeds[key] = count * layout.nbytes / timing.seconds(chosen.experts, arguments, 4)
-    return _expert_speeds[key]
+        measured_expert_speeds[key] = count * layout.nbytes / timing.seconds(chosen.experts, arguments, 4)
+    return measured_expert_speeds[key]
 
 
 _disk_speeds: dict[object, float] = {}

@@ -24,7 +24,7 @@ class Affine(Encoding):
         return f"affine{self.bits}"
 
     @classmethod
-    def widest(cls, bits: int, cols: int) -> "Affine | None":
+    def with_largest_group(cls, bits: int, cols: int) -> "Affine | None":
         """Returns the encoding with the largest group size that divides `cols`, or None if no group size does."""
         return next((cls(bits, group) for group in GROUPS if cols % group == 0), None)
 

@@ -22,7 +22,7 @@ class ExpertLayout:
     down: Encoding
 
     @classmethod
-    def all_in(cls, width: int, inner: int, encoding: Encoding) -> "ExpertLayout":
+    def uniform(cls, width: int, inner: int, encoding: Encoding) -> "ExpertLayout":
         """Returns a layout whose three matrices all use `encoding`."""
         return cls(width, inner, encoding, encoding, encoding)
 

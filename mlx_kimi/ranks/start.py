@@ -41,7 +41,7 @@ def follow(link: Link) -> tuple[int, Designs]:
     return pass_rows, Designs(*designs)
 
 
-def help_until_the_end(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
+def serve_until_rank_zero_ends(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
     link.gather("ready")
     serve(link, cache, layers)
     print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)

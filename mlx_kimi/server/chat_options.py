@@ -82,10 +82,10 @@ def _take_tools(body: Body, tokenizer: Tokenizer) -> Options:
         choice = "required"
     if choice not in ("auto", "none", "required") or (choice == "required" and not tools):
         raise body.error("tool_choice", "must be auto, none, required or one of the tools")
-    if not tools or (choice == "none" and "tool_choice" not in tokenizer.follows):
+    if not tools or (choice == "none" and "tool_choice" not in tokenizer.supported_options):
         return {}
     options = {"tools": tools} if choice == "auto" else {"tools": tools, "tool_choice": choice}
-    if unsupported := [name for name in options if name not in tokenizer.follows]:
+    if unsupported := [name for name in options if name not in tokenizer.supported_options]:
         raise body.error(unsupported[0], "is not supported for this model")
     return options
 
@@ -98,7 +98,7 @@ def _take_response_format(body: Body, tokenizer: Tokenizer) -> Options:
     schema = response_format.get("json_schema", {} if kind == "json_object" else None)
     if kind not in ("json_object", "json_schema") or not isinstance(schema, dict):
         raise body.error("response_format", "must be text, json_object, or json_schema with its schema")
-    if "response_format" not in tokenizer.follows:
+    if "response_format" not in tokenizer.supported_options:
         raise body.error("response_format", "is not supported for this model")
     if schema.get("strict"):
         problem = "cannot be strict: the model is asked for it, and nothing enforces it. Set strict to false"

@@ -4,7 +4,7 @@ from typing import Any
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.server.errors import ApiError
-from mlx_kimi.text.images.opening import file_bytes, pixels_in
+from mlx_kimi.text.images.opening import file_bytes, pixel_count
 
 MAX_MESSAGES = 4096
 MAX_IMAGES = 16
@@ -62,7 +62,7 @@ def _part(part: Any, where: str, images: list[bytes]) -> dict[str, Any]:
         raise ApiError(f"{where}: the limit is {MAX_IMAGES} images, of {MAX_IMAGE_BYTES:,} bytes each.", where)
     try:
         images.append(file_bytes(url))
-        pixels = pixels_in(images[-1])
+        pixels = pixel_count(images[-1])
     except InputError as error:
         raise ApiError(f"{where}: {error}", where) from error
     if pixels > MAX_PIXELS:

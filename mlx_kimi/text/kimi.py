@@ -145,7 +145,7 @@ class KimiTokenizer(Tokenizer):
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
-        self.follows = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
+        self.supported_options = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
         ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
 

@@ -62,7 +62,7 @@ class Tokenizer(ABC):
 
     eos_token_ids: set[int]
     # The chat options, among tools, tool_choice and response_format, that the template supports as OpenAI's API does.
-    follows: Set[str] = frozenset()
+    supported_options: Set[str] = frozenset()
     chat_defaults: Mapping[str, Any]  # the model's defaults for chat options that the caller leaves out
 
     @abstractmethod

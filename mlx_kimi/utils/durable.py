@@ -27,7 +27,7 @@ def writing(path: Path) -> Iterator[None]:
         raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}, then try again.") from error
 
 
-def check_place(path: Path) -> None:
+def check_output_path(path: Path) -> None:
     """Raises unless `path` can be an output file: its folder must exist, and it must be a regular file or absent."""
     with writing(path):
         if (path.exists() and not path.is_file()) or not path.parent.is_dir():
@@ -69,7 +69,7 @@ def make_folder(folder: Path) -> None:
             flush_folder(folder.parent)
 
 
-def draft_of(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     """Returns the temporary path (the "draft") at which `path` is written until it is complete.
 
     The name is fixed, so that the next attempt reuses what a killed process left.
@@ -80,7 +80,7 @@ def draft_of(path: Path) -> Path:
 def publish(path: Path) -> None:
     """Renames the draft of `path` to `path`. The caller must have flushed the draft."""
     with writing(path):
-        draft_of(path).replace(path)
+        partial_path(path).replace(path)
         flush_folder(path.parent)
 
 
@@ -89,14 +89,14 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yields a temporary file that atomically replaces `path` when the block ends. An error discards the file."""
     with writing(path):
         try:
-            with open(draft_of(path), "wb", opener=partial(os.open, mode=mode)) as file:
+            with open(partial_path(path), "wb", opener=partial(os.open, mode=mode)) as file:
                 yield file
                 file.flush()
                 flush(file.fileno())
             publish(path)
         except BaseException:
             with suppress(OSError):
-                draft_of(path).unlink()
+                partial_path(path).unlink()
             raise
 
 

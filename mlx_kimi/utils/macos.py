@@ -73,7 +73,7 @@ def wire_memory() -> None:
         mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
 
 
-def is_stopped_work(error: Exception) -> bool:
+def is_gpu_abort(error: Exception) -> bool:
     """Returns whether `error` is MLX's report that macOS aborted a GPU command buffer."""
     return "Command buffer execution failed" in str(error)
 
@@ -84,7 +84,7 @@ def explaining_gpu_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not is_stopped_work(error):
+        if not is_gpu_abort(error):
             raise
         if "ImpactingInteractivity" in str(error).replace(" ", ""):
             advice = (

@@ -106,7 +106,7 @@ def address(array: np.ndarray) -> int:
         return array.ctypes.data
 
 
-def _mac_usage(pid: int) -> Sequence[int]:
+def mac_resource_usage(pid: int) -> Sequence[int]:
     """Returns macOS's resource usage struct for a process, as 64-bit words."""
     usage = (ctypes.c_uint64 * 64)()  # struct rusage_info_v4, with room to spare
     libc.proc_pid_rusage(pid, 4, usage)
@@ -116,14 +116,14 @@ def _mac_usage(pid: int) -> Sequence[int]:
 def held(pid: int | None = None) -> int:
     """Returns the bytes that a process uses now: resident size on Linux, physical footprint on macOS."""
     if sys.platform == "darwin":
-        return _mac_usage(pid or os.getpid())[9]  # ri_phys_footprint
+        return mac_resource_usage(pid or os.getpid())[9]  # ri_phys_footprint
     return psutil.Process(pid).memory_info().rss
 
 
 def peak() -> int:
     """Returns this process's peak memory use in bytes, measured as in `held`."""
     if sys.platform == "darwin":
-        return _mac_usage(os.getpid())[30]  # ri_lifetime_max_phys_footprint
+        return mac_resource_usage(os.getpid())[30]  # ri_lifetime_max_phys_footprint
     with open("/proc/self/status", "rb") as status:  # noqa: PTH123
         # getrusage would be wrong here: its peak starts from the peak of the parent process.
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))

@@ -86,7 +86,7 @@ class Keys:
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
-            raise CheckpointError(f"{self._path} lacks the key {self._prefix}.{key}. {files.AGAIN}")
+            raise CheckpointError(f"{self._path} lacks the key {self._prefix}.{key}. {files.REDOWNLOAD}")
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -96,7 +96,7 @@ class Keys:
         """Returns the value of `key`, which must be an integer from 1 to `maximum`."""
         value = self[key]
         if type(value) is not int or not 0 < value <= maximum:
-            raise CheckpointError(f"{self._path} has an unusable {self._prefix}.{key}: {value!r}. {files.AGAIN}")
+            raise CheckpointError(f"{self._path} has an unusable {self._prefix}.{key}: {value!r}. {files.REDOWNLOAD}")
         return value
 
     def require(self, key: str, *supported: object) -> None:
@@ -123,7 +123,7 @@ class StackedBank(UncheckedBank):
             reads.append(files.located(Extent(path, start + expert * size, size)))
         return Record(tuple(reads), ((0, 0), (1, 0), (2, 0)))
 
-    def extent(self) -> tuple[int, int]:
+    def max_bytes_and_reads(self) -> tuple[int, int]:
         return self.layout.nbytes, 3
 
     def files(self) -> list[Path]:

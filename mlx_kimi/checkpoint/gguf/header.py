@@ -122,7 +122,7 @@ def parse(path: Path, size: int, read: ReadBytes) -> Header:
     """Parses and validates the header of a GGUF file of `size` bytes, fetched by `read`. `path` is for errors."""
     cursor = _Cursor(path, size, read)
     if size < 24 or cursor.take(4, "") != MAGIC:
-        raise CheckpointError(f"{path} has no GGUF header: it is damaged, or is not the first part. {files.AGAIN}")
+        raise CheckpointError(f"{path} has no GGUF header: it is damaged, or is not the first part. {files.REDOWNLOAD}")
     if (version := cursor.number("I", "")) not in (2, 3):
         raise UnsupportedError(f"{path} has the GGUF version {version}. mlx_kimi reads 2 and 3, little-endian.")
     with files.parsing(path):

@@ -45,7 +45,7 @@ class Download:
         """Returns how many bytes of a file have yet to be downloaded."""
         path = self._paths[name]
         if not path.exists():
-            path = durable.draft_of(path)
+            path = durable.partial_path(path)
         downloaded = path.stat().st_size if path.exists() else 0
         return max(0, self.files[name].size - downloaded)
 

@@ -67,7 +67,7 @@ class Transfer:
         `advance` is called with the size of each new chunk, and with minus the file's size when a bad copy is
         discarded.
         """
-        draft = durable.draft_of(path)
+        draft = durable.partial_path(path)
         for _ in range(_MAX_ATTEMPTS):
             digest = hashes.hasher(file.hash or "", file.size)
             with durable.writing(draft), draft.open("r+b" if draft.exists() else "x+b", buffering=0) as output:

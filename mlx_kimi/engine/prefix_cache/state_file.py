@@ -50,7 +50,7 @@ class StateFile:
 
     def read(self, key: list[int] | None, select: Selector) -> list[Entry]:
         """Returns the entries that `select` chooses. A file that is missing or empty has none."""
-        durable.check_place(self.path)
+        durable.check_output_path(self.path)
         if not self._model.runner.can_restore_cache:
             raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
         if not self.path.exists() or not self.path.stat().st_size:

@@ -45,7 +45,7 @@ class StateFolder:
                 stacklevel=2,
             )
         with durable.writing(folder):
-            for unfinished in folder.glob(durable.draft_of(Path(_FILE_PATTERN)).name):
+            for unfinished in folder.glob(durable.partial_path(Path(_FILE_PATTERN)).name):
                 unfinished.unlink()
             self._make_room(0)
 

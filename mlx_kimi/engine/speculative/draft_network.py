@@ -14,7 +14,7 @@ from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.engine.speculative.drafters import DRAFT_ROWS, DRAFT_WINDOW
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memplan.sizes import TOKENIZER
+from mlx_kimi.memplan.sizes import TOKENIZER_BYTES_PER_TOKEN
 from mlx_kimi.model.hosted.model import Head, TiedEmbedding
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense, Matrix
@@ -43,7 +43,7 @@ def open_network(folder: Path) -> LazyNetwork:
         ) from error
     weights = sum(array.nbytes for _, array in tree_flatten(network.parameters()))
     caches = 4 * sum(layer.nbytes for layer in cache) * DRAFT_WINDOW // CACHE_STEP  # two copies, perhaps as float32
-    logits_and_tokenizer = (8 * DRAFT_ROWS + TOKENIZER) * vocab_size
+    logits_and_tokenizer = (8 * DRAFT_ROWS + TOKENIZER_BYTES_PER_TOKEN) * vocab_size
     return LazyNetwork(network, weights + caches + logits_and_tokenizer, vocab_size)
 
 

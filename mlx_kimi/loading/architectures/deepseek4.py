@@ -10,7 +10,7 @@ import numpy as np
 from mlx_kimi.checkpoint import Checkpoint, Tensor, files
 from mlx_kimi.configs.deepseek4 import INDEXED_RATIO, DeepseekV4Config
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.kernels import Kernels, plain_kernels
+from mlx_kimi.kernels import Kernels, reference_kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint, refuse_kv_bits
 from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
@@ -31,7 +31,9 @@ class DeepseekV4Blueprint(Blueprint):
     def read_small(self, name: str, tensor: Tensor) -> mx.array:
         array = super().read_small(name, tensor)
         if "tid2eid" in name and not np.isin(array, range(self.config.n_routed_experts)).all():
-            raise CheckpointError(f"{tensor.extents[0].path}: {name} names an expert that is not there. {files.AGAIN}")
+            raise CheckpointError(
+                f"{tensor.extents[0].path}: {name} names an expert that is not there. {files.REDOWNLOAD}"
+            )
         return array
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:
@@ -84,7 +86,7 @@ def matches(config: Mapping[str, Any]) -> bool:
 
 
 def _flash_network(config: dict[str, Any]) -> DeepseekV4:
-    return DeepseekV4(DeepseekV4Config(), plain_kernels(), mx.float32)  # the config's defaults are V4 Flash's
+    return DeepseekV4(DeepseekV4Config(), reference_kernels(), mx.float32)  # the config's defaults are V4 Flash's
 
 
 blueprint = DeepseekV4Blueprint

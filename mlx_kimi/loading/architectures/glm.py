@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_kimi.checkpoint.gguf.architectures.glm import GLM_ROUTING, glm_5_2_indexers
-from mlx_kimi.kernels import plain_kernels
+from mlx_kimi.kernels import reference_kernels
 from mlx_kimi.loading.architectures import hosted
 from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
 from mlx_kimi.quants import GGML
@@ -47,7 +47,7 @@ def _network(config: dict[str, Any]) -> nn.Module:
     from mlx_kimi.model.hosted.model import Hosted  # importing mlx-lm takes seconds
 
     network = Hosted(config)
-    network.adopt(set(), plain_kernels(), mx.float32)
+    network.adopt(set(), reference_kernels(), mx.float32)
     return network.inner
 
 

@@ -29,7 +29,7 @@ class KimiBlueprint(Blueprint):
             None: Dense(dtype),
             32: Dense(mx.float32),
             16: Dense(mx.float16),
-            8: Affine.widest(8, self._latent_width),
+            8: Affine.with_largest_group(8, self._latent_width),
         }
         if self._latents[kv_bits] is None:
             raise UnsupportedError(
@@ -57,7 +57,7 @@ class KimiBlueprint(Blueprint):
     def read_small(self, name: str, tensor: Tensor) -> mx.array:
         array = super().read_small(name, tensor)
         if name.endswith(("layernorm.weight", "model.norm.weight")) and not np.array(array).any():
-            raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.AGAIN}")
+            raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}")
         return array
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_kimi.configs.kimi import KimiConfig
-from mlx_kimi.kernels import plain_kernels
+from mlx_kimi.kernels import reference_kernels
 from mlx_kimi.loading.presets import BFLOAT16, Preset
 from mlx_kimi.model.kimi.model import Kimi
 from mlx_kimi.quants import Mxfp4
@@ -69,7 +69,7 @@ _K3_VISION_WEIGHTS = 447_358_976
 
 
 def _network(config: dict[str, Any]) -> Kimi:
-    return Kimi(KimiConfig.from_dict(config), plain_kernels(), mx.float32)
+    return Kimi(KimiConfig.from_dict(config), reference_kernels(), mx.float32)
 
 
 PRESETS = {

@@ -9,7 +9,7 @@ is saved and begins again from zero, and a sublayer reads a softmax-weighted ave
 import mlx.core as mx
 
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.kernels.residual_norm import Mixing
+from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.model.layers import RMSNorm, Weight
 
 
@@ -25,7 +25,7 @@ class Residuals:
         """A sublayer's input: layer_norm(Mix)."""
         mixing = None
         if self._saved is not None and norm is not None and proj is not None:
-            mixing = Mixing(self._saved, norm.weight, proj.weight)
+            mixing = AttentionResidualInputs(self._saved, norm.weight, proj.weight)
         total, x = self._kernels.residual_norm(self._terms, mixing, layer_norm.weight, layer_norm.eps)
         self._terms = [total]
         return x

@@ -65,7 +65,7 @@ def open_image(source: object) -> Image.Image:
         return _to_eight_bits(image, name)
 
 
-def pixels_in(data: bytes) -> int:
+def pixel_count(data: bytes) -> int:
     """The number of pixels in an image file, read from its header without decoding the image."""
     with _decoding("The image"):
         return math.prod(_parse(data, "The image").size)

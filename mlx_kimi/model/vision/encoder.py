@@ -21,7 +21,7 @@ from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rotate
 from mlx_kimi.quants import Dense
 from mlx_kimi.utils.memory import from_numpy
 
-PATCH_RUN = 1024  # an image's patches that go through a block of the tower at a time
+PATCH_CHUNK = 1024  # an image's patches that go through a block of the tower at a time
 EPS = 2**-23  # PyTorch's default for these norms, whatever the type
 
 
@@ -104,7 +104,7 @@ class Vision(nn.Module):
         # No patch's result depends on their order, so they are put into cells from the start.
         order = np.arange(len(patches)).reshape(-1, MERGE, shape[1] // MERGE, MERGE).swapaxes(1, 2).ravel()
         kernel, runs, turns = Dense(mx.float32).encode(embed["proj"].weight), [], []
-        for run in np.split(order, range(PATCH_RUN, len(order), PATCH_RUN)):
+        for run in np.split(order, range(PATCH_CHUNK, len(order), PATCH_CHUNK)):
             y, x = np.divmod(run, shape[1])
             position = resampled(embed["pos_emb"].weight, y, x, shape)
             runs.append(evaluated(self.kernels.linear(from_numpy(patches[run]), kernel) + position))
@@ -115,7 +115,7 @@ class Vision(nn.Module):
 
     def projector(self, cells: mx.array) -> mx.array:
         (first, _, second), norm = self["mm_projector"]["proj"], self["mm_projector"]["post_norm"]
-        runs = (cells[start : start + PATCH_RUN].flatten(1) for start in range(0, len(cells), PATCH_RUN))
+        runs = (cells[start : start + PATCH_CHUNK].flatten(1) for start in range(0, len(cells), PATCH_CHUNK))
         return evaluated(mx.concatenate([evaluated(norm(second(gelu(first(run))))) for run in runs]))
 
     def __call__(self, patches: np.ndarray, shape: tuple[int, int]) -> mx.array:
