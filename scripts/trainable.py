@@ -57,6 +57,9 @@ class InMemoryExperts(list):
         super().__init__(FeedForward(*shape, config.activation, kernels) for _ in range(config.num_experts))
         self.loads = np.zeros(config.num_experts, int)  # the number of tokens routed to each expert in the last batch
 
+    def wants_prefetch(self, num_tokens: int) -> bool:
+        return False
+
     def request(self, routes: np.ndarray, guess: None) -> None:
         self.loads = np.bincount(routes.ravel(), minlength=len(self))
 

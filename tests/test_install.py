@@ -22,8 +22,8 @@ QUESTION = ["--prompt", "What is a river?", "--json"]
 
 
 def test_every_package_and_command_is_listed():
-    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("mlx_kimi/**/__init__.py")}
-    assert set(PROJECT["tool"]["setuptools"]["packages"]) == found | {"mlx_kimi.metal"}
+    # setup.py finds the packages, and would leave out a folder that has no __init__.py.
+    assert all((path.parent / "__init__.py").exists() for path in ROOT.glob("mlx_kimi/**/*.py"))
     assert set(PROJECT["project"]["scripts"]) == {"mlx_kimi", *(f"mlx_kimi.{name}" for name in main.commands)}
     assert PROJECT["project"]["requires-python"] == f">={PYTHONS[0]}"
 

@@ -38,7 +38,7 @@ def test_the_tools_script():
 
 def test_interrupting_and_loading_again():
     cells = [
-        "import os, signal, mlx_kimi, mlx_kimi.loading\nfirst, tokenizer = mlx_kimi.load('demo')",
+        "import os, signal, mlx_kimi, mlx_kimi.loading.load\nfirst, tokenizer = mlx_kimi.load('demo')",
         "model, _ = mlx_kimi.load('demo')\nprint(first.make_cache() != [])  # small models live side by side",
         "chat, seen = mlx_kimi.Chat(model, tokenizer), []\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
@@ -47,7 +47,8 @@ def test_interrupting_and_loading_again():
         "with model.observing(stop): chat('What is a river?')",
         "chat.resume()",
         "print(chat.messages[-1]['content'] == mlx_kimi.generate(first, tokenizer, chat.messages[:1]))",
-        "mlx_kimi.loading._SMALL = 0\nagain, _ = mlx_kimi.load('demo')\nprint('Closed' in repr(model))",
+        "mlx_kimi.loading.load.HARMLESS_COPY_BYTES = 0\n"
+        "again, _ = mlx_kimi.load('demo')\nprint('Closed' in repr(model))",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.cells[2].metadata.tags = ["raises-exception"]

@@ -189,7 +189,8 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
         if (tensor.encoding, *tensor.shape) != wanted[role]:
             raise CheckpointError(
                 f"{tensor.extents[0].path}: {name} has the shape {list(tensor.shape)} in {tensor.encoding.name}, "
-                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.REDOWNLOAD}"
+                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. "
+                + files.REDOWNLOAD
             )
     paths: dict[Path, int] = {}
     extents = (extent for expert in range(count) for role in range(3) for extent in matrices[expert, role][1].extents)

@@ -88,7 +88,8 @@ def _decode(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...],
 
 def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yield the name, the source tensor and the target tensor for everything in a container's trunk.bin."""
-    source, min_bits = blueprint.checkpoint, blueprint.min_bits()
+    source = blueprint.checkpoint
+    min_bits = blueprint.min_bits()
     for name, tensor in source.trunk.items():
         small = math.prod(tensor.shape) < waste.MIN_QUANTIZED_WEIGHTS
         encoding = tensor.encoding
@@ -111,7 +112,8 @@ def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[Trunk
     """Give every tensor its offset in trunk.bin, and group the tensors into steps by the shards that they come from."""
     tensors = list(_container_tensors(blueprint, settings.bits))
     if settings.trunk_only:
-        trunk, quantized = source.checkpoint.trunk, blueprint.requantized(settings.bits)
+        trunk = source.checkpoint.trunk
+        quantized = blueprint.requantized(settings.bits)
         tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in quantized.items()]
         if not tensors:
             raise InputError(

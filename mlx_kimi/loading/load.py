@@ -40,7 +40,7 @@ from mlx_kimi.utils import ipython, macos, memory
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import MB, Progress, format_size
 
-_HARMLESS_COPY_BYTES = 200 * MB  # a notebook may keep two copies of a model that is no larger
+HARMLESS_COPY_BYTES = 200 * MB  # a notebook may keep two copies of a model that is no larger
 _newest_by_path = weakref.WeakValueDictionary[Path, Model]()
 
 
@@ -183,6 +183,6 @@ def _close_earlier_copy(path: Path) -> None:
     earlier = _newest_by_path.get(path.resolve())
     if earlier is None or not earlier.runner.is_open or ipython.cell_number() is None:
         return
-    if earlier.plan.trunk_bytes + earlier.plan.expert_cache_bytes > _HARMLESS_COPY_BYTES:
+    if earlier.plan.trunk_bytes + earlier.plan.expert_cache_bytes > HARMLESS_COPY_BYTES:
         earlier.close()
         print(f"Closed the copy of {earlier.name} that was loaded before, to free its memory.", file=sys.stderr)

@@ -125,7 +125,8 @@ class Build:
         promised = self.keys.get("split.tensors.count", len(self.tensors))
         if promised != len(self.tensors):
             raise CheckpointError(
-                f"{self.paths[0]} promises {promised} tensors, and its splits have {len(self.tensors)}. {files.REDOWNLOAD}"
+                f"{self.paths[0]} promises {promised} tensors, and its splits have {len(self.tensors)}. "
+                + files.REDOWNLOAD
             )
 
     def _missing(self, number: int) -> CheckpointError:
