@@ -125,7 +125,7 @@ def test_the_command_and_resuming_it(tmp_path, monkeypatch):
 
     wanted = replies(invoke(*flags).stdout)
     assert wanted[0][:2] == ("first", reported("generate", "-p", lines[0]["prompt"], "-m", "9")["tokens"])
-    assert [own[0] for own in wanted] == ["first", 1, 2] and len(wanted[1][1]) == 3
+    assert [reply[0] for reply in wanted] == ["first", 1, 2] and len(wanted[1][1]) == 3
     with monkeypatch.context() as patch:
         written, completion_json = [], batch_file.completion_json
 

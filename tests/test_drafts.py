@@ -189,9 +189,9 @@ def test_a_draft_model(tmp_path, load, always_verify):
 
 def test_a_draft_model_with_another_vocabulary(tmp_path):
     """It writes the rest of a sentence in bytes, and the guesses are the demo's tokens for that."""
-    large, own = mlx_kimi.load_tokenizer("demo"), mlx_kimi.load_tokenizer(write(tmp_path, "granitemoe"))
+    large, small = mlx_kimi.load_tokenizer("demo"), mlx_kimi.load_tokenizer(write(tmp_path, "granitemoe"))
     sentence = "A river is a large natural stream of water, and 你好 is not."
-    script, wanted = own.encode(sentence), large.encode(sentence)
+    script, wanted = small.encode(sentence), large.encode(sentence)
 
     class Reciter:
         def make_cache(self):
@@ -201,7 +201,7 @@ def test_a_draft_model_with_another_vocabulary(tmp_path):
             cache[0].update_and_fetch(*[mx.zeros((1, 1, ids.shape[1], 1))] * 2)
             return 30 * mx.eye(320)[[*script, *script][cache[0].offset]][None, None]
 
-    drafter = ModelDrafter(Reciter(), own, large, 10**6)
+    drafter = ModelDrafter(Reciter(), small, large, 10**6)
     for done in (2, 3, 6, 1):
         assert [guess.token for guess in islice(drafter(wanted[:done]), 5)] == wanted[done:][:5]
 

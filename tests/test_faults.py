@@ -150,7 +150,7 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
     before, points, choose = resources(), interrupted(work, 0), random.Random(0)
     for _ in range(count):
         interrupted(work, choose.randint(1, points))
-        assert [own.name for own in tmp_path.iterdir()] == ["state"] and StateFile(model, path).headers()
+        assert [file.name for file in tmp_path.iterdir()] == ["state"] and StateFile(model, path).headers()
         assert mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING) == wanted
         model.governor.prepare_run(1, 1)  # which waits for guesses that are still being read
         assert not model.experts._policy.pinned.any()

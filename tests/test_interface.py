@@ -26,10 +26,11 @@ MEMBERS = {
 def signature(function):
     """Without types, and with a function's name for a default that is one."""
     parameters = [
-        own.replace(
-            annotation=own.empty, default=own.default.__name__ if inspect.isfunction(own.default) else own.default
+        parameter.replace(
+            annotation=parameter.empty,
+            default=parameter.default.__name__ if inspect.isfunction(parameter.default) else parameter.default,
         )
-        for own in inspect.signature(function).parameters.values()
+        for parameter in inspect.signature(function).parameters.values()
     ]
     return str(inspect.Signature(parameters))
 
@@ -40,8 +41,8 @@ def python_names(model, tokenizer):
         value = getattr(mlx_kimi, name)
         if name in MEMBERS:
             for member in MEMBERS[name].split():
-                own = getattr(examples[name], member)
-                yield f"{name}.{member}{signature(own) if inspect.ismethod(own) else ''}"
+                attribute = getattr(examples[name], member)
+                yield f"{name}.{member}{signature(attribute) if inspect.ismethod(attribute) else ''}"
         elif inspect.isfunction(value):
             yield name + signature(value)
         elif dataclasses.is_dataclass(value):
@@ -56,9 +57,9 @@ def python_names(model, tokenizer):
 
 def keys(name, value):
     """Tables that are keyed by data, such as by layer, are not followed."""
-    for key, own in value.items():
+    for key, item in value.items():
         yield f"{name}.{key}"
-        inner = own[0] if isinstance(own, list) and own else own
+        inner = item[0] if isinstance(item, list) and item else item
         if isinstance(inner, dict) and key not in ("layer_errors", "errors", "device", "versions", "lines", "plan"):
             yield from keys(f"{name}.{key}", inner)
 
@@ -90,8 +91,8 @@ def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, smal
         monkeypatch.setattr(probes, probe, lambda *_: 1e9)
     flags = (
         f"{name} {flag}"
-        for name, own in main.commands.items()
-        for option in own.params
+        for name, subcommand in main.commands.items()
+        for option in subcommand.params
         for flag in option.opts + option.secondary_opts
     )
     found = sorted({*python_names(*load(tiny("brief"))), *flags, *json_keys(tiny("brief"), tmp_path)})

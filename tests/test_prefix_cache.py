@@ -45,8 +45,8 @@ def test_ten_turns(name, options, tiny, tmp_path, load, monkeypatch):
         assert steps[0].cached_tokens >= before and rows == [len(ids) - steps[0].cached_tokens] + [1] * (len(steps) - 1)
         assert_as_fresh(model, ids, steps)
         texts = {
-            key: "".join(getattr(s, own) for s in steps)
-            for key, own in (("content", "text"), ("reasoning", "reasoning"))
+            key: "".join(getattr(s, field) for s in steps)
+            for key, field in (("content", "text"), ("reasoning", "reasoning"))
         }
         messages.append({"role": "assistant", **texts})
         before = len(ids)

@@ -69,10 +69,10 @@ def test_streamed_whole_and_the_librarys_reply_are_the_same(demo, load):
     *chunks, last = ask(demo, **options, stream=True, stream_options={"include_usage": True})
     (choice,), choices = whole.choices, [chunk.choices[0] for chunk in chunks]
     wanted = mlx_kimi.generate(*loaded, user("What is a river?"), 20, temp=0.8, seed=3)
-    assert "".join(own.delta.content or "" for own in choices) == choice.message.content == wanted
+    assert "".join(item.delta.content or "" for item in choices) == choice.message.content == wanted
     assert choices[-1].finish_reason == choice.finish_reason and last.usage.total_tokens == whole.usage.total_tokens
     scores = choice.logprobs.content
-    assert [entry for own in choices if own.logprobs for entry in own.logprobs.content] == scores
+    assert [entry for item in choices if item.logprobs for entry in item.logprobs.content] == scores
     assert b"".join(bytes(entry.bytes) for entry in scores).decode() == wanted
     assert all(entry.logprob <= entry.top_logprobs[0].logprob > entry.top_logprobs[1].logprob for entry in scores)
     assert "river" not in demo.log()
@@ -89,7 +89,7 @@ def test_seeds_stops_and_limits(demo):
     assert "".join(cut.choices[0].logprobs.tokens) == cut.choices[0].text
     parts = demo.client.completions.create(model="demo", prompt=[[5] * 510], stream=True)
     assert "".join(part.choices[0].text for part in parts) == cut.choices[0].text
-    assert [(own.id, own.context_length) for own in demo.client.models.list()] == [("demo", 512)]
+    assert [(item.id, item.context_length) for item in demo.client.models.list()] == [("demo", 512)]
 
 
 def test_a_second_turn_and_a_shared_system_prompt_are_cached(demo):

@@ -68,6 +68,8 @@ def stream_batch(
         raise InputError(f"There are {len(prompts)} prompts. A list for max_tokens or each needs as many items.")
     if any(overrides.get("draft_model") is not None for overrides in each):  # the plan has room for only one
         raise InputError("draft_model must be the same for the whole batch. Give it as an option, and not in each.")
+    if not model.runner.can_restore_cache and options.get("draft_model") is None:
+        options.setdefault("draft", "off")  # such a model cannot draft, so a batch ignores the load's drafter
     if batch is None:
         batch = model.governor.loaded_batch if model.governor.loaded_batch > 1 else DEFAULT_BATCH
     max_batch = min(MemoryOptions(batch=batch).batch, len(prompts))

@@ -89,12 +89,16 @@ class Engine:
         """
         scheduler = self._scheduler
         self._retire_finished()
+        for generation in scheduler.running:  # resumed tokens, and a prompt that is wholly cached, need no pass
+            self._emit_steps(generation)
         while scheduler.can_admit():
             generation = scheduler.waiting.popleft()
             with self._failing_only(generation):
                 self._start(generation)
-        for generation in scheduler.running:  # resumed tokens, and a prompt that is wholly cached, need no pass
             self._emit_steps(generation)
+            # Its cache is now allocated. Free that much again before the next request's is.
+            with self._model.lock:
+                scheduler.trim_prefix_cache()
         if not self._outputs and scheduler.running and not any(each.is_finished for each in scheduler.running):
             self._advance()
         outputs, self._outputs = self._outputs, []

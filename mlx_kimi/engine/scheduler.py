@@ -44,6 +44,10 @@ class Scheduler:
     def running_spans(self) -> list[Span]:
         return [generation.sequence.span() for generation in self.running]
 
+    def trim_prefix_cache(self) -> None:
+        """Evicts the prefix cache entries that the running sequences leave no room for."""
+        self._evict(self.running_spans())
+
     def schedule(self) -> list[Scheduled]:
         """Plans the next forward pass, and evicts from the prefix cache what that pass leaves no room for."""
         self._fit_in_memory()
@@ -102,7 +106,10 @@ class Scheduler:
     def _plan_checkpoints(self, batch: list[Scheduled]) -> None:
         rows = {item.generation: item.num_rows for item in batch}
         spans = {generation: generation.sequence.span(rows.get(generation, 0)) for generation in self.running}
-        next_key = self.waiting[0].sequence.cache_key if self.waiting else None
-        checkpoints = self._model.prefix_cache.evict(list(spans.values()), self._extra_draft_bytes(), next_key)
+        checkpoints = self._evict(list(spans.values()))
         for item in batch:
             item.checkpoints = checkpoints[spans[item.generation].sequence_id]
+
+    def _evict(self, spans: list[Span]) -> dict[int, list[int]]:
+        next_key = self.waiting[0].sequence.cache_key if self.waiting else None
+        return self._model.prefix_cache.evict(spans, self._extra_draft_bytes(), next_key)

@@ -163,7 +163,8 @@ def _planned_entries(running: Sequence[Span]) -> list[Entry]:
 def _priority(entry: Entry, running: dict[int, Span], next_key: list[int] | None) -> tuple[_Priority, int]:
     """Returns an entry's rank for eviction. Within a priority, a running sequence's shorter entries go first."""
     span = running.get(entry.sequence_id)
-    if next_key is not None and entry.can_continue(next_key):
+    will_be_replaced = span is not None and entry.is_temporary
+    if next_key is not None and entry.can_continue(next_key) and not will_be_replaced:
         return _Priority.NEEDED_NEXT, entry.length
     if span is None:
         return _Priority.IDLE, 0
