@@ -1,4 +1,7 @@
-"""The building blocks. Each starts with lazy placeholders, which state its shapes and cost nothing."""
+"""The building blocks that the architectures share.
+
+A new layer holds lazy placeholder arrays, which state its shapes and take no memory until weights replace them.
+"""
 
 from collections.abc import Callable
 
@@ -11,25 +14,29 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.quants import Dense, Matrix
 from mlx_kimi.utils.memory import from_numpy
 
-PART_NAMES = ("weight", "scales", "biases")
+PART_NAMES = ("weight", "scales", "biases")  # the parameter names of a matrix's arrays, as in `nn.QuantizedLinear`
 
 
-def rotate(heads: mx.array, by: np.ndarray) -> mx.array:
-    """Turns each pair of neighbouring channels by its angle."""
-    cos, sin, a, b = from_numpy(np.cos(by)), from_numpy(np.sin(by)), heads[..., 0::2], heads[..., 1::2]
-    return mx.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(heads.shape)
+def rope(x: mx.array, angles: np.ndarray) -> mx.array:
+    """Applies interleaved RoPE: channels 2i and 2i + 1 of `x` are rotated together by `angles[..., i]`."""
+    cos, sin = from_numpy(np.cos(angles)), from_numpy(np.sin(angles))
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return mx.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape)
 
 
 class Linear(nn.Module):
-    """W x, with W in any encoding. `min_bits` bounds how far the trunk's width may narrow it."""
+    """A linear layer whose matrix may be dense or quantized. `min_bits` is the fewest bits to quantize it to."""
 
     def __init__(self, inputs: int, outputs: int, kernels: Kernels, min_bits: int = 4) -> None:
         super().__init__()
-        self.kernels, self.min_bits = kernels, min_bits
+        self.kernels = kernels
+        self.min_bits = min_bits
         self.hold(Matrix(Dense(mx.float32), outputs, inputs, (mx.zeros((outputs, inputs)),)))
 
     def hold(self, matrix: Matrix) -> None:
-        self.encoding, self.rows, self.cols = matrix.encoding, matrix.rows, matrix.cols
+        """Makes `matrix` this layer's weights."""
+        self.encoding = matrix.encoding
+        self.rows, self.cols = matrix.rows, matrix.cols
         for name, part in zip(PART_NAMES, matrix.parts, strict=False):
             self[name] = part
 
@@ -43,34 +50,42 @@ class Linear(nn.Module):
 
 
 def project(x: mx.array, *layers: Linear) -> list[mx.array]:
-    """Each layer's output for the same input. They have no biases."""
+    """Applies several linear layers to the same input in one kernel call. The layers must have no biases."""
     return layers[0].kernels.linears(x, [layer.matrix for layer in layers])
 
 
 class Embedding(nn.Module):
-    """A table that stays on disk, since a token needs one row of it. The loader supplies `look_up`."""
+    """A token embedding that holds no weights, since a token needs only one row of the table.
+
+    The loader supplies `look_up`, which returns the rows for given token ids.
+    """
 
     look_up: Callable[[mx.array], mx.array]
 
-    def __init__(self, count: int, width: int, dtype: mx.Dtype) -> None:
+    def __init__(self, vocab_size: int, width: int, dtype: mx.Dtype) -> None:
         super().__init__()
-        self.rows, self.cols, self.dtype = count, width, dtype
+        self.rows, self.cols = vocab_size, width
+        self.dtype = dtype
 
     def __call__(self, ids: mx.array) -> mx.array:
         return self.look_up(ids).astype(self.dtype)
 
 
 class RMSNorm(nn.Module):
+    """RMS normalization with a learned scale for each channel."""
+
     def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
         super().__init__()
-        self.weight, self.eps, self.kernels = mx.ones(width), eps, kernels
+        self.weight = mx.ones(width)
+        self.eps = eps
+        self.kernels = kernels
 
     def __call__(self, x: mx.array) -> mx.array:
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
 class Weight(nn.Module):
-    """A small tensor that a kernel uses directly."""
+    """A module that only holds one small tensor, as `weight`, so that the tensor has the checkpoint's name."""
 
     def __init__(self, *shape: int) -> None:
         super().__init__()
@@ -78,11 +93,12 @@ class Weight(nn.Module):
 
 
 class FeedForward(nn.Module):
-    """down · act(gate · x, up · x)"""
+    """A gated MLP: down_proj activation(gate_proj x, up_proj x). `inner` is its intermediate size."""
 
     def __init__(self, width: int, inner: int, activation: Activation, kernels: Kernels) -> None:
         super().__init__()
-        self.activation, self.kernels = activation, kernels
+        self.activation = activation
+        self.kernels = kernels
         self.gate_proj = Linear(width, inner, kernels)
         self.up_proj = Linear(width, inner, kernels)
         self.down_proj = Linear(inner, width, kernels)

@@ -1,10 +1,12 @@
-"""DeepSeek-V4. Names mirror its GGUF's.
+"""DeepSeek-V4. Attribute names mirror the tensor names in its GGUF.
 
-The residual is several streams, [tokens, streams, width]. Around each sublayer F, a projection of them all gives
+The model has hyper-connections: its residual is several parallel streams, [tokens, streams, width]. For each sublayer
+F, a linear layer over all the streams gives three sets of weights, pre, post and comb, and then
 
-    streams ← post ⊗ F(Σ pre · stream) + combᵀ streams          with comb made doubly stochastic by Sinkhorn's rounds
+    streams ← post ⊗ F(Σ pre · stream) + combᵀ streams        with comb made doubly stochastic by Sinkhorn iterations
 
-Experts are weighed by sqrt(softplus(logit)). The first layers choose them by token id, from a table.
+A routed expert's weight is sqrt(softplus(logit)), normalized over the chosen experts. The first layers choose their
+experts by token id, from a table, and the others by that score plus a bias.
 """
 
 from itertools import islice
@@ -26,56 +28,80 @@ from mlx_kimi.model.network import Network
 from mlx_kimi.utils.memory import from_numpy
 
 
-def add_mixer(module: nn.Module, name: str, outputs: int, scales: int) -> None:
-    module[f"{name}_fn"] = Linear(
-        module.config.hc_mult * module.config.hidden_size, outputs, module.kernels, min_bits=8
-    )
-    module[f"{name}_base"], module[f"{name}_scale"] = Weight(outputs), Weight(scales)
+def add_hyper_connection(module: nn.Module, name: str, num_logits: int, num_scales: int) -> None:
+    """Gives `module` the parameters of a hyper-connection: a linear layer, a bias, and a scale for each set of weights.
+
+    They are not a submodule, because the checkpoint's names for them are flat: `{name}_fn`, `_base` and `_scale`.
+    """
+    inputs = module.config.hc_mult * module.config.hidden_size
+    module[f"{name}_fn"] = Linear(inputs, num_logits, module.kernels, min_bits=8)
+    module[f"{name}_base"] = Weight(num_logits)
+    module[f"{name}_scale"] = Weight(num_scales)
 
 
-def mixed(module: nn.Module, name: str, streams: mx.array) -> tuple[mx.array, mx.array]:
-    """The streams' weighted sum, and the logits of post and comb."""
-    count, scale = module.config.hc_mult, module[f"{name}_scale"].weight
-    logits = module[f"{name}_fn"](mx.fast.rms_norm(streams.flatten(1), None, module.config.rms_norm_eps))
-    logits = logits * scale[mx.minimum(mx.arange(logits.shape[1]) // count, 2)] + module[f"{name}_base"].weight
-    return ((mx.sigmoid(logits[:, None, :count]) + module.config.hc_eps) @ streams)[:, 0], logits[:, count:]
+def read_streams(module: nn.Module, name: str, streams: mx.array) -> tuple[mx.array, mx.array]:
+    """Applies the hyper-connection `name`. Returns Σ pre · stream, and the logits of post and comb."""
+    config = module.config
+    num_streams = config.hc_mult
+    scales = module[f"{name}_scale"].weight
+    logits = module[f"{name}_fn"](mx.fast.rms_norm(streams.flatten(1), None, config.rms_norm_eps))
+    scale_index = mx.minimum(mx.arange(logits.shape[1]) // num_streams, 2)  # 0 for pre, 1 for post, 2 for comb
+    logits = logits * scales[scale_index] + module[f"{name}_base"].weight
+    pre = mx.sigmoid(logits[:, None, :num_streams]) + config.hc_eps
+    return (pre @ streams)[:, 0], logits[:, num_streams:]
 
 
-def updated(config: DeepseekV4Config, streams: mx.array, logits: mx.array, update: mx.array) -> mx.array:
-    count, eps = config.hc_mult, config.hc_eps
-    comb = mx.softmax(logits[:, count:].reshape(-1, count, count), axis=2) + eps
-    for axis in [1, *(2, 1) * (config.hc_sinkhorn_iters - 1)]:
-        comb = comb / (comb.sum(axis=axis, keepdims=True) + eps)
-    return 2 * mx.sigmoid(logits[:, :count, None]) * update[:, None] + comb.swapaxes(1, 2) @ streams
+def update_streams(config: DeepseekV4Config, streams: mx.array, logits: mx.array, output: mx.array) -> mx.array:
+    """Returns post ⊗ output + combᵀ streams, for a sublayer's `output` and the `logits` from `read_streams`."""
+    num_streams = config.hc_mult
+
+    def normalize(matrix: mx.array, axis: int) -> mx.array:
+        return matrix / (matrix.sum(axis=axis, keepdims=True) + config.hc_eps)
+
+    # Sinkhorn iterations normalize the rows and then the columns. In the first one, a softmax does the rows.
+    comb = mx.softmax(logits[:, num_streams:].reshape(-1, num_streams, num_streams), axis=2) + config.hc_eps
+    comb = normalize(comb, axis=1)
+    for _ in range(config.hc_sinkhorn_iters - 1):
+        comb = normalize(normalize(comb, axis=2), axis=1)
+    post = 2 * mx.sigmoid(logits[:, :num_streams, None])
+    return post * output[:, None] + comb.swapaxes(1, 2) @ streams
 
 
 class Block(Attention):
+    """A decoder layer: attention and then a mixture of experts, each within a hyper-connection."""
+
     def __init__(self, config: DeepseekV4Config, index: int, kernels: Kernels, dtype: mx.Dtype) -> None:
         super().__init__(config, config.compress_ratios[index], kernels)
-        c, width, inner = config, config.hidden_size, config.moe_intermediate_size
-        self.dtype, self.activation = dtype, Activation(limit=float(c.swiglu_limits[index]))
-        for site in ("attn", "ffn"):
-            add_mixer(self, f"hc_{site}", (2 + c.hc_mult) * c.hc_mult, 3)
-            self[f"{site}_norm"] = RMSNorm(width, c.rms_norm_eps, kernels)
-        self.ffn_gate_inp = Linear(width, c.n_routed_experts, kernels, min_bits=8)
-        if index < c.num_hash_layers:
-            self.ffn_gate_tid2eid = Weight(c.vocab_size, c.num_experts_per_tok)
+        self.dtype = dtype
+        self.activation = Activation(limit=float(config.swiglu_limits[index]))
+        width, inner, num_experts = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+        for sublayer in ("attn", "ffn"):
+            add_hyper_connection(self, f"hc_{sublayer}", (2 + config.hc_mult) * config.hc_mult, num_scales=3)
+            self[f"{sublayer}_norm"] = RMSNorm(width, config.rms_norm_eps, kernels)
+        self.ffn_gate_inp = Linear(width, num_experts, kernels, min_bits=8)  # the router
+        if index < config.num_hash_layers:
+            self.ffn_gate_tid2eid = Weight(config.vocab_size, config.num_experts_per_tok)  # token id to expert ids
         else:
             self.exp_probs_b = nn.Module()
-            self.exp_probs_b.bias = mx.zeros(c.n_routed_experts)
-        self.experts = StreamedExperts(index, c.n_routed_experts, width, inner, self.activation, kernels)
-        self.ffn_gate_shexp, self.ffn_up_shexp = (Linear(width, c.n_shared_experts * inner, kernels) for _ in range(2))
-        self.ffn_down_shexp = Linear(c.n_shared_experts * inner, width, kernels)
+            self.exp_probs_b.bias = mx.zeros(num_experts)
+        self.experts = StreamedExperts(index, num_experts, width, inner, self.activation, kernels)
+        shared_inner = config.n_shared_experts * inner
+        self.ffn_gate_shexp = Linear(width, shared_inner, kernels)
+        self.ffn_up_shexp = Linear(width, shared_inner, kernels)
+        self.ffn_down_shexp = Linear(shared_inner, width, kernels)
 
     def __call__(self, streams: mx.array, ids: mx.array, caches: dict[str, Any]) -> mx.array:
-        x, logits = mixed(self, "hc_attn", streams)
+        x, logits = read_streams(self, "hc_attn", streams)
         sequences = split_batch(list(caches.values()), self.attn_norm(x).astype(self.dtype))
-        attended = [self.attend(rows, dict(zip(caches, own, strict=True))) for own, (rows,) in sequences]
-        streams = updated(self.config, streams, logits, join_batch(attended))
-        x, logits = mixed(self, "hc_ffn", streams)
-        return updated(self.config, streams, logits, self.mixture(self.ffn_norm(x).astype(self.dtype), ids))
+        attended = [
+            self.attend(rows, dict(zip(caches, sequence_caches, strict=True))) for sequence_caches, (rows,) in sequences
+        ]
+        streams = update_streams(self.config, streams, logits, join_batch(attended))
+        x, logits = read_streams(self, "hc_ffn", streams)
+        return update_streams(self.config, streams, logits, self.moe(self.ffn_norm(x).astype(self.dtype), ids))
 
-    def mixture(self, x: mx.array, ids: mx.array) -> mx.array:
+    def moe(self, x: mx.array, ids: mx.array) -> mx.array:
+        """Returns the weighted sum of the routed experts' outputs, plus the shared experts' output."""
         scores = mx.sqrt(mx.logaddexp(self.ffn_gate_inp(x.astype(mx.float32)), 0))
         if "ffn_gate_tid2eid" in self:
             chosen = self.ffn_gate_tid2eid.weight[ids].astype(mx.uint32)
@@ -91,25 +117,31 @@ class Block(Attention):
 
 
 class DeepseekV4(Network):
+    """The whole model, from token ids to logits. The streams are float32, and `dtype` is the sublayers' input type."""
+
     def __init__(self, config: DeepseekV4Config, kernels: Kernels, dtype: mx.Dtype) -> None:
         super().__init__()
-        self.config, self.kernels, self.dtype = config, kernels, dtype
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, mx.float32)  # the streams' type
+        self.config = config
+        self.kernels = kernels
+        self.dtype = dtype
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, mx.float32)
         self.blk = [Block(config, index, kernels, dtype) for index in range(config.num_hidden_layers)]
-        add_mixer(self, "output_hc", config.hc_mult, 1)
+        add_hyper_connection(self, "output_hc", config.hc_mult, num_scales=1)  # This one has only the pre weights.
         self.output_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
         self.output = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
+        # The engine holds all the caches in one flat list. These names regroup it by block.
         self.cache_names = tuple(tuple(block.make_caches(dtype)) for block in self.blk)
 
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
-        streams, caches = mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1), iter(cache)
+        streams = mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1)
+        remaining_caches = iter(cache)
         for block, names in zip(self.blk, self.cache_names, strict=True):
-            streams = block(streams, ids, dict(zip(names, islice(caches, len(names)), strict=True)))
-        return self.output(
-            self.output_norm(
-                mixed(self, "output_hc", streams if logit_rows is None else streams[from_numpy(logit_rows)])[0]
-            )
-        )
+            block_caches = dict(zip(names, islice(remaining_caches, len(names)), strict=True))
+            streams = block(streams, ids, block_caches)
+        if logit_rows is not None:
+            streams = streams[from_numpy(logit_rows)]
+        hidden, _ = read_streams(self, "output_hc", streams)
+        return self.output(self.output_norm(hidden))
 
     def make_cache(self) -> list[LayerCache]:
         return [cache for block in self.blk for cache in block.make_caches(self.dtype).values()]

@@ -1,1 +1,1 @@
-"""Hosted models: MoE architectures whose code is mlx-lm's, run with our streamed experts and kernels."""
+"""Hosted models: MoE architectures whose code is mlx-lm's, run with mlx_kimi's streamed experts and kernels."""

@@ -1,11 +1,11 @@
-"""mlx-lm's MoE architectures, with their experts, linear layers and attention replaced by ours."""
+"""mlx-lm's MoE architectures, with their experts, linear layers and attention replaced by mlx_kimi's."""
 
 import importlib
 import importlib.util
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -22,25 +22,28 @@ from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.cache import LayerCache
-from mlx_kimi.model.hosted import shared_indexers
 from mlx_kimi.model.hosted.caches import as_layer_cache
+from mlx_kimi.model.hosted.shared_indexers import CurrentSequence, share_indexers
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.model.network import Network
 from mlx_kimi.utils.memory import from_numpy
 
 
 class Head(Linear):
-    """The output layer, which needs only the rows that are wanted. A tied one is the embedding too."""
+    """The output layer. If `logit_rows` is set, it computes logits only for the tokens at those indices."""
 
     logit_rows: np.ndarray | None = None
 
     def as_linear(self, x: mx.array) -> mx.array:
+        """Returns the logits. This is the name by which mlx-lm calls a tied embedding as the output layer."""
         return super().__call__(x if self.logit_rows is None else x[:, from_numpy(self.logit_rows)])
 
     __call__ = as_linear
 
 
 class TiedEmbedding(Head):
+    """A token embedding whose matrix is also the output layer's."""
+
     dtype: mx.Dtype
 
     def __call__(self, ids: mx.array) -> mx.array:
@@ -48,7 +51,7 @@ class TiedEmbedding(Head):
 
 
 class PerHead(Linear):
-    """mlx-lm's `MultiLinear`, a matrix for each head, in any encoding."""
+    """A replacement for mlx-lm's `MultiLinear`: a separate matrix for each attention head, dense or quantized."""
 
     heads: int
 
@@ -56,63 +59,78 @@ class PerHead(Linear):
         if x.shape[1] == self.heads:
             rows = range(self.rows // self.heads)
             return self.kernels.per_head(x[0].swapaxes(0, 1), self.matrix, rows, not transpose).swapaxes(0, 1)[None]
+        # Otherwise x has one input that all the heads share.
         weights = self.kernels.unpack(self.matrix).reshape(self.heads, -1, self.cols).astype(x.dtype)
-        return x @ (weights.swapaxes(1, 2) if transpose else weights)  # every head has the same input
+        return x @ (weights.swapaxes(1, 2) if transpose else weights)
 
 
-def _is_usual(attention: nn.Module | None) -> bool:
+def _has_standard_signature(attention: nn.Module | None) -> bool:
     return attention is not None and list(inspect.signature(attention.__call__).parameters) == ["x", "mask", "cache"]
 
 
-def _take_stacked(attention: nn.Module, turn: SimpleNamespace) -> None:
-    """Has it attend for one sequence after another, where a pass has several."""
+def _enable_batching(attention: nn.Module, current: CurrentSequence) -> None:
+    """Makes one of mlx-lm's attention modules accept a `BatchedCache`, by attending for one sequence at a time."""
 
-    class InTurn(type(attention)):  # type: ignore[misc]
+    class BatchedAttention(type(attention)):  # type: ignore[misc]
         def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
             if not isinstance(cache, BatchedCache):
-                turn.sequence = 0
+                current.index = 0
                 return super().__call__(x, mask, cache)
-            outs = []
-            for i, (rows, own) in enumerate(zip(cache.rows, cache.caches, strict=True)):
-                turn.sequence = i
-                outs.append(super().__call__(x[:, rows], mask[i], own))
-            return mx.concatenate(outs, axis=1)
+            outputs = []
+            for i, (rows, sequence_cache) in enumerate(zip(cache.rows, cache.caches, strict=True)):
+                current.index = i
+                outputs.append(super().__call__(x[:, rows], mask[i], sequence_cache))
+            return mx.concatenate(outputs, axis=1)
 
-    object.__setattr__(attention, "__class__", InTurn)
+    object.__setattr__(attention, "__class__", BatchedAttention)
 
 
 class Hosted(Network):
-    """Starts as mlx-lm's own model, with lazy weights. `adopt` then replaces its parts."""
+    """A `Network` that wraps one of mlx-lm's models, `inner`.
+
+    The model starts as mlx-lm builds it, with lazy weights. Its modules must be replaced before it is called.
+    """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        self.architecture = _private_copy(config.get("model_type"))
+        self.architecture = _import_private_copy(config.get("model_type"))
         self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
-        turn = SimpleNamespace(sequence=0)
-        if "shared" in (kinds := config.get("indexer_types") or ()):
-            shared_indexers.share(self.inner.layers, kinds, turn)
+        current = CurrentSequence()
+        indexer_types = config.get("indexer_types") or ()
+        if "shared" in indexer_types:
+            share_indexers(self.inner.layers, indexer_types, current)
         attentions = [layer.get("self_attn") for layer in self.inner.layers]
         self.can_restore_cache = all(as_layer_cache(cache) is not None for cache in make_prompt_cache(self.inner))
-        self.can_batch = self.can_restore_cache and all(map(_is_usual, attentions))
-        for attention in attentions if self.can_batch else ():
-            _take_stacked(attention, turn)
+        self.can_batch = self.can_restore_cache and all(map(_has_standard_signature, attentions))
+        if self.can_batch:
+            for attention in attentions:
+                _enable_batching(attention, current)
         self.inner.eval()
 
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
         for head in self.heads:
             head.logit_rows = logit_rows
         logits = self.inner(ids[None], cache=cache)[0]
-        return logits if logit_rows is None or self.heads else logits[from_numpy(logit_rows)]
+        if logit_rows is None or self.heads:
+            return logits
+        return logits[from_numpy(logit_rows)]  # The output layer was not replaced, so it has computed every row.
 
     def make_cache(self) -> list[LayerCache]:
-        caches = make_prompt_cache(self.inner)
-        return [cache if (ours := as_layer_cache(cache)) is None else ours for cache in caches]
+        caches = []
+        for original in make_prompt_cache(self.inner):
+            replacement = as_layer_cache(original)
+            caches.append(original if replacement is None else replacement)
+        return caches
 
     def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
-        return {layer.offset for layer in cache if hasattr(layer, "offset")}  # mlx-lm's recurrent caches do not count
+        return {layer.offset for layer in cache if hasattr(layer, "offset")}  # mlx-lm's recurrent caches have none.
 
     def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
-        """`stored` names the weights that the checkpoint holds just as the model wants them."""
+        """Replaces the model's attention function, routed experts, linear layers and embedding with mlx_kimi's.
+
+        `stored` names the weights that the checkpoint holds exactly as the model expects them. A linear layer or an
+        embedding whose weight is not among them stays mlx-lm's.
+        """
 
         def attention(
             q: mx.array, k: mx.array, v: mx.array, cache: Any, scale: float, mask: Any, sinks: Any = None
@@ -121,12 +139,12 @@ class Hosted(Network):
 
         self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
         modules = dict(self.inner.named_modules())
-        tied = not any(path.endswith("lm_head") for path in modules)
-        routed = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
+        is_tied = not any(path.endswith("lm_head") for path in modules)
+        expert_counts = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
         for path, module in modules.items():
             new: nn.Module
             if isinstance(module, SwitchGLU):
-                new = _streamed(path, module, kernels)
+                new = _streamed_experts(path, module, kernels)
             elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding, MultiLinear):
                 continue
             elif isinstance(module, MultiLinear):
@@ -135,11 +153,14 @@ class Hosted(Network):
                 new.heads = heads
             elif isinstance(module, nn.Linear):
                 rows, cols = module.weight.shape
-                kind = Head if path.endswith("lm_head") else Linear
-                new = kind(cols, rows, kernels, min_bits=8 if kind is Head or rows in routed else 4)
+                if path.endswith("lm_head"):
+                    new = Head(cols, rows, kernels, min_bits=8)
+                else:
+                    is_router = rows in expert_counts
+                    new = Linear(cols, rows, kernels, min_bits=8 if is_router else 4)
                 if "bias" in module:
                     new.bias = module.bias
-            elif tied:
+            elif is_tied:
                 new = TiedEmbedding(module.weight.shape[1], len(module.weight), kernels, min_bits=8)
                 new.dtype = dtype
             else:
@@ -148,6 +169,7 @@ class Hosted(Network):
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
 
     def replace(self, path: str, module: nn.Module) -> None:
+        """Puts `module` at a dotted path in the wrapped model, such as "model.layers.0.mlp.gate"."""
         *parents, name = (int(key) if key.isdigit() else key for key in path.split("."))
         parent = self.inner
         for key in parents:
@@ -155,28 +177,25 @@ class Hosted(Network):
         parent[name] = module
 
 
-def _private_copy(model_type: object) -> ModuleType:
-    """The architecture's module, run afresh so that changing its attention affects no other user of mlx-lm."""
+def _import_private_copy(model_type: object) -> ModuleType:
+    """Returns a fresh copy of mlx-lm's module for `model_type`, so that patching it affects no other user of mlx-lm."""
     name = f"mlx_lm.models.{MODEL_REMAPPING.get(str(model_type), model_type)}"
     spec = importlib.util.find_spec(name) if str(model_type).isidentifier() else None
     if spec is None or spec.loader is None:
         raise UnsupportedError(
             f"The model's model_type is {model_type!r}, which neither mlx_kimi nor the installed mlx-lm knows."
         )
-    importlib.import_module(name)  # dataclasses look their module up by name
+    importlib.import_module(name)  # The module's dataclasses look it up by name, so it must be in `sys.modules` too.
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
 
 
-def _streamed(path: str, module: SwitchGLU, kernels: Kernels) -> StreamedExperts:
+def _streamed_experts(path: str, module: SwitchGLU, kernels: Kernels) -> StreamedExperts:
+    """Returns the replacement for one layer's routed experts, or raises if they are of an unsupported kind."""
     layer = re.search(r"layers\.(\d+)\.", path)
-    if (
-        not layer
-        or type(module) is not SwitchGLU
-        or type(module.activation) is not SwiGLU
-        or "bias" in module.gate_proj
-    ):
+    is_plain = type(module) is SwitchGLU and type(module.activation) is SwiGLU and "bias" not in module.gate_proj
+    if not layer or not is_plain:
         raise UnsupportedError(
             f"The experts at {path} are not plain SwiGLU without biases, so mlx_kimi cannot stream them."
         )

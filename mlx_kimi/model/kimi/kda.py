@@ -24,7 +24,7 @@ from mlx_kimi.model.layers import Linear, Weight, project
 
 
 class KDACache(RecurrentCache):
-    """The convolutions' last inputs, and S. Both are float32."""
+    """A KDA layer's recurrent state, in float32: the last inputs of its three convolutions, and each head's S."""
 
     def __init__(self, config: KimiConfig) -> None:
         heads, dim = config.kda_heads, config.kda_head_dim
@@ -32,20 +32,26 @@ class KDACache(RecurrentCache):
 
 
 class KDA(nn.Module):
+    """A Kimi Delta Attention sublayer: linear attention, whose state does not grow with the sequence."""
+
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
         super().__init__()
-        self.config, self.kernels = config, kernels
+        self.config = config
+        self.kernels = kernels
         width, heads, dim = config.hidden_size, config.kda_heads, config.kda_head_dim
         channels = heads * dim
         self.q_proj, self.k_proj, self.v_proj = (Linear(width, channels, kernels) for _ in range(3))
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (Weight(channels, 1, config.conv_kernel_size) for _ in range(3))
-        self.f_a_proj, self.f_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
-        self.A_log, self.dt_bias = mx.zeros(heads), mx.zeros(channels)
+        self.f_a_proj = Linear(width, dim, kernels)
+        self.f_b_proj = Linear(dim, channels, kernels)
+        self.A_log = mx.zeros(heads)
+        self.dt_bias = mx.zeros(channels)
         self.b_proj = Linear(width, heads, kernels)
         if config.use_full_rank_gate:
             self.g_proj = Linear(width, channels, kernels)
         else:
-            self.g_a_proj, self.g_b_proj = Linear(width, dim, kernels), Linear(dim, channels, kernels)
+            self.g_a_proj = Linear(width, dim, kernels)
+            self.g_b_proj = Linear(dim, channels, kernels)
         self.o_norm = Weight(dim)
         self.o_proj = Linear(channels, width, kernels)
 

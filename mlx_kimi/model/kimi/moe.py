@@ -1,9 +1,11 @@
-"""The mixture of experts.
+"""Kimi's mixture of experts. F_e is routed expert e, a gated MLP, and F_shared is the shared experts.
 
-s = σ(gate x);   the top K of s + bias are chosen;   w = factor · s / Σ s over those
-y = Σ w F_e(x)                     in Kimi-Linear
-y = up RMS(Σ w F_e(down x))        in K3, whose experts work in a narrower, latent space
-out = y + F_shared(x)
+    s = σ(gate x);   the K experts with the highest s + bias are chosen;   w = factor · s / Σ s over the chosen
+    y = Σ w F_e(x)                     in Kimi-Linear
+    y = up RMS(Σ w F_e(down x))        in K3, whose experts work in a smaller, latent space
+    out = y + F_shared(x)
+
+The routed experts' weights are not held here: see `StreamedExperts`.
 """
 
 import mlx.core as mx
@@ -16,19 +18,24 @@ from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
 
 
 class Router(Linear):
+    """The linear layer that gives a logit for each expert, with the bias that is used only for choosing among them."""
+
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
         super().__init__(config.hidden_size, config.num_experts, kernels, min_bits=8)
         self.config = config
         self.e_score_correction_bias = mx.zeros(config.num_experts)
 
     def choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
-        """Experts and their weights, [tokens, K], best first."""
-        top_k, factor = self.config.num_experts_per_token, self.config.routed_scaling_factor
+        """Returns the chosen experts and their weights w. Both are [tokens, K], with the best expert first."""
+        top_k = self.config.num_experts_per_token
+        factor = self.config.routed_scaling_factor
         renormalize = self.config.moe_renormalize and top_k > 1
         return self.kernels.route(logits, self.e_score_correction_bias, top_k, renormalize, factor)
 
 
 class MoE(nn.Module):
+    """A mixture-of-experts sublayer: the router, the routed experts and the shared experts."""
+
     def __init__(self, config: KimiConfig, layer: int, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
@@ -43,17 +50,19 @@ class MoE(nn.Module):
         if config.num_shared_experts:
             self.shared_experts = FeedForward(width, config.num_shared_experts * inner, config.activation, kernels)
 
-    def __call__(self, x: mx.array, following: "MoE | None") -> mx.array:
-        # Neighbouring layers see much the same input, so the next one's router can guess from this one's.
-        guesses = following and self.experts.wants_prefetch(len(x))
-        routers = [self.gate, following.gate] if following and guesses else [self.gate]
+    def __call__(self, x: mx.array, next_moe: "MoE | None") -> mx.array:
+        # Neighbouring layers see much the same input, so applying the next layer's router to this layer's input
+        # predicts which experts to prefetch. The prediction never affects the output.
+        routers = [self.gate]
+        if next_moe and self.experts.wants_prefetch(len(x)):
+            routers.append(next_moe.gate)
         logits = project(x.astype(mx.float32), *routers)
         chosen, weights = self.gate.choose(logits[0])
-        guess = routers[1].choose(logits[1])[0] if guesses else None
-        routes = await_routes(x, chosen, guess)
-        self.experts.request(routes, guess)
+        predicted = routers[1].choose(logits[1])[0] if len(routers) > 1 else None
+        routes = await_routes(x, chosen, predicted)
+        self.experts.request(routes, predicted)
 
-        # What needs no routed expert is computed while they are read.
+        # The down projection and the shared experts are computed while the routed experts load.
         z = self.routed_expert_down_proj(x) if "routed_expert_down_proj" in self else x
         shared = self.shared_experts(x) if "shared_experts" in self else mx.zeros_like(x)
         y = self.kernels.combine(self.experts.outputs(z, routes, meanwhile=shared), weights).astype(x.dtype)

@@ -1,9 +1,9 @@
-"""The residual stream of one pass.
+"""The residual stream of one forward pass.
 
-In Kimi-Linear it is a running sum p. K3 has attention residuals: at the start of each block of layers p
-is saved and begins again from zero, and a sublayer reads a softmax-weighted average of the saved sums and p:
+In Kimi-Linear the stream is the usual running sum p. K3 has attention residuals: at the start of each block of layers,
+p is saved and begins again from zero, and a sublayer's input is a softmax-weighted average of the saved sums and p:
 
-    Mix = Σ softmax(proj · RMS(u; norm)) u        over those candidates u
+    AttnRes = Σ softmax(proj · RMS(u; norm)) u        where u ranges over the saved sums and p
 """
 
 import mlx.core as mx
@@ -14,25 +14,30 @@ from mlx_kimi.model.layers import RMSNorm, Weight
 
 
 class Residuals:
-    """Reads and updates alternate. An update is added when the stream is next read, in the same operation."""
+    """The residual stream. A sublayer takes its input from `read` and gives its output to `add`.
+
+    The addition is deferred to the next `read`, so that adding and normalizing are one kernel call.
+    """
 
     def __init__(self, embeddings: mx.array, kernels: Kernels) -> None:
-        self._terms = [embeddings]  # that add up to p
-        self._saved: mx.array | None = None  # [blocks, tokens, width]
+        self._terms = [embeddings]  # p is the sum of these
+        self._saved: mx.array | None = None  # the sums of earlier blocks, [blocks, tokens, width]
         self._kernels = kernels
 
     def read(self, norm: Weight | None, proj: Weight | None, layer_norm: RMSNorm) -> mx.array:
-        """A sublayer's input: layer_norm(Mix)."""
-        mixing = None
+        """Returns a sublayer's input: layer_norm(AttnRes), or layer_norm(p) without attention residuals."""
+        attention_residual = None
         if self._saved is not None and norm is not None and proj is not None:
-            mixing = AttentionResidualInputs(self._saved, norm.weight, proj.weight)
-        total, x = self._kernels.residual_norm(self._terms, mixing, layer_norm.weight, layer_norm.eps)
+            attention_residual = AttentionResidualInputs(self._saved, norm.weight, proj.weight)
+        total, x = self._kernels.residual_norm(self._terms, attention_residual, layer_norm.weight, layer_norm.eps)
         self._terms = [total]
         return x
 
     def start_block(self) -> None:
+        """Saves p and restarts it from zero. This must directly follow a `read`, which sums p's terms."""
         total = self._terms.pop()[None]
         self._saved = total if self._saved is None else mx.concatenate([self._saved, total])
 
     def add(self, update: mx.array) -> None:
+        """Adds a sublayer's output to p."""
         self._terms.append(update)
