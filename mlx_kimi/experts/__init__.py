@@ -1,7 +1,11 @@
-"""Routed experts, streamed: the store reads them, the cache keeps them, and the layer multiplies them."""
+"""The routed experts, streamed from disk: the store reads them, the cache keeps them, and the layer multiplies them.
 
-from mlx_kimi.experts.cache import ExpertCache, Stats
+A *slot* is the memory for one cached expert. A layer's *routes* are the experts that it chose, [tokens, top_k].
+"""
+
+from mlx_kimi.experts.cache import ExpertCache
 from mlx_kimi.experts.layer import StreamedExperts, await_routes
+from mlx_kimi.experts.stats import Stats
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
 __all__ = ["ExpertCache", "ExpertStore", "Stats", "StreamedExperts", "await_routes", "slot_bytes"]

@@ -1,10 +1,14 @@
-"""The expert cache: hands a layer its experts as they become ready, and reads those that it lacks."""
+"""The expert cache, which reads the experts that a layer lacks and hands all of them over as they become ready.
+
+Within `one_pass`, each layer calls `request` with its routes, multiplies the experts that `batches` yields, and gives
+each lazy result to `pin_until_evaluated`. A slot is pinned, and so cannot be evicted, while it is being filled and
+until the last computation that reads it has been evaluated.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -14,223 +18,253 @@ from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.prefetch import Prefetcher
 from mlx_kimi.experts.readers import THREADS, Read, Readers
+from mlx_kimi.experts.stats import Stats
 from mlx_kimi.experts.store import slot_bytes
-from mlx_kimi.utils.html_table import table
-from mlx_kimi.utils.units import format_size
 
-READ_AHEAD = 8  # reads under way during a prompt. Each evicts an expert, so a prompt cannot flush the cache.
+if TYPE_CHECKING:
+    from mlx_kimi.experts.layer import StreamedExperts
 
+# The reads in flight at once during a prompt. Each evicts an expert, so a small number keeps a prompt from flushing the
+# cache. More are allowed with several drives, and when decoding one token.
+READ_AHEAD = 8
 
-@dataclass
-class Stats:
-    """Since the load. An expert that a pass needs is counted once, as one of the first three."""
-
-    reused: int = 0  # it was in the cache
-    prefetched: int = 0  # it was read on a guess
-    missed: int = 0  # it was read on demand
-    bytes_read: int = 0  # wrong guesses included
-
-    @property
-    def hit_rate(self) -> float:
-        return self.reused / max(1, self.reused + self.prefetched + self.missed)
-
-    def __add__(self, other: "Stats") -> "Stats":
-        return Stats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
-
-    def __sub__(self, earlier: "Stats") -> "Stats":
-        return Stats(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))
-
-    def _repr_html_(self) -> str:
-        counts = [(name, f"{getattr(self, name):,}") for name in ("reused", "prefetched", "missed")]
-        return table("Experts", [*counts, ("hit rate", f"{self.hit_rate:.0%}"), ("read", format_size(self.bytes_read))])
+Observer = Callable[[int, np.ndarray], None]  # a callback that is given each layer's index and routes
 
 
-Observer = Callable[[int, np.ndarray], None]  # told of each layer's routes
+class RemoteExperts(Protocol):
+    """The experts that other machines hold, when a model is spread over several Macs."""
+
+    stats: list[Stats]  # each other machine's counters
+
+    def submit(
+        self, layer: "StreamedExperts", x: mx.array, routes: np.ndarray, predicted: Sequence[int]
+    ) -> Callable[[mx.array], mx.array]:
+        """Starts computing a layer's remote experts. Returns a function that fills in their rows of the output."""
+
+    def close(self) -> None:
+        """Tells the other machines to stop."""
 
 
 class ExpertCache:
+    """The cache of all layers' routed experts. It ties together the slot pool, the eviction policy and the readers.
+
+    It serves only the experts in `share`. If those are not all of them, the loader sets `helpers` for the rest.
+    """
+
     def __init__(self, readers: Readers, slot_sizes: Sequence[int], share: Share) -> None:
-        """It serves the experts of `share` alone. For the others, `helpers` is set."""
-        store = self.store = readers.store
-        self.readers, self.stats, self.seconds_waited = readers, Stats(), 0.0
-        self.helpers: Any = None
-        self._own = {layer: share.experts(bank.count) for layer, bank in store.banks.items()}
-        self._expert_count = sum(map(len, self._own.values()))
-        self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in store.banks.items()}
+        self.readers = readers
+        self.store = readers.store
+        banks = self.store.banks
+        self.stats = Stats()
+        self.seconds_waited = 0.0  # the time spent blocked on reads
+        self.helpers: RemoteExperts | None = None
+        self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in banks.items()}  # tokens, by expert
         self.observers: list[Observer] = []
         self.pool = SlotPool(slot_sizes)
-        needs = {layer: slot_bytes(bank) for layer, bank in store.banks.items()}
-        self._policy = Policy(slot_sizes, needs, max(bank.count for bank in store.banks.values()))
-        self._lookahead = Prefetcher(self._own)
-        # The truth about the pool, from which all else is rebuilt after an interrupt: an entry is removed
-        # before its slot is written to, and added only once the read has succeeded.
+        expert_sizes = {layer: slot_bytes(bank) for layer, bank in banks.items()}
+        self.policy = Policy(slot_sizes, expert_sizes, max(bank.count for bank in banks.values()))
+        self._local_experts = {layer: share.experts(bank.count) for layer, bank in banks.items()}
+        self._num_local_experts = sum(map(len, self._local_experts.values()))
+        self._prefetcher = Prefetcher(self._local_experts)
+        # Each filled slot's expert, and the offsets of that expert's parts. All other state is rebuilt from this after
+        # an interrupt, so an entry is removed before its slot is written to, and added only after a successful read.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
-        self._recover()
+        self._reset()
 
-    def _recover(self) -> None:
+    def _reset(self) -> None:
+        """Abandons all reads, waits for the GPU, and rebuilds the bookkeeping from `_contents`, with nothing pinned."""
         self.readers.abandon()
         mx.synchronize()
-        self._policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
-        self._reading: dict[Key, Read] = {}
-        self._guessed: set[Key] = set()
-        self._unread_guesses: list[Key] = []
-        # The layer in hand. Each of its experts moves down this list.
-        self._unread: list[Key] = []
-        self._awaited: set[Key] = set()
-        self._ready: list[int] = []
-        self._in_use: list[int] = []
-        self._reader: mx.array | None = None
-        self._window = READ_AHEAD
-        self._unsound = False
+        self.policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
+        self._in_flight: dict[Key, Read] = {}  # all submitted reads, including prefetches
+        self._prefetched: set[Key] = set()  # the next layer's experts whose reads have been started
+        self._to_prefetch: list[Key] = []  # the next layer's experts whose reads have not
+        # Each expert of the current layer moves down through these four stages.
+        self._to_read: list[Key] = []  # missing, with no read started
+        self._awaited: set[Key] = set()  # being read
+        self._ready: list[int] = []  # the slots that are filled, but not yet yielded by `batches`
+        self._in_use: list[int] = []  # the slots that have been yielded, and that `_pending_output` will read
+        self._pending_output: mx.array | None = None
+        self._max_in_flight = READ_AHEAD
+        self._needs_reset = False
 
     @property
     def wants_prefetch(self) -> bool:
-        """Not once every expert is in the cache."""
-        return len(self._contents) < self._expert_count
+        """Whether prefetching can help, which it cannot once every expert is in the cache."""
+        return len(self._contents) < self._num_local_experts
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
-        """Whatever ends a pass, at whatever line, the cache is sound for the next."""
-        if self._unsound:
-            self._recover()
-        self._unsound = True
+        """Wraps a forward pass, so that the cache is consistent for the next one however and wherever this one ends."""
+        if self._needs_reset:
+            self._reset()
+        self._needs_reset = True
         try:
             yield
             self._release()
-        except Exception:  # an interrupt does not wait for reads, which may be stalled. The next pass does
-            self._recover()
+        except Exception:  # Not KeyboardInterrupt, which must not wait for stalled reads. The next pass resets instead.
+            self._reset()
             raise
-        self._unsound = False
+        self._needs_reset = False
 
-    def request(self, layer: int, routes: np.ndarray, guess: Sequence[int] = ()) -> None:
-        """Starts reading what a layer's routes [tokens, top_k] need, then some of a `guess` at the next's."""
+    def request(self, layer: int, routes: np.ndarray, predicted: Sequence[int] = ()) -> None:
+        """Pins the cached experts among a layer's `routes` [tokens, top_k], and starts reading the missing ones.
+
+        `predicted` is the next layer's likely experts, best first. Some of them may be prefetched afterwards.
+        """
         self._release()
         self._collect(wait=False)
         for observer in self.observers:
             observer(layer, routes)
         np.add.at(self.uses[layer], routes.ravel(), 1)
-        self._policy.observe(layer, routes)
-        self._window = max(READ_AHEAD, THREADS * len(self.readers), routes.shape[1] * (len(routes) == 1))
-        needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in self._own[layer]]
-        self._lookahead.score(needed)
+        self.policy.observe(layer, routes)
+        self._max_in_flight = max(READ_AHEAD, THREADS * len(self.readers))
+        if len(routes) == 1:  # A single token's experts can all be read at once.
+            self._max_in_flight = max(self._max_in_flight, routes.shape[1])
+        local_experts = self._local_experts[layer]
+        needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in local_experts]
+        self._prefetcher.score(needed)
         for key in needed:
-            if key not in self._policy.slot_of:
-                self._unread.append(key)
+            if key not in self.policy.slot_of:
+                self._to_read.append(key)
                 self.stats.missed += 1
                 continue
-            if key in self._reading:
+            if key in self._in_flight:
                 self._awaited.add(key)
             else:
-                self._ready.append(self._policy.slot_of[key])
-                self._policy.pinned[self._ready[-1]] = True
-            if key in self._guessed or key in self._reading:
+                slot = self.policy.slot_of[key]
+                self._ready.append(slot)
+                self.policy.pinned[slot] = True
+            if key in self._prefetched or key in self._in_flight:
                 self.stats.prefetched += 1
             else:
                 self.stats.reused += 1
-        for key, read in self._reading.items():
-            read.wanted = key in self._awaited
-        self._guessed = set()
-        self._unread_guesses = self._lookahead.worth_reading(layer, guess, self._policy.slot_of)
+        for key, read in self._in_flight.items():
+            read.wanted = key in self._awaited  # This cancels the wrong prefetches that no reader has begun.
+        self._prefetched = set()
+        self._to_prefetch = self._prefetcher.select(layer, predicted, self.policy.slot_of)
         self._read_more()
 
     def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
-        """The requested experts, as (expert, segment, offsets of its parts). See `read_by`."""
-        while self._ready or self._awaited or self._unread:
+        """Yields the requested experts as they become ready, each as (expert, pool segment, offsets of its parts).
+
+        The caller must call `pin_until_evaluated` after each batch.
+        """
+        while self._ready or self._awaited or self._to_read:
             self._collect(wait=False)
             self._read_more()
             while not self._ready:
                 self._collect(wait=True)
                 self._read_more()
-            count = self._window if self._unread else len(self._ready)  # so that the drive is soon given more
-            slots = [self._ready.pop() for _ in range(min(len(self._ready), count))]
+            count = len(self._ready)
+            if self._to_read:  # Keep the batch short, so that the drive is soon given more reads.
+                count = min(count, self._max_in_flight)
+            slots = [self._ready.pop() for _ in range(count)]
             self._in_use += slots
             yield [self._locate(slot) for slot in slots]
 
-    def read_by(self, array: mx.array) -> None:
-        """Names the array whose evaluation reads every batch given so far. They stay pinned till then."""
-        self._reader = array
+    def pin_until_evaluated(self, output: mx.array) -> None:
+        """Keeps all the batches yielded so far pinned until `output`, which must depend on them all, is evaluated."""
+        self._pending_output = output
 
     def commit(self, slots: int) -> None:
-        """Between passes: takes the memory of the first slots from the system."""
-        self._recover()
+        """Makes the system supply the memory of the first `slots` slots now. Call it between forward passes."""
+        self._reset()
         self.pool.commit(slots)
 
-    def shrink(self, least: int) -> bool:
-        """Between passes: gives a segment back for good, unless that would leave fewer than `least` slots."""
-        kept = [*self.pool.sizes(), 0][1]
-        if kept < least:
+    def shrink(self, min_slots: int) -> bool:
+        """Frees the pool's last segment for good, unless fewer than `min_slots` would remain. Returns whether it did.
+
+        Call it between forward passes.
+        """
+        sizes = self.pool.sizes()
+        remaining = sizes[1] if len(sizes) > 1 else 0
+        if remaining < min_slots:
             return False
-        self._unsound = True
+        self._needs_reset = True
         self.readers.abandon()
-        self._contents = {slot: entry for slot, entry in self._contents.items() if slot < kept}
+        self._contents = {slot: entry for slot, entry in self._contents.items() if slot < remaining}
         self.pool.drop_segment()
-        self._recover()
+        self._reset()
         return True
 
     def close(self) -> None:
+        """Stops the reader threads and any other machines, and frees the pool."""
         self.readers.close()
         if self.helpers:
             self.helpers.close()
         mx.synchronize()
-        self._reader, self.pool = None, SlotPool([])
+        self._pending_output = None
+        self.pool = SlotPool([])
 
     def _locate(self, slot: int) -> tuple[int, int, list[int]]:
-        ((_, expert), offsets), (segment, start) = self._contents[slot], self.pool.place(slot)
+        """Returns a filled slot's expert, its segment, and the byte offsets of the expert's parts in that segment."""
+        (_, expert), offsets = self._contents[slot]
+        segment, start = self.pool.locate(slot)
         return expert, segment, [start + offset for offset in offsets]
 
     def _release(self) -> None:
-        if self._reader is not None:
-            mx.eval(self._reader)
-        self._policy.pinned[self._in_use] = False
-        self._in_use, self._reader = [], None
+        """Waits for the computation that reads the slots in use, and unpins them."""
+        if self._pending_output is not None:
+            mx.eval(self._pending_output)
+        self.policy.pinned[self._in_use] = False
+        self._in_use = []
+        self._pending_output = None
 
     def _read_more(self) -> None:
-        keys = self._unread[: max(0, self._window - len(self._awaited))]
-        if keys and self._in_use and self._needs_slots(keys):
+        """Starts as many of the current layer's reads as may be in flight, and the prefetches once none is left."""
+        keys = self._to_read[: max(0, self._max_in_flight - len(self._awaited))]
+        if keys and self._in_use and self._should_release_before(keys):
             self._release()
-        started = self._start(keys)
+        started = self._start_reads(keys)
         self._awaited.update(started)
-        del self._unread[: len(started)]
-        if self._unread_guesses and not self._unread:  # guesses queue behind all of the layer's own reads
-            self._guessed = set(self._start(self._unread_guesses))
-            self._unread_guesses = []
+        del self._to_read[: len(started)]
+        if self._to_prefetch and not self._to_read:
+            self._prefetched = set(self._start_reads(self._to_prefetch))
+            self._to_prefetch = []
 
-    def _needs_slots(self, keys: list[Key]) -> bool:
-        """Whether to wait for the GPU, which frees the slots that it reads, before reading `keys`.
+    def _should_release_before(self, keys: list[Key]) -> bool:
+        """Whether to wait for the GPU to finish with the slots in use, and unpin them, before reading `keys`.
 
-        Empty slots need no wait. Nor do evictions, until a window's worth is in use: beyond that a prompt's layer
-        would flush the cache.
+        Reading into empty slots needs no wait. Nor does evicting, until `_max_in_flight` slots are in use: beyond that,
+        one layer of a prompt would flush the cache.
         """
-        empty, unpinned = self._policy.count_available(keys[0][0])
-        return len(keys) > empty and (len(keys) > unpinned or len(self._in_use) >= self._window)
+        layer = keys[0][0]
+        empty, unpinned = self.policy.count_available(layer)
+        return len(keys) > empty and (len(keys) > unpinned or len(self._in_use) >= self._max_in_flight)
 
-    def _start(self, keys: list[Key]) -> list[Key]:
-        slots = self._policy.claim(keys)
-        for key, slot in zip(keys, slots, strict=False):
+    def _start_reads(self, keys: list[Key]) -> list[Key]:
+        """Submits reads for as many of `keys` as can be given a slot, and returns those keys."""
+        slots = self.policy.claim(keys)
+        started = keys[: len(slots)]
+        for key, slot in zip(started, slots, strict=True):
             self._contents.pop(slot, None)
-            self._reading[key] = Read(*key, slot, self.pool.view(slot))
-        self.readers.submit([self._reading[key] for key in keys[: len(slots)]])
-        return keys[: len(slots)]
+            self._in_flight[key] = Read(*key, slot, self.pool.view(slot))
+        self.readers.submit([self._in_flight[key] for key in started])
+        return started
 
     def _collect(self, wait: bool) -> None:
+        """Records the reads that have finished, after waiting for one if `wait`. Raises a needed read's error."""
         began = time.perf_counter()
         reads = self.readers.finished(wait)
-        self.seconds_waited += time.perf_counter() - began if wait else 0.0
+        if wait:
+            self.seconds_waited += time.perf_counter() - began
         for read in reads:
             key = read.layer, read.expert
             awaited = key in self._awaited
             self._awaited.discard(key)
-            del self._reading[key]
+            del self._in_flight[key]
             if read.offsets is not None:
                 self._contents[read.slot] = key, read.offsets
                 self.stats.bytes_read += read.size
-                self._policy.pinned[read.slot] = awaited
+                self.policy.pinned[read.slot] = awaited
                 if awaited:
                     self._ready.append(read.slot)
                 continue
-            self._policy.forget(read.slot)  # a guess that fails is no error until it is needed
+            # The read failed or was skipped. For a prefetch, that is no error until the expert is needed.
+            self.policy.clear(read.slot)
             if awaited and read.error:
                 self.store.close()
                 raise read.error
             if awaited:
-                self._unread.append(key)
+                self._to_read.append(key)

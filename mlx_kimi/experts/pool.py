@@ -1,4 +1,4 @@
-"""The cache's memory: a few large arrays, allocated once and cut into slots."""
+"""The expert cache's memory: a few large arrays, the segments, which are allocated once and cut into slots."""
 
 from collections.abc import Sequence
 
@@ -8,48 +8,54 @@ import numpy as np
 from mlx_kimi.checkpoint.files import PAGE
 from mlx_kimi.utils import memory
 
-SEGMENTS = 4  # a Metal dispatch binds them all, so at most gpu.MAX_SOURCES
+SEGMENTS = 4  # A Metal dispatch binds every segment, so this must not exceed `gpu.MAX_SOURCES`.
 
 
 class SlotPool:
-    """Only reader threads write to it, and never through MLX: an assignment would move the array."""
+    """Page-aligned slots of the given sizes in bytes, in MLX arrays that the kernels read in place.
+
+    Only reader threads write to the slots, and only through NumPy views, since an MLX assignment would move the array.
+    """
 
     def __init__(self, slot_sizes: Sequence[int]) -> None:
         self.slot_sizes = slot_sizes
-        self._committed = 0
         self.segments: list[mx.array] = []
-        self._places: list[tuple[int, int]] = []
-        self._bytes: list[np.ndarray] = []
-        for i, sizes in enumerate(np.array_split(slot_sizes, min(SEGMENTS, len(slot_sizes))) if slot_sizes else []):
-            # Rows of one page, since MLX's dimensions are 32-bit; and one to spare, to align the first slot.
+        self._segment_bytes: list[np.ndarray] = []  # a writable view of each segment
+        self._locations: list[tuple[int, int]] = []  # each slot's segment, and its byte offset there
+        self._num_committed = 0
+        if not slot_sizes:
+            return
+        for i, sizes in enumerate(np.array_split(slot_sizes, min(SEGMENTS, len(slot_sizes)))):
+            # Each row is one page, since MLX's dimensions are 32-bit. The extra row is room to align the first slot.
             self.segments.append(memory.allocate((int(sizes.sum()) // PAGE + 1, PAGE // 4), mx.uint32))
-            self._bytes.append(memory.raw(self.segments[i]))
-            start = -memory.address(self._bytes[i]) % PAGE
-            self._places += [(i, start + offset) for offset in (sizes.cumsum() - sizes).tolist()]
+            self._segment_bytes.append(memory.raw(self.segments[i]))
+            start = -memory.address(self._segment_bytes[i]) % PAGE
+            self._locations += [(i, start + offset) for offset in (sizes.cumsum() - sizes).tolist()]
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._locations)
 
     def sizes(self) -> list[int]:
-        """Its count of slots now, and after each further segment is dropped."""
-        return [sum(place[0] < kept for place in self._places) for kept in range(len(self.segments), 0, -1)]
+        """Returns the number of slots now, then after dropping one segment, and so on until one segment is left."""
+        return [sum(segment < kept for segment, _ in self._locations) for kept in range(len(self.segments), 0, -1)]
 
-    def place(self, slot: int) -> tuple[int, int]:
-        """The slot's segment, and its byte offset there."""
-        return self._places[slot]
+    def locate(self, slot: int) -> tuple[int, int]:
+        """Returns the index of a slot's segment, and the slot's byte offset in that segment."""
+        return self._locations[slot]
 
     def view(self, slot: int) -> np.ndarray:
-        segment, offset = self._places[slot]
-        return self._bytes[segment][offset : offset + self.slot_sizes[slot]]
+        """Returns a slot's bytes as a writable NumPy array."""
+        segment, offset = self._locations[slot]
+        return self._segment_bytes[segment][offset : offset + self.slot_sizes[slot]]
 
     def commit(self, slots: int) -> None:
-        """Has the system supply the first slots' memory now, and not a page at a time during reads."""
-        for slot in range(self._committed, min(slots, len(self))):
+        """Makes the system supply the memory of the first `slots` slots now, instead of page by page during reads."""
+        for slot in range(self._num_committed, min(slots, len(self))):
             memory.commit(self.view(slot))
-            self._committed = slot + 1
+            self._num_committed = slot + 1
 
     def drop_segment(self) -> None:
-        """Gives up the last segment, and so the highest slots."""
+        """Frees the last segment, and with it the highest-numbered slots."""
         self.segments.pop()
-        self._bytes.pop()
-        self._places = [place for place in self._places if place[0] < len(self.segments)]
+        self._segment_bytes.pop()
+        self._locations = [(segment, offset) for segment, offset in self._locations if segment < len(self.segments)]

@@ -1,31 +1,44 @@
-"""Deciding which guesses at the next layer's experts are worth a read."""
+"""Decides which of the next layer's predicted experts to read early."""
 
 from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 
 from mlx_kimi.experts.policy import Key
 
-MAX_PREFETCH_TOKENS = 16  # in a pass: a batch or a draft. A prompt keeps the drive busy without guesses
-SHARE = 0.4  # of a guess, best first, that is considered: past it, a router's guesses are wrong too often
-MAX_READS = 4  # about as many as there is time for before the next layer knows its own mind
-MIN_PRECISION = 0.5  # a wrong read can delay the right ones by as long as a right one saves
+# Prefetching is for forward passes of up to this many tokens, such as a batch or a draft. A prompt keeps the drive busy
+# without it.
+MAX_PREFETCH_TOKENS = 16
+TOP_FRACTION = 0.4  # Only this fraction of the predicted experts, the best, is used. The rest are wrong too often.
+MAX_READS = 4  # There is time for about this many prefetches before the next layer's router has chosen.
+MIN_PRECISION = 0.5  # The break-even point: a wrong read can delay the right ones by as long as a right one saves.
 
 
 class Prefetcher:
-    """Scores guesses whether or not they are acted on, and acts only while they are mostly right."""
+    """Selects experts to prefetch, but only while most of its recent candidates have turned out to be needed.
 
-    def __init__(self, own: Mapping[int, range]) -> None:
-        """For each layer, the experts that are this machine's to read."""
-        self._own, self._following = own, dict(pairwise(own))
-        self._pending: list[Key] = []
-        self.precision = 0.7
+    Candidates are scored whether or not they were read, so prefetching resumes when the predictions improve.
+    """
+
+    def __init__(self, local_experts: Mapping[int, range]) -> None:
+        """`local_experts` maps each MoE layer, in order, to the experts that this machine reads."""
+        self._local_experts = local_experts
+        self._next_layer = dict(pairwise(local_experts))
+        self._candidates: list[Key] = []
+        self.precision = 0.7  # a moving average of the fraction of candidates that were needed
 
     def score(self, needed: Container[Key]) -> None:
-        for key in self._pending:
+        """Updates `precision` by comparing the latest candidates with the experts that their layer really needs."""
+        for key in self._candidates:
             self.precision += ((key in needed) - self.precision) / 32
-        self._pending = []
+        self._candidates = []
 
-    def worth_reading(self, layer: int, guess: Sequence[int], cached: Container[Key]) -> list[Key]:
-        best = ((self._following[layer], expert) for expert in dict.fromkeys(guess[: round(SHARE * len(guess))]))
-        self._pending = [key for key in best if key not in cached and key[1] in self._own[key[0]]][:MAX_READS]
-        return self._pending if self.precision >= MIN_PRECISION else []
+    def select(self, layer: int, predicted: Sequence[int], cached: Container[Key]) -> list[Key]:
+        """Returns the experts to prefetch for the MoE layer after `layer`, from its `predicted` ones, best first."""
+        best = dict.fromkeys(predicted[: round(TOP_FRACTION * len(predicted))])  # in order, without duplicates
+        candidates = []
+        for expert in best:
+            next_layer = self._next_layer[layer]  # The last layer has none, but neither has it predictions.
+            if (next_layer, expert) not in cached and expert in self._local_experts[next_layer]:
+                candidates.append((next_layer, expert))
+        self._candidates = candidates[:MAX_READS]
+        return self._candidates if self.precision >= MIN_PRECISION else []

@@ -1,7 +1,9 @@
-"""The threads that fill slots, a few for each drive.
+"""The threads that read experts into slots. The model's drive has a few, and so has each mirror.
 
-An interrupt can land anywhere in the thread that owns the model, so that thread takes no lock that it
-could leave held: it uses only `SimpleQueue` and `with` on a plain lock, which are atomic.
+A mirror is a full or partial copy of the experts on another drive, which adds that drive's bandwidth.
+
+A KeyboardInterrupt can be raised at any line of the thread that runs the model, so that thread takes no lock that it
+could leave held. It uses only `SimpleQueue` and `with` on a plain lock, which are atomic.
 """
 
 import resource
@@ -22,44 +24,49 @@ from mlx_kimi.experts.gauge import Gauge
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
-THREADS = 4
-_OPEN_FILES = 4096
-_LOOK = 0.5  # seconds between looks at whether a mirror has stalled
+THREADS = 4  # the number of reader threads for each drive
+_OPEN_FILE_LIMIT = 4096
+_POLL_SECONDS = 0.5  # how often to check whether a mirror has stalled, while waiting for a read
 
 
 @dataclass(eq=False)
 class Read:
+    """A request to read one expert into a slot, and its outcome. A skipped read has neither offsets nor an error."""
+
     layer: int
     expert: int
     slot: int
-    into: np.ndarray | None
-    wanted: bool = True  # cleared to skip it, if no reader has begun it
-    # The outcome. A read that was skipped has neither offsets nor an error.
-    offsets: list[int] | None = None
-    size: int = 0
+    destination: np.ndarray | None  # the slot's bytes, until the read has finished
+    wanted: bool = True  # Clearing this skips the read, unless a thread has already begun it.
+    offsets: list[int] | None = None  # on success, the offset in the slot of each part of the expert
+    size: int = 0  # on success, the expert's size in bytes
     error: BaseException | None = None
 
 
 class DriveStats(NamedTuple):
+    """How much has been read from the model's folder or from one mirror, and how fast."""
+
     folder: str
     bytes_read: int
-    bytes_per_second: float  # lately, while it was busy
-    dropped: str | None  # why a mirror is no longer read
+    bytes_per_second: float  # the drive's recent speed while it was busy
+    dropped: str | None  # the reason why this mirror is no longer used, or None while it is
 
 
 class Drive:
-    """Begins reads in the order of their submission."""
+    """The reader threads of one folder. They begin reads in the order in which those were submitted."""
 
-    fault: str | None = None
+    fault: str | None = None  # the reason why a mirror was dropped. The model's drive never is.
 
     def __init__(self, folder: Path, store: ExpertStore) -> None:
-        self.folder, self.store, self.gauge = folder, store, Gauge()
-        self.owed: dict[Read, SimpleQueue[Read]] = {}  # each read that it still has to hand back, and where to
-        self._waiting: SimpleQueue[Read | None] = SimpleQueue()
-        self._writing = [threading.Lock() for _ in range(THREADS)]  # held while a thread may write to a slot
+        self.folder = folder
+        self.store = store
+        self.gauge = Gauge()
+        self.pending: dict[Read, SimpleQueue[Read]] = {}  # each unfinished read, and the queue that it will be put in
+        self._queue: SimpleQueue[Read | None] = SimpleQueue()  # None stops a thread.
+        self._write_locks = [threading.Lock() for _ in range(THREADS)]  # held while a thread may write to a slot
         self._threads = [
-            threading.Thread(target=self._serve, args=(number,), name="mlx_kimi reader", daemon=True)
-            for number in range(THREADS)
+            threading.Thread(target=self._serve, args=(index,), name="mlx_kimi reader", daemon=True)
+            for index in range(THREADS)
         ]
 
     def start(self) -> None:
@@ -67,59 +74,71 @@ class Drive:
             thread.start()
 
     def holds(self, read: Read) -> bool:
+        """Whether this drive has the expert that `read` asks for."""
         return True
 
     def submit(self, read: Read, finished: SimpleQueue[Read]) -> None:
-        self.owed[read] = finished
-        self._waiting.put(read)
+        """Queues a read. It is put in `finished` once it has succeeded, failed or been skipped."""
+        self.pending[read] = finished
+        self._queue.put(read)
 
-    def recall(self) -> list[Read]:
-        """Takes back the reads that it owes. When this returns, none is writing to its slot, and none will."""
-        owed, self.owed = self.owed, {}
-        for lock in self._writing:
-            with lock:
+    def cancel(self) -> list[Read]:
+        """Cancels and returns the pending reads. When this returns, none is writing to its slot, and none will."""
+        cancelled, self.pending = self.pending, {}
+        for lock in self._write_locks:
+            with lock:  # Taking the lock waits for a write that is in progress.
                 pass
-        return list(owed)
+        return list(cancelled)
 
     def close(self) -> None:
-        self.owed = {}
+        """Stops the threads and closes the files."""
+        self.pending = {}
         for _ in self._threads:
-            self._waiting.put(None)
+            self._queue.put(None)
         for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():  # the collector can run in any thread
-                thread.join(_LOOK)  # it may be stuck for good. Its view keeps its slot's memory
+            # The garbage collector may call this method from any thread, including one of these.
+            if thread.is_alive() and thread is not threading.current_thread():
+                # A thread may be stuck for good. That is safe to leave, since its view keeps its slot's memory alive.
+                thread.join(_POLL_SECONDS)
         self.store.close()
 
-    def _serve(self, number: int) -> None:
-        while read := self._waiting.get():
-            self._fill(read, number)
+    def _serve(self, thread_index: int) -> None:
+        while read := self._queue.get():
+            self._fill(read, thread_index)
 
-    def _fill(self, read: Read, number: int) -> None:
-        with self._writing[number]:
-            if read in (owed := self.owed):
+    def _fill(self, read: Read, thread_index: int) -> None:
+        """Carries out a read and reports its outcome, unless it has been cancelled."""
+        with self._write_locks[thread_index]:
+            pending = self.pending  # `cancel` may replace the attribute at any moment.
+            if read in pending:
                 try:
-                    if read.wanted and read.into is not None:
-                        read.offsets, read.size = self._timed(read, read.into)
-                except BaseException as error:  # the owner raises it; dying here would leave it waiting
+                    if read.wanted and read.destination is not None:
+                        read.offsets, read.size = self._timed_read(read, read.destination)
+                except BaseException as error:  # The model's thread raises it. Dying here would leave that one waiting.
                     read.error = error
-                read.into = None
-                owed.pop(read).put(read)
+                read.destination = None
+                pending.pop(read).put(read)
 
-    def _timed(self, read: Read, into: np.ndarray) -> tuple[list[int], int]:
-        began, size = self.gauge.begin(), 0
+    def _timed_read(self, read: Read, buffer: np.ndarray) -> tuple[list[int], int]:
+        began = self.gauge.begin()
+        size = 0
         try:
-            offsets, size = self.store.read(read.layer, read.expert, into)
+            offsets, size = self.store.read(read.layer, read.expert, buffer)
             return offsets, size
         finally:
             self.gauge.end(began, size)
 
 
 class Mirror(Drive):
-    """Reads into buffers of its own and then copies, so that a read that never ends holds no slot."""
+    """The reader threads of a mirror.
+
+    Each thread reads into a private buffer and then copies to the slot, so that a read that never ends blocks no slot.
+    """
 
     def __init__(self, folder: Path, banks: Mapping[int, MirrorBank]) -> None:
-        self._banks, self._buffers = banks, SlotPool([max(map(slot_bytes, banks.values()))] * THREADS)
-        self._views = [self._buffers.view(number) for number in range(THREADS)]
+        self._banks = banks
+        self._buffer_pool = SlotPool([max(map(slot_bytes, banks.values()))] * THREADS)
+        self._buffers = [self._buffer_pool.view(index) for index in range(THREADS)]
         super().__init__(folder, ExpertStore(banks, "direct"))
 
     def holds(self, read: Read) -> bool:
@@ -127,29 +146,34 @@ class Mirror(Drive):
 
     def close(self) -> None:
         super().close()
-        self._buffers, self._views = SlotPool([]), []
+        self._buffer_pool = SlotPool([])
+        self._buffers = []
 
-    def _fill(self, read: Read, number: int) -> None:
-        offsets, size, used = None, 0, slot_bytes(self._banks[read.layer])
+    def _fill(self, read: Read, thread_index: int) -> None:
+        offsets, size = None, 0
+        used = slot_bytes(self._banks[read.layer])
         try:
-            if read.wanted and read in self.owed and not self.fault:
-                offsets, size = self._timed(read, self._views[number])
-        except BaseException as error:  # the read counts as skipped, and goes to another drive
+            if read.wanted and read in self.pending and not self.fault:
+                offsets, size = self._timed_read(read, self._buffers[thread_index])
+        except BaseException as error:  # The read counts as skipped, so the cache will submit it to another drive.
             self.fault = self.fault or str(error) or repr(error)
-        with self._writing[number]:
-            if read in (owed := self.owed):
-                if offsets is not None and read.into is not None:
-                    read.into[:used], read.offsets, read.size = self._views[number][:used], offsets, size
-                read.into = None
-                owed.pop(read).put(read)
+        with self._write_locks[thread_index]:
+            pending = self.pending  # `cancel` may replace the attribute at any moment.
+            if read in pending:
+                if offsets is not None and read.destination is not None:
+                    read.destination[:used] = self._buffers[thread_index][:used]
+                    read.offsets, read.size = offsets, size
+                read.destination = None
+                pending.pop(read).put(read)
 
 
-def _allow_open_files() -> None:
-    """Each drive keeps a file open for each layer, and macOS starts a process with a limit of 256."""
+def _raise_open_file_limit() -> None:
+    """Lets the process open more files. Each drive keeps one open for each layer, and macOS's default limit is 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
+    if 0 <= soft < _OPEN_FILE_LIMIT:  # A negative limit means that there is none.
+        limit = _OPEN_FILE_LIMIT if hard < 0 else min(_OPEN_FILE_LIMIT, hard)
         with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
 
 
 def _close_all(drives: Sequence[Drive]) -> None:
@@ -158,56 +182,68 @@ def _close_all(drives: Sequence[Drive]) -> None:
 
 
 class Readers:
+    """Spreads reads over the model's drive and its mirrors, and drops a mirror that fails, stalls or slows down."""
+
     def __init__(self, folder: Path, store: ExpertStore, mirrors: Mapping[Path, Mapping[int, MirrorBank]]) -> None:
         self.store = store
-        _allow_open_files()
+        _raise_open_file_limit()
         self._drives: list[Drive] = []
-        self.close = weakref.finalize(self, _close_all, self._drives)  # before any thread starts
-        self._drives += [Drive(folder, store), *(Mirror(*mirror) for mirror in mirrors.items())]
-        self._in_use = list(self._drives)
+        # The finalizer is registered before any thread starts, so that an interrupt here cannot leak a thread.
+        self.close = weakref.finalize(self, _close_all, self._drives)
+        self._drives += [Drive(folder, store), *(Mirror(path, banks) for path, banks in mirrors.items())]
+        self._active = list(self._drives)  # the model's drive first, and then the mirrors that have not been dropped
         for drive in self._drives:
             drive.start()
         self._finished: SimpleQueue[Read] = SimpleQueue()
 
     def __len__(self) -> int:
-        return len(self._in_use)
+        """The number of drives in use."""
+        return len(self._active)
 
     def submit(self, reads: Sequence[Read]) -> None:
-        """Each goes where it would end first, so that they all end together. Those with less choice go first."""
-        choices = {read: [drive for drive in self._in_use if drive.holds(read)] for read in reads}
-        for read in sorted(reads, key=lambda read: len(choices[read])):
-            drive = min(choices[read], key=lambda drive: drive.gauge.seconds_for(len(drive.owed) + 1))
+        """Gives each read to the drive that would finish it first, so that the drives all finish at about one time.
+
+        The reads that the fewest drives can serve are assigned first.
+        """
+        candidates = {read: [drive for drive in self._active if drive.holds(read)] for read in reads}
+        for read in sorted(reads, key=lambda read: len(candidates[read])):
+            drive = min(candidates[read], key=lambda drive: drive.gauge.seconds_for(len(drive.pending) + 1))
             drive.submit(read, self._finished)
 
     def finished(self, wait: bool) -> list[Read]:
-        reads = self._drop_faulty()
+        """Returns the reads that have succeeded, failed or been skipped. With `wait`, blocks until there is one."""
+        reads = self._drop_faulty_mirrors()
         while wait and not reads:
             try:
-                reads = [self._finished.get(timeout=_LOOK)]
+                reads = [self._finished.get(timeout=_POLL_SECONDS)]
             except Empty:
-                reads = self._drop_faulty(_LOOK)
+                reads = self._drop_faulty_mirrors(_POLL_SECONDS)
         with suppress(Empty):
             while True:
                 reads.append(self._finished.get_nowait())
-        return reads + self._drop_faulty()
+        return reads + self._drop_faulty_mirrors()
 
     def abandon(self) -> None:
-        """Forgets every read. When this returns, none is writing to its slot, and none will."""
+        """Forgets every read, finished or not. When this returns, none is writing to its slot, and none will."""
         self._finished = SimpleQueue()
         for drive in self._drives:
-            drive.recall()
+            drive.cancel()
 
     def stats(self) -> list[DriveStats]:
-        return [DriveStats(str(d.folder), d.gauge.bytes_read, d.gauge.speed, d.fault) for d in self._drives]
+        """Returns the statistics of the model's drive, followed by each mirror's."""
+        return [
+            DriveStats(str(drive.folder), drive.gauge.bytes_read, drive.gauge.speed, drive.fault)
+            for drive in self._drives
+        ]
 
-    def _drop_faulty(self, waited: float = 0.0) -> list[Read]:
-        """Gives the reads of the mirrors that it drops, as skipped."""
+    def _drop_faulty_mirrors(self, waited: float = 0.0) -> list[Read]:
+        """Stops using each faulty mirror, with a warning. Returns those mirrors' pending reads, as skipped."""
         skipped = []
-        for mirror in self._in_use[1:]:
-            if fault := mirror.fault or mirror.gauge.trouble(waited):
+        for mirror in self._active[1:]:
+            if fault := mirror.fault or mirror.gauge.detect_fault(waited):
                 mirror.fault = fault
-                self._in_use.remove(mirror)
-                skipped += mirror.recall()
-                mirror.store.close()  # so that its drive can be ejected
+                self._active.remove(mirror)
+                skipped += mirror.cancel()
+                mirror.store.close()  # so that the user can eject its drive
                 warnings.warn(f"The mirror {mirror.folder} is no longer used. {fault}", stacklevel=2)
         return skipped
