@@ -1,4 +1,4 @@
-"""What the ranks settle while they load."""
+"""The handshake among the ranks while they load a model."""
 
 import sys
 from collections.abc import Mapping
@@ -15,33 +15,38 @@ from mlx_kimi.utils.units import format_size
 
 
 def take_share(link: Link | None, source: Checkpoint) -> Share:
-    """The experts that this process reads, which on one machine are all. Its files must have them."""
+    """Returns this rank's share of the experts, which on one machine is all. Raises if its files lack that share."""
     share = Share(link.rank, link.count) if link else Share(0, 1)
     if link:
         link.require_same({"version": version("mlx-kimi"), "model": hashes.of_model(source)})
     if source.share not in (None, share):
         source.require_whole()
     for bank in source.banks.values():
-        own = share.experts(bank.count)
-        for expert in (*own[:1], *own[-1:]):  # a download reserves its space as zeros, and fills it from the start
+        # A download reserves its space as zeros and fills it from the start, so check both ends of the share.
+        experts = share.experts(bank.count)
+        for expert in (*experts[:1], *experts[-1:]):
             bank.probe(expert)
     return share
 
 
 def lead(link: Link, pass_rows: int, designs: Designs) -> Helpers:
-    """Returns once every other rank has its cache."""
+    """Rank 0's side of the handshake: sends its settings, and waits until every other rank has its expert cache."""
     link.gather([pass_rows, designs])
     link.gather("ready")
     return Helpers(link)
 
 
 def follow(link: Link) -> tuple[int, Designs]:
-    """Rank 0's rows of a pass, and its designs: an expert's output must not depend on which rank has it."""
+    """The other ranks' side of the handshake: returns rank 0's maximum tokens per forward pass and its kernel choices.
+
+    Every rank uses those, because an expert's output must not depend on which rank computes it.
+    """
     pass_rows, designs = link.gather(None)[0]
     return pass_rows, Designs(*designs)
 
 
 def serve_until_rank_zero_ends(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
+    """Tells rank 0 that this rank is ready, computes experts for it until it ends, and then exits the process."""
     link.gather("ready")
     serve(link, cache, layers)
     print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)
