@@ -23,29 +23,43 @@ COMMON = {
     "eos_token_id": 256,
 }
 CONFIGS = {
-    "granitemoe": {"num_local_experts": 6, "logits_scaling": 6.0, "attention_multiplier": 0.25}
-    | {"embedding_multiplier": 12.0, "residual_multiplier": 0.5, "attention_bias": True},
+    "granitemoe": {
+        "num_local_experts": 6,
+        "logits_scaling": 6.0,
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.5,
+        "attention_bias": True,
+    },
     "qwen3_moe": {
         "num_experts": 6,
         "moe_intermediate_size": 96,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [1],
-    }
-    | {"head_dim": 32, "tie_word_embeddings": False, "norm_topk_prob": True},
+        "head_dim": 32,
+        "tie_word_embeddings": False,
+        "norm_topk_prob": True,
+    },
     "deepseek_v3": {
         "n_routed_experts": 8,
         "n_shared_experts": 1,
         "moe_intermediate_size": 32,
         "first_k_dense_replace": 1,
-    }
-    | {"n_group": 2, "topk_group": 1, "routed_scaling_factor": 2.5, "kv_lora_rank": 32, "q_lora_rank": 32}
-    | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 8, "v_head_dim": 32},
+        "n_group": 2,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.5,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 32,
+    },
 }
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}<|turn|>assistant:"
 
 
 def as_published(name, weights):
-    """From mlx-lm's layout to that of the model's makers."""
+    """Converts weights from mlx-lm's names and shapes to those that the model's makers publish."""
     out = {}
     for key, value in weights.items():
         if name == "granitemoe" and "switch_mlp" in key:
@@ -55,7 +69,7 @@ def as_published(name, weights):
             elif "down_proj" in key:
                 out[key.replace("switch_mlp.down_proj", "output_linear")] = value
         elif "switch_mlp" in key:
-            out |= {key.replace("switch_mlp", f"experts.{e}"): value[e] for e in range(len(value))}
+            out |= {key.replace("switch_mlp", f"experts.{i}"): value[i] for i in range(len(value))}
         elif "embed_q" in key:
             both = mx.concatenate([value.swapaxes(1, 2), weights[key.replace("embed_q", "unembed_out")]], axis=1)
             out[key.replace("embed_q", "kv_b_proj")] = both.flatten(0, 1)
@@ -65,6 +79,7 @@ def as_published(name, weights):
 
 
 def write(folder, name, layout="published"):
+    """Writes a model of architecture `name`. `layout` is "published", or mlx-lm's "stacked", "affine" or "mxfp4"."""
     config = COMMON | CONFIGS[name] | {"model_type": name}
     architecture = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
@@ -81,10 +96,8 @@ def write(folder, name, layout="published"):
     tokenizer = Tokenizer(
         models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, [])
     )
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|turn|>"])
     tokenizer.add_tokens(["<think>"])
     tokenizer.save(str(folder / "tokenizer.json"))

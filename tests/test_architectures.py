@@ -1,4 +1,4 @@
-"""K3.1, GLM-5.2 and DeepSeek-V4, each against an independent computation."""
+"""Compares K3.1, GLM-5.2 and DeepSeek-V4 each with an independent computation."""
 
 import mlx.core as mx
 import numpy as np
@@ -35,9 +35,11 @@ def small_pages(monkeypatch):
 
 @pytest.mark.parametrize("write", [synthetic.write_release, synthetic.write_container])
 def test_k31(write, backend, tmp_path, load, small_pages):
-    folder, ids = write(tmp_path / "k31", BRIEF | {"dsa_config": INDEXER}), IDS[:30]
+    folder = write(tmp_path / "k31", BRIEF | {"dsa_config": INDEXER})
+    ids = IDS[:30]
     config, weights = reference.read(folder)
-    wanted, dense = (reference.logits(config | {"dsa_config": own}, weights, ids) for own in (INDEXER, None))
+    wanted = reference.logits(config | {"dsa_config": INDEXER}, weights, ids)
+    dense = reference.logits(config | {"dsa_config": None}, weights, ids)
     got = logits(load(folder, backend=backend)[0], ids, [9, 1, 17, 1])
     assert error(got, wanted) < TOLERANCE and error(got[:12], dense[:12]) < TOLERANCE < 1e-2 < error(got, dense)
 
@@ -49,9 +51,10 @@ def test_k31_as_a_gguf_a_container_and_a_preset(tmp_path, load):
     path = synthetic_gguf.write(tmp_path / "a.gguf", ("kimi-k31", keys | {"attention.indexer.top_k": 12}, table))
     weights = {name.removeprefix("language_model."): w for name, w in synthetic_gguf.weights(table).items()}
     for layer in (1, 2):
-        for which, own in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
-            stack = enumerate(weights[f"blk.{layer}.ffn_{which}_exps.weight"])
-            weights |= {f"model.layers.{layer}.block_sparse_moe.experts.{e}.{own}.weight": w for e, w in stack}
+        for gguf_name, release_name in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
+            stack = enumerate(weights[f"blk.{layer}.ffn_{gguf_name}_exps.weight"])
+            prefix = f"model.layers.{layer}.block_sparse_moe.experts"
+            weights |= {f"{prefix}.{expert}.{release_name}.weight": matrix for expert, matrix in stack}
     wanted = reference.logits(config, {name: w.astype(float) for name, w in weights.items()}, IDS[:30])
     assert error(logits(load(path, dtype="float32")[0], IDS[:30]), wanted) < TOLERANCE
     release = synthetic.write_release(tmp_path / "release", BRIEF | {"dsa_config": INDEXER})
@@ -67,16 +70,19 @@ def test_k31_as_a_gguf_a_container_and_a_preset(tmp_path, load):
 @pytest.mark.parametrize("name", ["glm", "deepseek4"])
 def test_logits_are_those_of_transformers(name, builds, backend, load, small_pages):
     model, _ = load(builds[name], backend=backend, dtype="float32", expert_cache="min")
-    for chunks in [[3, 1, 1, 61, 1]] + [[70]] * (backend != "metal"):
+    chunkings = [[3, 1, 1, 61, 1]]
+    if backend != "metal":
+        chunkings.append([70])
+    for chunks in chunkings:
         assert error(logits(model, IDS, chunks)[:, ::8], OUTSIDE[name]) < TOLERANCE
 
 
 def test_glm_gives_mlx_lms_logits(builds, load):
-    source, table = checkpoint.open_path(builds["glm-5"]), synthetic_gguf.glm()[2]
+    source = checkpoint.open_path(builds["glm-5"])
+    table = synthetic_gguf.glm()[2]
     weights = [(name, trunk.read_array(tensor)) for name, tensor in source.trunk.items()]
-    for name, stack in synthetic_gguf.weights(
-        {n: t for n, t in table.items() if "_exps" in n and "blk.4" not in n}
-    ).items():
+    experts = {name: tensor for name, tensor in table.items() if "_exps" in name and "blk.4" not in name}
+    for name, stack in synthetic_gguf.weights(experts).items():
         weights.append((f"model.layers.{name[4]}.mlp.switch_mlp.{name.split('_')[1]}_proj.weight", mx.array(stack)))
     theirs = glm_moe_dsa.Model(glm_moe_dsa.ModelArgs.from_dict(source.config)).load_weights(weights)
     assert error(logits(load(builds["glm-5"], dtype="float32")[0], IDS), theirs(mx.array([IDS]))[0]) < TOLERANCE
@@ -84,20 +90,19 @@ def test_glm_gives_mlx_lms_logits(builds, load):
 
 @pytest.mark.parametrize("name", ["glm", "deepseek4"])
 def test_chatting(name, builds, load, tmp_path):
-    (model, tokenizer), user = load(builds[name], dtype="float32"), [{"role": "user", "content": "1234 a</s> é" * 3}]
+    model, tokenizer = load(builds[name], dtype="float32")
+    user = [{"role": "user", "content": "1234 a</s> é" * 3}]
     assert [tokenizer.decode([i]) for i in tokenizer.encode("1234 a")] == ["123", "4", " a"]
     ids = tokenizer.apply_chat_template(user)
     assert tokenizer.decode(ids) == f"<s><|user|>{user[0]['content']}<|assistant|><think>" and 261 not in ids
     script = iter([*tokenizer.encode("hm"), 265, *tokenizer.encode("yes"), 261])
-    forced = [lambda tokens, own: mx.where(mx.arange(266) == next(script), 0, -mx.inf)[None]]
+    forced = [lambda tokens, scores: mx.where(mx.arange(266) == next(script), 0, -mx.inf)[None]]
     steps = list(
         mlx_kimi.stream_generate(model, tokenizer, user, logits_processors=forced, prompt_cache_file=tmp_path / "state")
     )
-    assert ("".join(s.reasoning for s in steps), "".join(s.text for s in steps), steps[-1].finish_reason) == (
-        "hm",
-        "yes",
-        "stop",
-    )
+    assert "".join(step.reasoning for step in steps) == "hm"
+    assert "".join(step.text for step in steps) == "yes"
+    assert steps[-1].finish_reason == "stop"
     model, _ = load(builds[name], dtype="float32")
     with passes(model) as rows:
         (step,) = mlx_kimi.stream_generate(
@@ -122,36 +127,37 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path):
 
 @pytest.mark.parametrize(("name", "billions"), [("glm-5.2", 744), ("deepseek-v4", 284)])
 def test_presets_have_the_published_sizes(name, billions):
-    needs = mlx_kimi.plan(name, ram="128GB").footprint
+    footprint = mlx_kimi.plan(name, ram="128GB").footprint
     weights = (
-        sum(w.rows * w.cols for w in needs.weights)
-        + needs.table_weights
-        + needs.max_slots * 3 * needs.layout.width * needs.layout.inner
+        sum(w.rows * w.cols for w in footprint.weights)
+        + footprint.table_weights
+        + footprint.max_slots * 3 * footprint.layout.width * footprint.layout.inner
     )
     assert weights / 1e9 == pytest.approx(billions, rel=0.005)
 
 
 def test_glm_keeps_every_real_layer(builds, tmp_path, load):
     architecture, keys, table = synthetic_gguf.glm()
-    undrafted = {name: own for name, own in table.items() if not name.startswith("blk.4.")}
+    without_draft_layer = {name: tensor for name, tensor in table.items() if not name.startswith("blk.4.")}
     wanted = logits(load(builds["glm-5"])[0], IDS[:9])
     for blocks in (4, 5):
         path = synthetic_gguf.write(
-            tmp_path / f"{blocks}.gguf", (architecture, keys | {"block_count": blocks}, undrafted)
+            tmp_path / f"{blocks}.gguf", (architecture, keys | {"block_count": blocks}, without_draft_layer)
         )
         assert np.array_equal(logits(load(path)[0], IDS[:9]), wanted)
     with pytest.raises(mlx_kimi.UnsupportedError, match=r"blk\.3\."):
-        load(synthetic_gguf.write(tmp_path / "3.gguf", (architecture, keys | {"block_count": 3}, undrafted)))
+        load(synthetic_gguf.write(tmp_path / "3.gguf", (architecture, keys | {"block_count": 3}, without_draft_layer)))
 
 
 def test_smaller_experts_have_smaller_slots(builds, load):
     whole = load(builds["deepseek4"])[0]
-    wanted, needs = logits(whole, IDS[:20], [9, 1]), whole.plan.footprint
+    wanted = logits(whole, IDS[:20], [9, 1])
+    footprint = whole.plan.footprint
     sizes = [slot_bytes(bank) * bank.count for bank in whole.experts.store.banks.values()]
-    assert whole.plan.expert_cache_bytes == sum(sizes) < needs.max_slots * needs.slot_bytes
+    assert whole.plan.expert_cache_bytes == sum(sizes) < footprint.max_slots * footprint.slot_bytes
     missed = whole.stats.missed
     logits(whole, IDS[:20], [9, 1])
     assert whole.stats.missed == missed
     for slots in (3, 7):
-        model = load(builds["deepseek4"], expert_cache=needs.cache_bytes(slots))[0]
+        model = load(builds["deepseek4"], expert_cache=footprint.cache_bytes(slots))[0]
         assert model.plan.slots == slots and np.array_equal(logits(model, IDS[:20], [9, 1]), wanted)

@@ -1,4 +1,4 @@
-"""Against results computed by Moonshot's own code, on the outside fixtures."""
+"""Compares models with the results that Moonshot's code computed for the external fixtures."""
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +16,7 @@ CONTAINERS = [f"{name}.waste" for name in (*RELEASES, "k3-tiny-vq4p", "kimi-line
 
 
 def expected(name):
+    """Returns a fixture's stored results, under the same keys for a release and for a container."""
     stored = {
         key: np.array(value) for key, value in mx.load(str(shared("fixtures", name, "expected.safetensors"))).items()
     }
@@ -28,9 +29,10 @@ def expected(name):
 @pytest.mark.parametrize("chunks", [[40], [7, 1, 19, 2], [1]], ids=["one pass", "uneven", "by token"])
 @pytest.mark.parametrize("name", RELEASES + CONTAINERS)
 def test_logits_and_experts(name, chunks, backend, load):
-    wanted, routes = expected(name), {}
+    wanted = expected(name)
+    routes = {}
     model, _ = load(shared("fixtures", name), backend=backend, dtype="float32")
-    if backend == "metal":  # each of the designs, not the one that happens to be faster here
+    if backend == "metal":  # Cover both decode algorithms, not only the one that happens to be faster here.
         model.kernels.use("experts", tuning.Designs("table" if name in CONTAINERS[:2] else "codebook").implementation)
     with model.observing(lambda layer, chosen: routes.setdefault(layer, []).append(chosen)):
         assert error(logits(model, wanted["input_ids"], chunks), wanted["logits"]) <= TOLERANCE

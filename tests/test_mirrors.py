@@ -1,4 +1,4 @@
-"""Mirrors add their speed to the model's drive, and no fault of theirs reaches a reply."""
+"""Mirrors add their speed to the model's drive, and a faulty mirror never changes a reply."""
 
 import errno
 import os
@@ -44,10 +44,12 @@ def test_logits_are_bit_identical_with_full_and_partial_mirrors(name, tiny, tmp_
 
 
 def test_filling_goes_on_and_complements(tiny, tmp_path):
-    folder, record = tiny("k3-vq3r"), (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
+    folder = tiny("k3-vq3r")
+    record = (folder / "experts-L1.bin").stat().st_size // 12
 
     def held(name):
-        return [set(own) for own in mlx_kimi.checkpoint.copies.Manifest.read(tmp_path / name).checksums.values()]
+        manifest = mlx_kimi.checkpoint.copies.Manifest.read(tmp_path / name)
+        return [set(experts) for experts in manifest.checksums.values()]
 
     assert fill(folder, tmp_path / "a", "--size", 7 * record)["experts"] == 7 and list(map(len, held("a"))) == [3, 2, 2]
     result = fill(folder, tmp_path / "a", "--size", 18 * record)
@@ -70,7 +72,8 @@ def test_reads_are_divided_by_speed(tiny, tmp_path, load):
     with throttled({folder: 8e5, **dict.fromkeys(mirrors, 4e5)}):
         logits(model, IDS * 8, [42])
     shares = np.array([drive.bytes_read for drive in model.drives]) / model.stats.bytes_read
-    assert (np.array([0.5, 0.25, 0.25]) / shares).min() >= 0.85  # the share of their sum that this division allows
+    # This is the fraction of the drives' combined speed that such a division of the reads achieves.
+    assert (np.array([0.5, 0.25, 0.25]) / shares).min() >= 0.85
 
 
 def test_a_mirror_of_another_model_is_refused(tiny, tmp_path, load):
@@ -92,29 +95,37 @@ def test_a_mirror_of_another_model_is_refused(tiny, tmp_path, load):
 
 @pytest.mark.parametrize("fault", ["rot", "rot in a plain copy", "unplugged", "short", "slow", "stuck"])
 def test_a_faulty_mirror_is_dropped_and_the_reply_goes_on(fault, tiny, tmp_path, load, monkeypatch):
-    folder, mirror = tiny("k3" if fault == "rot" else "k3-vq3r"), tmp_path / "mirror"
-    shutil.copytree(folder, mirror) if "plain" in fault else fill(folder, mirror)
+    folder = tiny("k3" if fault == "rot" else "k3-vq3r")
+    mirror = tmp_path / "mirror"
+    if "plain" in fault:
+        shutil.copytree(folder, mirror)
+    else:
+        fill(folder, mirror)
     wanted = mlx_kimi.generate(*load(folder), IDS, 24)
     model, tokenizer = load(folder, mirror=mirror, expert_cache="min", io="direct")
-    read, failing, freed = DirectFile.read, [], threading.Event()
+    read = DirectFile.read
+    failing = []
+    freed = threading.Event()
 
     def faulty(file, extent, blocks):
-        ours = extent.path.is_relative_to(mirror)
-        if failing and ours and fault == "unplugged":
+        is_mirror = extent.path.is_relative_to(mirror)
+        if failing and is_mirror and fault == "unplugged":
             raise OSError(errno.ENXIO, "Device not configured")
-        if failing and ours and fault in ("slow", "stuck"):
+        if failing and is_mirror and fault in ("slow", "stuck"):
             freed.wait(0.15 if fault == "slow" else 60)
-        time.sleep(0.004 * (not ours))  # so that the mirror is in demand
+        if not is_mirror:
+            time.sleep(0.004)  # so that the mirror is in demand
         read(file, extent, blocks)
 
     monkeypatch.setattr(DirectFile, "read", faulty)
-    monkeypatch.setattr(gauge, "STALL", 0.3 if fault == "stuck" else 60)
+    monkeypatch.setattr(gauge, "STALL_SECONDS", 0.3 if fault == "stuck" else 60)
     steps = mlx_kimi.stream_generate(model, tokenizer, IDS, 24)
     text = next(steps).text + next(steps).text
     failing.append(True)
     for path in (path for path in mirror.iterdir() if path.suffix in (".bin", ".safetensors")):
-        for at in range(100, path.stat().st_size, 1024) if "rot" in fault else ():
-            patch_bytes(path, at, b"\x01\x02")
+        if "rot" in fault:
+            for offset in range(100, path.stat().st_size, 1024):
+                patch_bytes(path, offset, b"\x01\x02")
         if fault == "short":
             os.truncate(path, 100)
     cause = {"unplugged": "not configured", "short": "too short", "slow": "slowed", "stuck": "not answered"}
@@ -125,16 +136,17 @@ def test_a_faulty_mirror_is_dropped_and_the_reply_goes_on(fault, tiny, tmp_path,
 
 
 def test_a_drive_is_not_written_off(monkeypatch):
-    """On a simulated clock: it wakes slowly, and later it is passed over for a while."""
-    now, own = [0.0], gauge.Gauge()
+    """On a simulated clock, the drive wakes slowly, has one slow read, and is later left idle for a while."""
+    now = [0.0]
+    drive = gauge.Gauge()
     monkeypatch.setattr(gauge, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     for seconds in (0.5, 0.002, 0.002, 0.002, 0.002, 0.4, 0.002):
-        began = own.begin()
+        began = drive.begin()
         now[0] += seconds
-        own.end(began, 1000)
-    assert own.seconds_for(1) == pytest.approx(0.002) and not own.trouble()
+        drive.end(began, 1000)
+    assert drive.seconds_for(1) == pytest.approx(0.002) and not drive.detect_fault()
     now[0] += 2
-    assert own.seconds_for(1) == 0 < own.seconds_for(2)
+    assert drive.seconds_for(1) == 0 < drive.seconds_for(2)
 
 
 def test_more_files_than_a_mac_lets_a_process_open(tiny, load):
@@ -146,7 +158,8 @@ def test_more_files_than_a_mac_lets_a_process_open(tiny, load):
 
 
 def test_a_saved_trunk_has_its_sources_mirrors_and_shares(tiny, tmp_path, load):
-    reported("convert", "--model", tiny("k3-vq4p"), "--out", (trunk := tmp_path / "trunk"), "--trunk-only")
+    trunk = tmp_path / "trunk"
+    reported("convert", "--model", tiny("k3-vq4p"), "--out", trunk, "--trunk-only")
     fill(tiny("k3-vq4p"), tmp_path / "mirror")
     assert len(load(trunk, mirror=tmp_path / "mirror")[0].drives) == 2
     fill(trunk, tmp_path / "share", "--share", "0/2")

@@ -1,4 +1,4 @@
-"""Whole models against the float64 reference."""
+"""Compares whole models with the float64 reference implementation in `reference.py`."""
 
 import mlx.core as mx
 import numpy as np
@@ -30,46 +30,48 @@ def test_attention_across_pages(backend, tiny, load, monkeypatch):
 
 
 @pytest.mark.parametrize("bits", [8, 6, 5, 4])
-def test_narrowed_trunk(bits, backend, tiny, load):
-    """It computes exactly with the weights that it holds, and they are as near the source as their width allows."""
+def test_a_trunk_quantized_at_load(bits, backend, tiny, load):
+    """The model computes exactly with its quantized weights, and those are as near the source as their bits allow."""
     config, weights = reference.read(tiny("k3"))
     model, _ = load(tiny("k3"), backend=backend, trunk_bits=bits)
-    linears = {f"{path}.weight": m for path, m in model.network.named_modules() if isinstance(m, Linear)}
+    linears = {f"{path}.weight": layer for path, layer in model.network.named_modules() if isinstance(layer, Linear)}
     held = {name: np.array(module.matrix.decode(), float) for name, module in linears.items()}
     for name, module in linears.items():
-        width = 8 if name.endswith(("lm_head.weight", "gate.weight")) else bits
-        assert module.encoding.bits == width
-        assert 0 < error(held[name], weights[name]) <= 2.2 / (2**width - 1)
+        layer_bits = 8 if name.endswith(("lm_head.weight", "gate.weight")) else bits
+        assert module.encoding.bits == layer_bits
+        assert 0 < error(held[name], weights[name]) <= 2.2 / (2**layer_bits - 1)
     assert error(logits(model, IDS, [20, 1]), reference.logits(config, weights | held, IDS)) <= TOLERANCE
 
 
 @pytest.mark.parametrize(("bits", "share", "bound"), [(8, 0.3, 1e-2), (16, 0.5, 1e-3)])
-def test_a_narrow_latent_cache(bits, share, bound, backend, tiny, load, monkeypatch):
+def test_a_low_precision_latent_cache(bits, share, bound, backend, tiny, load, monkeypatch):
     monkeypatch.setattr(latent_cache, "PAGE", 256)
     ids = np.random.default_rng(3).integers(0, 256, 270).tolist()
-    (wide, _), (narrow, _) = (load(tiny("linear"), backend=backend, kv_bits=b, context=512) for b in (None, bits))
-    got, cache = logits(narrow, ids, [250, 1, 19]), narrow.make_cache()
-    assert TOLERANCE < np.median([error(*rows) for rows in zip(got, logits(wide, ids), strict=True)]) < bound
+    full, _ = load(tiny("linear"), backend=backend, kv_bits=None, context=512)
+    small, _ = load(tiny("linear"), backend=backend, kv_bits=bits, context=512)
+    got = logits(small, ids, [250, 1, 19])
+    assert TOLERANCE < np.median([error(*rows) for rows in zip(got, logits(full, ids), strict=True)]) < bound
+    cache = small.make_cache()
     sizes = []
-    for _ in range(2):  # it grows as it is used, to the size in the plan
-        narrow(mx.array([ids[:200]]), cache=cache)
+    for _ in range(2):  # The cache grows as it is used, up to the size in the plan.
+        small(mx.array([ids[:200]]), cache=cache)
         sizes.append(sum(part.nbytes for page in cache[1].state for part in page))
-    assert 2 * sizes[0] == sizes[1] == narrow.plan.lines["latent cache"] <= share * wide.plan.lines["latent cache"]
+    assert 2 * sizes[0] == sizes[1] == small.plan.lines["latent cache"] <= share * full.plan.lines["latent cache"]
 
 
-def test_a_trunk_read_in_pieces_and_narrowed_in_blocks(tiny, load, monkeypatch):
+def test_a_trunk_read_in_pieces_and_quantized_in_blocks(tiny, load, monkeypatch):
     wanted = [logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)]
     monkeypatch.setattr(files, "MAX_READ_BYTES", 5000)
     monkeypatch.setattr(trunk, "BLOCK_WEIGHTS", 3000)
     assert np.array_equal([logits(load(tiny("k3"), trunk_bits=bits)[0], IDS) for bits in ("stored", 5)], wanted)
 
 
-def test_a_narrow_trunk_is_not_widened_or_requantized(tiny, load):
-    stored, wide = (
+def test_a_low_bit_trunk_is_not_dequantized_or_requantized(tiny, load):
+    stored, at_4_bits = (
         load(tiny("linear-vq2r"), trunk_bits=bits)[0].network.model.layers[0].mlp.up_proj for bits in ("stored", 4)
     )
-    assert stored.encoding == wide.encoding
-    assert mx.array_equal(stored.weight, wide.weight)
+    assert stored.encoding == at_4_bits.encoding
+    assert mx.array_equal(stored.weight, at_4_bits.weight)
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 5e-2), ("float16", 1e-2)])

@@ -1,4 +1,4 @@
-"""The cache policy and the lookahead, alone and in a model."""
+"""The eviction policy and prefetching, alone and in a model."""
 
 import random
 
@@ -14,19 +14,20 @@ from mlx_kimi.memplan import traces
 
 
 def test_a_pinned_slot_is_never_given_away():
-    choose, policy, held = random.Random(0), Policy([1] * 10, {3: 1, 5: 1}, 20), {}
+    rng = random.Random(0)
+    policy = Policy([1] * 10, {3: 1, 5: 1}, 20)
+    held = {}
     for _ in range(500):
-        layer, experts = choose.choice([3, 5]), choose.sample(range(20), 4)
+        layer = rng.choice([3, 5])
+        experts = rng.sample(range(20), 4)
         policy.observe(layer, np.array([experts]))
-        pinned, keys = (
-            set(np.flatnonzero(policy.pinned)),
-            [(layer, e) for e in experts if (layer, e) not in policy.slot_of],
-        )
+        pinned = set(np.flatnonzero(policy.pinned))
+        keys = [(layer, expert) for expert in experts if (layer, expert) not in policy.slot_of]
         slots = policy.claim(keys)
         assert len(slots) == len(set(slots)) == min(len(keys), 10 - len(pinned)) and not pinned & set(slots)
         held.update(zip(slots, keys, strict=False))
         assert policy.slot_of == {key: slot for slot, key in held.items()}
-        policy.pinned[choose.sample(range(10), 3)] = False
+        policy.pinned[rng.sample(range(10), 3)] = False
 
 
 def test_the_baselines_on_a_textbook_sequence():
@@ -38,13 +39,14 @@ def test_the_baselines_on_a_textbook_sequence():
 
 @pytest.mark.parametrize("share", replay_traces.SHARES)
 def test_it_beats_lru_and_lfu_on_real_routes(share):
-    routes, slots = traces.read(shared("traces", "kimi_linear_300.jsonl")), int(share * 26 * 256)
+    routes = traces.read(shared("traces", "kimi_linear_300.jsonl"))
+    slots = int(share * 26 * 256)
     rates = replay_traces.baselines(routes, 256, slots)
     assert max(rates["LRU"], rates["LFU"]) + 0.01 < traces.hits(routes, 256, slots).mean() < rates["optimum"]
 
 
 def test_a_prompt_warms_the_cache_and_does_not_flush_it(tiny, load):
-    """It needs several times the cache, and the experts that it used most, early on, are still there at its end."""
+    """The prompt needs several times the cache, yet the experts that it used most, early on, are cached at its end."""
     model, _ = load(tiny("odd"), expert_cache=48 * load(tiny("odd"))[0].plan.footprint.slot_bytes)
     favourites = []
 
@@ -54,27 +56,28 @@ def test_a_prompt_warms_the_cache_and_does_not_flush_it(tiny, load):
     with model.observing(note):
         logits(model, [7] * 100 + list(range(100, 200)))
     assert model.stats.missed > 3 * 48 and len(favourites) == 6
-    assert all(key in model.experts._policy.slot_of for key in favourites)
+    assert all(key in model.experts.policy.slot_of for key in favourites)
 
 
-def test_guesses_are_followed_only_while_they_are_right():
-    ahead, guess = Prefetcher(dict.fromkeys([1, 4], range(16))), list(range(16))
-    assert ahead.worth_reading(1, guess, {(4, 1)}) == [(4, 0), (4, 2), (4, 3), (4, 4)]
-    for needed, followed in (([], False), ([(4, expert) for expert in guess], True)):
+def test_experts_are_prefetched_only_while_the_predictions_are_right():
+    prefetcher = Prefetcher(dict.fromkeys([1, 4], range(16)))
+    predicted = list(range(16))
+    assert prefetcher.select(1, predicted, {(4, 1)}) == [(4, 0), (4, 2), (4, 3), (4, 4)]
+    for needed, prefetches in (([], False), ([(4, expert) for expert in predicted], True)):
         for _ in range(20):
-            ahead.score(needed)
-            reads = ahead.worth_reading(1, guess, ())
-        assert bool(reads) == followed
+            prefetcher.score(needed)
+            reads = prefetcher.select(1, predicted, ())
+        assert bool(reads) == prefetches
 
 
-def test_prefetch_is_counted_apart_and_changes_no_output(tiny, load, monkeypatch):
+def test_prefetch_is_counted_separately_and_changes_no_output(tiny, load, monkeypatch):
     results = []
-    for least in (0, 2):
-        monkeypatch.setattr(prefetch, "MIN_PRECISION", least)
+    for min_precision in (0, 2):
+        monkeypatch.setattr(prefetch, "MIN_PRECISION", min_precision)
         model, _ = load(tiny("k3-vq3r"), expert_cache=8 * load(tiny("k3-vq3r"))[0].plan.footprint.slot_bytes)
         results.append(logits(model, IDS, [1]))
         stats = model.stats
         assert stats.reused + stats.prefetched + stats.missed == 9 * len(IDS)
-        assert (stats.prefetched > 0) == (least == 0)
+        assert (stats.prefetched > 0) == (min_precision == 0)
         assert stats.bytes_read >= (stats.prefetched + stats.missed) * model.plan.footprint.expert_bytes
     assert np.array_equal(*results)

@@ -1,4 +1,4 @@
-"""Real ranks on this machine, over MLX's ring."""
+"""Runs several ranks as real processes on this machine, over MLX's ring back end."""
 
 import json
 import os
@@ -23,8 +23,9 @@ def free_ports(count):
 
 @contextmanager
 def ranks(tmp_path, *lines):
-    """With the variables that mlx.launch sets, but without it, since it would kill the survivors itself."""
-    (hosts := tmp_path / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{p}"] for p in free_ports(len(lines))]))
+    """Starts a rank for each command line, as mlx.launch would. That tool is not used, since it kills any survivors."""
+    hosts = tmp_path / "hosts.json"
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(len(lines))]))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
         started = []
@@ -39,9 +40,10 @@ def test_two_under_mlx_launch(tiny):
     launch = [Path(sys.executable).with_name("mlx.launch"), "-n", "2", "-p", str(free_ports(1)[0]), "--"]
     line = [*launch, *COMMAND, "generate", "--model", tiny("k3"), *FLAGS]
     done = subprocess.run(line, stdin=subprocess.PIPE, capture_output=True, text=True, timeout=120)
-    got, wanted = json.loads(done.stdout), reported("generate", "--model", tiny("k3"), *FLAGS)
+    got = json.loads(done.stdout)
+    wanted = reported("generate", "--model", tiny("k3"), *FLAGS)
     assert got["tokens"] == wanted["tokens"] and "Rank 1 has finished" in done.stderr and "WARN" not in done.stderr
-    needed = [sum(own.values()) - own["bytes_read"] for own in (wanted["experts"], *got["experts_by_rank"])]
+    needed = [sum(stats.values()) - stats["bytes_read"] for stats in (wanted["experts"], *got["experts_by_rank"])]
     assert needed[0] == needed[1] + needed[2] and min(needed) > needed[0] / 4
 
 
@@ -54,14 +56,14 @@ print(mlx_kimi.batch_generate(model, tokenizer, ["a", "the rain"], 5).token_ids)
 
 
 def test_three_that_have_only_their_shares(tiny, tmp_path):
-    """A read of another's expert would find a hole, and fail."""
+    """Reading another rank's expert would find a hole, and fail."""
     shares = [tmp_path / f"share {rank}" for rank in range(3)]
     for rank, share in enumerate(shares):
         result = reported("mirror", "--model", tiny("k3-vq3r"), "--out", share, "--share", f"{rank}/3")
         assert result["experts"] == result["all_experts"] / 3
     bank = (shares[1] / "experts-L1.bin").read_bytes()
     assert not any(bank[: len(bank) // 3]) and any(bank)
-    with ranks(tmp_path, *([sys.executable, "-c", SCRIPT, own, tmp_path / "three"] for own in shares)) as started:
+    with ranks(tmp_path, *([sys.executable, "-c", SCRIPT, share, tmp_path / "three"] for share in shares)) as started:
         alone = subprocess.run([sys.executable, "-c", SCRIPT, tiny("k3-vq3r"), tmp_path / "one"], capture_output=True)
         outputs = [process.communicate(timeout=120) for process in started]
     assert [process.returncode for process in started] == [0] * 3, outputs
@@ -73,7 +75,7 @@ def test_three_that_have_only_their_shares(tiny, tmp_path):
 
 @pytest.mark.parametrize(("other", "cause"), [(["brief-other"], "model"), (["brief", "--dtype", "float16"], "--dtype")])
 def test_ranks_that_differ_refuse_to_start(other, cause, tiny, tmp_path):
-    lines = [[*COMMAND, "generate", *FLAGS, "--model", tiny(own[0]), *own[1:]] for own in (["brief"], other)]
+    lines = [[*COMMAND, "generate", *FLAGS, "--model", tiny(name), *flags] for name, *flags in (["brief"], other)]
     with ranks(tmp_path, *lines) as started:
         for process in started:
             out, err = process.communicate(timeout=120)
@@ -83,9 +85,11 @@ def test_ranks_that_differ_refuse_to_start(other, cause, tiny, tmp_path):
 @pytest.mark.parametrize(("victim", "how"), [(0, signal.SIGKILL), (2, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_rank_that_dies_ends_the_others(victim, how, tiny, tmp_path):
     """A stopped process closes no socket, like a Mac whose cable is pulled."""
-    impatient = "from mlx_kimi.ranks import link; link.join(); link.SILENCE = 4; from mlx_kimi.cli import main; main()"
+    impatient = "from mlx_kimi.ranks import link; link.join(); link.TIMEOUT_SECONDS = 4; "
+    impatient += "from mlx_kimi.cli import main; main()"
     line = [sys.executable, "-c", impatient, "generate", "--model", tiny("brief"), "-p", "a", "--ignore-chat-template"]
-    with ranks(tmp_path, *[line] * (3 if victim == 2 else 2)) as started:
+    num_ranks = 3 if victim == 2 else 2
+    with ranks(tmp_path, *[line] * num_ranks) as started:
         assert started[0].stdout.read(1)
         started.pop(victim).send_signal(how)
         for process in started:

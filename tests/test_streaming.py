@@ -1,4 +1,4 @@
-"""The store and the cache: placement changes speed, never output, and no failure leaves them unsound."""
+"""The expert store and cache: what is cached never changes the output, and no failure leaves them inconsistent."""
 
 import errno
 import gc
@@ -23,11 +23,22 @@ from mlx_kimi.utils import memory
 CHUNKS = [9, 1, 1, 1, 4, 1]
 
 
+def before_each_read(monkeypatch, action):
+    """Calls `action(layer, expert)` in the reader thread before each expert is read."""
+    read = ExpertStore.read
+
+    def wrapped(store, layer, expert, slot):
+        action(layer, expert)
+        return read(store, layer, expert, slot)
+
+    monkeypatch.setattr(ExpertStore, "read", wrapped)
+
+
 @pytest.fixture
 def reads(monkeypatch):
-    """Every (layer, expert) that is read."""
-    seen, read = [], ExpertStore.read
-    monkeypatch.setattr(ExpertStore, "read", lambda self, *a: (seen.append(a[:2]), read(self, *a))[1])
+    """A list that records every (layer, expert) that is read."""
+    seen = []
+    before_each_read(monkeypatch, lambda *key: seen.append(key))
     return seen
 
 
@@ -42,8 +53,9 @@ def test_placement_is_bit_identical(name, backend, tiny, load):
 
 
 def test_order_of_arrival_changes_nothing(tiny, load, monkeypatch):
-    wanted, read, delays = logits(load(tiny("k3-vq3r"))[0], IDS, CHUNKS), ExpertStore.read, random.Random(0)
-    monkeypatch.setattr(ExpertStore, "read", lambda *a: (time.sleep(delays.random() / 200), read(*a))[1])
+    wanted = logits(load(tiny("k3-vq3r"))[0], IDS, CHUNKS)
+    delays = random.Random(0)
+    before_each_read(monkeypatch, lambda *_: time.sleep(delays.random() / 200))
     assert np.array_equal(logits(load(tiny("k3-vq3r"), expert_cache="min")[0], IDS, CHUNKS), wanted)
 
 
@@ -67,7 +79,8 @@ def test_a_pass_reads_each_expert_once_and_a_layer_at_a_time(tiny, load, reads):
     logits(model, IDS * 20)
     assert len(reads) == 36 and set(Counter(reads).values()) == {1}
     assert [layer for layer, _ in reads] == sorted(layer for layer, _ in reads)
-    stats, record = model.stats, (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
+    stats = model.stats
+    record = (tiny("k3-vq3r") / "experts-L1.bin").stat().st_size // 12
     assert (stats.reused, stats.prefetched, stats.missed, stats.bytes_read) == (0, 0, 36, 36 * record)
 
 
@@ -89,9 +102,16 @@ def test_a_cache_smaller_than_one_token_still_hits(tiny, load):
 def test_cached_and_shared_experts_are_computed_while_misses_are_read(tiny, load, monkeypatch):
     model, _ = load(tiny("k3-vq3r"))
     logits(model, IDS[:1])
-    computed, read, experts, waits = threading.Event(), ExpertStore.read, model.kernels.experts, []
-    monkeypatch.setattr(ExpertStore, "read", lambda *a: (waits.append(computed.wait(5)), read(*a))[1])
-    model.kernels.experts = lambda *a: (computed.set(), experts(*a))[1]  # which follows the shared experts
+    computed = threading.Event()
+    multiply_experts = model.kernels.experts
+    waits = []
+
+    def signalling(*arguments):  # This kernel is called after the shared experts have been started.
+        computed.set()
+        return multiply_experts(*arguments)
+
+    before_each_read(monkeypatch, lambda *_: waits.append(computed.wait(5)))
+    model.kernels.experts = signalling
     logits(model, IDS)
     assert waits and all(waits)
 
@@ -100,7 +120,8 @@ def test_cached_and_shared_experts_are_computed_while_misses_are_read(tiny, load
 def test_a_file_that_shrinks_and_comes_back(io, scratch_copy, tiny, load):
     folder = scratch_copy("k3-vq3r")
     model, _ = load(folder, io=io, expert_cache="min")
-    wanted, bank = logits(model, IDS), folder / "experts-L2.bin"
+    wanted = logits(model, IDS)
+    bank = folder / "experts-L2.bin"
     whole = bank.read_bytes()
     os.truncate(bank, 5000)
     with pytest.raises(mlx_kimi.CheckpointError, match=r"experts-L2\.bin is too short"):
@@ -129,7 +150,9 @@ def test_an_io_error_in_a_reader(tiny, load, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="O_DIRECT")
 def test_a_filesystem_that_refuses_uncached_reads_and_gives_short_ones(tiny, load, monkeypatch):
-    wanted, preadv, refusals = logits(load(tiny("k3"))[0], IDS), os.preadv, []
+    wanted = logits(load(tiny("k3"))[0], IDS)
+    preadv = os.preadv
+    refusals = []
 
     def awkward(descriptor, buffers, offset):
         if methods.fcntl.fcntl(descriptor, methods.fcntl.F_GETFL) & os.O_DIRECT:
@@ -147,26 +170,29 @@ def test_mapped_pages_are_released_and_files_are_read_only(tiny, load):
     folder = str(tiny("linear"))
     for io in ("mmap", "direct"):
         logits(load(folder, io=io)[0], IDS)
-    maps = [m for m in psutil.Process().memory_maps(grouped=False) if m.path.startswith(folder)]
-    assert maps and all(m.rss == 0 and "w" not in m.perms for m in maps)
+    maps = [region for region in psutil.Process().memory_maps(grouped=False) if region.path.startswith(folder)]
+    assert maps and all(region.rss == 0 and "w" not in region.perms for region in maps)
     assert {file.mode for file in psutil.Process().open_files() if file.path.startswith(folder)} == {"r"}
 
 
 def test_an_interrupt_at_any_line_leaves_the_model_usable(tiny, load):
     model, _ = load(tiny("k3-vq3r"), expert_cache="min")
-    wanted, choose, lines = logits(model, IDS[:6], [4, 1]), random.Random(0), 0
+    wanted = logits(model, IDS[:6], [4, 1])
+    rng = random.Random(0)
+    lines = 0  # the lines of the experts package that may still run before the interrupt
 
     def trace(frame, event, _):
         nonlocal lines
         if "experts" not in frame.f_code.co_filename:
             return None
-        lines -= event == "line"
+        if event == "line":
+            lines -= 1
         if lines == 0:
             raise KeyboardInterrupt
         return trace
 
     for _ in range(40):
-        lines = choose.randint(1, 2500)
+        lines = rng.randint(1, 2500)
         with pytest.raises(KeyboardInterrupt):
             sys.settrace(trace)
             try:

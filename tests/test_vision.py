@@ -1,4 +1,4 @@
-"""Images: against Moonshot's code on the fixtures, and as people really save them."""
+"""Image input: compared with Moonshot's code on the fixtures, and read from files as people really save them."""
 
 import io
 import json
@@ -18,6 +18,7 @@ from support import TOLERANCE, error, passes, refusal, reported, shared
 import mlx_kimi
 from mlx_kimi.model.vision import encoder as vision
 from mlx_kimi.text.images import Preprocessor
+from mlx_kimi.utils.units import ceil_div
 
 RGB = Image.fromarray(np.random.default_rng(0).integers(0, 256, (3, 5, 3), np.uint8)).resize((50, 30), Image.BICUBIC)
 
@@ -32,7 +33,7 @@ def fixture():
 
 
 @pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
+def vision_model(tmp_path_factory):
     return tiny_k3.write(tmp_path_factory.mktemp("seeing"))
 
 
@@ -41,18 +42,22 @@ def asking(*images):
 
 
 def saved(image, kind, **options):
-    if kind is None:  # HEIC, without registering its opener
-        image.save(file := io.BytesIO(), **options)
-        return file.getvalue()
-    image.save(file := io.BytesIO(), kind, **options)
+    """Returns the bytes of `image` as a file of format `kind`, or as HEIC if that is None."""
+    file = io.BytesIO()
+    if kind is None:  # A pillow_heif image saves itself, so that its opener need not be registered.
+        image.save(file, **options)
+    else:
+        image.save(file, kind, **options)
     return file.getvalue()
 
 
 @pytest.mark.parametrize("name", ["wide.png", "alpha.png", "photo.jpg"])
 def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
     monkeypatch.setattr(vision, "PATCH_CHUNK", 10)
-    (folder, expected, _), key = fixture, f"image.{name.split('.')[0]}"
-    model, picture = load(folder, backend=backend)[0], Preprocessor.read(folder)(folder / "images" / name)
+    folder, expected, _ = fixture
+    key = f"image.{name.split('.')[0]}"
+    model, _ = load(folder, backend=backend)
+    picture = Preprocessor.read(folder)(folder / "images" / name)
     assert model.runner.vision is None and not model.plan.lines["vision"]
     assert [1, *picture.grid] == expected[f"{key}.grid_thw"].tolist()
     assert error(picture.patches(), expected[f"{key}.pixel_values"].flatten(1)) < 1e-6
@@ -63,7 +68,7 @@ def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
 
 @pytest.mark.parametrize("rows", [512, 11])
 def test_the_image_prompt(rows, fixture, load):
-    """With 11 rows a pass, boundaries fall within both images."""
+    """With 11 tokens in a forward pass, each image is split across passes."""
     folder, expected, messages = fixture
     model, tokenizer = load(folder)
     model.governor.adopt(replace(model.plan, pass_rows=rows))
@@ -71,7 +76,8 @@ def test_the_image_prompt(rows, fixture, load):
     assert tokenizer.apply_chat_template(messages, thinking=False) == ids
     steps = list(mlx_kimi.stream_generate(model, tokenizer, messages, 8, thinking=False))
     assert [step.token for step in steps] == expected["image_prompt.greedy_ids"].tolist()
-    images, pads = [part["image"] for part in messages[0]["content"][::2]], np.flatnonzero(np.array(ids) == 405)
+    images = [part["image"] for part in messages[0]["content"][::2]]
+    pads = np.flatnonzero(np.array(ids) == 405)
     for end in (len(ids), pads[0] + 1, pads[1] + 1, pads[1] + 2):  # two of these end in an image
         model.prefix_cache.clear()
         (step,) = mlx_kimi.stream_generate(
@@ -89,14 +95,15 @@ def test_a_containers_tower(name, fixture, load):
     assert 1e-4 < error(rows, expected["image.alpha.projector"]) < 0.03
 
 
-def test_a_narrow_trunk_leaves_the_tower_at_8_bits(seeing, load):
-    model, _ = load(seeing, trunk_bits=4)
+def test_a_4_bit_trunk_leaves_the_tower_at_8_bits(vision_model, load):
+    model, _ = load(vision_model, trunk_bits=4)
     model.runner.embed_image(Preprocessor()(RGB))
     assert {module.encoding.bits for module in model.runner.vision.modules() if hasattr(module, "encoding")} == {8}
 
 
-def test_an_image_is_matched_by_its_content(seeing, load, tmp_path):
-    (model, tokenizer), path = load(seeing), tmp_path / "a.png"
+def test_an_image_is_matched_by_its_content(vision_model, load, tmp_path):
+    model, tokenizer = load(vision_model)
+    path = tmp_path / "a.png"
 
     def run(image):
         with passes(model) as rows:
@@ -111,10 +118,11 @@ def test_an_image_is_matched_by_its_content(seeing, load, tmp_path):
     assert run(path)[1] == count and error(run(path)[0], first) > 1e-4
 
 
-def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(seeing, load):
-    model, tokenizer = load(seeing)
-    model.governor.adopt(replace(model.plan, prefix_entries=1))  # or some of those would go instead
-    needed, slots = replace(model.plan, image_tokens=4).peak_bytes, model.plan.slots
+def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(vision_model, load):
+    model, tokenizer = load(vision_model)
+    model.governor.adopt(replace(model.plan, prefix_entries=1))  # Otherwise the prefix cache would shrink instead.
+    needed = replace(model.plan, image_tokens=4).peak_bytes
+    slots = model.plan.slots
     model.governor.adopt(replace(model.plan, budget_bytes=needed - model.plan.expert_cache_bytes))
     with pytest.raises(mlx_kimi.DoesNotFitError, match="max_image_tokens"):
         mlx_kimi.generate(model, tokenizer, asking(RGB), 1)
@@ -125,11 +133,16 @@ def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(seeing, loa
 
 
 def test_sizes_and_the_cap():
-    own, random = Preprocessor(), np.random.default_rng(0)
-    assert own(Image.new("RGB", (640, 480))).tokens == 414
+    preprocessor = Preprocessor()
+    random = np.random.default_rng(0)
+    assert preprocessor(Image.new("RGB", (640, 480))).tokens == 414
+
+    def count_tokens(width, height, max_tokens):
+        return np.prod([ceil_div(side, 28) for side in preprocessor.resized(width, height, max_tokens)])
+
     for width, height, cap in np.exp(random.uniform(0, 9, (300, 3))).astype(int).tolist():
-        tokens = [np.prod(-(-np.array(own.resized(width, height, most)) // 28)) for most in (cap, None)]
-        assert min(cap, tokens[1]) / 4 <= tokens[0] <= min(cap, tokens[1])
+        limit = min(cap, count_tokens(width, height, None))
+        assert limit / 4 <= count_tokens(width, height, cap) <= limit
 
 
 def exif(orientation):
@@ -169,6 +182,7 @@ def test_a_transparent_palette_entry_shows_the_chessboard():
 
 
 def bomb(side):
+    """Returns a small PNG whose header claims `side` by `side` pixels."""
     header = b"IHDR" + struct.pack(">II", side, side) + saved(RGB, "PNG")[24:29]
     return saved(RGB, "PNG")[:12] + header + struct.pack(">I", zlib.crc32(header)) + saved(RGB, "PNG")[33:]
 
@@ -201,10 +215,12 @@ def test_heic_without_the_extra(monkeypatch):
         Preprocessor()(data)
 
 
-def test_the_command(seeing, tiny, tmp_path):
-    RGB.save(path := tmp_path / "a b.webp")
+def test_the_command(vision_model, tiny, tmp_path):
+    path = tmp_path / "a b.webp"
+    RGB.save(path)
     flags = ["generate", "-p", "hi", "--image", path, "--image", path, "--max-image-tokens", "2", "-m", "2"]
-    sized, result = reported(*flags, "--model", seeing, "--dry-run"), reported(*flags, "--model", seeing)
+    sized = reported(*flags, "--model", vision_model, "--dry-run")
+    result = reported(*flags, "--model", vision_model)
     assert (
         sized["image_tokens"] == [2, 2] and sized["prompt_tokens"] == result["prompt_tokens"] and sized["seconds"] > 0
     )
