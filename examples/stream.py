@@ -1,4 +1,4 @@
-"""Streams a reply, then says where its experts came from.
+"""Streams a reply, then prints how many experts were found in the cache and how many were read from the SSD.
 
 python examples/stream.py [MODEL] [QUESTION]
 """
@@ -8,7 +8,8 @@ import sys
 import mlx_kimi
 
 name = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-3.1-1b-a400m-instruct"
-messages = [{"role": "user", "content": sys.argv[2] if len(sys.argv) > 2 else "What is a river?"}]
+question = sys.argv[2] if len(sys.argv) > 2 else "What is a river?"
+messages = [{"role": "user", "content": question}]
 
 model, tokenizer = mlx_kimi.load(name)
 with model:

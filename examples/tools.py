@@ -1,4 +1,7 @@
-"""Lets a model call a function. It takes a real model: python examples/tools.py /Volumes/SSD/Kimi-K3"""
+"""Lets a model call a Python function. The default demo model never calls one, so give a real model's folder.
+
+python examples/tools.py /Volumes/SSD/Kimi-K3
+"""
 
 import datetime
 import sys
@@ -12,4 +15,5 @@ with model:
     chat = mlx_kimi.Chat(model, tokenizer, tools=TOOLS, thinking=False, max_tokens=256)
     reply = chat("What day is it?")
     while reply.tool_calls:
-        reply = chat.send_results(*(datetime.date.today().isoformat() for _ in reply.tool_calls))
+        results = [datetime.date.today().isoformat() for _ in reply.tool_calls]  # one result for each call
+        reply = chat.send_results(*results)
