@@ -1,15 +1,16 @@
-"""Granite with 100 MB of expert cache: drafts against plain decoding, in turn, and a batch against one by one.
+"""Measures what speculative decoding and batching gain on Granite, a small MoE, with 100 MB of expert cache.
 
 python scripts/bench_drafts.py [ROUNDS] [DRAFT_MODEL]
 
-With a draft model the drive is slowed to 0.5 GB/s, so that a token takes over a second, as K3's does.
+Runs with and without drafts alternate. By default the drafts are n-grams, and a batch of eight prompts is also compared
+with the same prompts run one by one. With a draft model, the drive is slowed to 0.5 GB/s, so that a token takes over a
+second, as it does with K3.
 """
 
 import statistics
 import sys
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from throttle import throttled
 
@@ -21,7 +22,7 @@ CODE = """def load(path):
         data = json.load(f)
     return [row["name"] for row in data if row["active"]]"""
 NOTICE = "Tickets are refunded in full if they are returned to the box office at least seven days before the concert."
-WORK = {
+PROMPTS = {
     "repeating": "Repeat this sentence three times: The river runs past the old mill and down to the sea.",
     "code editing": f"Rename the variable data to rows. Reply with the code only.\n\n```python\n{CODE}\n```",
     "quoting": f"The hall opens at six. {NOTICE} Children go free.\n\nQuote the sentence about refunds exactly.",
@@ -36,44 +37,65 @@ model, tokenizer = mlx_kimi.load(
 )
 
 
+class Run(NamedTuple):
+    tokens: list[int]
+    tokens_per_second: float
+    bytes_read: int  # expert bytes read for both the prompt and the reply
+
+
 def chat(text: str) -> list[dict[str, str]]:
     return [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
 
 
-def run(text: str, count: int, **options: Any) -> tuple[Any, ...]:
-    """Tokens, their rate, and the bytes read for prompt and reply."""
+def run(text: str, max_tokens: int, **options: Any) -> Run:
+    """Generates one reply, starting with an empty prefix cache."""
     model.prefix_cache.clear()
-    before, steps = model.stats, list(mlx_kimi.stream_generate(model, tokenizer, chat(text), count, **options))
-    return [step.token for step in steps], steps[-1].generation_tps, (model.stats - before).bytes_read
+    before = model.stats
+    steps = list(mlx_kimi.stream_generate(model, tokenizer, chat(text), max_tokens, **options))
+    return Run([step.token for step in steps], steps[-1].generation_tps, (model.stats - before).bytes_read)
+
+
+def compare_drafts(rounds: int, **draft_options: Any) -> None:
+    """Prints each prompt's speed and bytes read with drafts, as multiples of those without drafts."""
+    for name, text in PROMPTS.items():
+        pairs = [(run(text, 48, draft="off"), run(text, 48, **draft_options)) for _ in range(rounds)]
+        speeds = [drafted.tokens_per_second / plain.tokens_per_second for plain, drafted in pairs]
+        reads = [drafted.bytes_read / plain.bytes_read for plain, drafted in pairs]
+        same_tokens = all(plain.tokens == drafted.tokens for plain, drafted in pairs)
+        print(
+            f"{name}: {len(pairs[0][0].tokens)} tokens, same tokens with drafts: {same_tokens}, "
+            f"speed × {statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f}), "
+            f"bytes read × {min(reads):.2f} to {max(reads):.2f}",
+            flush=True,
+        )
+
+
+def compare_batch() -> None:
+    """Prints the bytes read and the speed of one batch, against those of the same prompts run one by one."""
+    prompts = [f"Tell me about {topic}." for topic in TOPICS]
+    alone = [run(prompt, 24) for prompt in prompts]
+    model.prefix_cache.clear()
+    before = model.stats
+    batched: list[list[mlx_kimi.Step]] = [[] for _ in prompts]
+    for i, step in mlx_kimi.stream_batch(model, tokenizer, [chat(prompt) for prompt in prompts], 24):
+        batched[i].append(step)
+    batch_bytes = (model.stats - before).bytes_read
+    alone_bytes = sum(reply.bytes_read for reply in alone)
+    tokens = sum(map(len, batched))
+    same_tokens = [[step.token for step in steps] for steps in batched] == [reply.tokens for reply in alone]
+    print(
+        f"a batch of eight against one by one: same tokens: {same_tokens}, "
+        f"{batch_bytes / tokens / 1e6:.0f} MB read per token against {alone_bytes / tokens / 1e6:.0f}, "
+        f"{sum(steps[-1].generation_tps for steps in batched):.1f} tok/s "
+        f"against {statistics.mean(reply.tokens_per_second for reply in alone):.1f}"
+    )
 
 
 print(processor_name())
-rounds, drafter = (
-    int(sys.argv[1]) if sys.argv[1:] else 3,
-    {"draft_model": sys.argv[2]} if sys.argv[2:] else {"draft": "ngram"},
-)
-slowly = ExitStack()
-if sys.argv[2:]:
-    slowly.enter_context(throttled({Path("/"): 500e6}))
-for name, text in WORK.items():
-    pairs = [(run(text, 48, draft="off"), run(text, 48, **drafter)) for _ in range(rounds)]
-    speeds, sizes = ([drafted[i] / plain[i] for plain, drafted in pairs] for i in (1, 2))
-    print(
-        f"{name}: {len(pairs[0][0][0])} tokens, the same: {all(a[0] == b[0] for a, b in pairs)}, "
-        f"speed {statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f}), "
-        f"bytes {min(sizes):.2f} to {max(sizes):.2f}",
-        flush=True,
-    )
-if not sys.argv[2:]:
-    alone = [run(f"Tell me about {topic}.", 24) for topic in TOPICS]
-    model.prefix_cache.clear()
-    before, together = model.stats, list[list[Any]]([] for _ in TOPICS)
-    for i, step in mlx_kimi.stream_batch(model, tokenizer, [chat(f"Tell me about {topic}.") for topic in TOPICS], 24):
-        together[i].append(step)
-    tokens, read = sum(map(len, together)), (model.stats - before).bytes_read
-    print(
-        f"a batch of eight: the same: {[[s.token for s in own] for own in together] == [own[0] for own in alone]}, "
-        f"{read / tokens / 1e6:.0f} MB a token against {sum(own[2] for own in alone) / tokens / 1e6:.0f}, "
-        f"{sum(own[-1].generation_tps for own in together):.1f} tok/s "
-        f"against {statistics.mean(own[1] for own in alone):.1f}"
-    )
+rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 3
+if len(sys.argv) > 2:
+    with throttled({Path("/"): 500e6}):
+        compare_drafts(rounds, draft_model=sys.argv[2])
+else:
+    compare_drafts(rounds, draft="ngram")
+    compare_batch()

@@ -1,6 +1,9 @@
-"""The slice on simulated drives: three at 2:1:1 against one, and two ranks against one, in turn.
+"""Measures how decoding scales with more drives and more machines, using simulated drives.
 
 python scripts/bench_drives.py FOLDER/slice.waste
+
+The model is the four-layer slice of K3 that make_slice.py writes. First, three drives with speeds in the ratio 2:1:1
+are compared with one drive. Then two ranks (processes that stand for Macs) are compared with one. The runs alternate.
 """
 
 import json
@@ -14,45 +17,48 @@ from throttle import throttled
 
 import mlx_kimi
 
-SPEED, TOKENS = 200e6, 10  # of the first drive: slow enough that two cores can stand for several machines
+SPEED = 200e6  # the simulated drive's bytes per second: slow enough that two cores can stand for several machines
+TOKENS = 10
 folder = Path(sys.argv[1]).absolute()
 
 
 def throughput(speeds: dict[Path, float]) -> float:
-    """Of decoding, arithmetic included, as a share of the drives' sum."""
+    """Returns the read rate during decoding, compute time included, as a share of the drives' combined speed."""
     model, tokenizer = mlx_kimi.load(folder, expert_cache="400MiB", io="direct", mirror=list(speeds)[1:])
     with model, throttled(speeds):
         steps = mlx_kimi.stream_generate(model, tokenizer, [1], TOKENS)
         next(steps)
-        before, began = model.stats, time.perf_counter()
+        before = model.stats
+        began = time.perf_counter()
         list(steps)
         return (model.stats - before).bytes_read / (time.perf_counter() - began) / sum(speeds.values())
 
 
-def ranks(count: int) -> dict:
+def generate_on_ranks(count: int) -> dict:
+    """Runs `generate --json` on `count` ranks, each with a simulated drive, and returns its result."""
     flags = f"generate --io direct --expert-cache 400MiB --ignore-chat-template -p hi -m {TOKENS} --json --model"
     line = [sys.executable, str(Path(__file__).with_name("throttle.py")), str(SPEED), *flags.split(), str(folder)]
-    launch = [str(Path(sys.executable).with_name("mlx.launch")), "-n", str(count), "--"] * (count > 1)
-    return json.loads(subprocess.run(launch + line, stdin=subprocess.PIPE, capture_output=True, check=True).stdout)
+    if count > 1:
+        line = [str(Path(sys.executable).with_name("mlx.launch")), "-n", str(count), "--", *line]
+    return json.loads(subprocess.run(line, stdin=subprocess.PIPE, capture_output=True, check=True).stdout)
 
 
 with tempfile.TemporaryDirectory() as scratch:
     mirrors = [Path(scratch, name) for name in "ab"]
-    for mirror in mirrors:  # the drives are simulated, so links will do
+    for mirror in mirrors:  # The drives are simulated, so symbolic links can stand for copies.
         mirror.mkdir()
         for bank in folder.glob("experts-*"):
             (mirror / bank.name).symlink_to(bank)
     for _ in range(2):
-        one, three = (
-            throughput({folder: SPEED / 2}),
-            throughput({folder: SPEED / 2, **dict.fromkeys(mirrors, SPEED / 4)}),
-        )
-        print(f"One drive: {one:.0%} of its speed. Three: {three:.0%} of their sum.", flush=True)
+        one = throughput({folder: SPEED / 2})
+        three = throughput({folder: SPEED / 2, **dict.fromkeys(mirrors, SPEED / 4)})
+        print(f"One drive reads at {one:.0%} of its speed, three at {three:.0%} of their combined speed.", flush=True)
 for _ in range(2):
-    alone, pair = ranks(1), ranks(2)
-    shares = [f"{own['bytes_read'] / pair['experts']['bytes_read']:.0%}" for own in pair["experts_by_rank"]]
+    alone = generate_on_ranks(1)
+    pair = generate_on_ranks(2)
+    shares = [f"{rank['bytes_read'] / pair['experts']['bytes_read']:.0%}" for rank in pair["experts_by_rank"]]
     print(
-        f"Two ranks: {pair['generation_tps'] / alone['generation_tps']:.2f} times one's speed, "
-        f"the same tokens: {pair['tokens'] == alone['tokens']}, reading {' and '.join(shares)}.",
+        f"Two ranks: {pair['generation_tps'] / alone['generation_tps']:.2f} times the speed of one, "
+        f"same tokens: {pair['tokens'] == alone['tokens']}, reading {' and '.join(shares)} of the bytes.",
         flush=True,
     )

@@ -1,6 +1,8 @@
-"""Granite's decoding in 1.2 GB, interleaved with mlx-lm's in float32, which takes 6 GB.
+"""Compares decoding speed on Granite, a small MoE: mlx_kimi in as little as 1.2 GB, against mlx-lm in 6 GB.
 
 python scripts/bench_granite.py
+
+mlx-lm runs in float32. The two engines' runs alternate.
 """
 
 import json
@@ -12,7 +14,9 @@ import mlx_lm
 
 from mlx_kimi.memplan.machine import processor_name
 
-MODEL, PROMPT, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", "The history of the river", 48
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PROMPT = "The history of the river"
+TOKENS = 48
 FLAGS = ["--model", MODEL, "-p", PROMPT, "-m", str(TOKENS), "--ignore-chat-template", "--trunk-bits", "stored"]
 
 print(processor_name())

@@ -1,11 +1,11 @@
-"""Damages what our parsers read, at random, and then runs the model on it. Anything but `mlx_kimi.Error` is a finding.
+"""Fuzzes mlx_kimi's parsers: damages a file or a request at random, then runs a tiny model on it.
 
     python scripts/fuzz.py [--seconds 180] [--seed 0] [TARGET…]
 
-A finding prints its target and seed, and `--seconds 0 --seed SEED TARGET` repeats it.
+Bad input should be refused with an `mlx_kimi.Error`. Any other exception is printed as a finding, with its target and
+seed. To repeat that one case, run with `--seconds 0 --seed SEED TARGET`.
 """
 
-import copy
 import faulthandler
 import json
 import shutil
@@ -14,7 +14,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import cached_property
 from io import StringIO
 from pathlib import Path
@@ -25,9 +25,9 @@ import click
 import synthetic
 import synthetic_gguf
 from click.testing import CliRunner
+from fuzz_damage import VALUES, changed_json, damaged
 
 import mlx_kimi
-from mlx_kimi.checkpoint.gguf import header
 from mlx_kimi.cli import main as command
 from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.server import parsing
@@ -35,24 +35,7 @@ from mlx_kimi.text import linear_format
 from mlx_kimi.text.reply_parsers import LinearParser
 from mlx_kimi.utils import units
 
-NUMBERS = [0, 1, -1, 2, 3, 7, 8, 31, 32, 255, 256, 4096, 2**16, 2**23, 2**31 - 1, 2**31, 2**32, 2**63, 2**64, -(2**40)]
-VALUES: list[Any] = [
-    *NUMBERS,
-    0.5,
-    32.0,
-    1e39,
-    10**400,
-    float("nan"),
-    float("inf"),
-    None,
-    True,
-    False,
-    [],
-    {},
-    [[]],
-    [0],
-]
-VALUES += [{"a": 1}, "", "a", "0", "..", "/", "\0", "\ud800", "a" * 300]
+# The valid model config, chat and request options that the targets start from.
 SIZES = {"vocab_size": 576, "hidden_size": 64, "intermediate_size": 1024, "num_attention_heads": 1, "q_lora_rank": 32}
 SIZES |= dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 32)
 SIZES |= {"num_experts": 3, "num_experts_per_token": 2, "moe_intermediate_size": 256, "routed_expert_hidden_size": 256}
@@ -69,78 +52,19 @@ OPTIONS |= {"response_format": {"type": "json_schema", "json_schema": {"schema":
 OPTIONS |= {"seed": 1, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "max_thinking_tokens": 1}
 
 
-def changed_json(value: Any, random: Random) -> Any:
-    """One place in it is replaced, nudged or removed. Shallow places are likelier."""
-    if not isinstance(value, dict | list) or not value or random.random() < 0.08:
-        if type(value) is int and random.random() < 0.4:
-            return random.choice([value + 1, value - 1, 2 * value, value // 2, float(value % 2**53), str(value)])
-        return copy.deepcopy(random.choice(VALUES))
-    value, keys = copy.copy(value), list(value) if isinstance(value, dict) else range(len(value))
-    key: Any = random.choices(keys, [1 + min(len(str(value[key])) // 40, 40) for key in keys])[0]
-    if (how := random.random()) < 0.1:
-        del value[key]
-    else:
-        value[key] = value[random.choice(keys)] if how < 0.15 else changed_json(value[key], random)
-    return value
-
-
-def changed_bytes(data: bytes, random: Random, end: int | None = None) -> bytes:
-    new, at = bytearray(data), random.randrange(end or len(data))
-    if (how := random.random()) < 0.05:
-        return data[:at]
-    if how < 0.5:
-        new[at] = random.choice([0, 1, 127, 255, new[at] ^ 1 << random.randrange(8)])
-    elif how < 0.9:
-        size = random.choice([2, 4, 8])
-        new[at : at + size] = (random.choice(NUMBERS) % 256**size).to_bytes(size, "little")
-    else:
-        new[at : at + 2000] = random.choice([random.randbytes(2000), b"\xff" * 2000, bytes(2000)])
-    return bytes(new)
-
-
-def changed_file(path: Path, random: Random) -> bytes:
-    data = path.read_bytes()
-    if random.random() < 0.2:
-        return changed_bytes(data, random)
-    if path.suffix == ".gguf":
-        parsed = header.read(path)
-        start = data.rfind(b"tokenizer.") if random.random() < 0.5 else 0  # past the vocabulary, or anywhere
-        return data[: max(start, 0)] + changed_bytes(data[max(start, 0) :], random, parsed.length - max(start, 0))
-    if path.suffix in (".safetensors", ".state"):
-        end = 8 + int.from_bytes(data[:8], "little")
-        head = json.loads(data[8:end])
-        if path.suffix == ".state" and random.random() < 0.6:
-            head["__metadata__"] = {
-                k: json.dumps(changed_json(json.loads(v), random)) for k, v in head["__metadata__"].items()
-            }
-        else:
-            head = changed_json(head, random)
-        return len(text := json.dumps(head).encode()).to_bytes(8, "little") + text + data[end:]
-    with suppress(ValueError):
-        return json.dumps(changed_json(json.loads(data), random)).encode()
-    with suppress(ValueError):  # JSON lines, or a record
-        first, _, rest = data.partition(b"\n")
-        return json.dumps(changed_json(json.loads(first), random)).encode() + b"\n" + rest
-    return changed_bytes(data, random)
+def run(*arguments: object) -> None:
+    """Runs an mlx_kimi command in this process. Unexpected exceptions propagate."""
+    CliRunner().invoke(command, list(map(str, arguments)), catch_exceptions=False)
 
 
 @contextmanager
-def damaged(paths: list[Path], random: Random) -> Iterator[None]:
-    path = random.choice(sorted(paths))
-    original = path.read_bytes()
-    path.write_bytes(changed_file(path, random))
-    try:
+def silenced() -> Iterator[None]:
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         yield
-    finally:
-        path.write_bytes(original)
-
-
-def run(*line: object) -> None:
-    CliRunner().invoke(command, list(map(str, line)), catch_exceptions=False)
 
 
 class Targets:
-    """Each public method is a target, which runs one case."""
+    """The fuzz targets. Each public method runs one random case, and the models and files are built at first use."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
@@ -165,124 +89,132 @@ class Targets:
 
     @cached_property
     def _saved(self) -> Path:
-        (folder := self._folder / "saved").mkdir()
+        """A folder with a batch file, and one of each kind of file that the `saved` target damages."""
+        folder = self._folder / "saved"
+        folder.mkdir()
         (folder / "batch").write_text(json.dumps({"messages": MESSAGES, **OPTIONS}) + '\n"a"\n')
         flags = ["--model", self._release, "-p", "a", "-m", "2", "--no-thinking", "--stop", "x"]
         run("generate", *flags, "-o", folder / "out", "--trace", folder / "trace")
         run("generate", "--model", self._release, "--batch-file", folder / "batch", "-m", "2", "-o", folder / "outs")
         run("mirror", "--model", self._release, "--out", folder / "mirror")
         run("convert", "--model", self._release, "--out", folder / "trunk", "--trunk-only")
-        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-            (chat := mlx_kimi.Chat(*self._loaded, max_tokens=2, thinking=False))("a")
+        with silenced():
+            chat = mlx_kimi.Chat(*self._loaded, max_tokens=2, thinking=False)
+            chat("a")
         chat.save(folder / "chat")
         return folder
 
-    def _use(self, path: Path, **options: Any) -> None:
+    def _load_and_generate(self, path: Path, **options: Any) -> None:
         model, tokenizer = mlx_kimi.load(path, context=256, **options)
         with model:
             mlx_kimi.generate(model, tokenizer, [1, 2, 3], 2)
             mlx_kimi.generate(model, tokenizer, MESSAGES[1:2], 1, thinking=False)
 
+    def _generate_or_inspect(self, path: Path, random: Random) -> None:
+        if random.random() < 0.9:
+            self._load_and_generate(path)
+        else:
+            run("inspect", "--model", path)
+
     def safetensors(self, random: Random) -> None:
+        """Damages a file of a safetensors checkpoint."""
         with damaged([*self._release.iterdir(), *[self._release / "config.json"] * 3], random):
-            self._use(self._release) if random.random() < 0.9 else run("inspect", "--model", self._release)
+            self._generate_or_inspect(self._release, random)
 
     def container(self, random: Random) -> None:
+        """Damages a file of a WASTE container."""
         with damaged([*self._container.iterdir(), *[self._container / "manifest.json"] * 6], random):
-            name = random.choice(["", "", "", "", "verify", "inspect"])
-            run(name, "--model", self._container) if name else self._use(self._container)
+            command_name = random.choice([None, None, None, None, "verify", "inspect"])
+            if command_name:
+                run(command_name, "--model", self._container)
+            else:
+                self._load_and_generate(self._container)
 
     def gguf(self, random: Random) -> None:
-        with damaged([path := random.choice(self._ggufs)], random):
-            self._use(path) if random.random() < 0.9 else run("inspect", "--model", path)
+        """Damages a GGUF file."""
+        path = random.choice(self._ggufs)
+        with damaged([path], random):
+            self._generate_or_inspect(path, random)
 
     def saved(self, random: Random) -> None:
-        """The files that mlx_kimi writes, and batch files."""
-        folder, generate = self._folder / "copy", ["generate", "--model", self._release]
+        """Damages a batch file, or one of the files that mlx_kimi writes and later reads back."""
+        folder = self._folder / "copy"
         shutil.rmtree(folder, ignore_errors=True)
         shutil.copytree(self._saved, folder)
 
-        def chat() -> None:
+        def resume_chat() -> None:
             self._loaded[0].prefix_cache.clear()
-            with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-                (own := mlx_kimi.Chat(*self._loaded, max_tokens=1)).load(folder / "chat")
-                own.resume()
+            with silenced():
+                chat = mlx_kimi.Chat(*self._loaded, max_tokens=1)
+                chat.load(folder / "chat")
+                chat.resume()
 
+        generate = ["generate", "--model", self._release]
         batch = [*generate, "--batch-file", folder / "batch"]
         uses: dict[str, Callable[[], None]] = {
             "batch": lambda: run(*batch, "-m", "2", "--context", "2048"),
             "outs.resume": lambda: run(*batch, "-o", folder / "outs", "--resume", "--context", "2048"),
             "out.resume": lambda: run(*generate, "-o", folder / "out", "--resume", "-m", "3"),
             "trace": lambda: run("plan", "--model", self._release, "--ram", "8GB", "--trace", folder / "trace"),
-            "mirror/mirror.json": lambda: self._use(self._release, mirror=folder / "mirror"),
-            "trunk/narrowed.json": lambda: self._use(folder / "trunk"),
-            "chat": chat,
-            "chat.state": chat,
+            "mirror/mirror.json": lambda: self._load_and_generate(self._release, mirror=folder / "mirror"),
+            "trunk/narrowed.json": lambda: self._load_and_generate(folder / "trunk"),
+            "chat": resume_chat,
+            "chat.state": resume_chat,
         }
-        with damaged([folder / (name := random.choice(list(uses)))], random):
+        name = random.choice(list(uses))
+        with damaged([folder / name], random):
             uses[name]()
 
     def requests(self, random: Random) -> None:
+        """Damages the body of a chat request to the server, then parses it and samples one token."""
         body = {"messages": MESSAGES, **OPTIONS, "temperature": 1, "logprobs": True, "reasoning": {"effort": "low"}}
         model, tokenizer = self._loaded
-        asked = parsing.parse(json.dumps(changed_json(body, random)).encode(), True, model, tokenizer, {})
-        Sampler(asked.request.sampling)(model.next_logits([1], model.make_cache()), [1])
+        parsed = parsing.parse(json.dumps(changed_json(body, random)).encode(), True, model, tokenizer, {})
+        Sampler(parsed.request.sampling)(model.next_logits([1], model.make_cache()), [1])
 
     def messages(self, random: Random) -> None:
+        """Damages the messages or the options that are given to `stream_generate`."""
         given = changed_json([MESSAGES, *OPTIONS.values()], random)
         if isinstance(given, list) and len(given) == 1 + len(OPTIONS):
-            next(mlx_kimi.stream_generate(*self._loaded, given[0], **dict(zip(OPTIONS, given[1:], strict=True))), None)
+            options = dict(zip(OPTIONS, given[1:], strict=True))
+            next(mlx_kimi.stream_generate(*self._loaded, given[0], **options), None)
 
     def replies(self, random: Random) -> None:
-        """What is streamed of a tool call must add up to that call."""
+        """Parses a jumble of reply markers. The streamed parts of each tool call must add up to the finished call."""
         tokenizer = self._loaded[1]
-        tags = [
-            "think",
-            "response",
-            "tools",
-            'call tool="f"',
-            "call",
-            'argument key="k"',
-            "argument",
-            "json",
-            "message",
-        ]
-        tags += ['argument key="n" type="number"'] * 2 + ['call tool="g"'] * 2
-        words = [f"<|{side}|>{tag}<|sep|>" for side in ("open", "close") for tag in tags] + [
-            '"',
-            "1",
-            "你",
-            "<|open|>",
-        ] * 4
+        tags = ["think", "response", "tools", 'call tool="f"', "call", 'argument key="k"', "argument", "json"]
+        tags += ["message"] + ['argument key="n" type="number"'] * 2 + ['call tool="g"'] * 2
+        words = [f"<|{side}|>{tag}<|sep|>" for side in ("open", "close") for tag in tags]
+        words += ['"', "1", "你", "<|open|>"] * 4
         ids = tokenizer.encode("".join(random.choices(words, k=30)), allow_special_tokens=True)
-        reader = tokenizer.reply_parser({})
-        if random.random() < 0.3:
-            names = [
+        parser = tokenizer.reply_parser({})
+        if random.random() < 0.3:  # Use Kimi-Linear's format instead, with its markers as the tokens 0 to 3.
+            markers = [
                 linear_format.CALLS_BEGIN,
                 linear_format.CALL_BEGIN,
                 linear_format.ARGUMENTS,
                 linear_format.CALL_END,
             ]
-            reader, ids = (
-                LinearParser(tokenizer.token_bytes, dict(enumerate(names))),
-                random.choices([0, 1, 2, 3, 97, 228], k=40),
-            )
+            parser = LinearParser(tokenizer.token_bytes, dict(enumerate(markers)))
+            ids = random.choices([0, 1, 2, 3, 97, 228], k=40)
         arguments = ""
-        for delta in (reader.add(token) for token in ids if random.random() < 0.98):
+        for delta in (parser.add(token) for token in ids if random.random() < 0.98):
             for part in delta.tool_call_parts:
-                ended, arguments = arguments, "" if "id" in part else arguments + part["function"]["arguments"]
+                previous_arguments = arguments
+                arguments = "" if "id" in part else arguments + part["function"]["arguments"]
             for call in delta.tool_calls:
-                begun = any("id" in part for part in delta.tool_call_parts)
-                assert call["function"]["arguments"] == (ended if begun else arguments)
+                next_call_started = any("id" in part for part in delta.tool_call_parts)
+                assert call["function"]["arguments"] == (previous_arguments if next_call_started else arguments)
 
     def quantities(self, random: Random) -> None:
+        """Parses junk as a size, a speed or a token count. Whatever is accepted must be positive."""
         text = "".join(random.choices([*"0179.-e kKmMgGiBb/s٣\0", "9" * 400], k=random.randrange(7)))
         value = random.choice([text, text, random.choice(VALUES)])
         parsers: list[Any] = [
             units.parse_ram,
             units.parse_speed,
-            lambda v: units.parse_size(v, ""),
-            lambda v: units.parse_tokens(v, ""),
+            lambda size: units.parse_size(size, ""),
+            lambda count: units.parse_tokens(count, ""),
         ]
         assert random.choice(parsers)(value) > 0
 
@@ -292,14 +224,14 @@ NAMES = [name for name in vars(Targets) if not name.startswith("_")]
 
 @contextmanager
 def targets() -> Iterator[Callable[[str, int], bool]]:
-    """A function that runs a target's case, and says whether it was refused."""
+    """Yields a function that runs one case, given a target's name and a seed, and returns whether it was refused."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        own = Targets(Path(folder), stack)
+        all_targets = Targets(Path(folder), stack)
 
         def case(name: str, seed: int) -> bool:
             try:
-                getattr(own, name)(Random(seed))
+                getattr(all_targets, name)(Random(seed))
             except mlx_kimi.Error:
                 return True
             return False
@@ -308,23 +240,28 @@ def targets() -> Iterator[Callable[[str, int], bool]]:
 
 
 @click.command(help=__doc__)
-@click.option("--seconds", default=180.0, help="For each target.")
-@click.option("--seed", default=0)
+@click.option("--seconds", default=180.0, help="How long to fuzz each target.")
+@click.option("--seed", default=0, help="The seed of the first case. Each later case adds 1 to it.")
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
 def main(seconds: float, seed: int, names: tuple[str, ...]) -> None:
     found = set()
-    with targets() as case, Path(tempfile.gettempdir(), "mlx_kimi-fuzz.last").open("w") as last:
+    # A crash or a hang ends the whole run, so this file always names the case that is running.
+    last_case_path = Path(tempfile.gettempdir(), "mlx_kimi-fuzz.last")
+    with targets() as case, last_case_path.open("w") as last_case:
         for name in names or NAMES:
-            count, refused, deadline = 0, 0, time.monotonic() + seconds
+            count = refused = 0
+            deadline = time.monotonic() + seconds
             while count == 0 or time.monotonic() < deadline:
-                print(name, seed + count, end=" \r", file=last, flush=True)  # for a crash or a hang, which ends the run
-                last.seek(0)
+                print(name, seed + count, end=" \r", file=last_case, flush=True)
+                last_case.seek(0)
                 faulthandler.dump_traceback_later(60, exit=True)
                 try:
                     refused += case(name, seed + count)
                 except Exception as error:
-                    frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
-                    if (place := f"{frames[-1].filename}:{frames[-1].lineno}") not in found:
+                    frames = traceback.extract_tb(error.__traceback__)
+                    innermost = [frame for frame in frames if "site-packages" not in frame.filename][-1]
+                    place = f"{innermost.filename}:{innermost.lineno}"
+                    if place not in found:
                         print(f"FINDING {name} {seed + count}: {error!r:.160} at {place}", flush=True)
                     found.add(place)
                 count += 1

@@ -1,16 +1,15 @@
-"""Counts what one of K3's layers asks of a GPU: dispatches, host waits and bytes of temporaries.
+"""Counts the GPU work of one K3 layer: kernel dispatches, host waits, and bytes of temporary arrays.
 
     python scripts/gpu_census.py [--json]
 
-The real layer, expert cache and dispatch code run at K3's size, with a 4-bit trunk and VQ3R experts.
-MLX only traces the graph, so nothing is computed and no GPU is needed. When streaming, every expert is missed, and
-reads arrive one by one.
+The real layer, expert cache and dispatch code run at K3's size, with VQ3R experts and all other weights in 4 bits.
+MLX only traces the graph, so nothing is computed and no GPU is needed. Each case is counted twice: with every expert
+cached, and "streaming", where every expert misses the cache and the reads finish one by one.
 """
 
 import json
-import math
-from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from types import SimpleNamespace
@@ -20,6 +19,7 @@ from unittest import mock
 import click
 import mlx.core as mx
 import numpy as np
+from gpu_graph_cost import graph_cost
 from mlx.utils import tree_flatten
 
 from mlx_kimi.checkpoint.ranges import Share
@@ -38,42 +38,33 @@ from mlx_kimi.quants import VQ, Affine, Dense, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MB
 
-LAYERS = {"KDA": 49, "MLA": 47, "KDA, starting a block": 48}
-TOKENS = (1, 16, 512, 8192)
-CONTEXT = 1000  # tokens before the pass
-SLOTS = 900  # about what a 64 GB Mac has
-_VIEWS = {
-    "Reshape",
-    "Flatten",
-    "Unflatten",
-    "Squeeze",
-    "ExpandDims",
-    "View",
-    "Slice",
-    "Split",
-    "Transpose",
-    "Broadcast",
-}
-_IN_PLACE = {"Scatter", "SliceUpdate"}
-_JOB_WORDS = 13  # of packed.h's Job
+LAYERS = {"KDA": 49, "MLA": 47, "KDA, starting a block": 48}  # the index of one layer of each kind
+TOKENS = (1, 16, 512, 8192)  # the lengths of the forward passes that are counted
+CONTEXT = 1000  # how many tokens are already in the KV cache
+SLOTS = 900  # the size of the expert cache, in experts: about what a 64 GB Mac has
+_JOB_WORDS = 13  # the size of the struct Job in metal/packed.h, in 64-bit words
 
 
 @dataclass
 class Census:
-    dispatches: int = 0
-    host_waits: int = 0
-    expert_batches: int = 0
-    expert_weight_reads: float = 0  # how many times an expert's packed weights are read, on average
-    temporary_bytes: int = 0  # allocated in all
-    peak_temporary_bytes: int = 0  # alive at once, if the GPU keeps up with the host
+    """The GPU work of one forward pass through one layer."""
+
+    dispatches: int = 0  # kernel launches
+    host_waits: int = 0  # how many times the host stops until the GPU has finished
+    expert_batches: int = 0  # how many groups of experts were computed, each as its reads arrived
+    expert_weight_reads: float = 0  # how many times the GPU reads an expert's packed weights, on average
+    temporary_bytes: int = 0  # the total size of all temporary arrays
+    peak_temporary_bytes: int = 0  # the most temporary bytes that are alive at once, if the GPU keeps up with the host
 
 
-class OneByOne:
-    """Stands in for the reader threads. A read finishes only when it is waited for."""
+class FakeReaders:
+    """Stands in for the threads that read experts. A read finishes only when it is waited for, one at a time."""
 
     def __init__(self, banks: dict[int, Any]) -> None:
-        self.store, self._queue = SimpleNamespace(banks=banks), deque[Read]()
-        self.submit, self.abandon = self._queue.extend, self._queue.clear
+        self.store = SimpleNamespace(banks=banks)
+        self._queue = deque[Read]()
+        self.submit = self._queue.extend
+        self.abandon = self._queue.clear
 
     def __len__(self) -> int:
         return 1
@@ -87,12 +78,12 @@ class OneByOne:
 
 
 def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Layer, Layer, ExpertCache]:
-    """A layer, the next, and their empty cache. No weight is ever written or read."""
+    """Returns layer `first`, the next layer and their empty expert cache. Weights are allocated but never touched."""
     layout = ExpertLayout.uniform(config.expert_width, config.moe_intermediate_size, VQ())
     codebooks = (np.zeros(VQ().codebook.shape, np.float16),) * 3
     stored = PRESETS["kimi-k3"].as_checkpoint().banks
     banks = {i: replace(stored[i], layout=layout, codebooks=codebooks) for i in (first, first + 1, first + 2)}
-    readers: Any = OneByOne(banks)
+    readers: Any = FakeReaders(banks)
     cache = ExpertCache(readers, [slot_bytes(banks[first])] * SLOTS, Share(0, 1))
 
     layers = Layer(config, first, kernels), Layer(config, first + 1, kernels)
@@ -107,21 +98,28 @@ def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Laye
 
 
 def fill(cache: ExpertCache, layer: int, routes: np.ndarray) -> None:
+    """Brings the experts that `routes` names into the cache."""
     with cache.one_pass():
         cache.request(layer, routes)
-        deque(cache.batches(), maxlen=0)
+        for _ in cache.batches():
+            pass
 
 
 @contextmanager
 def counting_waits(census: Census, results: list[mx.array]) -> Iterator[None]:
-    """Collects what would be evaluated. `mx.eval` is a wait if any of it was not there at the last one."""
-    finished: set[int] = set()
+    """Replaces `mx.eval` and `mx.async_eval` with functions that count host waits and add their arrays to `results`.
+
+    A call of `mx.eval` counts as a wait only if new work has been queued since the previous call.
+    """
+    finished: set[int] = set()  # the ids of the arrays that have been waited for
+    kept: list[mx.array] = []  # keeps those arrays alive, so that Python does not reuse their ids
     queued = False
 
     def evaluate(*trees: Any, waits: bool) -> None:
         nonlocal queued
         arrays = [array for _, array in tree_flatten(list(trees)) if isinstance(array, mx.array)]
-        results.extend(map(mx.stop_gradient, arrays))  # new objects, since an assignment changes an array's graph
+        # Record new array objects, because a later assignment into an array changes that array's graph.
+        results.extend(map(mx.stop_gradient, arrays))
         queued = queued or not waits or any(id(array) not in finished for array in arrays)
         if waits:
             census.host_waits += queued
@@ -129,7 +127,6 @@ def counting_waits(census: Census, results: list[mx.array]) -> Iterator[None]:
             queued = False
         kept.extend(arrays)
 
-    kept: list[mx.array] = []  # so that no id is used again
     with (
         mock.patch.object(mx, "eval", lambda *trees: evaluate(*trees, waits=True)),
         mock.patch.object(mx, "async_eval", lambda *trees: evaluate(*trees, waits=False)),
@@ -138,59 +135,11 @@ def counting_waits(census: Census, results: list[mx.array]) -> Iterator[None]:
 
 
 def one_dispatch(*arrays: mx.array, **_: object) -> mx.array:
-    """Stands in for an operation that MLX fuses on a GPU but not on a CPU. The result is shaped as the first array."""
+    """Stands in for an operation that MLX fuses on a GPU but not on a CPU. The result has the first array's shape."""
     inputs = [array for array in arrays if isinstance(array, mx.array)]
     kernel: Any = mx.fast.metal_kernel("fused", [f"input{i}" for i in range(len(inputs))], ["y"], "")
     shapes, dtypes = [inputs[0].shape], [inputs[0].dtype]
     return kernel(inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, grid=(1, 1, 1), threadgroup=(1, 1, 1))[0]
-
-
-def count_graph(census: Census, primitives: Sequence[dict[str, Any]]) -> None:
-    """Adds up dispatches and bytes as MLX's Metal back end would make them."""
-    owner: dict[str, str] = {}  # of each view's memory
-    strided: set[str] = set()  # views that are not contiguous, which a kernel of ours or a reshape must copy
-    sizes: dict[str, int] = {}
-    born: dict[str, int] = {}
-    last_used: dict[str, int] = {}
-
-    def allocate(name: str, shape: Sequence[int], dtype: mx.Dtype, step: int) -> None:
-        sizes[name], born[name], last_used[name] = math.prod(shape) * dtype.size, step, step
-
-    for step, primitive in enumerate(primitives):
-        name, inputs, outputs = primitive["name"], primitive["inputs"], primitive["outputs"]
-        for key, shape, dtype in inputs:
-            last_used[owner.get(key, key)] = step
-            if key in strided and name in ("CustomKernel", "Reshape", "Flatten"):
-                census.dispatches += 1
-                allocate(f"copy of {key} at {step}", shape, dtype, step)
-        if name in _VIEWS | _IN_PLACE | {"StopGradient"}:
-            source, source_shape, _ = inputs[0]
-            for key, shape, _ in outputs:
-                owner[key] = owner.get(source, source)
-                if not is_contiguous(name, source_shape, shape) or (source in strided and "shape" not in name):
-                    strided.add(key)
-            census.dispatches += name in _IN_PLACE
-            continue
-        census.dispatches += len(inputs) if name in ("Concatenate", "Pad") else 1
-        for key, shape, dtype in outputs:
-            allocate(key, shape, dtype, step)
-
-    changes = Counter[int]()
-    for key, size in sizes.items():
-        changes[born[key]] += size
-        changes[last_used[key] + 1] -= size
-    census.temporary_bytes += sum(sizes.values())
-    census.peak_temporary_bytes += int(np.cumsum([changes[step] for step in sorted(changes)]).max())
-
-
-def is_contiguous(name: str, before: Sequence[int], after: Sequence[int]) -> bool:
-    """Of a view of a contiguous array."""
-    if name in ("Slice", "Split"):
-        first = next((axis for axis, size in enumerate(after) if size > 1), len(after))
-        return tuple(after[first + 1 :]) == tuple(before[first + 1 :])
-    if name in ("Transpose", "Broadcast"):
-        return [size for size in before if size > 1] == [size for size in after if size > 1]
-    return True
 
 
 def take_census(
@@ -201,20 +150,31 @@ def take_census(
     dtype: mx.Dtype = mx.float32,
     latents: Dense | Affine | None = None,
 ) -> Census:
-    config, index, kernels = KimiConfig.from_dict(PRESETS["kimi-k3"].config), LAYERS[kind], metal_kernels()
+    """Traces a forward pass of `tokens` tokens through one layer, and returns its counts. `kind` is a key of `LAYERS`.
+
+    `designs` chooses among the experts' Metal kernels, and `latents` is the encoding of an MLA layer's KV cache.
+    """
+    config = KimiConfig.from_dict(PRESETS["kimi-k3"].config)
+    index = LAYERS[kind]
+    kernels = metal_kernels()
     kernels.use("experts", (designs or Designs()).implementation)
     layer, following, cache = build_layers(config, index, kernels)
     scores = np.random.default_rng(0).random((tokens, config.num_experts))
     routes = np.argsort(scores, axis=1)[:, : config.num_experts_per_token]
-    for cached_layer in (index + 1, index + 2) if streaming else (index,):  # when streaming, no slot is empty
+    # When streaming, other layers' experts fill the cache, so that every read must also evict an expert.
+    cached_layers = (index + 1, index + 2) if streaming else (index,)
+    for cached_layer in cached_layers:
         fill(cache, cached_layer, np.arange(config.num_experts).reshape(-1, config.num_experts_per_token))
     state: Any = KDACache(config) if index in config.kda_layers else LatentCache(latents or Dense(dtype))
     if isinstance(state, LatentCache):
         state.append(mx.zeros((CONTEXT, config.kv_lora_rank + config.qk_rope_head_dim)))
-    x, saved = (memory.allocate((*count, tokens, config.hidden_size), dtype) for count in ((), (4,)))
+    x = memory.allocate((tokens, config.hidden_size), dtype)
+    saved = memory.allocate((4, tokens, config.hidden_size), dtype)  # the attention residuals of four earlier blocks
     mx.eval(state.state, [gpu.unused(each) for each in (mx.float32, mx.float16, mx.uint32)])
 
-    census, results, primitives = Census(), list[mx.array](), list[dict[str, Any]]()
+    census = Census()
+    results: list[mx.array] = []
+    primitives: list[dict[str, Any]] = []
     route, experts, launch = kernels.route, kernels.experts, gpu.launch
 
     def known_route(*arguments: Any) -> tuple[mx.array, mx.array]:
@@ -245,20 +205,24 @@ def take_census(
         for owner, name, stand_in in (
             (gpu, "launch", counted_launch),
             (gpu, "compiled", gpu.compiled.__wrapped__),
-            (gpu, "evaluate_first_use", lambda *_: None),  # as after the self-check
+            (gpu, "evaluate_first_use", lambda *_: None),  # The kernels count as already checked.
             (mx.fast, "rms_norm", one_dispatch),
             (mx.fast, "scaled_dot_product_attention", one_dispatch),
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
         mx.export_function(primitives.append, run, x)  # type: ignore[call-overload, unused-ignore]
 
-    census.temporary_bytes = census.peak_temporary_bytes = 4 * routes.size * config.expert_width  # the experts' outputs
-    count_graph(census, [primitive for primitive in primitives if primitive["type"] == "primitive"])
+    cost = graph_cost([primitive for primitive in primitives if primitive["type"] == "primitive"])
+    expert_output_bytes = 4 * routes.size * config.expert_width  # allocated outside the graph
+    census.dispatches = cost.dispatches
+    census.temporary_bytes = expert_output_bytes + cost.temporary_bytes
+    census.peak_temporary_bytes = expert_output_bytes + cost.peak_temporary_bytes
     census.expert_weight_reads = round(census.expert_weight_reads, 2)
     return census
 
 
 def all_censuses() -> Iterator[tuple[str, int, bool, Census]]:
+    """Yields (layer kind, tokens, streaming, census) for every case."""
     for kind in ("KDA", "MLA"):
         for tokens in TOKENS:
             for streaming in (False, True):
@@ -266,7 +230,7 @@ def all_censuses() -> Iterator[tuple[str, int, bool, Census]]:
 
 
 def table() -> str:
-    """As the docs have it. Where two numbers are given, the second is when streaming."""
+    """Returns the docs' Markdown table. Where a cell has two numbers, they are for cached and streamed experts."""
     lines = [
         "| Layer | Tokens | Dispatches | Host waits | Reads of each expert | Temporaries, MB | At once, MB |",
         "|---|---|---|---|---|---|---|",
@@ -280,10 +244,13 @@ def table() -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a Markdown table.")
 def main(as_json: bool) -> None:
     if as_json:
-        rows = [{"layer": kind, "tokens": n, "streaming": s, **asdict(census)} for kind, n, s, census in all_censuses()]
+        rows = [
+            {"layer": kind, "tokens": tokens, "streaming": streaming, **asdict(census)}
+            for kind, tokens, streaming, census in all_censuses()
+        ]
         print(json.dumps(rows, indent=1))
     else:
         print(table())

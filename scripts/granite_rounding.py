@@ -1,13 +1,15 @@
-"""What the rounding that `dtype="auto"` allows on Metal costs Granite, a real trained MoE, as its KL from float32.
+"""Measures the accuracy lost to the rounding that `dtype="auto"` allows on Metal, as a KL divergence from float32.
 
     python scripts/granite_rounding.py TEXT [--model FOLDER]
 
-Every expert takes the real 16-bit unpacking path on emulated Metal, however few rows it has. An M5's float32
-products are imitated by cutting the operands of the trunk and of attention to 11 bits. All else runs on the C kernels.
+The model is Granite, a small trained MoE, and TEXT is a text file. Two kinds of rounding are applied. Every expert is
+dequantized to 16 bits by the real Metal kernels on the emulator, however few tokens it gets. And an M5's float32 matrix
+products are imitated by cutting the inputs of attention and of the other linear layers to 11 significant bits. All the
+rest runs on the C kernels.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,16 +31,20 @@ import emulator
 
 
 def to_11_bits(array: mx.array) -> mx.array:
-    """By truncation, which is the worse of the two ways that a chip might take."""
+    """Truncates float32 values to 11 significant bits. A chip might round instead, which would lose less."""
     return (array.view(mx.uint32) & 0xFFFFE000).view(mx.float32)
 
 
 def unpack_experts(kernels: Kernels) -> None:
+    """Makes the experts use the Metal kernels that dequantize their weights to 16 bits before multiplying."""
     kernels.experts = Designs(prefill="unpack").implementation
 
 
 def cut_other_products(kernels: Kernels, expert_count: int) -> None:
-    """Granite's bfloat16 weights have fewer bits already. Routers keep all of theirs, as on a Mac."""
+    """Makes attention and the linear layers cut their inputs to 11 bits.
+
+    Granite's bfloat16 weights already have fewer bits. The routers keep full precision, as they do on a Mac.
+    """
     linear, attention = kernels.linear, kernels.attention
 
     def cut_linear(x: mx.array, matrix: Matrix) -> mx.array:
@@ -51,10 +57,13 @@ def cut_other_products(kernels: Kernels, expert_count: int) -> None:
 
 
 def divergences(model_name: str, text: str, tokens: int) -> np.ndarray:
-    """For each token: the KL from float32 with both kinds of rounding."""
+    """Returns each token's KL divergence between the predictions in float32 and those with both kinds of rounding."""
     model, tokenizer = load(model_name, context=WINDOW, trunk_bits="stored", dtype="float32", backend="cpu")
     ids = tokenizer.encode(text)[: tokens + 1]
-    predict: Callable[[], Any] = lambda: predictions(model, ids, WINDOW, lambda done, total: None)  # noqa: E731
+
+    def predict() -> Iterator[Any]:
+        return predictions(model, ids, WINDOW, lambda done, total: None)
+
     with model:
         reference = list(predict())
         unpack_experts(model.kernels)
@@ -65,8 +74,8 @@ def divergences(model_name: str, text: str, tokens: int) -> np.ndarray:
 
 @click.command(help=__doc__)
 @click.argument("text", type=Path)
-@click.option("--model", default=GRANITE, help="Granite, or a conversion of it.")
-@click.option("--tokens", default=2048)
+@click.option("--model", default=GRANITE, help="Granite's Hub id or folder, or a folder converted from it.")
+@click.option("--tokens", default=2048, help="How many tokens of the text to score.")
 def main(text: Path, model: str, tokens: int) -> None:
     kl = divergences(model, read_text(text), tokens)
     print(f"KL from float32 over {len(kl):,} tokens: {kl.mean():.5f} ± {kl.std() / len(kl) ** 0.5:.5f}")

@@ -1,10 +1,10 @@
-"""Writes four layers of K3's real width, with random weights, for benchmarks.
+"""Writes the benchmarks' "slice" in three formats: a model with four layers of K3's real size, and random weights.
 
     python scripts/make_slice.py FOLDER
 
-FOLDER/slice.waste (6.3 GB) has VQ3R experts and a 4-bit trunk, and WASTE runs it too.
-FOLDER/slice (12.5 GB) is in the release's layout, with MXFP4 experts and a bfloat16 trunk.
-FOLDER/slice.gguf (10 GB) is in antirez's layout, with 2-bit experts.
+FOLDER/slice.waste (6.3 GB) is in the WASTE engine's format, with VQ3R experts and the other weights in 4 bits.
+FOLDER/slice (12.5 GB) is in the release's layout, with MXFP4 experts and the other weights in bfloat16.
+FOLDER/slice.gguf (10 GB) is in the layout of antirez's GGUF build, with 2-bit experts.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,8 @@ import click
 import synthetic
 import synthetic_gguf
 
-# One dense layer and three MoE; three KDA and one MLA. WASTE refuses a block longer than the model.
+# The first layer is dense and the other three are MoE. Three use KDA attention and the last uses MLA.
+# WASTE refuses an attention residual block that has more layers than the model, so the block size is 4.
 CONFIG = synthetic.text_config("KKKM", {}, num_experts=128, vocab_size=4096, attn_res_block_size=4)
 
 

@@ -1,8 +1,9 @@
-"""Writes a small sample of every kind of file that mlx_kimi stores. Later releases must open them all.
+"""Writes an archive with a small sample of every kind of file that mlx_kimi stores.
 
     python scripts/make_stored_samples.py tests/data/stored-VERSION.tar.xz
 
-Add an archive when a format changes, and never replace one.
+tests/test_stored.py checks that later releases still open them all. Add a new archive when a format changes, and never
+replace an old one.
 """
 
 import json
@@ -34,14 +35,17 @@ CONFIG = synthetic.text_config("KMK", {"num_heads": 1, "head_dim": 32}, **SIZES,
 
 
 def run(line: str) -> Any:
+    """Runs an mlx_kimi command that must succeed, and returns its JSON result."""
     done = CliRunner().invoke(main, [*line.split(), "--json"], catch_exceptions=False)
     assert done.exit_code == 0, done.stderr
     return json.loads(done.stdout or "null")
 
 
 def write_all() -> None:
+    """Writes the samples into the working folder. wanted.json holds the tokens that each model there generates."""
     release = synthetic.write_release(Path("release"), CONFIG)
     listed = {path.name: hub.File(path.stat().st_size, None) for path in release.iterdir()}
+    # Pretend that the Hub lists exactly these files, so that `download` only writes its record of them.
     with patch.object(hub, "listing", lambda *_: ("0" * 40, listed)):
         download("owner/name", release, None, None, lambda *_: None)
     Path("text").write_text("the rain in spain " * 20)
@@ -62,11 +66,13 @@ def write_all() -> None:
     Path("wanted.json").write_text(json.dumps(wanted))
     model, tokenizer = mlx_kimi.load("release")
     with model:
-        (chat := mlx_kimi.Chat(model, tokenizer, thinking=False, max_tokens=3))("rain")
+        chat = mlx_kimi.Chat(model, tokenizer, thinking=False, max_tokens=3)
+        chat("rain")
         chat.save("chat")
         shutil.copy(next(user_cache.folder().glob("claims/*.json")), "claim.json")
-    with patch.object(tuning, "passes_self_check", lambda *_: False):  # so that it needs no GPU
+    with patch.object(tuning, "passes_self_check", lambda *_: False):  # Tuning then needs no GPU.
         tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0)
+    # Make the recorded paths relative, so that the samples work wherever they are unpacked.
     for path in [Path("trunk/narrowed.json"), *user_cache.folder().glob("trunks/*.json")]:
         path.write_text(path.read_text().replace(str(Path.cwd()), "."))
 

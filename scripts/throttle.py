@@ -1,6 +1,6 @@
-"""Simulated drives. As a command, runs mlx_kimi with every read of experts at one speed:
+"""Simulates slow drives by delaying direct reads of experts. As a script, it runs an mlx_kimi command at one speed.
 
-python scripts/throttle.py BYTES_A_SECOND generate --io direct …
+python scripts/throttle.py BYTES_PER_SECOND generate --io direct …
 """
 
 import sys
@@ -20,17 +20,22 @@ from mlx_kimi.experts.methods import DirectFile
 
 @contextmanager
 def throttled(speeds: Mapping[Path, float]) -> Iterator[None]:
-    """Each folder is a drive that serves one read after another, at so many bytes a second. `speeds` may change."""
-    read, lock, free_at = DirectFile.read, threading.Lock(), dict.fromkeys(speeds, 0.0)
+    """Within this block, each folder acts as a drive that serves one read at a time, at the given bytes per second.
 
-    def slowly(file: DirectFile, extent: Extent, blocks: np.ndarray) -> None:
+    The caller may change the values in `speeds` while the block runs.
+    """
+    read = DirectFile.read
+    lock = threading.Lock()
+    free_at = dict.fromkeys(speeds, 0.0)  # when each drive will have finished its queued reads
+
+    def throttled_read(file: DirectFile, extent: Extent, blocks: np.ndarray) -> None:
         drive = next(folder for folder in speeds if extent.path.is_relative_to(folder))
         with lock:
             end = free_at[drive] = max(free_at[drive], time.perf_counter()) + extent.size / speeds[drive]
         read(file, extent, blocks)
         time.sleep(max(0, end - time.perf_counter()))
 
-    with patch.object(DirectFile, "read", slowly):
+    with patch.object(DirectFile, "read", throttled_read):
         yield
 
 
