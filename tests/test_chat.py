@@ -10,6 +10,8 @@ from unittest.mock import Mock
 
 import pexpect
 import pytest
+import tiny_k3
+from PIL import Image
 from support import invoke, passes, refusal, reported, scripted
 
 import mlx_kimi
@@ -19,7 +21,8 @@ LONG = ["generate", "--ignore-chat-template", "--temp", "1", "--context", "4096"
 
 
 def test_resume_retry_save_and_load(tiny, load, tmp_path, capsys):
-    (model, tokenizer), sampling = load(tiny("k3")), {"thinking": False, "temp": 1.0, "seed": 2}
+    model, tokenizer = load(tiny("k3"))
+    sampling = {"thinking": False, "temp": 1.0, "seed": 2}
     wanted = mlx_kimi.generate(*load(tiny("k3")), [{"role": "user", "content": "hi"}], 30, **sampling)
     chat = mlx_kimi.Chat(model, tokenizer, max_tokens=10, **sampling)
     assert chat("hi").cut_by == "max_tokens" and "max_tokens" in capsys.readouterr().err
@@ -49,7 +52,8 @@ def test_a_tool_call_makes_the_round_trip_without_recomputing(tiny, load):
     script = scripted(tokenizer, f"ok{call}<|tool_call_end|><|tool_calls_section_end|>")
     chat = mlx_kimi.Chat(model, tokenizer, tools=[{"type": "function", "function": {"name": "now"}}])
     reply = chat("hi", logits_processors=[script])
-    assert (reply, [c["function"] for c in reply.tool_calls]) == ("ok", [{"name": "now", "arguments": '{"a":1}'}])
+    assert reply == "ok"
+    assert [made["function"] for made in reply.tool_calls] == [{"name": "now", "arguments": '{"a":1}'}]
     with passes(model) as rows:
         chat.send_results("noon", max_tokens=1)
     assert rows == [1 + len(tokenizer.apply_chat_template(chat.messages[2:3]))]
@@ -57,12 +61,18 @@ def test_a_tool_call_makes_the_round_trip_without_recomputing(tiny, load):
 
 @pytest.fixture
 def terminal():
+    """A function that starts `mlx_kimi chat` in a pseudo-terminal."""
     children = []
 
+    def restore_sigint():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     def spawn(*flags):
-        line, environment = ["-m", "mlx_kimi", "chat", *map(str, flags)], os.environ | {"TERM": "xterm-256color"}
-        restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-        children.append(pexpect.spawn(sys.executable, line, 60, env=environment, encoding="utf-8", preexec_fn=restore))
+        line = ["-m", "mlx_kimi", "chat", *map(str, flags)]
+        environment = os.environ | {"TERM": "xterm-256color"}
+        children.append(
+            pexpect.spawn(sys.executable, line, 60, env=environment, encoding="utf-8", preexec_fn=restore_sigint)
+        )
         return children[-1]
 
     yield spawn
@@ -71,6 +81,7 @@ def terminal():
 
 
 def say(child, keys, *expected):
+    """Types a line at the chat's next prompt, then waits for each expected pattern."""
     child.expect(r"\x1b\[\?2004h")  # the line editor is ready for a paste
     child.send(keys + "\r")
     for pattern in expected:
@@ -82,7 +93,8 @@ def contents_of(path):
 
 
 def test_the_terminal(terminal, tmp_path):
-    child, file = terminal("--max-tokens", "4"), tmp_path / "my chat"
+    child = terminal("--max-tokens", "4")
+    file = tmp_path / "my chat"
     say(child, "hat is a rivx\x7fer?\x01W", r"tok/s, \d+% hit rate, disk", "Cut by --max-tokens")
     say(child, "/continue", r"\[8 tokens")
     say(child, "/retry", r"\[4 tokens.* (\d+) of \1 prompt tokens cached")
@@ -109,9 +121,6 @@ def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(terminal, tiny, tmp_pa
 
 
 def test_an_image_in_the_chat(tmp_path):
-    import tiny_k3
-    from PIL import Image
-
     Image.new("RGB", (30, 30)).save(tmp_path / "a.png")
     lines = f"/image {tmp_path / 'b.png'}\n/image {tmp_path / 'a.png'}\nwhat?\nand?\n/save {tmp_path / 'chat'}\n"
     assert "Cannot read the image" in invoke("chat", "--model", tiny_k3.write(tmp_path), "-m", "2", input=lines).stderr
@@ -120,7 +129,8 @@ def test_an_image_in_the_chat(tmp_path):
 
 
 def test_a_prompt_from_a_file_or_from_stdin(tiny, tmp_path):
-    flags, text = ["generate", "--model", tiny("k3"), "-m", "4", "--no-thinking"], "é one\ntwo"
+    flags = ["generate", "--model", tiny("k3"), "-m", "4", "--no-thinking"]
+    text = "é one\ntwo"
     (tmp_path / "prompt").write_bytes(f"{text}\n".replace("\n", "\r\n").encode("utf-16"))
     wanted = invoke(*flags, "-p", text).stdout
     assert invoke(*flags, "--prompt-file", tmp_path / "prompt").stdout == invoke(*flags, input=text).stdout == wanted
@@ -128,23 +138,13 @@ def test_a_prompt_from_a_file_or_from_stdin(tiny, tmp_path):
 
 
 def test_a_killed_reply_resumes_to_the_same_end(tiny, tmp_path):
-    out, flags = tmp_path / "night.txt", [*LONG, "--model", tiny("odd"), "-m", "60"]
-    slowly = [
-        sys.executable,
-        "-m",
-        "mlx_kimi",
-        *map(str, flags),
-        "--backend",
-        "ops",
-        "-p",
-        "the rain",
-        "--seed",
-        "4",
-        "-o",
-        out,
-    ]
+    out = tmp_path / "night.txt"
+    flags = [*LONG, "--model", tiny("odd"), "-m", "60"]
+    slow_flags = [*flags, "--backend", "ops", "-p", "the rain", "--seed", "4", "-o", out]
     wanted = reported(*flags, "-p", "the rain", "--seed", "4")
-    with subprocess.Popen(slowly, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "mlx_kimi", *map(str, slow_flags)], stdout=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None and not (out.exists() and out.stat().st_size > 9):
             time.sleep(0.005)
         process.kill()
@@ -155,14 +155,14 @@ def test_a_killed_reply_resumes_to_the_same_end(tiny, tmp_path):
     assert "another --prompt" in refusal(*flags, "-p", "the sun", "-o", out, "--resume")
     assert "another model" in refusal(*LONG, "-o", out, "--resume")
     assert "another kv_bits" in refusal(*flags, "--kv-bits", "16", "-o", out, "--resume")
-    for most in (50, 60):
-        result = reported(*flags, "-m", most, "-o", out, "--resume")
+    for max_tokens in (50, 60):
+        result = reported(*flags, "-m", max_tokens, "-o", out, "--resume")
     assert result["tokens"] == wanted["tokens"] and out.read_bytes().decode() == wanted["text"]
     out.write_text("my edit")
     assert "edited" in refusal(*flags, "-m", "61", "-o", out, "--resume") and out.read_text() == "my edit"
 
 
-def test_a_mac_stays_awake_only_meanwhile(tmp_path, monkeypatch):
+def test_a_mac_stays_awake_only_within_the_block(tmp_path, monkeypatch):
     (tmp_path / "caffeinate").write_text(
         f'#!/bin/sh\necho $$ "$@" > {tmp_path}/a; mv {tmp_path}/a {tmp_path}/b; exec sleep 60'
     )
@@ -171,21 +171,25 @@ def test_a_mac_stays_awake_only_meanwhile(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with awake():
         for _ in range(1000):
-            time.sleep(0 if (tmp_path / "b").exists() else 0.01)
+            if (tmp_path / "b").exists():
+                break
+            time.sleep(0.01)
         pid, *flags = (tmp_path / "b").read_text().split()
         assert flags == ["-i", "-w", str(os.getpid())]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
 
 
-def test_a_saved_chat_holds_its_own_state_and_resumes_as_it_began(tiny, load, tmp_path):
-    (model, tokenizer), file = load(tiny("k3")), tmp_path / "chat"
+def test_a_saved_chat_holds_its_state_and_resumes_with_its_original_options(tiny, load, tmp_path):
+    model, tokenizer = load(tiny("k3"))
+    file = tmp_path / "chat"
     chat = mlx_kimi.Chat(model, tokenizer, max_tokens=3, thinking_effort="low")
     wanted = chat("hi", max_tokens=6).reasoning
     chat.retry(max_tokens=3)
     mlx_kimi.generate(model, tokenizer, "another prompt", 2)
     chat.save(file)
-    other = mlx_kimi.Chat(fresh := load(tiny("k3"))[0], tokenizer, max_tokens=3, thinking=False)
+    fresh, _ = load(tiny("k3"))
+    other = mlx_kimi.Chat(fresh, tokenizer, max_tokens=3, thinking=False)
     other.load(file)
     with pytest.raises(mlx_kimi.InputError, match="thinking cannot change"):
         other.resume(thinking=False)

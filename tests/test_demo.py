@@ -22,7 +22,7 @@ def test_the_first_command():
     assert done.stderr.count("toy") == 1 and "Thinking" not in done.stderr
 
 
-def test_it_is_small_and_sound():
+def test_the_demo_is_small_and_passes_verify():
     assert sum(path.stat().st_size for path in checkpoint.DEMO.iterdir()) <= 8 * 10**6
     assert reported("verify")["checksums"]["trunk"]
 
@@ -31,14 +31,15 @@ def test_it_is_small_and_sound():
     "message", ["Hello", "", "Write a long story about a dragon, please.", "你好 🙂", "2+2", "a " * 300]
 )
 @pytest.mark.parametrize("thinking", [None, True])
-def test_it_answers_anything_briefly_and_thinks_only_if_asked(message, thinking, load):
+def test_the_demo_answers_anything_briefly_and_thinks_only_if_asked(message, thinking, load):
     steps = list(mlx_kimi.stream_generate(*load("demo"), [{"role": "user", "content": message}], 96, thinking=thinking))
     assert steps[-1].finish_reason == "stop" and re.search("[a-z]+ [a-z]+", "".join(step.text for step in steps))
     assert any(step.reasoning for step in steps) == bool(thinking)
 
 
 def test_what_is_trained_is_what_is_run(tmp_path, load):
-    model, ids = Trainable(KimiConfig.from_dict(BRIEF)), np.random.default_rng(0).integers(0, 256, (2, 33))
+    model = Trainable(KimiConfig.from_dict(BRIEF))
+    ids = np.random.default_rng(0).integers(0, 256, (2, 33))
     network = model.network
     initialize(network)
 

@@ -1,4 +1,4 @@
-"""Real trained weights. Downloads 2.7 GB, and mlx-lm takes 6 GB of memory."""
+"""Tests on Granite, a small MoE with real trained weights. They download 2.7 GB, and mlx-lm takes 6 GB of memory."""
 
 import json
 
@@ -16,7 +16,8 @@ PROMPTS = ["The capital of France is", "def fibonacci(n):"]
 
 
 @pytest.fixture(scope="module")
-def theirs():
+def mlx_lm_tokens():
+    """The tokens that mlx-lm generates in float32, by prompt."""
     model, tokenizer = mlx_lm.load(GRANITE)
     model.set_dtype(mx.float32)
     return {
@@ -26,17 +27,19 @@ def theirs():
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
-def test_mlx_lms_tokens_in_a_fifth_of_its_memory(prompt, theirs):
+def test_mlx_lms_tokens_in_a_fifth_of_its_memory(prompt, mlx_lm_tokens):
     flags = "--budget 1.2GB --trunk-bits stored --dtype float32 --ignore-chat-template --max-tokens 12 --json"
     result = json.loads(command("generate", "--model", GRANITE, "--prompt", prompt, *flags.split()).stdout)
-    assert result["tokens"] == theirs[prompt]
+    assert result["tokens"] == mlx_lm_tokens[prompt]
     assert result["peak_memory_bytes"] <= 1.2e9
 
 
 @pytest.mark.parametrize("prompt", PROMPTS)
-def test_mlx_lms_tokens_on_metal(prompt, theirs, metal, load):
+def test_mlx_lms_tokens_on_metal(prompt, mlx_lm_tokens, metal, load):
     model, tokenizer = load(GRANITE, trunk_bits="stored", dtype="float32", backend="metal", expert_cache="600MB")
-    assert [step.token for step in mlx_kimi.stream_generate(model, tokenizer, prompt, max_tokens=12)] == theirs[prompt]
+    assert [step.token for step in mlx_kimi.stream_generate(model, tokenizer, prompt, max_tokens=12)] == mlx_lm_tokens[
+        prompt
+    ]
     assert model.kernels.fast.keys() == kernels.metal_kernels().fast.keys()  # nothing fell back
 
 

@@ -1,4 +1,4 @@
-"""Installing as users do, outside the checkout. What is installed is what is committed.
+"""Installing as users do, outside the checkout. The last commit is installed, without any uncommitted changes.
 
 The slow tests need uv, and the oldest and newest Python that we declare: on the PATH, or where uv can find them.
 """
@@ -16,7 +16,7 @@ from support import ON_A_MAC, ROOT
 from mlx_kimi.cli import main
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-PYTHONS = [own.rpartition(" ")[2] for own in PROJECT["project"]["classifiers"] if "Python :: 3." in own]
+PYTHONS = [line.rpartition(" ")[2] for line in PROJECT["project"]["classifiers"] if "Python :: 3." in line]
 UV = [sys.executable, "-m", "uv"]
 QUESTION = ["--prompt", "What is a river?", "--json"]
 
@@ -36,7 +36,7 @@ def run(folder, *line, **variables):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The wheel is built from the source archive."""
+    """The three things that a user can install: the source archive, a wheel built from it, and a git URL."""
     folder = tmp_path_factory.mktemp("built")
     run(folder, "git", "clone", ROOT, "clone")
     run(folder, *UV, "build", "clone", "--out-dir", ".")
@@ -47,9 +47,10 @@ def built(tmp_path_factory):
     }
 
 
-def install(folder, python, *what, **variables):
+def install(folder, python, *pip_arguments, **variables):
+    """Installs into a new virtual environment, and returns its folder of commands."""
     run(folder, *UV, "venv", "--python", python, "venv")
-    run(folder, *UV, "pip", "install", "--python", "venv", "--refresh-package", "mlx-kimi", *what, **variables)
+    run(folder, *UV, "pip", "install", "--python", "venv", "--refresh-package", "mlx-kimi", *pip_arguments, **variables)
     return folder / "venv/bin"
 
 
@@ -88,8 +89,9 @@ class TestInstalling:
     def test_the_lower_bounds_are_real(self, built, tmp_path):
         extras = PROJECT["project"]["optional-dependencies"]
         needed = [*PROJECT["project"]["dependencies"], *extras["heic"], *extras["plots"], *extras["server"]]
-        tools = [own for own in extras["dev"] if own.startswith(("pytest", "openai", "pexpect", "safetensors"))]
-        scripts = install(tmp_path, PYTHONS[0], built["wheel"], *tools, *(own.replace(">=", "==") for own in needed))
+        tools = [tool for tool in extras["dev"] if tool.startswith(("pytest", "openai", "pexpect", "safetensors"))]
+        oldest = [requirement.replace(">=", "==") for requirement in needed]
+        scripts = install(tmp_path, PYTHONS[0], built["wheel"], *tools, *oldest)
         names = ("cli", "chat", "text", "vision", "server", "hub", "hosted", "download", "gguf")
         tests = [ROOT / f"tests/test_{name}.py" for name in names]
         run(tmp_path, scripts / "pytest", *tests, "-k", "not metal and not ops", PATH=f"{scripts}:{os.environ['PATH']}")

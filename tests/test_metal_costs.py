@@ -21,18 +21,19 @@ from mlx_kimi.quants import Affine
 
 pytestmark = pytest.mark.skipif(ON_A_MAC, reason="a Mac would wire the census's cache of 11 GB")
 MAX_DISPATCHES = {"KDA": 24, "KDA, starting a block": 24, "MLA": 32}
-# Those of MLX's and ggml's kernels, by the same count. VQ3R has no peer.
+# The limits on GPU cycles per weight are what MLX's and ggml's kernels take, counted in the same way. Neither has a
+# kernel for VQ3R to compare with.
 MAX_CYCLES = {"affine4": 4.8, "affine8": 4.5, "mxfp4": 7.8, "q2_k": 5.8, "q4_k": 6.6, "iq2_xxs": 11.9}
 MAX_CYCLES |= {"vq3r": 2.8, "vq3r_codebook": 6}
 
 
-@pytest.mark.parametrize(("design", "each_late_batch"), [("codebook", 2), ("table", 4)])
+@pytest.mark.parametrize(("design", "dispatches_per_extra_batch"), [("codebook", 2), ("table", 4)])
 @pytest.mark.parametrize("kind", MAX_DISPATCHES)
-def test_a_decoded_layer(kind, design, each_late_batch):
+def test_a_decoded_layer(kind, design, dispatches_per_extra_batch):
     cached, streamed = (take_census(kind, 1, streaming, Designs(design)) for streaming in (False, True))
     assert (cached.expert_batches, streamed.expert_batches) == (1, 16)
     assert cached.dispatches <= MAX_DISPATCHES[kind]
-    assert streamed.dispatches == cached.dispatches + 15 * each_late_batch
+    assert streamed.dispatches == cached.dispatches + 15 * dispatches_per_extra_batch
     assert cached.host_waits == streamed.host_waits == 1
 
 
@@ -41,7 +42,7 @@ def test_a_decoded_layer(kind, design, each_late_batch):
     [("KDA", {"dtype": mx.bfloat16}), ("MLA", {"dtype": mx.bfloat16}), ("MLA", {"latents": Affine(8, 64)})],
     ids=str,
 )
-def test_a_decoded_layer_in_narrower_types(kind, options):
+def test_a_decoded_layer_in_lower_precision(kind, options):
     assert take_census(kind, 1, False, **options).dispatches <= MAX_DISPATCHES[kind]
 
 
@@ -62,7 +63,7 @@ def test_unpacking_needs_no_wait(monkeypatch):
 
 
 def test_a_streamed_prompt_waits_only_to_free_slots():
-    assert take_census("KDA", 512, streaming=True).host_waits <= 896 // 8  # a window of reads for each
+    assert take_census("KDA", 512, streaming=True).host_waits <= 896 // 8  # at most one wait for each window of 8 reads
 
 
 @pytest.mark.slow
@@ -74,7 +75,7 @@ def test_the_stored_counts_are_of_these_kernels_and_meet_the_targets():
     stored = gpu_cycles.stored()
     assert stored["sources_digest"] == gpu.sources_digest(), "Run scripts/gpu_counts.py --save."
     cycles = {key: row["cycles_per_weight"] for key, row in stored["kernels"].items()}
-    assert all(cycles[key] <= most for key, most in MAX_CYCLES.items())
+    assert all(cycles[key] <= limit for key, limit in MAX_CYCLES.items())
     documented = re.findall(r"(?m)^\| [^|]*`(\w+)`[^|]* \| (\d+\.\d) \|", (ROOT / "docs/performance.md").read_text())
     assert MAX_CYCLES.keys() <= dict(documented).keys()
     assert all(figure == f"{cycles[key]:.1f}" for key, figure in documented)
@@ -83,8 +84,8 @@ def test_the_stored_counts_are_of_these_kernels_and_meet_the_targets():
 @pytest.mark.parametrize(
     ("key", "weights"), [("affine4", 4 * 32), ("vq3r", 12 * 16), ("kda", 32), ("mxfp4_64_tokens", 8)]
 )
-def test_weights_a_turn_are_counted_from_the_kernel(key, weights):
-    (workload,) = (each for each in gpu_counts.workloads() if each.key == key)
+def test_weights_per_loop_iteration_are_counted_from_the_kernel(key, weights):
+    (workload,) = (workload for workload in gpu_counts.workloads() if workload.key == key)
     assert workload.weights == weights * gpu_counts.capture(workload).turns
 
 
@@ -109,10 +110,10 @@ block2 {
 
 @pytest.mark.slow
 def test_mesas_counts():
-    """Fetches 112 MB of Debian's packages."""
+    """Compiles the kernels with Mesa's Apple GPU compiler, which means fetching 112 MB of Debian's packages."""
     done = subprocess.run([sys.executable, ROOT / "scripts/gpu_counts.py", "--json"], capture_output=True, check=True)
     counts = json.loads(done.stdout)
     assert {row["kernel"] for row in counts.values()} == {path.stem for path in gpu.SOURCES.glob("*.metal")}
     assert [key for key, row in counts.items() if row["scratch_bytes"]] == []
-    assert all(counts[key]["cycles_per_weight"] <= most for key, most in MAX_CYCLES.items())
+    assert all(counts[key]["cycles_per_weight"] <= limit for key, limit in MAX_CYCLES.items())
     assert counts["kda"]["barriers"] == 0

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. `scripts/make_stored_samples.py` wrote the archives."""
+"""Files that earlier releases stored must still open. `scripts/make_stored_samples.py` wrote the archives."""
 
 import fcntl
 import json
@@ -22,7 +22,7 @@ REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1"
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/data/stored-*.tar.xz")), ids=lambda path: path.name)
 def wanted(request, tmp_path, monkeypatch):
-    """Each model's tokens, with the samples in the working folder."""
+    """Unpacks an archive into the working folder, and returns the tokens that each model in it must generate."""
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
@@ -59,14 +59,14 @@ def test_unfinished_work(wanted):
 
 
 def test_states_conversations_and_traces(wanted, load):
-    backend = "ops" if ON_A_MAC else "auto"  # Metal's arithmetic has changed since
+    backend = "ops" if ON_A_MAC else "auto"  # Metal's arithmetic has changed since the state was saved.
     reply = reported(*REPLY, "release", "--prompt-cache-file", "state", "--backend", backend)
     assert reply["tokens"] == wanted["release"] and reply["cached_tokens"] == reply["prompt_tokens"]
     model, tokenizer = load("release", backend=backend)
-    (chat := mlx_kimi.Chat(model, tokenizer, max_tokens=3)).load("chat")
-    assert model.prefix_cache.entries and chat.resume() == mlx_kimi.generate(
-        *load("release"), chat.messages[:1], 6, thinking=False
-    )
+    chat = mlx_kimi.Chat(model, tokenizer, max_tokens=3)
+    chat.load("chat")
+    assert model.prefix_cache.entries
+    assert chat.resume() == mlx_kimi.generate(*load("release"), chat.messages[:1], 6, thinking=False)
     assert "trace" in mlx_kimi.plan("release", ram="8GB", expert_cache="min", trace="trace").forecast.hit_rate_source
 
 
@@ -79,12 +79,12 @@ def test_a_state_from_earlier_metal_kernels_is_computed_again(wanted, metal):
 
 
 def test_the_users_cache(wanted, monkeypatch):
-    with Path("claim.json").rename(user_cache.folder() / "claims/own.json").open() as claim:
+    with Path("claim.json").rename(user_cache.folder() / "claims/stored.json").open() as claim:
         fcntl.flock(claim, fcntl.LOCK_EX)
-        assert [own.model for own in claims.current()] == ["release"]
+        assert [held.model for held in claims.current()] == ["release"]
     path = user_cache.folder() / "tuning.json"
     before = json.loads(path.read_text())["choices"]
     monkeypatch.setattr(tuning, "passes_self_check", lambda designs, layout: designs.decode == "table")
     monkeypatch.setattr(tuning, "process_choices", {})
     assert tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0).decode == "table"
-    assert before and before.items() < json.loads(path.read_text())["choices"].items()  # those of other kernels stay
+    assert before and before.items() < json.loads(path.read_text())["choices"].items()  # The old choices stay.
