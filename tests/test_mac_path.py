@@ -1,4 +1,4 @@
-"""What only runs on a Mac, with the platform faked and the GPU emulated."""
+"""Tests the code that runs only on a Mac, by faking the platform and emulating the GPU."""
 
 import ctypes
 import errno
@@ -36,7 +36,9 @@ pytestmark = pytest.mark.skipif(ON_A_MAC, reason="the rest of the suite takes th
 
 
 def test_macos_calls(tiny, load, metal, monkeypatch):
-    wanted, calls, libc = reference.logits(*reference.read(tiny("k3")), IDS), [], memory.libc
+    wanted = reference.logits(*reference.read(tiny("k3")), IDS)
+    calls = []
+    libc = memory.libc
 
     class MacLibrary:
         madvise, mprotect = libc.madvise, libc.mprotect
@@ -70,9 +72,10 @@ def test_macos_calls(tiny, load, metal, monkeypatch):
 
 @pytest.fixture
 def vm_pages(monkeypatch):
-    """What `host_statistics64` reports, by the names in XNU's header and at their byte offsets there."""
+    """Fakes macOS's `host_statistics64`. Returns the page counts that it reports, by their names in XNU's header."""
     offsets = {"free": 0, "active": 4, "purgeable": 88, "speculative": 92, "decompressions": 96, "swapins": 112}
-    offsets["external"], pages = 136, dict.fromkeys(offsets, 0)
+    offsets["external"] = 136
+    pages = dict.fromkeys(offsets, 0)
 
     class MacLibrary(ctypes.CDLL):
         def mach_host_self(self):
@@ -89,9 +92,9 @@ def vm_pages(monkeypatch):
 
 
 def test_a_downloads_cached_files_count_as_free(vm_pages, monkeypatch):
-    """On a 64 GiB Mac whose files are half "active", where psutil sees 30 GiB."""
+    """On this 64 GiB Mac, half of the cached files count as "active", so psutil reports only 30 GiB as available."""
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GiB, available=30 * GiB))
-    monkeypatch.setattr(machine, "_container_limits", list)
+    monkeypatch.setattr(machine, "cgroup_limits", list)
     monkeypatch.setattr(machine.claims, "current", tuple)
     monkeypatch.setattr(memory, "held", int)
     gib = GiB // mmap.PAGESIZE
@@ -149,15 +152,17 @@ def test_work_that_macos_ends(cause, advice, tiny, load, monkeypatch):
 
 @pytest.mark.parametrize(("offset", "size"), [(0, 1), (16383, 2), (12345, 5 * MiB + 77), (5 * MiB, 12345 + 77)])
 def test_reads_are_aligned_and_large_ones_parallel(offset, size, tmp_path, monkeypatch):
-    data, reads, preadv = np.random.default_rng(0).bytes(5 * MiB + 12345 + 77), [], os.preadv
+    data = np.random.default_rng(0).bytes(5 * MiB + 12345 + 77)
+    reads = []
+    preadv = os.preadv
     (tmp_path / "file").write_bytes(data)
     together = threading.Barrier(4 if size > MiB else 1, timeout=20)
 
-    def recorded(descriptor, buffers, at):
-        reads.append((at, memory.address(np.asarray(buffers[0])), len(buffers[0])))
+    def recorded(descriptor, buffers, position):
+        reads.append((position, memory.address(np.asarray(buffers[0])), len(buffers[0])))
         if len(reads) <= together.parties:
             together.wait()
-        return preadv(descriptor, buffers, at)
+        return preadv(descriptor, buffers, position)
 
     monkeypatch.setattr(os, "preadv", recorded)
     assert files.read(Extent(tmp_path / "file", offset, size)).tobytes() == data[offset : offset + size]
@@ -167,7 +172,8 @@ def test_reads_are_aligned_and_large_ones_parallel(offset, size, tmp_path, monke
 
 
 def test_an_interrupted_read_stops_at_once(tmp_path, monkeypatch):
-    (path := tmp_path / "file").touch()
+    path = tmp_path / "file"
+    path.touch()
     os.truncate(path, 400 * MiB)
     reads = []
 
@@ -184,8 +190,10 @@ def test_an_interrupted_read_stops_at_once(tmp_path, monkeypatch):
 
 
 def test_downloads_are_written_uncached_from_page_boundaries(tmp_path, monkeypatch):
-    data, writes, flags = np.random.default_rng(0).bytes(100_000), [], []
-    (path := tmp_path / "file").write_bytes(data[:20_001])
+    data = np.random.default_rng(0).bytes(100_000)
+    writes, flags = [], []
+    path = tmp_path / "file"
+    path.write_bytes(data[:20_001])
 
     class Recorded(io.FileIO):
         def write(self, buffer):
@@ -210,8 +218,9 @@ def refuse(code):
 
 
 def test_a_macs_network_drive(tiny, tmp_path, load, monkeypatch):
-    """It has no uncached reads, no full flush and no locks. This Mac has no caffeinate either."""
-    wanted, flushed = reported("generate", "--model", tiny("brief"), "-p", "a", "-m", "3")["tokens"], []
+    """A network drive supports no uncached reads, no full flush and no locks. This Mac has no caffeinate either."""
+    wanted = reported("generate", "--model", tiny("brief"), "-p", "a", "-m", "3")["tokens"]
+    flushed = []
     model, _ = load(tiny("brief"), io="mmap")
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(memory, "mac_resource_usage", lambda pid: [100 * MiB] * 64)

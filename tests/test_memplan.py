@@ -1,4 +1,4 @@
-"""Dividing a budget."""
+"""How a memory budget is divided, and that the loader allocates what the plan says."""
 
 from dataclasses import replace
 
@@ -17,9 +17,18 @@ from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.quants import Dense, ExpertLayout
 from mlx_kimi.utils.units import GB, GiB, MiB, parse_size, parse_tokens
 
-DEMANDS = ModelFootprint(
+FOOTPRINT = ModelFootprint(
     weights=(TrunkWeight(50_000, 102_400, Dense(mx.bfloat16), 4),),
-    costs=ActivationCosts(50 * MiB, 20_000, 6_000, 200_000, 0, 0, 10 * MiB, 0),
+    costs=ActivationCosts(
+        state=50 * MiB,
+        per_token=20_000,
+        per_token_at_8_bits=6_000,
+        per_row=200_000,
+        per_score=0,
+        per_block_row=0,
+        workspace=10 * MiB,
+        attention_flops=0,
+    ),
     vocab_size=1000,
     longest_context=2**20,
     layers=30,
@@ -34,7 +43,7 @@ MACHINE = Machine("a machine", ram=64 * GiB, safe_budget=48 * GiB, held=100 * Mi
 
 
 def plan(**options):
-    return Plan.make(DEMANDS, MACHINE, Options(**options))
+    return Plan.make(FOOTPRINT, MACHINE, Options(**options))
 
 
 @pytest.mark.parametrize(
@@ -61,12 +70,8 @@ def test_bad_sizes_get_an_example(text):
 
 
 def test_token_counts():
-    assert [parse_tokens(text, "context") for text in (4096, "128k", "1M", " 1.5 K")] == [
-        4096,
-        131072,
-        1048576,
-        1536,
-    ]
+    counts = [parse_tokens(text, "context") for text in (4096, "128k", "1M", " 1.5 K")]
+    assert counts == [4096, 131072, 1048576, 1536]
     for text in (0, -1, "1.5", "4GB", "9999M"):
         with pytest.raises(mlx_kimi.InputError, match="128k"):
             parse_tokens(text, "context")
@@ -85,8 +90,8 @@ def test_auto_keeps_the_stored_trunk_if_it_fits_well():
 
 def test_the_cache_option_changes_no_arithmetic():
     plans = [plan(budget=30 * GB, expert_cache=size) for size in (None, "min", GB)]
-    assert len({(p.trunk_bits, p.context, p.pass_rows) for p in plans}) == 1
-    assert [p.slots for p in plans[1:]] == [8, 95]
+    assert len({(each.trunk_bits, each.context, each.pass_rows) for each in plans}) == 1
+    assert [each.slots for each in plans[1:]] == [8, 95]
     assert 0 <= 30 * GB - plans[0].peak_bytes < 0.01 * 30 * GB
     with pytest.raises(mlx_kimi.InputError, match="too small"):
         plan(expert_cache=70 * MiB)
@@ -109,7 +114,8 @@ def test_the_loader_allocates_what_the_plan_says(name, bits, tiny, load):
 
 def test_a_prompt_takes_as_few_passes_as_the_plan_allows(tiny, load):
     model, _ = load(tiny("k3"))
-    wanted, rows = logits(model, IDS), []
+    wanted = logits(model, IDS)
+    rows = []
     model.governor.adopt(replace(model.plan, pass_rows=8))
     with model.observing(lambda layer, routes: rows.append(len(routes))):
         assert error(logits(model, IDS), wanted) <= TOLERANCE

@@ -1,4 +1,4 @@
-"""The examples, and what happens in a real kernel."""
+"""Runs the example notebooks, and `Chat`, in a real Jupyter kernel."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def execute(notebook):
-    """The outputs of each code cell."""
+    """Runs a notebook, and returns the outputs of each code cell."""
     NotebookClient(notebook, timeout=200, resources={"metadata": {"path": EXAMPLES}}).execute()
     return [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
 
@@ -53,7 +53,7 @@ def test_interrupting_and_loading_again():
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.cells[2].metadata.tags = ["raises-exception"]
     _, side_by_side, interrupted, resumed, same, closed = execute(notebook)
-    assert "Cut by an interrupt" in interrupted[0].data["text/html"] and interrupted[1].ename == "KeyboardInterrupt"
+    assert "Stopped by an interrupt" in interrupted[0].data["text/html"] and interrupted[1].ename == "KeyboardInterrupt"
     assert len(resumed) == 1  # streamed, and not shown again as the cell's value
     assert all("True" in "".join(output.text for output in outputs) for outputs in (side_by_side, same, closed))
 

@@ -1,4 +1,7 @@
-"""A process's real peak, as the kernel reports it, against the plan. The slices take 19 GB of disk."""
+"""Compares a process's real peak memory, as the system reports it, with the plan's.
+
+The slices (a few layers of K3's real size, with random weights) take 19 GB of disk.
+"""
 
 import json
 import os
@@ -12,14 +15,16 @@ from support import GRANITE, K3, command
 from synthetic import write_container, write_release
 
 
-def check(model, prompt_words, flags):
+def peak_share(model, prompt_words, flags):
+    """Generates in a new process, checks that it stays within its plan, and returns its peak as a share of the plan."""
     prompt = " ".join(random.Random(0).choices(["the", "sea", "to", "an", "it", "on", "so", "he"], k=prompt_words))
     done = command(
         "generate", "--model", model, "-p", prompt, "--ignore-chat-template", "-m", 24, "--json", *flags.split()
     )
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
-    real, plan = result["peak_memory_bytes"], result["plan"]
+    real = result["peak_memory_bytes"]
+    plan = result["plan"]
     print(f"{Path(model).name} {flags}: {result['prompt_tokens']} tokens, {real / plan['peak_bytes']:.1%} of the plan")
     print(f"  decode {result['generation_tps']:.1f} tok/s, forecast {plan['decode_tps']:.1f}")
     assert real <= plan["peak_bytes"] <= plan["budget_bytes"]
@@ -30,7 +35,7 @@ def test_a_model_larger_than_its_budget(tmp_path):
     config = K3 | {"num_experts": 128, "moe_intermediate_size": 2048, "routed_expert_hidden_size": 768}
     folder = write_container(tmp_path / "model", config)
     assert sum(file.stat().st_size for file in folder.iterdir()) > 600e6
-    assert check(folder, 300, "--budget 550MB") >= 0.75
+    assert peak_share(folder, 300, "--budget 550MB") >= 0.75
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +65,7 @@ def slices(tmp_path_factory):
     ],
 )
 def test_slice(name, words, flags, slices):
-    assert check(slices / name, words, flags) >= 0.9
+    assert peak_share(slices / name, words, flags) >= 0.9
 
 
 @pytest.mark.slow
@@ -76,4 +81,4 @@ def test_slice(name, words, flags, slices):
     ],
 )
 def test_granite(words, flags):
-    assert check(GRANITE, words, flags) >= 0.9
+    assert peak_share(GRANITE, words, flags) >= 0.9

@@ -1,4 +1,4 @@
-"""`plan`, for presets and for described Macs."""
+"""`plan`: its sizes, forecasts and reports, for published models and for Macs that are described by their chip."""
 
 import json
 import random
@@ -15,7 +15,7 @@ import mlx_kimi
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.loading import registry
 from mlx_kimi.memplan import gpu_cycles, hit_rates, machine, probes, traces
-from mlx_kimi.memplan.forecast import _busiest
+from mlx_kimi.memplan.forecast import busiest_machine_distribution
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.utils.units import GB, GiB
@@ -45,11 +45,11 @@ def test_a_million_tokens_fit_at_8_bits():
 
 
 def test_sizes_are_the_published_ones():
-    """The releases' totals, and those of WASTE's planner and container."""
+    """The sizes match the releases' totals, and the figures of WASTE's planner and of its container."""
     for name, size in (("kimi-k3", 1_560_860_324_864), ("kimi-linear", 98_245_528_576)):
         assert mlx_kimi.plan(name, ram="64GB").disk_bytes == pytest.approx(size, rel=3e-5)
-    wider_routers = 92 * 896 * 7168 // 2  # ours keep 8 bits
-    assert k3().trunk_bytes == pytest.approx(29_294_179_840 + wider_routers, rel=1e-3)
+    extra_router_bytes = 92 * 896 * 7168 // 2  # Our routers keep 8 bits, where WASTE's have 4.
+    assert k3().trunk_bytes == pytest.approx(29_294_179_840 + extra_router_bytes, rel=1e-3)
     assert k3().disk_bytes == pytest.approx(1053.9 * GB, rel=1e-3)
     assert k3().footprint.token_expert_bytes == 18_262_786_048
     assert mlx_kimi.plan("kimi-linear", experts="vq3r", ram="16GB").trunk_bytes == pytest.approx(
@@ -64,7 +64,7 @@ def test_presets_are_the_released_configs(name):
 
 
 @pytest.mark.parametrize("name", registry.presets())
-def test_properties(name):
+def test_sizes_add_up_and_grow_with_memory_and_context(name):
     choose = random.Random(0)
     for experts, bits in (("vq3r", "auto"), ("mxfp4", 4), (None, 8)):
         base = mlx_kimi.plan(name, experts=experts, trunk_bits=bits, ram="64GB")
@@ -80,20 +80,21 @@ def test_properties(name):
                 assert plan.budget_bytes < 0.75 * plan.machine.ram
         contexts = sorted(int(2 ** choose.uniform(0, 20)) for _ in range(40))
         floors = [
-            Plan.make(base.footprint, base.machine, replace(base.options, context=n)).floor_bytes for n in contexts
+            Plan.make(base.footprint, base.machine, replace(base.options, context=context)).floor_bytes
+            for context in contexts
         ]
         assert floors == sorted(floors) and floors[0] < floors[-1]
 
 
 def test_forecasts_lie_in_their_ranges_and_follow_their_causes():
-    for f in (
+    for forecast in (
         k3().forecast,
         k3(mac="M1", disk_speed=None).forecast,
         mlx_kimi.plan("kimi-linear", ram="512GB").forecast,
     ):
-        assert f.decode_tps_range[0] < f.decode_tps < f.decode_tps_range[1]
-        assert f.prefill_tps_range[0] < f.prefill_tps < f.prefill_tps_range[1]
-        assert f.answer_seconds > f.first_token_seconds + 999 / f.decode_tps
+        assert forecast.decode_tps_range[0] < forecast.decode_tps < forecast.decode_tps_range[1]
+        assert forecast.prefill_tps_range[0] < forecast.prefill_tps < forecast.prefill_tps_range[1]
+        assert forecast.answer_seconds > forecast.first_token_seconds + 999 / forecast.decode_tps
     assert k3(experts="mxfp4").decode_tps < k3().decode_tps < k3(ram="128GB").decode_tps
     assert k3(expert_cache="min").hit_rate < 0.01
     assert k3(vision=True).lines["vision"] > 0.45 * GB and k3(vision=True).slots < k3().slots
@@ -172,7 +173,8 @@ def test_a_hub_model_from_its_headers(name, tiny, tmp_path):
 
 
 def test_a_recorded_trace_forecasts_the_hits_that_happened(tiny, tmp_path, load):
-    trace, size = tmp_path / "routes.jsonl", 14 * mlx_kimi.plan(tiny("k3")).footprint.slot_bytes
+    trace = tmp_path / "routes.jsonl"
+    size = 14 * mlx_kimi.plan(tiny("k3")).footprint.slot_bytes
     flags = ["-p", "a", "--ignore-chat-template", "-m", "90", "--temp", "1", "--seed", "0", "--expert-cache", size]
     result = json.loads(command("generate", "--model", tiny("k3"), *flags, "--trace", trace, "--json").stdout)
     assert set(KEYS.split()) <= result["plan"].keys()
@@ -245,7 +247,10 @@ def test_drives_machines_batches_and_drafts():
 
 def test_the_wait_for_the_busiest_machine_against_a_simulation():
     counts = np.random.default_rng(0).multinomial(16, [0.3, 0.1, 0.1, 0.5], 40_000)[:, :3].max(axis=1)
-    assert np.abs(_busiest(16, [0.3, 0.1, 0.1]) - np.bincount(counts, minlength=17) / 40_000).max() < 0.01
+    assert (
+        np.abs(busiest_machine_distribution(16, [0.3, 0.1, 0.1]) - np.bincount(counts, minlength=17) / 40_000).max()
+        < 0.01
+    )
 
 
 @pytest.mark.parametrize(("mac", "bandwidth"), [("M5 Ultra", 1228), ("M4 Max 36GB", 410), ("M4 Max 48GB", 546)])

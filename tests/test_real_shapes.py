@@ -1,4 +1,4 @@
-"""The real releases' tensor tables, as sparse files of their true size."""
+"""Tests at K3's real size. Its release is rebuilt from its list of tensors, as sparse files that take no disk."""
 
 import gzip
 import json
@@ -20,18 +20,20 @@ from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.loading import registry
 from mlx_kimi.utils import memory
 
-pytestmark = pytest.mark.xdist_group("real shapes")  # whose headers take a while to write and to read
+pytestmark = pytest.mark.xdist_group("real shapes")  # One worker runs them all: the headers are slow to make.
 
 
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("k3"), shared("reference", "kimi-k3")
+    folder = tmp_path_factory.mktemp("k3")
+    source = shared("reference", "kimi-k3")
     index = gzip.decompress((source / "model.safetensors.index.json.gz").read_bytes())
     (folder / "model.safetensors.index.json").write_bytes(index)
     for name in ("config.json", "tiktoken.model", "tokenizer_config.json"):
         shutil.copy(source / name, folder)
     rows = (line.split("\t") for line in (source / "tensors.tsv").read_text().splitlines()[1:])
-    table, shards = {name: (dtype, json.loads(shape)) for name, dtype, shape, _ in rows}, defaultdict(dict)
+    table = {name: (dtype, json.loads(shape)) for name, dtype, shape, _ in rows}
+    shards = defaultdict(dict)
     for name, shard in json.loads(index)["weight_map"].items():
         pattern = re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"(layers|blocks)\.\d+", r"\1.{L}", name))
         shards[shard][name] = table[pattern]
@@ -69,7 +71,8 @@ def test_an_expert_beyond_4_gib(io, k3, opened):
     with shard.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
-    stem, written = "language_model.model.layers.12.block_sparse_moe.experts.895", []
+    stem = "language_model.model.layers.12.block_sparse_moe.experts.895"
+    written = []
     for name in (f"{stem}.{matrix}.weight_{part}" for matrix in ("w1", "w3", "w2") for part in ("packed", "scale")):
         start, end = header[name]["data_offsets"]
         assert start > 2**33
@@ -77,9 +80,8 @@ def test_an_expert_beyond_4_gib(io, k3, opened):
         patch_bytes(shard, 8 + length + start, written[-1])
     slot = SlotPool([max(map(slot_bytes, opened.banks.values()))]).view(0)
     offsets, _ = ExpertStore(opened.banks, io).read(12, 895, slot)
-    assert [slot[at : at + len(data)].tobytes() == data for at, data in zip(offsets, written, strict=True)] == [
-        True
-    ] * 6
+    matches = [slot[start : start + len(data)].tobytes() == data for start, data in zip(offsets, written, strict=True)]
+    assert matches == [True] * 6
 
 
 def test_k3_is_refused_before_any_weight_is_loaded(k3):
@@ -92,7 +94,9 @@ def test_k3_is_refused_before_any_weight_is_loaded(k3):
 
 def test_a_trunk_beyond_4_gib(scratch_copy, load):
     folder = scratch_copy("k3-vq3r")
-    wanted, trunk, shift = logits(load(folder)[0], IDS), folder / "trunk.bin", 2**32 + 1
+    wanted = logits(load(folder)[0], IDS)
+    trunk = folder / "trunk.bin"
+    shift = 2**32 + 1
     data = trunk.read_bytes()
     trunk.write_bytes(b"")
     patch_bytes(trunk, shift, data)
@@ -107,8 +111,10 @@ def test_a_trunk_beyond_4_gib(scratch_copy, load):
 
 @pytest.mark.parametrize("io", ["mmap", "direct"])
 def test_a_bank_beyond_4_gib(io, scratch_copy, load):
-    folder, stride = scratch_copy("k3-vq3r"), 2**30
-    wanted, bank = logits(load(folder)[0], IDS), folder / "experts-L2.bin"
+    folder = scratch_copy("k3-vq3r")
+    stride = 2**30
+    wanted = logits(load(folder)[0], IDS)
+    bank = folder / "experts-L2.bin"
     records = np.fromfile(bank, np.uint8).reshape(12, -1)
     records[:, 16:20] = np.array([stride // 4096], "<u4").view(np.uint8)
     os.truncate(bank, 12 * stride)

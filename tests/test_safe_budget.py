@@ -1,4 +1,4 @@
-"""The default budget: other loads, containers and paging."""
+"""The default budget allows for other loaded models and for cgroup limits, and the cache shrinks under paging."""
 
 import subprocess
 import sys
@@ -16,19 +16,19 @@ from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import GB
 
-HOLD = """import sys, mlx_kimi
+LOAD_AND_WAIT = """import sys, mlx_kimi
 model, _ = mlx_kimi.load(sys.argv[1], context=sys.argv[2])
 print("loaded", flush=True)
 input()"""
 
 
 def test_the_default_stays_under_three_quarters_and_under_what_is_free(monkeypatch):
-    monkeypatch.setattr(machine, "_container_limits", list)
+    monkeypatch.setattr(machine, "cgroup_limits", list)
     monkeypatch.setattr(machine.mx, "device_info", dict)
     for free in (60 * GB, 10 * GB):
         monkeypatch.setattr(psutil, "virtual_memory", lambda free=free: SimpleNamespace(total=64 * GB, available=free))
-        most = min(48 * GB, free + memory.held())
-        assert 0.85 * most < Machine.probe("cpu").safe_budget < most
+        ceiling = min(48 * GB, free + memory.held())
+        assert 0.85 * ceiling < Machine.probe("cpu").safe_budget < ceiling
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="control groups")
@@ -39,24 +39,25 @@ def test_the_default_stays_under_three_quarters_and_under_what_is_free(monkeypat
         ("4:memory:/a", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     ],
 )
-def test_a_containers_limit(line, folder, limit, usage, prefix, tmp_path, monkeypatch):
+def test_a_cgroups_limit(line, folder, limit, usage, prefix, tmp_path, monkeypatch):
     (tmp_path / folder).mkdir()
     for name, text in {limit: 8 * GB, usage: 7 * GB, "memory.stat": f"{prefix}inactive_file {GB}\nanon 5"}.items():
         (tmp_path / folder / name).write_text(f"{text}\n")
-    (tmp_path / "own").write_text(f"3:cpu:/\n{line}\n")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    (tmp_path / "cgroup").write_text(f"3:cpu:/\n{line}\n")
+    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "PROCESS_CGROUPS_FILE", tmp_path / "cgroup")
     probed = Machine.probe("cpu")
     assert probed.ram == 8 * GB and probed.safe_budget - memory.held() == pytest.approx(1.8 * GB, rel=0.02)
 
 
 def test_two_loads_at_once_do_not_count_the_same_memory(tiny):
-    """Each wants a context of 60% of what is safe. Neither has touched it when the other looks."""
+    """Each process wants a context that takes 60% of the safe budget, and has not filled it when the other plans."""
     plan = mlx_kimi.plan(tiny("k3"))
     context = int(0.6 * plan.budget_bytes / plan.footprint.costs.per_token)
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     both = [
-        subprocess.Popen([sys.executable, "-c", HOLD, tiny("k3"), str(context)], text=True, **pipes) for _ in range(2)
+        subprocess.Popen([sys.executable, "-c", LOAD_AND_WAIT, tiny("k3"), str(context)], text=True, **pipes)
+        for _ in range(2)
     ]
     try:
         loser, winner = sorted(both, key=lambda process: process.stdout.readline())
@@ -85,7 +86,8 @@ def test_no_writable_cache_folder_is_needed(tiny, load, tmp_path, monkeypatch, m
 
 def test_paging_shrinks_the_cache_and_changes_no_output(tiny, load, monkeypatch):
     model, _ = load(tiny("k3-vq3r"))
-    wanted, level = logits(model, IDS, [1]), [paging.paged_out()]
+    wanted = logits(model, IDS, [1])
+    level = [paging.paged_out()]
     monkeypatch.setattr(paging, "INTERVAL", 0)
     monkeypatch.setattr(paging, "paged_out", lambda: level[0])
     assert np.array_equal(logits(model, IDS, [1]), wanted) and model.plan.slots == 36

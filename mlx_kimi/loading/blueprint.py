@@ -1,4 +1,4 @@
-"""A network without weights, matched with the checkpoint that has them."""
+"""`Blueprint`: a network that has no weights yet, paired with the checkpoint that will supply them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,7 +25,13 @@ from mlx_kimi.utils.units import Progress
 
 
 class Blueprint(ABC):
-    _dtype: mx.Dtype  # of the activations
+    """A network that has no weights yet, checked against a checkpoint's tensor names and shapes.
+
+    Making one reads no weights. The planner takes its `footprint`, and the loader then calls `fill` to read the trunk
+    (all weights but the routed experts). Each architecture has a subclass.
+    """
+
+    _dtype: mx.Dtype  # the activations' type, which the subclass sets
 
     def __init__(
         self,
@@ -35,173 +41,220 @@ class Blueprint(ABC):
         tensors: dict[str, Tensor],
         kernels: Kernels,
     ) -> None:
-        """`tensors` has a tensor for each parameter of `root`, by its name there."""
-        self.checkpoint, self.network, self.kernels, self._tensors = checkpoint, network, kernels, tensors
+        """`root` is the part of `network` that parameter names start from. `tensors` has a tensor for each name."""
+        self.checkpoint = checkpoint
+        self.network = network
+        self.kernels = kernels
+        self._tensors = tensors
         self._parameters = list(parameters(root))
-        self._streamed = sorted((m for m in root.modules() if isinstance(m, StreamedExperts)), key=lambda m: m.layer)
+        expert_layers = (module for module in root.modules() if isinstance(module, StreamedExperts))
+        self._expert_layers = sorted(expert_layers, key=lambda module: module.layer)
         self._check_trunk()
-        self.banks = {experts.layer: self._bank(experts) for experts in self._streamed}
+        self.banks = {experts.layer: self._checked_bank(experts) for experts in self._expert_layers}
 
     @abstractmethod
-    def costs(self) -> ActivationCosts: ...
+    def costs(self) -> ActivationCosts:
+        """Returns the memory that running this network takes beside its weights."""
 
     @property
     @abstractmethod
-    def top_k(self) -> int: ...
+    def top_k(self) -> int:
+        """The number of routed experts that a token uses in each layer."""
 
-    def read_small(self, name: str, tensor: Tensor) -> mx.array:
+    @abstractmethod
+    def _is_per_head(self, name: str) -> bool:
+        """Returns whether the named matrix stacks one matrix for each head, as the `per_head` kernel needs."""
+
+    def read_array(self, name: str, tensor: Tensor) -> mx.array:
+        """Reads a parameter that is a plain array, such as a norm's weight. A subclass may check or convert it."""
         return trunk.read_array(tensor)
 
     @cached_property
     def vocab_size(self) -> int:
-        return next(
-            p.shape[0] for p in self._parameters if p.name.endswith(("embed_tokens.weight", "embeddings.weight"))
-        )
+        names = ("embed_tokens.weight", "embeddings.weight")
+        return next(parameter.shape[0] for parameter in self._parameters if parameter.name.endswith(names))
 
     def footprint(self) -> ModelFootprint:
-        banks, config = self.banks.values(), text_config(self.checkpoint.config)
-        longest = config.get("max_position_embeddings") or config.get("model_max_length")
-        largest, tower = max(banks, key=lambda bank: bank.max_bytes_and_reads()[0]), self.checkpoint.vision.values()
-        stored = sum(extent.size for tensor in (*self.checkpoint.trunk.values(), *tower) for extent in tensor.extents)
-        codebooks = sum(book.size for bank in banks for book in bank.codebooks)
-        weights = [self._weight(p) for p in self._parameters if not isinstance(p.module, Embedding)]
-        paths = sorted({bank.record(0).reads[0].path for bank in banks})
-        slots = sorted(map(slot_bytes, banks), reverse=True)
+        """Returns the memory, disk and arithmetic that this model needs, for the planner."""
+        config = text_config(self.checkpoint.config)
+        max_context = config.get("max_position_embeddings") or config.get("model_max_length")
+        banks = self.banks.values()
+        slot_sizes = sorted(map(slot_bytes, banks), reverse=True)
+        expert_paths = sorted({bank.record(0).reads[0].path for bank in banks})
+        other_tensors = [*self.checkpoint.trunk.values(), *self.checkpoint.vision.values()]
+        expert_disk_bytes = sum(bank.count * _expert_bytes(bank) for bank in banks)
+
+        weights = []
+        table_weights = 0
+        for parameter in self._parameters:
+            if isinstance(parameter.module, Embedding):  # An embedding table stays on disk.
+                table_weights += math.prod(parameter.shape)
+            else:
+                weights.append(self._weight(parameter))
+        # Codebooks are held both as stored, in float16, and as float32. That takes as much as three float16 copies.
+        codebook_values = sum(codebook.size for bank in banks for codebook in bank.codebooks)
+        weights.append(TrunkWeight(3, codebook_values, Dense(mx.float16), None))
+
         return ModelFootprint(
-            weights=(*weights, TrunkWeight(3, codebooks, Dense(mx.float16), None)),  # as stored, and as float32
+            weights=tuple(weights),
             costs=self.costs(),
             vocab_size=self.vocab_size,
-            longest_context=longest if isinstance(longest, int) else 0,
+            longest_context=max_context if isinstance(max_context, int) else 0,
             layers=len(banks),
             experts=max(bank.count for bank in banks),
             top_k=self.top_k,
-            layout=largest.layout,
-            expert_bytes=sum(bank.max_bytes_and_reads()[0] for bank in banks) // len(banks),
-            slot_bytes=slots[0],
-            smaller_slots=tuple(size for size in slots if size < slots[0]),
+            layout=max(banks, key=_expert_bytes).layout,
+            expert_bytes=sum(map(_expert_bytes, banks)) // len(banks),
+            slot_bytes=slot_sizes[0],
+            smaller_slots=tuple(size for size in slot_sizes if size < slot_sizes[0]),
             convertible=is_kimi(self.checkpoint.config) and self.checkpoint.entry is None,
-            disk_bytes=stored + sum(bank.count * bank.max_bytes_and_reads()[0] for bank in banks),
-            table_weights=sum(math.prod(p.shape) for p in self._parameters if isinstance(p.module, Embedding)),
+            disk_bytes=sum(map(_stored_bytes, other_tensors)) + expert_disk_bytes,
+            table_weights=table_weights,
             tower=vision.vision_footprint(self.checkpoint),
-            expert_files={path: files.size_of(path) for path in paths if path.is_file()},
+            expert_files={path: files.size_of(path) for path in expert_paths if path.is_file()},
         )
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:
-        """What the self-check must cover, for a trunk of this width."""
-        held = self._held_encodings(trunk_bits)
-        quantized_again = [self.checkpoint.trunk[name].encoding for name in self.requantized(trunk_bits)]
-        per_head = list(dict.fromkeys(encoding for name, encoding in held.items() if self._is_per_head(name)))
+        """Returns the encodings and shapes that the kernels will meet, which the self-check at load must cover."""
+        whole: list[Encoding] = []
+        per_head: list[Encoding] = []
+        for parameter in self._parameters:
+            if parameter.is_matrix and isinstance(parameter.module, Linear):
+                encodings = per_head if self._is_per_head(parameter.name) else whole
+                encodings.append(self._weight(parameter).encoding_at(trunk_bits))
+        per_head = list(dict.fromkeys(per_head))
+        dequantized_at_load = [self.checkpoint.trunk[name].encoding for name in self.requantized(trunk_bits)]
         return KernelUse(
             dtype=self._dtype,
-            trunk=list(dict.fromkeys(encoding for name, encoding in held.items() if not self._is_per_head(name))),
-            unpacked=[*quantized_again, *per_head],
+            trunk=list(dict.fromkeys(whole)),
+            unpacked=[*dequantized_at_load, *per_head],
             per_head=per_head,
             experts=list(dict.fromkeys(bank.layout for bank in self.banks.values())),
         )
 
-    def _held_encodings(self, trunk_bits: int | None) -> dict[str, Encoding]:
-        linear = (p for p in self._parameters if p.attribute is None and isinstance(p.module, Linear))
-        return {p.name: self._weight(p).encoding_at(trunk_bits) for p in linear}
-
-    @abstractmethod
-    def _is_per_head(self, name: str) -> bool:
-        """Whether the matrix of this name is multiplied by `per_head`."""
-
     def min_bits(self) -> dict[str, int]:
-        """For each matrix that may be stored narrower, by its name in the checkpoint."""
-        return {name: getattr(p.module, "min_bits", 8) for name, p in self._stored_matrices()}
+        """Returns the fewest bits that each matrix may be quantized to, by the matrix's name in the checkpoint."""
+        return {name: getattr(parameter.module, "min_bits", 8) for name, parameter in self._stored_matrices()}
 
     def requantized(self, trunk_bits: int | None) -> dict[str, Encoding]:
-        """The matrices that loading at this width would encode anew, and how."""
-        weights = {name: self._weight(p) for name, p in self._stored_matrices() if isinstance(p.module, Linear)}
-        return {name: new for name, w in weights.items() if (new := w.encoding_at(trunk_bits)) != w.encoding}
+        """Returns the new encoding of each matrix that loading with `trunk_bits` would quantize, by checkpoint name."""
+        new_encodings = {}
+        for name, parameter in self._stored_matrices():
+            if isinstance(parameter.module, Linear):
+                weight = self._weight(parameter)
+                encoding = weight.encoding_at(trunk_bits)
+                if encoding != weight.encoding:
+                    new_encodings[name] = encoding
+        return new_encodings
 
     def _stored_matrices(self) -> list[tuple[str, Parameter]]:
+        """Returns each matrix with its name in the checkpoint, which can differ from its name in the network."""
         names = {tensor.extents: name for name, tensor in self.checkpoint.trunk.items()}
-        return [(names[self._tensors[p.name].extents], p) for p in self._parameters if p.attribute is None]
+        matrices = (parameter for parameter in self._parameters if parameter.is_matrix)
+        return [(names[self._tensors[parameter.name].extents], parameter) for parameter in matrices]
 
     def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Progress) -> nn.Module:
-        """Reads the trunk, a tensor at a time, in the order of its files."""
-        ordered = sorted(self._parameters, key=lambda p: self._tensors[p.name].extents[:1])
-        sizes = [sum(extent.size for extent in self._tensors[p.name].extents) for p in ordered]
-        done, total = 0, sum(sizes)
-        for parameter, size in zip(ordered, sizes, strict=True):
-            (name, module, attribute, _), tensor = parameter, self._tensors[parameter.name]
-            is_table = attribute is None and tensor.rows == self.vocab_size
-            if is_table and tensor.extents and files.is_blank(tensor.extents[0]):
-                raise CheckpointError(
-                    f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}"
-                )
-            if attribute is not None:
-                module[attribute] = self.read_small(name, tensor)
-                mx.eval(module[attribute])
-            elif isinstance(module, Embedding):
-                module.look_up = partial(_embedding_rows, tensor)
-            else:
-                module.hold(
-                    trunk.read_matrix(tensor, self._weight(parameter).encoding_at(trunk_bits), self.kernels.unpack)
-                )
-            if attribute is not None or tensor.rows == self._streamed[0].count:  # a router would hide its NaN
-                self._require_finite(parameter)
-            done += size
-            progress(done, total)
+        """Reads the trunk into the network, connects its expert layers to `cache`, and returns the network.
+
+        Tensors are read one at a time, in the order that they have in the files.
+        """
+        ordered = sorted(self._parameters, key=lambda parameter: self._tensors[parameter.name].extents[:1])
+        total_bytes = sum(_stored_bytes(self._tensors[parameter.name]) for parameter in ordered)
+        done_bytes = 0
+        for parameter in ordered:
+            self._read_parameter(parameter, trunk_bits)
+            done_bytes += _stored_bytes(self._tensors[parameter.name])
+            progress(done_bytes, total_bytes)
         self.attach(cache)
         return self.network
 
+    def _read_parameter(self, parameter: Parameter, trunk_bits: int | None) -> None:
+        name, module, attribute, _ = parameter
+        tensor = self._tensors[name]
+        is_embedding_or_head = parameter.is_matrix and tensor.rows == self.vocab_size
+        if is_embedding_or_head and tensor.extents and files.is_blank(tensor.extents[0]):
+            raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}")
+        if not parameter.is_matrix:
+            module[attribute] = self.read_array(name, tensor)
+            mx.eval(module[attribute])
+        elif isinstance(module, Embedding):
+            module.look_up = partial(_embedding_rows, tensor)
+        else:
+            encoding = self._weight(parameter).encoding_at(trunk_bits)
+            module.hold(trunk.read_matrix(tensor, encoding, self.kernels.unpack))
+        # A NaN in most matrices shows up in the logits, and is traced then. One in a router would not, so check it now.
+        may_be_router = tensor.rows == self._expert_layers[0].count
+        if not parameter.is_matrix or may_be_router:
+            self._require_finite(parameter)
+
     def require_finite(self, ids: list[int], routes: dict[int, np.ndarray]) -> None:
-        """Of all the weights that a pass used, given its tokens and each layer's routes."""
+        """Raises an error that names the file, if any weight that a forward pass used is NaN or infinite.
+
+        `ids` has the tokens of that pass, and `routes` has the experts that they chose, by layer.
+        """
         for parameter in self._parameters:
             self._require_finite(parameter)
             if isinstance(parameter.module, Embedding) and not _is_finite(parameter.module.look_up(mx.array(ids))):
-                raise _not_finite(self._tensors[parameter.name].extents, parameter.name)
-        for experts in self._streamed:
-            if (number := experts.first_not_finite(routes[experts.layer])) is not None:
-                reads = self.banks[experts.layer].record(number).reads
-                raise _not_finite(reads, f"expert {number} of layer {experts.layer}")
+                raise _not_finite_error(self._tensors[parameter.name].extents, parameter.name)
+        for experts in self._expert_layers:
+            expert = experts.first_not_finite(routes[experts.layer])
+            if expert is not None:
+                reads = self.banks[experts.layer].record(expert).reads
+                raise _not_finite_error(reads, f"expert {expert} of layer {experts.layer}")
 
     def _require_finite(self, parameter: Parameter) -> None:
         name, module, attribute, _ = parameter
-        arrays = [module[attribute]] if attribute else module.matrix.parts if isinstance(module, Linear) else []
+        if attribute:
+            arrays = [module[attribute]]
+        elif isinstance(module, Linear):
+            arrays = list(module.matrix.parts)
+        else:  # An embedding table is not in memory.
+            return
         if not all(_is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
-            raise _not_finite(self._tensors[name].extents, name)
+            raise _not_finite_error(self._tensors[name].extents, name)
 
     def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
-        """The routed experts alone, by their layer."""
-        for experts in self._streamed:
+        """Connects the layers of routed experts to `cache`, and returns them by layer index. It reads no trunk."""
+        for experts in self._expert_layers:
             experts.attach(cache)
-        return {experts.layer: experts for experts in self._streamed}
+        return {experts.layer: experts for experts in self._expert_layers}
 
     def _weight(self, parameter: Parameter) -> TrunkWeight:
+        """Describes a parameter for the planner. One that is not a matrix counts as float32, and is never quantized."""
         tensor = self._tensors[parameter.name]
-        if parameter.attribute is not None:
+        if not parameter.is_matrix:
             return TrunkWeight(tensor.rows, tensor.cols, Dense(mx.float32), None)
         return TrunkWeight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.min_bits)
 
     def _check_trunk(self) -> None:
+        """Raises unless the checkpoint has exactly the tensors that the network needs, in the right shapes."""
         folder = self.checkpoint.folder
         for name, _, _, shape in self._parameters:
             if name not in self._tensors:
                 raise CheckpointError(
                     f"{folder} lacks the tensor {name}, which its config calls for. {files.REDOWNLOAD}"
                 )
-            if (tensor := self._tensors[name]).shape != shape:
+            tensor = self._tensors[name]
+            if tensor.shape != shape:
                 raise CheckpointError(
                     f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
                     f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.REDOWNLOAD}"
                 )
-        if unused := sorted(self._tensors.keys() - {p.name for p in self._parameters}):
+        if unused := sorted(self._tensors.keys() - {parameter.name for parameter in self._parameters}):
             raise UnsupportedError(
                 f"{folder} has tensors that its config does not call for, such as {unused[0]}. "
                 "Ignoring them would run a different model. Restore the model's own config, or choose another build."
             )
 
-    def _bank(self, experts: StreamedExperts) -> Bank:
+    def _checked_bank(self, experts: StreamedExperts) -> Bank:
+        """Returns the checkpoint's experts for this layer. Raises if they are missing or have the wrong shape."""
         bank = self.checkpoint.banks.get(experts.layer)
         if bank is None:
             raise CheckpointError(
                 f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.REDOWNLOAD}"
             )
-        found, wanted = ((b.count, f.inner, f.width) for b, f in ((bank, bank.layout), (experts, experts)))
+        found = (bank.count, bank.layout.inner, bank.layout.width)
+        wanted = (experts.count, experts.inner, experts.width)
         if found != wanted:
             raise CheckpointError(
                 f"{bank.record(0).reads[0].path}: the experts of layer {experts.layer} have the shape {list(found)}, "
@@ -218,19 +271,33 @@ def refuse_kv_bits(kv_bits: int | None) -> None:
         )
 
 
-def _not_finite(extents: tuple[Extent, ...], what: str) -> CheckpointError:
+def _expert_bytes(bank: Bank) -> int:
+    """Returns the most bytes that are read for one of a layer's experts."""
+    return bank.max_bytes_and_reads()[0]
+
+
+def _stored_bytes(tensor: Tensor) -> int:
+    return sum(extent.size for extent in tensor.extents)
+
+
+def _not_finite_error(extents: tuple[Extent, ...], what: str) -> CheckpointError:
     paths = " or ".join(dict.fromkeys(str(extent.path) for extent in extents))
     return CheckpointError(f"{paths}: {what} has weights that are not finite (NaN or infinite). {files.REDOWNLOAD}")
 
 
 def _is_finite(array: mx.array) -> bool:
-    """By its bits, since MLX is slow at this on a CPU and NumPy has no bfloat16."""
-    exponent = {mx.float32: 0x7F800000, mx.bfloat16: 0x7F80, mx.float16: 0x7C00}[array.dtype]
+    """Returns whether no value is NaN or infinite.
+
+    It looks at the exponents' bits, since MLX is slow at this on a CPU and NumPy has no bfloat16.
+    """
+    exponent_mask = {mx.float32: 0x7F800000, mx.bfloat16: 0x7F80, mx.float16: 0x7C00}[array.dtype]
     bits = memory.raw(array).view(f"<u{array.dtype.size}")
-    return all(((bits[at : at + 2**22] & exponent) != exponent).all() for at in range(0, len(bits), 2**22))
+    chunks = (bits[start : start + 2**22] for start in range(0, len(bits), 2**22))
+    return all(((chunk & exponent_mask) != exponent_mask).all() for chunk in chunks)
 
 
 def _embedding_rows(table: Tensor, ids: mx.array) -> mx.array:
-    distinct, where = np.unique(np.array(ids), return_inverse=True)
-    rows = trunk.read_rows(table, [range(row, row + 1) for row in distinct.tolist()]).decode()
-    return rows[memory.from_numpy(where.reshape(ids.shape))]
+    """Reads the embeddings of `ids` from the table on disk. A token that repeats is read only once."""
+    distinct_ids, inverse = np.unique(np.array(ids), return_inverse=True)
+    rows = trunk.read_rows(table, [range(row, row + 1) for row in distinct_ids.tolist()]).decode()
+    return rows[memory.from_numpy(inverse.reshape(ids.shape))]

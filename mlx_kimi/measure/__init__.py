@@ -1,1 +1,1 @@
-"""Measuring: a model's speed (`bench`) and accuracy (`evaluate`), and the kernels on this device (`doctor`)."""
+"""Measures a model's speed (`bench`) and accuracy (`evaluate`), and checks this machine's kernels (`doctor`)."""

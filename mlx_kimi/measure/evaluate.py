@@ -1,4 +1,4 @@
-"""How well a model predicts a text, and how closely it follows a reference model."""
+"""Measures a model's perplexity on a text, and how far its predictions are from those of a reference model."""
 
 import math
 import shutil
@@ -23,20 +23,29 @@ Loader = Callable[[], tuple[Model, Tokenizer]]
 
 
 def predictions(model: Model, ids: list[int], window: int, progress: Progress) -> Iterator[np.ndarray]:
-    """Log-probabilities, float32 [vocabulary], for each token but the first. Each window starts with no context."""
+    """Yields the model's prediction of each token of `ids` but the first, as float32 log-probabilities [vocabulary].
+
+    The text is read in pieces of `window` tokens, and each piece starts with no context.
+    """
     for start in range(0, len(ids) - 1, window):
         inputs = ids[start : min(start + window, len(ids) - 1)]
         yield from map(log_softmax, native.floats(model(mx.array(inputs)[None]))[0])
         progress(start + len(inputs), len(ids) - 1)
 
 
-def divergence(wanted: np.ndarray, got: np.ndarray) -> float:
-    """KL(wanted ‖ got), in nats."""
-    return float((np.exp(wanted) * (wanted - got)).sum(dtype=np.float64))
+def divergence(reference: np.ndarray, predicted: np.ndarray) -> float:
+    """Returns the Kullback-Leibler divergence KL(reference ‖ predicted) in nats, from two sets of log-probabilities."""
+    return float((np.exp(reference) * (reference - predicted)).sum(dtype=np.float64))
 
 
-def _require_room(size: int) -> None:
-    if size > (free := shutil.disk_usage(folder := tempfile.gettempdir()).free):
+def _perplexity(log_probabilities: list[float]) -> float:
+    return math.exp(-np.mean(log_probabilities))
+
+
+def _require_temporary_space(size: int) -> None:
+    folder = tempfile.gettempdir()
+    free = shutil.disk_usage(folder).free
+    if size > free:
         raise InputError(
             f"Holding the predictions takes {format_size(size)}, and {folder} has {format_size(free)} free. "
             "Give --max-tokens, or set TMPDIR."
@@ -47,43 +56,49 @@ def _require_room(size: int) -> None:
 def evaluate(
     load: Loader, load_reference: Loader | None, text: str, window: int, max_tokens: int | None, progress: Progress
 ) -> dict[str, Any]:
-    """The models are loaded one after the other, since two may not fit. The first one's predictions wait on disk."""
+    """Evaluates a model on `text`, and returns what `mlx_kimi evaluate --json` prints.
 
-    def tokens(tokenizer: Tokenizer) -> list[int]:
-        ids = tokenizer.encode(text)[: max_tokens and max_tokens + 1]
+    With `load_reference`, it also compares the model's predictions with that model's. The two are loaded one after the
+    other, since both may not fit in memory, and the first one's predictions are kept in a temporary file meanwhile.
+    """
+
+    def encode(tokenizer: Tokenizer) -> list[int]:
+        ids = tokenizer.encode(text)
+        if max_tokens is not None:
+            ids = ids[: max_tokens + 1]  # The first token is not predicted.
         if len(ids) < 2:
             raise InputError("The text has fewer than two tokens, so there is nothing to predict.")
         return ids
 
-    def perplexity(logs: list[float]) -> float:
-        return math.exp(-np.mean(logs))
-
-    with durable.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as held:
+    with durable.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as saved_predictions:
         model, tokenizer = load()
         with model:
-            ids, logs, vocabulary = tokens(tokenizer), [], model.vocab_size
+            ids = encode(tokenizer)
+            vocab_size = model.vocab_size
             if load_reference:
-                _require_room(4 * vocabulary * len(ids))
-            for row, token in zip(predictions(model, ids, window, progress), ids[1:], strict=True):
-                logs.append(float(row[token]))
+                _require_temporary_space(4 * vocab_size * len(ids))
+            logprobs = []
+            for predicted, token in zip(predictions(model, ids, window, progress), ids[1:], strict=True):
+                logprobs.append(float(predicted[token]))
                 if load_reference:
-                    held.write(row.data)
-        result = {"format_version": 1, "tokens": len(logs), "window": window, "perplexity": perplexity(logs)}
+                    saved_predictions.write(predicted.data)
+        result = {"format_version": 1, "tokens": len(logprobs), "window": window, "perplexity": _perplexity(logprobs)}
         if load_reference is None:
             return result
+
         model, tokenizer = load_reference()
         with model:
-            if (tokens(tokenizer), model.vocab_size) != (ids, vocabulary):
+            if encode(tokenizer) != ids or model.vocab_size != vocab_size:
                 raise InputError("The reference has another vocabulary, so its predictions cannot be compared.")
-            held.seek(0)
-            logs, divergences, agreements = [], [], []
-            for wanted, token in zip(predictions(model, ids, window, progress), ids[1:], strict=True):
-                got = np.frombuffer(held.read(wanted.nbytes), np.float32)
-                logs.append(float(wanted[token]))
-                divergences.append(divergence(wanted, got))
-                agreements.append(wanted.argmax() == got.argmax())
+            saved_predictions.seek(0)
+            reference_logprobs, divergences, agreements = [], [], []
+            for reference, token in zip(predictions(model, ids, window, progress), ids[1:], strict=True):
+                predicted = np.frombuffer(saved_predictions.read(reference.nbytes), np.float32)
+                reference_logprobs.append(float(reference[token]))
+                divergences.append(divergence(reference, predicted))
+                agreements.append(reference.argmax() == predicted.argmax())
     return result | {
-        "reference_perplexity": perplexity(logs),
+        "reference_perplexity": _perplexity(reference_logprobs),
         "kl_divergence": max(0.0, float(np.mean(divergences))),
         "kl_standard_error": float(np.std(divergences) / len(divergences) ** 0.5),
         "top1_agreement": float(np.mean(agreements)),

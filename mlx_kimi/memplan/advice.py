@@ -1,50 +1,70 @@
-"""The one change that would help a plan most."""
+"""Finds the one change, to the options or to the machine, that would speed a plan up most."""
 
 from dataclasses import replace
 
-from mlx_kimi.memplan.budget import divide, remedies
+from mlx_kimi.memplan.budget import divide, ways_to_fit
 from mlx_kimi.memplan.encodings import EXPERT_QUALITY, TRUNK_QUALITY, converted
+from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.forecast import Forecast, forecast
+from mlx_kimi.memplan.machine import Machine
+from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.utils.units import GB, format_size
 
-_FASTEST_DISK = 13.7 * GB  # in a Mac
-_EXTERNAL_DISK = 7.1 * GB  # over Thunderbolt 5
-_WORTH_SAYING = 1.05
+_MAX_INTERNAL_DISK_SPEED = 13.7 * GB  # bytes a second, of the fastest drive in any Mac
+_MAX_EXTERNAL_DISK_SPEED = 7.1 * GB  # bytes a second, over Thunderbolt 5
+_MIN_SPEEDUP = 1.05  # A change that gains less than this is not worth suggesting.
+
+_PlanInputs = tuple[ModelFootprint, Machine, Options]
 
 
-def advice(sizes: Sizes, now: Forecast) -> str:
+def advice(sizes: Sizes, current: Forecast) -> str:
+    """Returns a sentence that names the change that would speed up decoding most, or that would make the model fit."""
     if not sizes.fits:
-        return remedies(sizes)
-    footprint, machine = sizes.footprint, replace(sizes.machine, disk_speed=now.disk_bytes_per_second)
-    same = replace(sizes.options, budget=sizes.budget_bytes, trunk_bits=sizes.trunk_bits or "stored", routes=None)
-    larger = machine.safe_budget if machine.safe_budget > 1.2 * sizes.budget_bytes else 2 * sizes.budget_bytes
-    memory = f"a budget of {format_size(larger)}" + (
-        ", which takes more memory" if larger > machine.safe_budget else ""
-    )
-    faster = min(max(2 * now.disk_bytes_per_second, 7 * GB), _FASTEST_DISK)
-    mirrored = replace(machine, mirror_speeds=(*machine.mirror_speeds, min(now.disk_bytes_per_second, _EXTERNAL_DISK)))
-    changes = {
-        memory: (footprint, machine, replace(same, budget=larger)),
-        f"a drive that reads {faster / GB:.1f} GB/s": (footprint, replace(machine, disk_speed=faster), same),
-        "no expert_cache option": (footprint, machine, replace(same, expert_cache=None)),
-        "a context of 4096": (footprint, machine, replace(same, context=min(4096, sizes.context))),
-    }
-    if same.expert_cache is None:  # memory that is there already comes before a purchase
-        changes[f"a mirror on one more drive, of {mirrored.mirror_speeds[-1] / GB:.2g} GB/s"] = (
-            footprint,
-            mirrored,
-            same,
-        )
-    if sizes.run is None:  # these would measure other kernels, which the end of a reply should not wait for
-        changes[f"trunk_bits 4 ({TRUNK_QUALITY[4]})"] = footprint, machine, replace(same, trunk_bits=4)
-        vq3r = converted(footprint, "vq3r", same.trunk_bits)
-        if vq3r.expert_bytes < 0.9 * footprint.expert_bytes and footprint.convertible:
-            changes[f"a container with vq3r experts ({EXPERT_QUALITY['vq3r']})"] = vq3r, machine, same
-    base = forecast(divide(footprint, machine, same)).decode_tps
-    plans = {name: divide(*change) for name, change in changes.items()}
-    gains = {name: forecast(plan).decode_tps / base for name, plan in plans.items() if plan.fits}
-    best = max(gains, key=gains.__getitem__)
-    if gains[best] < _WORTH_SAYING:
-        return "No one change would help much."
-    return f"What would help most: {best}, for {gains[best]:.1f} times the speed."
+        return ways_to_fit(sizes)
+    machine = replace(sizes.machine, disk_speed=current.disk_bytes_per_second)
+    # The automatic choices are fixed as the plan made them, so that each candidate changes one thing only.
+    options = replace(sizes.options, budget=sizes.budget_bytes, trunk_bits=sizes.trunk_bits or "stored", routes=None)
+    candidates = _candidate_changes(sizes, machine, options, current.disk_bytes_per_second)
+    baseline_tps = forecast(divide(sizes.footprint, machine, options)).decode_tps
+    plans = {change: divide(*inputs) for change, inputs in candidates.items()}
+    speedups = {change: forecast(plan).decode_tps / baseline_tps for change, plan in plans.items() if plan.fits}
+    best = max(speedups, key=speedups.__getitem__)
+    if speedups[best] < _MIN_SPEEDUP:
+        return "No single change would make the model much faster."
+    return f"What would help most: {best}. Replies would be written {speedups[best]:.1f} times as fast."
+
+
+def _candidate_changes(sizes: Sizes, machine: Machine, options: Options, disk_speed: float) -> dict[str, _PlanInputs]:
+    """Returns the changes that are worth trying. Each maps its description to the inputs of the changed plan."""
+    footprint = sizes.footprint
+    changes: dict[str, _PlanInputs] = {}
+
+    larger_budget = machine.safe_budget if machine.safe_budget > 1.2 * sizes.budget_bytes else 2 * sizes.budget_bytes
+    description = f"a memory budget of {format_size(larger_budget)}"
+    if larger_budget > machine.safe_budget:
+        description += ", which is more than this machine can spare"
+    changes[description] = footprint, machine, replace(options, budget=larger_budget)
+
+    faster_speed = min(max(2 * disk_speed, 7 * GB), _MAX_INTERNAL_DISK_SPEED)
+    with_faster_drive = replace(machine, disk_speed=faster_speed)
+    changes[f"a drive that reads {faster_speed / GB:.1f} GB/s"] = footprint, with_faster_drive, options
+
+    changes["leaving out the expert_cache option"] = footprint, machine, replace(options, expert_cache=None)
+    changes["a context of 4096 tokens"] = footprint, machine, replace(options, context=min(4096, sizes.context))
+
+    if options.expert_cache is None:  # Do not suggest buying a drive while that option leaves memory unused.
+        mirror_speed = min(disk_speed, _MAX_EXTERNAL_DISK_SPEED)
+        with_mirror = replace(machine, mirror_speeds=(*machine.mirror_speeds, mirror_speed))
+        description = f"a copy of the experts (a mirror) on one more drive, which reads {mirror_speed / GB:.2g} GB/s"
+        changes[description] = footprint, with_mirror, options
+
+    # Forecasting these two would time other kernels. The report at the end of a reply should not wait for that.
+    if sizes.run is None:
+        description = f"quantizing the trunk with trunk_bits 4 ({TRUNK_QUALITY[4]})"
+        changes[description] = footprint, machine, replace(options, trunk_bits=4)
+        as_vq3r = converted(footprint, "vq3r", options.trunk_bits)
+        if as_vq3r.expert_bytes < 0.9 * footprint.expert_bytes and footprint.convertible:
+            description = f"converting the experts to the 3-bit encoding vq3r ({EXPERT_QUALITY['vq3r']})"
+            changes[description] = as_vq3r, machine, options
+    return changes

@@ -1,6 +1,9 @@
-"""Dividing a budget: the trunk first, then the context and the rows of a pass. The expert cache gets the rest.
+"""Divides a memory budget among the parts of a loaded model.
 
-Only the last step looks at `expert_cache`, so that option does not change a model's arithmetic.
+The trunk (all weights but the routed experts) comes first. The "floor" is the smallest plan that runs that trunk. Of
+the memory above the floor, fixed shares may go to a longer context, to longer forward passes and to the prefix cache.
+The expert cache gets the rest. Only that last step looks at the `expert_cache` option, so the option does not change a
+model's arithmetic.
 """
 
 import math
@@ -15,107 +18,157 @@ from mlx_kimi.memplan.options import TRUNK_BITS, Options
 from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import GiB, format_size
 
-MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # by default
-MAX_ROWS = 16384
-TRUNK_SHARE = 2 / 3  # of the budget: a wider trunk does not "fit well"
-CONTEXT_SHARE = 1 / 20  # of the memory above the floor, for a longer default context
-ROWS_SHARE = 1 / 6  # and for longer passes: each further pass of a prompt reads the experts again
+MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
+MAX_ROWS = 16384  # the most tokens in one forward pass
+IMAGE_TOKENS = 4096  # the size of the image that the `vision` option reserves memory for
+TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the budget than this is quantized.
+
+# The shares of the memory above the floor that may go to something other than the expert cache.
+CONTEXT_SHARE = 1 / 20  # to a longer default context
+ROWS_SHARE = 1 / 6  # to longer forward passes, since each further pass of a prompt reads the experts again
 PREFIX_CACHE_SHARE = 1 / 8
-IMAGE_TOKENS = 4096  # that `vision` leaves room for
 
 
 def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Sizes:
-    context, budget = options.context or MIN_CONTEXT, options.budget or machine.safe_budget
-    floor = Sizes(footprint, machine, options, budget, context, None, min(MIN_ROWS, context), footprint.min_slots)
-    sizes = floor = _choose_trunk(replace(floor, image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0))
-    spare, for_context = max(0, budget - floor.peak_bytes), 0
+    """Divides the budget, and returns the size of each part. The result may not fit: check its `fits`."""
+    context = options.context or MIN_CONTEXT
+    budget = options.budget or machine.safe_budget
+    floor = Sizes(
+        footprint,
+        machine,
+        options,
+        budget_bytes=budget,
+        context=context,
+        trunk_bits=None,
+        pass_rows=min(MIN_ROWS, context),
+        slots=footprint.min_slots,
+        image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0,
+    )
+    floor = _choose_trunk_bits(floor)
+    spare = max(0, budget - floor.peak_bytes)
+
+    sizes = floor
+    for_context = 0
     if options.context is None:
-        # Where every expert fits with room to spare, some of that room is free for the context too.
-        unneeded = max(
-            0,
-            (1 - CONTEXT_SHARE - ROWS_SHARE - PREFIX_CACHE_SHARE) * spare - footprint.cache_bytes(footprint.max_slots),
-        )
-        longest = min(footprint.longest_context, MAX_CONTEXT)
-        sizes, for_context = _grow(sizes, "context", longest, CONTEXT_SHARE * spare + unneeded / 4)
+        # If every expert fits with memory left over, a quarter of that surplus may go to the context too.
+        for_experts = (1 - CONTEXT_SHARE - ROWS_SHARE - PREFIX_CACHE_SHARE) * spare
+        surplus = max(0, for_experts - footprint.cache_bytes(footprint.max_slots))
+        max_context = min(footprint.longest_context, MAX_CONTEXT)
+        sizes, for_context = _grow(sizes, "context", max_context, CONTEXT_SHARE * spare + surplus / 4)
     sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MAX_ROWS), ROWS_SHARE * spare)
     for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
     sizes = replace(sizes, prefix_entries=for_prefix_cache // footprint.prefix_entry_bytes)
-    return _with_cache(sizes, floor, spare - for_context - for_rows - for_prefix_cache)
+    return _with_expert_cache(sizes, floor, spare - for_context - for_rows - for_prefix_cache)
 
 
 def divide_for_helper(footprint: ModelFootprint, machine: Machine, options: Options, pass_rows: int) -> Sizes:
-    """For a rank other than the first. Beside the rows that it is sent, all its memory is expert cache."""
-    own = Options(options.budget, expert_cache=options.expert_cache, mirrors=options.mirrors)
+    """Divides the budget of a helper: a machine other than the first, which only runs its share of the experts.
+
+    A helper needs room for the `pass_rows` tokens that it is sent at a time. All its other memory is expert cache.
+    """
     budget = options.budget or machine.safe_budget
-    floor = Sizes(footprint.of_helper(), machine, own, budget, pass_rows, None, pass_rows, footprint.min_slots)
-    return _with_cache(floor, floor, max(0, budget - floor.peak_bytes))
+    floor = Sizes(
+        footprint.for_helper(),
+        machine,
+        Options(options.budget, expert_cache=options.expert_cache, mirrors=options.mirrors),
+        budget_bytes=budget,
+        context=pass_rows,
+        trunk_bits=None,
+        pass_rows=pass_rows,
+        slots=footprint.min_slots,
+    )
+    return _with_expert_cache(floor, floor, max(0, budget - floor.peak_bytes))
 
 
-def _with_cache(sizes: Sizes, floor: Sizes, left: int) -> Sizes:
-    footprint, asked = sizes.footprint, sizes.options.expert_cache
-    if asked is None:
-        return replace(sizes, slots=footprint.slots_in(floor.expert_cache_bytes + left))
-    if asked == "min":
+def _with_expert_cache(sizes: Sizes, floor: Sizes, remaining_bytes: int) -> Sizes:
+    """Sizes the expert cache as the `expert_cache` option says, or else adds `remaining_bytes` to the smallest one."""
+    footprint = sizes.footprint
+    requested = sizes.options.expert_cache
+    if requested is None:
+        return replace(sizes, slots=footprint.slots_in(floor.expert_cache_bytes + remaining_bytes))
+    if requested == "min":
         return sizes
-    slots = footprint.slots_in(asked)
+    slots = footprint.slots_in(requested)
     if slots < footprint.min_slots:
         raise InputError(
-            f"An expert_cache of {format_size(asked)} is too small: this model needs "
+            f"An expert_cache of {format_size(requested)} is too small: this model needs "
             f'{format_size(floor.expert_cache_bytes)} for {footprint.min_slots} experts. Give more, or "min".'
         )
     sizes = replace(sizes, slots=slots)
     return sizes if sizes.fits else replace(floor, slots=slots)
 
 
-def _choose_trunk(floor: Sizes) -> Sizes:
-    asked = floor.options.trunk_bits
-    widths = (None, *TRUNK_BITS) if asked == "auto" else (None,) if asked == "stored" else (asked,)
-    choices = [replace(floor, trunk_bits=bits) for bits in widths]
-    choices = [floor if choice.trunk_bytes == floor.trunk_bytes else choice for choice in choices]  # nothing narrowed
-    return next((c for c in choices if c.fits and c.trunk_bytes <= TRUNK_SHARE * c.budget_bytes), choices[-1])
+def _choose_trunk_bits(floor: Sizes) -> Sizes:
+    """Applies the `trunk_bits` option. "auto" takes the most bits that fit within TRUNK_SHARE, or else the fewest."""
+    requested = floor.options.trunk_bits
+    if requested == "stored":
+        return floor
+    candidates = (None, *TRUNK_BITS) if requested == "auto" else (requested,)
+    for bits in candidates:
+        choice = replace(floor, trunk_bits=bits)
+        if choice.trunk_bytes == floor.trunk_bytes:  # No matrix would be quantized, so the trunk stays as stored.
+            choice = floor
+        if choice.fits and choice.trunk_bytes <= TRUNK_SHARE * choice.budget_bytes:
+            break
+    return choice
 
 
-def _grow(sizes: Sizes, name: str, most: int, allowance: float) -> tuple[Sizes, int]:
-    """Raises a size as far as the allowance pays for, in steps of its least. Gives what the cache loses by that.
+def _grow(sizes: Sizes, field: str, limit: int, allowance: float) -> tuple[Sizes, int]:
+    """Raises a field of `sizes` towards `limit`, in multiples of its present value, using at most `allowance` bytes.
 
-    Until `most` is reached it loses the whole allowance, so that no step makes more memory give less cache.
+    Returns the new sizes, and the bytes to take from the expert cache. Unless `limit` is reached, that is the whole
+    allowance, used or not. Otherwise a slightly larger budget could pay for one more step, and shrink the cache.
     """
-    step, before = getattr(sizes, name), sizes.peak_bytes
-    values = [*range(step, most, step), max(most, step)]
+    step = getattr(sizes, field)
+    peak_before = sizes.peak_bytes
+    values = [*range(step, limit, step), max(limit, step)]
 
-    def raised(value: Any) -> Sizes:
-        return replace(sizes, **{name: value})
+    def with_value(value: Any) -> Sizes:
+        return replace(sizes, **{field: value})
 
-    affordable = bisect_right(values, before + allowance, key=lambda value: raised(value).peak_bytes)
-    return raised(values[affordable - 1]), min(int(allowance), raised(values[-1]).peak_bytes - before)
+    num_affordable = bisect_right(values, peak_before + allowance, key=lambda value: with_value(value).peak_bytes)
+    cost_of_limit = with_value(values[-1]).peak_bytes - peak_before
+    return with_value(values[num_affordable - 1]), min(int(allowance), cost_of_limit)
 
 
 def refusal(sizes: Sizes) -> str:
-    """Why a plan does not fit, and what would help."""
-    lines = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.lines.items() if size)
+    """Returns the error message for a plan that does not fit: what the model needs, and what would make it fit."""
+    parts = ", ".join(f"{name} {format_size(size)}" for name, size in sizes.lines.items() if size)
     return (
-        f"The model does not fit: it needs {format_size(sizes.peak_bytes)} ({lines}), and the budget is "
-        f"{format_size(sizes.budget_bytes)}.{sizes.machine.holders()} {remedies(sizes)}"
+        f"The model does not fit in memory: it needs {format_size(sizes.peak_bytes)} ({parts}), and the budget is "
+        f"{format_size(sizes.budget_bytes)}. The trunk is all weights but the routed experts."
+        f"{sizes.machine.holders()} {ways_to_fit(sizes)}"
     )
 
 
-def remedies(sizes: Sizes) -> str:
-    costs, machine = sizes.footprint.costs, sizes.machine
-    narrow = replace(sizes.footprint, costs=costs._replace(per_token=costs.per_token_at_8_bits))
-    shorter = (n for n in (2**19, 2**17, 2**15, 4096, 1024, 256) if n < sizes.context)
-    kinds = [
-        {"expert_cache min": replace(sizes, slots=sizes.footprint.min_slots)},
+def ways_to_fit(sizes: Sizes) -> str:
+    """Returns a sentence that lists the changes, each enough alone, that would make a plan fit."""
+    footprint, options = sizes.footprint, sizes.options
+    costs_at_8_bits = footprint.costs._replace(per_token=footprint.costs.per_token_at_8_bits)
+    smaller_batches = range(options.batch - 1, 0, -1)
+    shorter_contexts = [context for context in (2**19, 2**17, 2**15, 4096, 1024, 256) if context < sizes.context]
+    # One dictionary for each option, from the mildest change of that option to the harshest.
+    changes_by_option = [
+        {"the option expert_cache min": replace(sizes, slots=footprint.min_slots)},
         {
-            f"batch {n}": replace(sizes, options=replace(sizes.options, batch=n))
-            for n in range(sizes.options.batch - 1, 0, -1)
+            f"the option batch {batch}": replace(sizes, options=replace(options, batch=batch))
+            for batch in smaller_batches
         },
-        {"no drafts": replace(sizes, options=replace(sizes.options, drafts=False))},
-        {"kv_bits 8": replace(sizes, footprint=narrow)},
-        {f"trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},
-        {f"context {n}": replace(sizes, context=n, pass_rows=min(sizes.pass_rows, n)) for n in shorter},
+        {"speculative decoding turned off": replace(sizes, options=replace(options, drafts=False))},
+        {"the option kv_bits 8": replace(sizes, footprint=replace(footprint, costs=costs_at_8_bits))},
+        {f"the option trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},
+        {
+            f"the option context {context}": replace(sizes, context=context, pass_rows=min(sizes.pass_rows, context))
+            for context in shorter_contexts
+        },
     ]
-    mildest = (next((name for name, changed in kind.items() if changed.fits), None) for kind in kinds)
-    ways = [*filter(None, mildest), f"a budget of {format_size(sizes.peak_bytes * 1.01)}"]
-    if sizes.peak_bytes > machine.safe_budget:
-        ways[-1] += f", which is safe on an idle machine with {math.ceil(sizes.peak_bytes / SAFE_SHARE / GiB)} GiB"
-    return f"It would fit with {', or '.join(ways)}."
+    ways = []
+    for changes in changes_by_option:
+        mildest = next((change for change, changed in changes.items() if changed.fits), None)
+        if mildest:
+            ways.append(mildest)
+    larger_budget = f"a budget of {format_size(sizes.peak_bytes * 1.01)}"
+    if sizes.peak_bytes > sizes.machine.safe_budget:
+        ram_gib = math.ceil(sizes.peak_bytes / SAFE_SHARE / GiB)
+        larger_budget += f", which is safe on an idle machine with {ram_gib} GiB of memory"
+    return f"The model would fit with {', or with '.join([*ways, larger_budget])}."

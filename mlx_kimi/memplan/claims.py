@@ -1,6 +1,8 @@
-"""The memory that loaded models have been promised, so that two loads never count the same free memory.
+"""Records the memory that each loaded model will use, so that two loads never count on the same free memory.
 
-A claim is a small file that its process keeps locked. The system unlocks it however the process ends.
+A model fills its memory gradually, so the system's figure for free memory is not enough. Each load therefore leaves a
+"claim": a small file in the user's cache folder, which its process keeps locked. The system unlocks the file however
+the process ends, so an unlocked claim is stale.
 """
 
 import fcntl
@@ -21,10 +23,12 @@ FORMAT_VERSION = 1
 
 
 class Claim(NamedTuple):
+    """The memory that is reserved for one loaded model. The field names are the keys of the claim's file."""
+
     pid: int
-    model: str
-    size: int
-    base: int  # what its process held before
+    model: str  # the model's name, for messages
+    size: int  # the bytes that the model will use at its peak
+    base: int  # the bytes that the process held before it loaded the model
 
 
 def _folder() -> Path:
@@ -33,7 +37,10 @@ def _folder() -> Path:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """No other load probes, plans and claims meanwhile. Without a writable cache folder there are no claims."""
+    """Holds a lock across processes, so that only one load at a time probes the memory, plans and makes its claim.
+
+    If the cache folder cannot be written, there is no lock and there are no claims.
+    """
     with ExitStack() as stack:
         with suppress(OSError):
             _folder().mkdir(parents=True, exist_ok=True)
@@ -44,6 +51,7 @@ def alone() -> Iterator[None]:
 
 
 def current() -> tuple[Claim, ...]:
+    """Returns the claims of all the models that are loaded now, in any process. Deletes stale claims on the way."""
     claims = []
     for path in _folder().glob("*.json"):
         with suppress(OSError, ValueError, LookupError, TypeError), path.open() as file:
@@ -54,23 +62,27 @@ def current() -> tuple[Claim, ...]:
                 if entry["format_version"] == FORMAT_VERSION:
                     claims.append(Claim(*(entry[name] for name in Claim._fields)))
             else:
-                path.unlink()  # its process was killed
+                path.unlink()  # Nobody had it locked, so its process was killed.
     return tuple(claims)
 
 
-def untouched(claims: Sequence[Claim]) -> int:
-    """How much of what is claimed still looks free, because it has not been filled yet."""
+def unfilled_bytes(claims: Sequence[Claim]) -> int:
+    """Returns the bytes that are claimed but not filled yet. The system still reports those as free."""
     total = 0
     for pid in {claim.pid for claim in claims}:
-        own, filled = [claim for claim in claims if claim.pid == pid], 0
+        process_claims = [claim for claim in claims if claim.pid == pid]
+        filled = 0
         with suppress(psutil.Error):
-            filled = max(0, memory.held(pid) - min(claim.base for claim in own))
-        total += max(0, sum(claim.size for claim in own) - filled)
+            filled = max(0, memory.held(pid) - min(claim.base for claim in process_claims))
+        total += max(0, sum(claim.size for claim in process_claims) - filled)
     return total
 
 
 class Holder:
-    """Keeps a claim until it is released or collected. Make it within `alone`."""
+    """Claims `size` bytes for a model, until `release()` is called or this object is garbage-collected.
+
+    Create it while holding this module's lock, so that no other load plans between the probe and the claim.
+    """
 
     def __init__(self, model: str, size: int) -> None:
         stack = ExitStack()
@@ -78,7 +90,6 @@ class Holder:
         with suppress(OSError):
             file: IO[str] = stack.enter_context(tempfile.NamedTemporaryFile("w", dir=_folder(), suffix=".json"))  # noqa: SIM115
             fcntl.flock(file, fcntl.LOCK_EX)
-            json.dump(
-                {"format_version": FORMAT_VERSION, **Claim(os.getpid(), model, size, memory.held())._asdict()}, file
-            )
+            claim = Claim(os.getpid(), model, size, memory.held())
+            json.dump({"format_version": FORMAT_VERSION, **claim._asdict()}, file)
             file.flush()

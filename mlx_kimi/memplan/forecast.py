@@ -1,4 +1,4 @@
-"""From a plan's sizes and a machine's speeds to tokens a second."""
+"""Forecasts a plan's prefill and decoding speeds, from its sizes and from the speeds of the machine's parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,29 +6,40 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlx_kimi.memplan.budget import divide_for_helper
-from mlx_kimi.memplan.footprint import ModelFootprint
+from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
 from mlx_kimi.memplan.sizes import Sizes
-from mlx_kimi.memplan.speeds import Speeds, speeds
+from mlx_kimi.memplan.speeds import Speeds, machine_speeds
+from mlx_kimi.utils.units import ceil_div
 
-PROMPT, ANSWER = 512, 1000  # tokens of the exchange that is forecast
+# The lengths of the typical prompt and answer whose times are forecast.
+PROMPT_TOKENS = 512
+ANSWER_TOKENS = 1000
 
-# A prompt's tokens share experts, so they touch as many as this smaller number of independent tokens would.
-# From the bytes that Argodrive read for K3 prompts of each length.
-_PROMPT_TOKENS, _INDEPENDENT = (1, 5, 270, 618, 1533, 8192), (1, 4, 57, 84, 110, 190)
-_HOP, _NETWORK = 0.15e-3, 1.2e9  # assumed, for a Thunderbolt bridge or 10 Gb Ethernet: seconds, and bytes a second
-_MAX_COUNTED = 64  # experts of a layer whose division is worked out exactly
+# Neighbouring tokens tend to choose the same experts, so a prompt needs only as many experts as a smaller number of
+# independent tokens would. These numbers come from the bytes that the Argodrive engine read for K3 prompts.
+_PROMPT_LENGTHS = (1, 5, 270, 618, 1533, 8192)
+_EQUIVALENT_INDEPENDENT_TOKENS = (1, 4, 57, 84, 110, 190)
+
+# The network between machines is assumed to be a Thunderbolt bridge or 10 Gb Ethernet.
+_HOP_SECONDS = 0.15e-3
+_NETWORK_BYTES_PER_SECOND = 1.2e9
+
+# The spread of a layer's experts over machines and drives is worked out exactly up to this many, and then scaled.
+_MAX_EXACT_EXPERTS = 64
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Every figure is a forecast. Decoding is early in the context, with a warm cache; a prompt finds it cold.
+    """The predicted speed of a plan. None of these figures comes from running the model.
 
-    With a batch, decoding counts the tokens of all its replies.
+    The decoding figures assume a warm expert cache and, unless named otherwise, a position early in the context. With
+    a batch, they count the tokens of all its replies. The prefill figures are for a prompt of PROMPT_TOKENS tokens,
+    with an empty expert cache. "tps" is tokens a second, and a range is (slowest, fastest).
     """
 
-    hit_rate: float
-    hit_rate_source: str
+    hit_rate: float  # the share of a token's experts that are already in the cache
+    hit_rate_source: str  # where the hit rate comes from, in words
     decode_tps: float
     decode_tps_range: tuple[float, float]
     decode_tps_at_full_context: float
@@ -36,143 +47,176 @@ class Forecast:
     prefill_tps_range: tuple[float, float]
     load_seconds: float
     first_token_seconds: float
-    answer_seconds: float  # from the prompt to the answer's last token
-    token_seconds: dict[str, float]  # by what takes them. Experts are multiplied while others are read.
-    limited_by: str
-    disk_bytes_per_second: float
+    answer_seconds: float  # from the start of the prompt to the end of an answer of ANSWER_TOKENS tokens
+    # One token's time, by what takes it. The sum is more than a token takes, since experts are multiplied while others
+    # are being read.
+    token_seconds: dict[str, float]
+    limited_by: str  # the key of the largest entry in `token_seconds`
+    disk_bytes_per_second: float  # the read speed of the model's drive that the forecast assumes
 
 
-def _busiest(top_k: int, chances: list[float]) -> np.ndarray:
-    """How likely the busiest machine is to have 0, 1, 2 … of a token's experts, if each falls to one by its chance."""
-    counts = np.arange(top_k + 1)
+def busiest_machine_distribution(num_experts: int, chances: list[float]) -> np.ndarray:
+    """Returns the probabilities that the busiest machine gets 0, 1, 2, … `num_experts` experts to work on.
+
+    Each expert goes to machine i with probability `chances[i]`. If the chances add up to less than 1, the remainder is
+    the chance that an expert needs no work, as when it is cached and need not be read.
+    """
+    counts = np.arange(num_experts + 1)
     factorials = np.cumprod(counts.clip(1), dtype=float)
-    at_most = []
-    for most in counts:  # a multinomial's probabilities are the coefficients of a product of exponential series
+    cumulative = []
+    for limit in counts:
+        # A multinomial's probabilities are the coefficients of a product of exponential series. Cutting each machine's
+        # series off at `limit` leaves the probability that no machine gets more than that.
         series = max(0, 1 - sum(chances)) ** counts / factorials
         for chance in chances:
-            series = np.convolve(series, (chance**counts / factorials)[: most + 1])[: top_k + 1]
-        at_most.append(series[top_k] * factorials[top_k])
-    return np.diff(at_most, prepend=0)
+            series = np.convolve(series, (chance**counts / factorials)[: limit + 1])[: num_experts + 1]
+        cumulative.append(series[num_experts] * factorials[num_experts])
+    return np.diff(cumulative, prepend=0)
 
 
-def _waited(footprint: ModelFootprint, speeds: Sequence[float], shares: list[float], tokens: int) -> float:
-    """Seconds a pass, where each machine has a share of its own experts to get through. A layer waits for the last.
+def _expert_wait_seconds(footprint: ModelFootprint, speeds: Sequence[float], shares: list[float], tokens: int) -> float:
+    """Returns the time that a forward pass of `tokens` unrelated tokens waits for experts to be read, or multiplied.
 
-    Experts are whole, and each goes to the drive where it ends first.
+    `shares` has, for each machine, the share of its experts that need the work. `speeds` has the bytes a second of each
+    device, such as a drive, that works on them in one machine. An expert is not split: it goes to the device that will
+    finish it first. Each layer waits for the last machine to finish.
     """
-    distinct = footprint.experts * (
-        1 - (1 - min(1, footprint.top_k / footprint.experts)) ** tokens
-    )  # of unrelated tokens
-    count = max(1, min(round(distinct), _MAX_COUNTED))
-    ends = np.sort(np.outer(np.arange(1, count + 1), 1 / np.array(speeds)).ravel())[:count]
-    chances = _busiest(count, [share / footprint.machines for share in shares])
-    return float(chances[1:] @ ends) * distinct / count * footprint.layers * footprint.expert_bytes
+    chance_per_token = min(1, footprint.top_k / footprint.experts)
+    distinct = footprint.experts * (1 - (1 - chance_per_token) ** tokens)  # the expected number in one layer
+    count = max(1, min(round(distinct), _MAX_EXACT_EXPERTS))
+    # finish_times[i] is when one machine would finish i + 1 experts of one byte each.
+    finish_times = np.sort(np.outer(np.arange(1, count + 1), 1 / np.array(speeds)).ravel())[:count]
+    chances = busiest_machine_distribution(count, [share / footprint.machines for share in shares])
+    return float(chances[1:] @ finish_times) * distinct / count * footprint.layers * footprint.expert_bytes
 
 
-def token_parts(sizes: Sizes, speed: Speeds, hits: list[float], position: int) -> dict[str, float]:
-    """With a hit rate for each machine. A batch's pass is divided among its tokens."""
-    footprint, batch, misses = sizes.footprint, sizes.options.batch, [1 - min(rate, 1) for rate in hits]
-    cached, many = position * footprint.costs.per_token + 2 * footprint.costs.state, batch * (batch > 1) / speed.flops
-    multiplying = _waited(footprint, [speed.experts], [1] * footprint.machines, batch)
+def _token_seconds(sizes: Sizes, speeds: Speeds, hit_rates: list[float], position: int) -> dict[str, float]:
+    """Returns the time to decode one token at `position` in the context, by what takes the time.
+
+    `hit_rates` has one rate for each machine. With a batch, the time of a forward pass is divided among its tokens.
+    """
+    footprint, costs = sizes.footprint, sizes.footprint.costs
+    batch = sizes.options.batch
+    miss_rates = [1 - min(rate, 1) for rate in hit_rates]
+    # A single token is bound by the bytes that it multiplies. Only a batch can be bound by arithmetic instead.
+    seconds_per_flop = batch / speeds.flops if batch > 1 else 0.0
+    cache_bytes = position * costs.per_token + 2 * costs.state  # The recurrent state is both read and written.
+    multiplying = _expert_wait_seconds(footprint, [speeds.experts], [1] * footprint.machines, batch)
+    num_reads = batch * miss_rates[0] * footprint.token_experts / footprint.machines
     parts = {
-        "the drive": _waited(footprint, speed.drives, misses, batch),
-        "the trunk": max(sizes.trunk_bytes / speed.trunk, many * footprint.trunk_flops),
-        "the experts' arithmetic": max(multiplying, many * footprint.expert_flops / footprint.machines),
-        "attention": batch * max(cached / speed.trunk, position * footprint.costs.attention_flops / speed.flops),
-        "Python": footprint.layers * speed.layer_overhead
-        + batch * misses[0] * footprint.token_experts / footprint.machines * speed.read_overhead,
+        "the drive": _expert_wait_seconds(footprint, speeds.drives, miss_rates, batch),
+        "the trunk": max(sizes.trunk_bytes / speeds.trunk, seconds_per_flop * footprint.trunk_flops),
+        "the experts' arithmetic": max(multiplying, seconds_per_flop * footprint.expert_flops / footprint.machines),
+        "attention": batch * max(cache_bytes / speeds.trunk, position * costs.attention_flops / speeds.flops),
+        "Python": footprint.layers * speeds.layer_overhead + num_reads * speeds.read_overhead,
     }
     if footprint.machines > 1:
         parts["the network"] = _network_seconds(footprint, batch)
     return {name: seconds / batch for name, seconds in parts.items()}
 
 
-def _network_seconds(footprint: ModelFootprint, rows: int) -> float:
-    """Of one pass. A layer takes four collectives, each of which goes round the ring."""
-    size = 4 * rows * footprint.layout.width * (1 + footprint.top_k / footprint.machines)
-    return footprint.layers * (footprint.machines - 1) * (4 * _HOP + size / _NETWORK)
+def _network_seconds(footprint: ModelFootprint, tokens: int) -> float:
+    """Returns the network time of one forward pass. Each layer takes four collectives, which each go round the ring."""
+    layer_bytes = FLOAT32_BYTES * tokens * footprint.layout.width * (1 + footprint.top_k / footprint.machines)
+    return footprint.layers * (footprint.machines - 1) * (4 * _HOP_SECONDS + layer_bytes / _NETWORK_BYTES_PER_SECOND)
 
 
-def _decode_tps(parts: dict[str, float]) -> float:
-    hidden = 0.75 * min(parts["the drive"], parts["the experts' arithmetic"])  # the last to arrive overlap nothing
-    return 1 / (sum(parts.values()) - hidden)
+def _decode_tps(token_seconds: dict[str, float]) -> float:
+    """Returns the tokens a second, allowing for experts being multiplied while others are read."""
+    # The overlap is not complete, since no read is left to overlap with the experts that arrive last.
+    overlap = 0.75 * min(token_seconds["the drive"], token_seconds["the experts' arithmetic"])
+    return 1 / (sum(token_seconds.values()) - overlap)
 
 
-def _touched(footprint: ModelFootprint, tokens: float) -> float:
-    """How many different experts a run of tokens needs."""
-    independent = np.exp(np.interp(np.log(tokens), np.log(_PROMPT_TOKENS), np.log(_INDEPENDENT)))
-    return footprint.all_experts * (1 - (1 - footprint.top_k / max(footprint.experts, footprint.top_k)) ** independent)
+def _distinct_experts(footprint: ModelFootprint, tokens: float) -> float:
+    """Returns the expected number of different experts, over all layers, that this many consecutive tokens use."""
+    independent = np.exp(np.interp(np.log(tokens), np.log(_PROMPT_LENGTHS), np.log(_EQUIVALENT_INDEPENDENT_TOKENS)))
+    chance_per_token = footprint.top_k / max(footprint.experts, footprint.top_k)
+    return footprint.all_experts * (1 - (1 - chance_per_token) ** independent)
 
 
 def _hit_rates(sizes: Sizes) -> tuple[list[float], str]:
-    """For each machine, all being alike. A single run starts cold, so each expert misses when it is first needed."""
-    footprint, (prompt, reply), most = sizes.footprint, sizes.run or (0, 0), 1.0
-    if prompt and reply:
-        most = float(
-            1 - (_touched(footprint, prompt + reply) - _touched(footprint, prompt)) / (reply * footprint.token_experts)
-        )
-    rate, source = hit_rate(footprint, sizes.slots, sizes.options.routes)
-    rates = [rate]
+    """Returns the expert cache's hit rate on each machine, and the source of the rates. All machines are alike."""
+    footprint = sizes.footprint
+    max_rate = 1.0
+    prompt, reply = sizes.run or (0, 0)
+    if prompt and reply:  # A single run starts with an empty cache, so each expert misses when it is first needed.
+        first_uses = _distinct_experts(footprint, prompt + reply) - _distinct_experts(footprint, prompt)
+        max_rate = float(1 - first_uses / (reply * footprint.token_experts))
+    first_rate, source = hit_rate(footprint, sizes.slots, sizes.options.routes)
+    rates = [first_rate]
     if footprint.machines > 1:
         helper = divide_for_helper(footprint, sizes.machine, sizes.options, sizes.pass_rows)
-        rates += [hit_rate(footprint, helper.slots, sizes.options.routes)[0]] * (footprint.machines - 1)
-    return [min(rate, most) for rate in rates], source
+        helper_rate, _ = hit_rate(footprint, helper.slots, sizes.options.routes)
+        rates += [helper_rate] * (footprint.machines - 1)
+    return [min(rate, max_rate) for rate in rates], source
 
 
-def prompt_seconds(sizes: Sizes, speed: Speeds, tokens: int) -> float:
-    footprint, passes = sizes.footprint, -(-tokens // sizes.pass_rows)
-    touched = _touched(footprint, tokens / passes) / footprint.machines
-    reading = (touched + (passes - 1) * max(0, touched - sizes.slots)) * footprint.expert_bytes / sum(speed.drives)
-    experts = tokens * footprint.expert_flops / footprint.machines / speed.flops
-    experts += passes * touched * footprint.expert_bytes / speed.experts
-    trunk = tokens * (footprint.trunk_flops + tokens / 2 * footprint.costs.attention_flops) / speed.flops
-    overhead = passes * (sizes.trunk_bytes / speed.trunk + footprint.layers * speed.layer_overhead)
+def prompt_seconds(sizes: Sizes, speeds: Speeds, tokens: int) -> float:
+    """Returns the time to prefill a prompt of this many tokens, starting with an empty expert cache."""
+    footprint = sizes.footprint
+    passes = ceil_div(tokens, sizes.pass_rows)
+    experts_per_pass = _distinct_experts(footprint, tokens / passes) / footprint.machines
+    # The first forward pass reads all its experts. Each later one reads those that the cache had no room for.
+    num_reads = experts_per_pass + (passes - 1) * max(0, experts_per_pass - sizes.slots)
+    reading = num_reads * footprint.expert_bytes / sum(speeds.drives)
+    experts = tokens * footprint.expert_flops / footprint.machines / speeds.flops
+    experts += passes * experts_per_pass * footprint.expert_bytes / speeds.experts
+    experts += passes * experts_per_pass * speeds.read_overhead
+    trunk = tokens * (footprint.trunk_flops + tokens / 2 * footprint.costs.attention_flops) / speeds.flops
+    overhead = passes * (sizes.trunk_bytes / speeds.trunk + footprint.layers * speeds.layer_overhead)
     overhead += _network_seconds(footprint, tokens)
-    return float(trunk + overhead + max(reading, experts + passes * touched * speed.read_overhead))
+    return float(trunk + overhead + max(reading, experts))
 
 
-def _scaled(speed: Speeds, compute: float, disk: float) -> Speeds:
-    return speed._replace(
-        trunk=speed.trunk * compute,
-        experts=speed.experts * compute,
-        flops=speed.flops * compute,
-        disk=speed.disk * disk,
-        layer_overhead=speed.layer_overhead / compute,
-        read_overhead=speed.read_overhead / compute,
-        mirrors=tuple(own * disk for own in speed.mirrors),
+def _scaled(speeds: Speeds, compute: float, disk: float) -> Speeds:
+    """Returns the speeds of a machine whose processor is `compute` times as fast, and its drives `disk` times."""
+    return speeds._replace(
+        trunk=speeds.trunk * compute,
+        experts=speeds.experts * compute,
+        flops=speeds.flops * compute,
+        disk=speeds.disk * disk,
+        layer_overhead=speeds.layer_overhead / compute,
+        read_overhead=speeds.read_overhead / compute,
+        mirrors=tuple(mirror_speed * disk for mirror_speed in speeds.mirrors),
     )
 
 
 def forecast(sizes: Sizes) -> Forecast:
-    footprint, speed = sizes.footprint, speeds(sizes)
-    hits, source = _hit_rates(sizes)
-    prompt = min(PROMPT, sizes.context)
+    """Forecasts the speed of a plan. For this machine, the first call briefly times the kernels and the drive."""
+    footprint = sizes.footprint
+    speeds = machine_speeds(sizes)
+    hit_rates, source = _hit_rates(sizes)
+    prompt = min(PROMPT_TOKENS, sizes.context)
     position = min(sizes.run[0] if sizes.run else prompt, sizes.context)
-    parts = token_parts(sizes, speed, hits, position)
+    token_seconds = _token_seconds(sizes, speeds, hit_rates, position)
 
-    # No Mac has run these kernels, so their speed there is far less sure than a drive's or a measured one.
-    low, high = (
-        _scaled(speed, *by) for by in (((0.4, 0.7), (1.4, 1)) if sizes.machine.chip else ((0.75, 0.7), (1.25, 1.2)))
-    )
-    doubt = 0.3 if source.startswith(GUESS) else 0.15  # of the misses
-    slowest = token_parts(sizes, low, [max(0, rate - doubt * (1 - rate)) for rate in hits], position)
-    fastest = token_parts(sizes, high, [rate + doubt * (1 - rate) for rate in hits], position)
+    # The ends of the ranges.
+    if sizes.machine.chip:  # No Mac has run these kernels, so their speed is far less certain than a measured one.
+        slow = _scaled(speeds, compute=0.4, disk=0.7)
+        fast = _scaled(speeds, compute=1.4, disk=1)
+    else:
+        slow = _scaled(speeds, compute=0.75, disk=0.7)
+        fast = _scaled(speeds, compute=1.25, disk=1.2)
+    miss_error = 0.3 if source.startswith(GUESS) else 0.15  # the relative uncertainty of the miss rate
+    slowest = _token_seconds(sizes, slow, [max(0, rate - miss_error * (1 - rate)) for rate in hit_rates], position)
+    fastest = _token_seconds(sizes, fast, [rate + miss_error * (1 - rate) for rate in hit_rates], position)
 
-    first_token, stored = prompt_seconds(sizes, speed, prompt), footprint.trunk_bytes(None)
-    narrowing = footprint.trunk_weights / speed.narrowing if sizes.trunk_bits else 0
+    first_token_seconds = prompt_seconds(sizes, speeds, prompt)
+    mid_answer_tps = _decode_tps(_token_seconds(sizes, speeds, hit_rates, position + ANSWER_TOKENS // 2))
+    quantizing_seconds = footprint.trunk_weights / speeds.quantizing if sizes.trunk_bits else 0
     return Forecast(
-        hit_rate=sum(hits) / len(hits),
+        hit_rate=sum(hit_rates) / len(hit_rates),
         hit_rate_source=source,
-        decode_tps=_decode_tps(parts),
+        decode_tps=_decode_tps(token_seconds),
         decode_tps_range=(_decode_tps(slowest), _decode_tps(fastest)),
-        decode_tps_at_full_context=_decode_tps(token_parts(sizes, speed, hits, sizes.context)),
-        prefill_tps=prompt / first_token,
-        prefill_tps_range=(prompt / prompt_seconds(sizes, low, prompt), prompt / prompt_seconds(sizes, high, prompt)),
-        load_seconds=1 + stored / speed.disk + narrowing,
-        first_token_seconds=first_token,
-        answer_seconds=first_token
-        + ANSWER * sizes.options.batch / _decode_tps(token_parts(sizes, speed, hits, position + ANSWER // 2)),
-        token_seconds=parts,
-        limited_by=max(parts, key=parts.__getitem__),
-        disk_bytes_per_second=speed.disk,
+        decode_tps_at_full_context=_decode_tps(_token_seconds(sizes, speeds, hit_rates, sizes.context)),
+        prefill_tps=prompt / first_token_seconds,
+        prefill_tps_range=(prompt / prompt_seconds(sizes, slow, prompt), prompt / prompt_seconds(sizes, fast, prompt)),
+        load_seconds=1 + footprint.trunk_bytes(None) / speeds.disk + quantizing_seconds,
+        first_token_seconds=first_token_seconds,
+        answer_seconds=first_token_seconds + ANSWER_TOKENS * sizes.options.batch / mid_answer_tps,
+        token_seconds=token_seconds,
+        limited_by=max(token_seconds, key=token_seconds.__getitem__),
+        disk_bytes_per_second=speeds.disk,
     )

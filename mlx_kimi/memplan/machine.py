@@ -1,4 +1,4 @@
-"""The machine that a plan is for: this one, probed, or a Mac that is only described."""
+"""The machine that a plan is for: either this one, which is probed, or a Mac described by its chip and memory."""
 
 import os
 import re
@@ -17,21 +17,23 @@ from mlx_kimi.memplan import claims
 from mlx_kimi.utils import macos, memory
 from mlx_kimi.utils.units import GB, GiB, MiB, format_size, parse_ram
 
-# Of RAM. WASTE measured full speed with 46 of 64 GiB, and an eighth of it with 52.
+# The share of RAM that a default budget may take. On a Mac with 64 GiB, the WASTE engine measured full speed with a
+# budget of 46 GiB, and an eighth of that speed with 52 GiB.
 SAFE_SHARE = 0.72
 DEFAULT_CHIP = "M5 Pro"
-_MAC_PROCESS = 150 * MiB  # Python, NumPy and MLX, by estimate
-_SAMPLERS = 48 * MiB  # mlx-lm, which is imported at the first use of a sampling filter
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+PROCESS_CGROUPS_FILE = Path("/proc/self/cgroup")  # lists the control groups that this process belongs to
+_MAC_PROCESS_BYTES = 150 * MiB  # an estimate of what Python, NumPy and MLX take on a Mac
+_MLX_LM_BYTES = 48 * MiB  # what importing mlx-lm takes, which happens at the first use of a sampling filter
 
 
 class Chip(NamedTuple):
-    """Round figures for its largest GPU, and for the Macs that it usually comes in."""
+    """Round figures for an Apple chip with its largest GPU, and for the Macs that it usually comes in."""
 
-    memory: float  # GB/s
-    arithmetic: float  # TFLOP/s in float32
-    disk: float  # GB/s
-    ram: int  # GiB
+    memory: float  # memory bandwidth, in GB/s
+    arithmetic: float  # the GPU's float32 speed, in TFLOP/s
+    disk: float  # the internal drive's read speed, in GB/s
+    ram: int  # the memory to assume if none is given, in GiB
 
 
 CHIPS = {
@@ -55,7 +57,8 @@ CHIPS = {
     "M5 Max": Chip(614, 16, 13.7, 128),
     "M5 Ultra": Chip(1228, 32, 13.7, 256),
 }
-# Chips with fewer GPU cores and memory channels, by the GiB that only they are sold with: GB/s and TFLOP/s.
+# Binned chips have fewer GPU cores and memory channels. They are recognised by a memory size that only they are sold
+# with. This maps (chip, GiB of memory) to (GB/s of memory bandwidth, TFLOP/s).
 BINNED = {
     ("M3 Max", 36): (300, 10.5),
     ("M3 Max", 96): (300, 10.5),
@@ -66,79 +69,119 @@ BINNED = {
 
 @dataclass(frozen=True)
 class Machine:
-    name: str
+    """The memory and hardware that a plan can count on. Make one with `probe` or `mac`. Sizes are in bytes."""
+
+    name: str  # a description for reports, such as "an idle Mac with 64 GiB and an M4 Max"
     ram: int
-    safe_budget: int  # for the whole process
-    held: int  # by the process, beside the model
-    backend: str
-    chip: Chip | None = None  # None for this machine, whose speeds are measured
-    disk_speed: float | None = None  # bytes a second; None to measure it
-    others: tuple[claims.Claim, ...] = ()  # models that are loaded here already
-    mirror_speeds: tuple[float, ...] = ()
+    safe_budget: int  # the most that the whole process can use without the risk of paging
+    held: int  # the memory that the process takes apart from the model
+    backend: str  # the kernels' back end: "metal", "cpu" or "ops"
+    chip: Chip | None = None  # the figures of a described Mac. None for this machine, whose speeds are measured.
+    disk_speed: float | None = None  # the read speed of the model's drive, in bytes a second. None to measure it.
+    others: tuple[claims.Claim, ...] = ()  # the memory claims of the models that are loaded here already
+    mirror_speeds: tuple[float, ...] = ()  # the read speed of each further drive that has a copy of the experts
 
     @classmethod
     def probe(cls, backend: str, disk_speed: float | None = None) -> "Machine":
-        system, held, others = psutil.virtual_memory(), memory.held(), claims.current()
-        statistics = macos.vm_statistics()
-        available = statistics.available_bytes if statistics else system.available
-        limits = [(system.total, available), *_container_limits()]
-        ram, free = (min(sizes) for sizes in zip(*limits, strict=True))
+        """Describes this machine as it is now, allowing for other programs, other models and cgroup limits."""
+        system = psutil.virtual_memory()
+        held = memory.held()
+        others = claims.current()
+        mac_statistics = macos.vm_statistics()
+        ram = system.total
+        free = mac_statistics.available_bytes if mac_statistics else system.available
+        for cgroup_limit, cgroup_free in cgroup_limits():
+            ram = min(ram, cgroup_limit)
+            free = min(free, cgroup_free)
+
+        # The budget must stay under a fixed ceiling, of which other models have taken their part...
         ceiling = min(SAFE_SHARE * ram, int(mx.device_info().get("max_recommended_working_set_size", ram)))
-        elsewhere = sum(claim.size for claim in others if claim.pid != psutil.Process().pid)
-        untouched = claims.untouched(others)
-        own_untouched = claims.untouched([claim for claim in others if claim.pid == psutil.Process().pid])
-        safe = min(ceiling - elsewhere - own_untouched, held + 0.9 * free - untouched)
-        held += 0 if "mlx_lm" in sys.modules else _SAMPLERS
-        return cls(f"this machine, {processor_name()}", ram, max(0, int(safe)), held, backend, None, disk_speed, others)
+        pid = psutil.Process().pid
+        in_other_processes = sum(claim.size for claim in others if claim.pid != pid)
+        unfilled_in_this_process = claims.unfilled_bytes([claim for claim in others if claim.pid == pid])
+        under_ceiling = ceiling - in_other_processes - unfilled_in_this_process
+        # ...and within the memory that is free now, less what other models have yet to fill.
+        within_free = held + 0.9 * free - claims.unfilled_bytes(others)
+        safe_budget = max(0, int(min(under_ceiling, within_free)))
+
+        if "mlx_lm" not in sys.modules:
+            held += _MLX_LM_BYTES
+        return cls(f"this machine, {processor_name()}", ram, safe_budget, held, backend, None, disk_speed, others)
 
     @classmethod
     def mac(cls, name: str | None, ram: str | int | None, disk_speed: float | None) -> "Machine":
-        """An idle Mac. `name` is its chip, which its memory may follow: "M4 Max", "m4-max 64GB"."""
+        """Describes an idle Mac. `name` is its chip, optionally followed by its memory: "M4 Max" or "m4-max 64GB".
+
+        `ram` overrides the memory in `name`. Whatever is not given is taken from what is usual for the chip.
+        """
         match = re.fullmatch(
             r"\s*(?:apple)?[\s_-]*(m\d)[\s_-]*(pro|max|ultra)?[\s,_-]*(.*)", str(name or DEFAULT_CHIP), re.I
         )
-        title = f"{match[1]} {match[2] or ''}".strip().title() if match else ""
-        if not match or title not in CHIPS:
+        chip_name = f"{match[1]} {match[2] or ''}".strip().title() if match else ""
+        if not match or chip_name not in CHIPS:
             raise InputError(f"The Mac {name!r} is unknown. Name its chip: {', '.join(CHIPS)}.")
-        chip, given = CHIPS[title], match[3] or None if ram is None else ram
-        size = chip.ram * GiB if given is None else parse_ram(given)
-        if binned := BINNED.get((title, size // GiB)):
+        chip = CHIPS[chip_name]
+        if ram is None and match[3]:
+            ram = match[3]
+        ram_bytes = chip.ram * GiB if ram is None else parse_ram(ram)
+        if binned := BINNED.get((chip_name, ram_bytes // GiB)):
             chip = chip._replace(memory=binned[0], arithmetic=binned[1])
-        working_set = size * 2 // 3 if size <= 36 * GiB else size * 3 // 4  # Metal's
-        label = f"an idle Mac with {size / GiB:g} GiB and an {title}{'' if name else ' (the default chip)'}"
-        safe = min(int(SAFE_SHARE * size), working_set)
-        return cls(label, size, safe, _MAC_PROCESS + _SAMPLERS, "metal", chip, disk_speed or chip.disk * GB)
+        metal_working_set = ram_bytes * 2 // 3 if ram_bytes <= 36 * GiB else ram_bytes * 3 // 4
+        return cls(
+            name=f"an idle Mac with {ram_bytes / GiB:g} GiB and an {chip_name}{'' if name else ' (the default chip)'}",
+            ram=ram_bytes,
+            safe_budget=min(int(SAFE_SHARE * ram_bytes), metal_working_set),
+            held=_MAC_PROCESS_BYTES + _MLX_LM_BYTES,
+            backend="metal",
+            chip=chip,
+            disk_speed=disk_speed or chip.disk * GB,
+        )
 
     def holders(self) -> str:
-        """A sentence about the other models here, if there are any."""
-        own = " That is this process: call close() on that model first." * any(
-            c.pid == os.getpid() for c in self.others
+        """Returns sentences that name the processes holding memory for other models, or "" if there are none.
+
+        Each sentence starts with a space, so that the result can be appended to a message.
+        """
+        text = "".join(
+            f" Process {claim.pid} holds {format_size(claim.size)} for {claim.model}." for claim in self.others
         )
-        return "".join(f" Process {c.pid} holds {format_size(c.size)} for {c.model}." for c in self.others) + own
+        if any(claim.pid == os.getpid() for claim in self.others):
+            text += " That is this process: call close() on that model first."
+        return text
 
 
 def processor_name() -> str:
+    """Returns the name of this machine's GPU. For a CPU, it adds the cores and the C kernels' instruction set."""
     name = str(mx.device_info().get("device_name", "unknown"))
     if mx.metal.is_available():
         return name
-    return f"{name} ({psutil.cpu_count()} cores{''.join(f', {variant}' for variant in native.variants()[:1])})"
+    details = [f"{psutil.cpu_count()} cores", *native.variants()[:1]]
+    return f"{name} ({', '.join(details)})"
 
 
-def _container_limits() -> list[tuple[int, int]]:
-    """(limit, free) for each control group that this process is in or under, in version 2 or 1."""
-    limits, lines = [], []
+def cgroup_limits() -> list[tuple[int, int]]:
+    """Returns (limit, free), in bytes, for each Linux control group that limits this process's memory, as Docker's do.
+
+    Both versions of cgroups are read, and a group's parents count too. Cached files count as free.
+    """
+    lines = []
     with suppress(OSError):
-        lines = _OWN_CGROUPS.read_text().splitlines()
-    for _, controllers, group in (line.split(":", 2) for line in lines):
-        if controllers and "memory" not in controllers.split(","):
+        lines = PROCESS_CGROUPS_FILE.read_text().splitlines()
+    limits = []
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if not controllers:  # version 2
+            limit_file, usage_file, stat_prefix = "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):  # version 1
+            limit_file, usage_file, stat_prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        else:
             continue
-        names = ("memory.limit_in_bytes", "memory.usage_in_bytes") if controllers else ("memory.max", "memory.current")
         for level in (Path(group), *Path(group).parents):
-            folder = _CGROUPS / controllers / level.relative_to("/")
-            with suppress(OSError, ValueError):  # no such level here, or the limit is "max"
-                limit, used = (int((folder / name).read_text()) for name in names)
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                prefix = "total_" if controllers else ""
-                cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            folder = CGROUP_ROOT / controllers / level.relative_to("/")
+            with suppress(OSError, ValueError):  # This level is not visible from here, or its limit is "max".
+                limit = int((folder / limit_file).read_text())
+                used = int((folder / usage_file).read_text())
+                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                cached = sum(int(stat.get(f"{stat_prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
                 limits.append((limit, limit - used + cached))
     return limits

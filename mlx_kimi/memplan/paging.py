@@ -1,4 +1,4 @@
-"""Noticing that the system has started to page, which costs far more than a larger cache gains."""
+"""Detects that the system has started to page memory out, which costs far more than a larger expert cache gains."""
 
 import ctypes
 import sys
@@ -8,14 +8,15 @@ import psutil
 
 from mlx_kimi.utils import macos, memory
 
-INTERVAL = 5.0  # seconds between looks
-GROWTH = 0.01  # of RAM: this much, paged out since the last look, is paging
-# Of RAM, paged back in meanwhile. Wiring a model makes macOS compress idle programs, which is harmless until they wake.
+INTERVAL = 5.0  # the fewest seconds between two checks
+MIN_PAGED_OUT = 0.01  # It counts as paging if more than this share of RAM was paged out since the last check.
+# On macOS, more than this share of RAM must also have been paged back in. Wiring a model's memory makes macOS compress
+# idle programs, which is harmless until they wake.
 MIN_PAGED_IN = 0.002
 
 
 def paged_out() -> int:
-    """Bytes in swap and, on macOS, in the compressor, where paging starts."""
+    """Returns the bytes that are in swap, plus those in macOS's memory compressor, which is where its paging starts."""
     compressed = ctypes.c_uint64()
     if sys.platform == "darwin":
         size = ctypes.c_size_t(8)
@@ -24,20 +25,26 @@ def paged_out() -> int:
 
 
 class PagingWatch:
+    """Compares the amount of paged-out memory from one check to the next, on a machine with `ram` bytes."""
+
     def __init__(self, ram: int) -> None:
         self._ram = ram
         self.restart()
 
     def restart(self) -> None:
-        """What happened until now was no fault of a running model."""
-        self._time, self._level = time.monotonic(), paged_out()
+        """Takes a new baseline, so that whatever was paged out until now is not blamed on the running model."""
+        self._time = time.monotonic()
+        self._paged_out = paged_out()
         self._statistics = macos.vm_statistics()
 
     def paging(self) -> bool:
+        """Returns whether the system has paged since the last check. It is False until INTERVAL seconds have passed."""
         if time.monotonic() - self._time < INTERVAL:
             return False
-        level, before = self._level, self._statistics
+        paged_out_before = self._paged_out
+        before = self._statistics
         self.restart()
         now = self._statistics
-        paged_in = not (before and now) or now.paged_in_bytes - before.paged_in_bytes > MIN_PAGED_IN * self._ram
-        return paged_in and self._level - level > GROWTH * self._ram
+        if before and now and now.paged_in_bytes - before.paged_in_bytes <= MIN_PAGED_IN * self._ram:
+            return False
+        return self._paged_out - paged_out_before > MIN_PAGED_OUT * self._ram

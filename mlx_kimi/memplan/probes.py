@@ -1,4 +1,4 @@
-"""Measuring this machine's limits: its memory, its drives and its arithmetic. Speeds are per second."""
+"""Measures this machine's hardware limits: memory bandwidth, the drives' read speed and the speed of arithmetic."""
 
 import itertools
 import os
@@ -23,13 +23,14 @@ from mlx_kimi.kernels.timing import best_seconds
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MiB, round_up
 
-_random = random.Random()  # so that measuring does not disturb the program's own random numbers
+_random = random.Random()  # a separate generator, so that measuring does not disturb the caller's random numbers
 
 
 def memory_speed(backend: str) -> float:
-    """Bytes read by the processor that `backend` uses, from an array much larger than its caches."""
+    """Returns the memory bandwidth of `backend`'s processor, in bytes a second, by scanning a large array."""
     array = memory.allocate((512, MiB // 4), mx.float32)
-    data, sums = np.asarray(array), np.empty(len(array), np.float32)
+    data = np.asarray(array)
+    sums = np.empty(len(array), np.float32)
     data.fill(1)
     scan: Callable[[], object] = data.max
     if backend == "metal":
@@ -40,14 +41,18 @@ def memory_speed(backend: str) -> float:
 
 
 def product_speed(backend: str) -> float:
-    """Float32 operations in a large matrix product: MLX's on a GPU, and NumPy's on a CPU."""
-    x, w = np.ones((512, 7168), np.float32), np.ones((3072, 7168), np.float32)
-    a, b = (mx.array(x), mx.array(w)) if backend == "metal" else (x, w)
-    return 2 * len(x) * w.size / best_seconds(lambda: a @ b.T)
+    """Returns the float32 operations a second in a large matrix product, made by MLX on a GPU or NumPy on a CPU."""
+    inputs = np.ones((512, 7168), np.float32)
+    weights = np.ones((3072, 7168), np.float32)
+    left, right = (mx.array(inputs), mx.array(weights)) if backend == "metal" else (inputs, weights)
+    return 2 * len(inputs) * weights.size / best_seconds(lambda: left @ right.T)
 
 
 def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> float:
-    """Bytes of uncached reads, made as the expert store makes them, at random places in files of these sizes."""
+    """Returns a drive's read speed, in bytes a second. `sizes` maps some files on the drive to their sizes.
+
+    It reads `read_size` bytes at a time from random places, bypassing the file cache, as the expert store does.
+    """
     read_size = min(round_up(read_size, BLOCK), max(sizes.values()))
     paths = [path for path, size in sizes.items() if size >= read_size][:16]
 
@@ -62,7 +67,10 @@ def disk_speed(sizes: dict[Path, int], read_size: int, seconds: float = 0.5) -> 
 
 
 def mirror_speed(banks: Mapping[int, Bank], mirror: Mapping[int, MirrorBank]) -> float:
-    """Returns the read speed that a mirror adds to the model's drive. A partial one takes only its share."""
+    """Returns the read speed, in bytes a second, that a mirror (a copy of the experts on another drive) adds.
+
+    A mirror that has only some of the experts can take no more than their share of the reads, however fast it is.
+    """
     experts = [(layer, expert) for layer, bank in mirror.items() for expert in range(bank.count)]
     mirrored = [(layer, expert) for layer, expert in experts if mirror[layer].holds(expert)]
     if not mirrored:
@@ -76,17 +84,23 @@ def mirror_speed(banks: Mapping[int, Bank], mirror: Mapping[int, MirrorBank]) ->
 def _expert_read_speed(banks: Mapping[int, Bank], experts: list[tuple[int, int]], seconds: float = 0.3) -> float:
     """Returns the bytes a second of reading random ones of these (layer, expert) pairs, as a loaded model would."""
     store = ExpertStore(banks, "direct")
-    return _read_speed(
-        lambda slot: store.read(*_random.choice(experts), slot)[1], max(map(slot_bytes, banks.values())), seconds
-    )
+
+    def read(slot: np.ndarray) -> int:
+        _, bytes_read = store.read(*_random.choice(experts), slot)
+        return bytes_read
+
+    return _read_speed(read, max(map(slot_bytes, banks.values())), seconds)
 
 
 def _read_speed(read: Callable[[np.ndarray], int], buffer_bytes: int, seconds: float) -> float:
-    """Returns the bytes a second of calling `read` from several threads. It fills a buffer, and returns its bytes."""
+    """Calls `read` from several threads for `seconds`, and returns the bytes read a second.
+
+    `read` fills the buffer that it is given, and returns the number of bytes that it read.
+    """
     pool = SlotPool([round_up(buffer_bytes, files.PAGE)] * readers.THREADS)
     buffers = [pool.view(slot)[:buffer_bytes] for slot in range(len(pool))]
     for buffer in buffers:
-        buffer.fill(0)  # so that the reads do not pay for first touching it
+        buffer.fill(0)  # Touch every page now, so that the timed reads do not include page faults.
 
     def read_until(deadline: float, buffer: np.ndarray) -> int:
         total = read(buffer)
@@ -95,16 +109,16 @@ def _read_speed(read: Callable[[np.ndarray], int], buffer_bytes: int, seconds: f
         return total
 
     with ThreadPoolExecutor(len(buffers)) as threads:
-        began = time.perf_counter()
-        total = sum(threads.map(read_until, itertools.repeat(began + seconds), buffers))
-        return total / (time.perf_counter() - began)
+        start = time.perf_counter()
+        total = sum(threads.map(read_until, itertools.repeat(start + seconds), buffers))
+        return total / (time.perf_counter() - start)
 
 
 def empty_drive_speed(folder: Path, size: int, read_size: int, seconds: float) -> float:
-    """As `disk_speed`, of a file that is written for the purpose and then deleted."""
+    """Returns the read speed of `folder`'s drive, in bytes a second, using a temporary file of `size` bytes."""
     with tempfile.NamedTemporaryFile(dir=folder, prefix="mlx_kimi-probe-") as file:
         files.bypass_mac_cache(file.fileno())
-        noise = os.urandom(MiB)  # which no drive can compress
+        noise = os.urandom(MiB)  # Random bytes, so that the drive cannot compress them.
         for _ in range(size // MiB):
             file.write(noise)
         file.flush()

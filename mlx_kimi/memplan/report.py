@@ -1,4 +1,4 @@
-"""A plan as JSON and as text."""
+"""Presents a plan to its user: as a JSON object, as a text report, or as HTML for a notebook."""
 
 import shutil
 from dataclasses import asdict
@@ -7,119 +7,194 @@ from typing import Any
 
 from mlx_kimi.memplan.advice import advice
 from mlx_kimi.memplan.budget import divide_for_helper
-from mlx_kimi.memplan.forecast import ANSWER, PROMPT, Forecast
+from mlx_kimi.memplan.forecast import ANSWER_TOKENS, PROMPT_TOKENS, Forecast
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.utils.html_table import table
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import GB, GiB, format_seconds, format_size
 
 FORMAT_VERSION = 1
-_SIZES = "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_bytes disk_bytes context pass_rows lines"
+# The attributes of `Sizes` that go into the JSON object under the same names.
+_SIZE_KEYS = (
+    "fits",
+    "budget_bytes",
+    "floor_bytes",
+    "trunk_bytes",
+    "expert_cache_bytes",
+    "peak_bytes",
+    "disk_bytes",
+    "context",
+    "pass_rows",
+    "lines",
+)
+# What the report says for each value of `Forecast.limited_by`.
+_BOTTLENECKS = {
+    "the drive": "reading experts from the drive",
+    "the trunk": "computing with the trunk's weights",
+    "the experts' arithmetic": "computing with the experts' weights",
+    "attention": "attending to the context",
+    "Python": "the time spent in Python",
+    "the network": "the network between the machines",
+}
 
 
-def _free_disk(sizes: Sizes) -> int | None:
-    """On the model's drive, or on the home folder's if the model is not here."""
-    folder = next(iter(sizes.footprint.expert_files), expanded("~") / "model").parent
+def _free_disk_bytes(sizes: Sizes) -> int | None:
+    """Returns the free space on the model's drive, or on the home folder's if the model is not on this machine.
+
+    Returns None for a Mac that is only described.
+    """
+    model_file = next(iter(sizes.footprint.expert_files), None)
+    folder = model_file.parent if model_file else expanded("~")
     return shutil.disk_usage(folder).free if sizes.machine.chip is None and folder.is_dir() else None
 
 
-def _helper(sizes: Sizes) -> Sizes:
-    return divide_for_helper(sizes.footprint, sizes.machine, sizes.options, sizes.pass_rows)
+def _helper_cache_bytes(sizes: Sizes) -> int:
+    """Returns the size of the expert cache on each machine other than the first."""
+    return divide_for_helper(sizes.footprint, sizes.machine, sizes.options, sizes.pass_rows).expert_cache_bytes
 
 
 def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
+    """Returns the object that `mlx_kimi plan --json` prints."""
     footprint = sizes.footprint
     return {
         "format_version": FORMAT_VERSION,
-        **{name: getattr(sizes, name) for name in _SIZES.split()},
+        **{name: getattr(sizes, name) for name in _SIZE_KEYS},
         "machine": sizes.machine.name,
         "ram_bytes": sizes.machine.ram,
         "experts": footprint.layout.name,
         "cached_experts": sizes.slots,
         "machines": footprint.machines,
-        "helper_expert_cache_bytes": _helper(sizes).expert_cache_bytes if footprint.machines > 1 else None,
+        "helper_expert_cache_bytes": _helper_cache_bytes(sizes) if footprint.machines > 1 else None,
         "batch": sizes.options.batch,
         "mirror_bytes_per_second": sizes.machine.mirror_speeds,
         "trunk_bits": sizes.trunk_bits or "stored",
         "converting_disk_bytes": footprint.source_bytes + footprint.disk_bytes,
-        "free_disk_bytes": _free_disk(sizes),
+        "free_disk_bytes": _free_disk_bytes(sizes),
         **asdict(forecast),
         "advice": advice(sizes, forecast),
     }
 
 
-def _memory(sizes: Sizes) -> list[tuple[str, str, str]]:
-    footprint, kv_bits = sizes.footprint, sizes.options.kv_bits
+def _memory_notes(sizes: Sizes) -> dict[str, str]:
+    """Returns an explanation of each part of the memory, by the part's name in `Sizes.lines`."""
+    footprint, options = sizes.footprint, sizes.options
+    bits_per_weight = 8 * sizes.trunk_bytes / footprint.trunk_weights
     notes = {
-        "trunk": f"narrowed to {sizes.trunk_bits} bits" if sizes.trunk_bits else "as stored",
-        "latent cache": f"{sizes.context:,} tokens" + (f" at {kv_bits} bits" if kv_bits else ""),
-        "snapshots": f"{sizes.prefix_entries} states to continue from",
-        "batch": f"state and context for {sizes.options.batch - 1} more replies",
-        "drafts": "their gain is not forecast; a state to go back to"
-        + ", and the draft model" * bool(sizes.options.draft_model_bytes),
-        "mirrors": "their read buffers",
-        "activations": f"{sizes.pass_rows:,} rows a pass",
-        "vision": f"images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
-        "expert cache": f"{sizes.slots:,} of {footprint.max_slots:,} {footprint.layout.name} experts"
-        + (f", smaller in {len(footprint.smaller_slots)} layers" if footprint.smaller_slots else ""),
+        "trunk": f"all weights but the routed experts; {sizes.trunk_precision}, {bits_per_weight:.1f} bits a weight",
+        "KDA state": "the fixed-size state of recurrent layers",
+        "latent cache": f"the KV cache, for a context of {sizes.context:,} tokens",
+        "index keys": "the keys with which sparse attention searches the context",
+        "batch": f"state and context for {options.batch - 1} more replies at once",
+        "drafts": "for speculative decoding, whose gain in speed is not forecast",
+        "mirrors": "buffers for reading from the other drives",
+        "snapshots": f"{sizes.prefix_entries} saved states, so that a chat need not be read again each turn",
+        "activations": f"working memory, for reading {sizes.pass_rows:,} prompt tokens at a time",
+        "vision": f"for images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
+        "expert cache": f"holds {sizes.slots:,} of the {footprint.max_slots:,} experts, in {footprint.layout.name}",
+        "runtime": "Python, its libraries and the tokenizer",
     }
-    notes["trunk"] += f", {8 * sizes.trunk_bytes / footprint.trunk_weights:.1f} bits a weight"
-    memory = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items()]
-    memory += [("peak", sizes.peak_bytes, f"the floor is {format_size(sizes.floor_bytes)}")]
-    memory += [("budget", sizes.budget_bytes, f"{sizes.budget_bytes / GiB:.1f} of {sizes.machine.ram / GiB:.1f} GiB")]
-    return [(name, format_size(size) if size else "-", note) for name, size, note in memory]
+    if options.kv_bits:
+        notes["latent cache"] += f" at {options.kv_bits} bits"
+    if options.draft_model_bytes:
+        notes["drafts"] += "; includes the draft model"
+    if footprint.smaller_slots:
+        notes["expert cache"] += f" (smaller in {len(footprint.smaller_slots)} layers)"
+    return notes
+
+
+def _memory_rows(sizes: Sizes) -> list[tuple[str, str, str]]:
+    """Returns the rows of the memory table, as (name, size, explanation)."""
+    notes = _memory_notes(sizes)
+    rows = [(name, size, notes.get(name, "") if size else "") for name, size in sizes.lines.items()]
+    peak_note = f"the total; the smallest budget that would work is {format_size(sizes.floor_bytes)}"
+    budget_note = f"the limit: {sizes.budget_bytes / GiB:.1f} GiB of the machine's {sizes.machine.ram / GiB:.1f} GiB"
+    rows += [("peak", sizes.peak_bytes, peak_note), ("budget", sizes.budget_bytes, budget_note)]
+    return [(name, format_size(size) if size else "-", note) for name, size, note in rows]
 
 
 def _verdict(sizes: Sizes) -> str:
     return f"{'Fits' if sizes.fits else 'Does not fit'} on {sizes.machine.name}.{sizes.machine.holders()}"
 
 
-def _remarks(sizes: Sizes, f: Forecast) -> list[str]:
-    footprint, free, disk = sizes.footprint, _free_disk(sizes), format_size(sizes.disk_bytes)
-    disk += (
-        f", and {format_size(footprint.source_bytes + footprint.disk_bytes)} while converting"
-        if footprint.source_bytes
-        else ""
+def _disk_remark(sizes: Sizes, forecast: Forecast) -> str:
+    """Returns sentences on the disk space that the model needs, and on the read speeds that the forecast assumes."""
+    footprint = sizes.footprint
+    text = f"Needs {format_size(sizes.disk_bytes)} of disk"
+    if footprint.source_bytes:
+        text += f", and {format_size(footprint.source_bytes + footprint.disk_bytes)} while converting"
+    free_bytes = _free_disk_bytes(sizes)
+    if free_bytes is not None:
+        text += f"; {format_size(free_bytes)} is free"
+    text += f". Assumes that the drive reads {forecast.disk_bytes_per_second / GB:.3g} GB/s"
+    if sizes.machine.mirror_speeds:
+        mirror_speeds = " + ".join(f"{speed / GB:.3g}" for speed in sizes.machine.mirror_speeds)
+        text += f", and that full copies of the experts on other drives add {mirror_speeds} GB/s"
+    return f"{text}."
+
+
+def _remarks(sizes: Sizes, forecast: Forecast) -> list[str]:
+    """Returns the remarks under the memory table: on the disk, on any other machines, and on an unsafe budget."""
+    remarks = [_disk_remark(sizes, forecast)]
+    if sizes.footprint.machines > 1:
+        remarks.append(
+            f"These sizes are for the first of {sizes.footprint.machines} such machines. Each of the others holds no "
+            f"trunk, and has an expert cache of {format_size(_helper_cache_bytes(sizes))}."
+        )
+    if sizes.budget_bytes > sizes.machine.safe_budget:
+        remarks.append(
+            f"With a budget above {format_size(sizes.machine.safe_budget)}, the system may page memory out to disk. "
+            "The model would then be much slower than forecast."
+        )
+    return remarks
+
+
+def _forecast_heading(sizes: Sizes) -> str:
+    if sizes.machine.chip:
+        return "Forecast from the chip's specifications, since no Mac has run this yet:"
+    return "Forecast from a quick measurement of this machine:"
+
+
+def _forecast_rows(sizes: Sizes, forecast: Forecast) -> list[tuple[str, str]]:
+    """Returns the rows of the forecast's table, as (name, text)."""
+    writing = "writing a reply" if sizes.options.batch == 1 else f"in all, writing {sizes.options.batch} replies"
+    slowest, fastest = forecast.decode_tps_range
+    decode = (
+        f"{forecast.decode_tps:.3g} tokens/s {writing} (could be {slowest:.2g} to {fastest:.2g}); "
+        f"{forecast.decode_tps_at_full_context:.2g} with the context full"
     )
-    disk += "" if free is None else f"; {format_size(free)} is free"
-    paging = f"A budget above {format_size(sizes.machine.safe_budget)} risks paging, which the forecast leaves out."
-    rates = " + ".join(f"{speed / GB:.3g}" for speed in (f.disk_bytes_per_second, *sizes.machine.mirror_speeds))
-    remarks = [f"Disk: {disk}. It reads {rates} GB/s{', with full mirrors' * bool(sizes.machine.mirror_speeds)}."]
-    if footprint.machines > 1:
-        cache = format_size(_helper(sizes).expert_cache_bytes)
-        remarks += [
-            f"This is the first of {footprint.machines} such machines. Each other has {cache} of cache, and no trunk."
-        ]
-    return remarks + [paging] * (sizes.budget_bytes > sizes.machine.safe_budget)
-
-
-def _speeds(sizes: Sizes, f: Forecast) -> tuple[str, dict[str, str]]:
-    basis = "the chip's nominal speeds; no Mac has run this yet" if sizes.machine.chip else "speeds measured now"
-    return f"Forecast, from {basis}:", {
-        "hit rate": f"{f.hit_rate:.0%} ({f.hit_rate_source})",
-        "decode": "{:.3g} tok/s ({:.2g} to {:.2g})".format(f.decode_tps, *f.decode_tps_range)
-        + f", {f.decode_tps_at_full_context:.2g} with the context full"
-        + f", for {sizes.options.batch} replies together" * (sizes.options.batch > 1),
-        "prefill": "{:.3g} tok/s ({:.3g} to {:.3g})".format(f.prefill_tps, *f.prefill_tps_range),
-        "load": format_seconds(f.load_seconds),
-        "first token": f"{format_seconds(f.first_token_seconds)} for {min(PROMPT, sizes.context)} prompt tokens",
-        "answer": f"{format_seconds(f.answer_seconds)} for {ANSWER:,} tokens",
-        "limited by": f.limited_by,
-    }
+    slowest, fastest = forecast.prefill_tps_range
+    prefill = f"{forecast.prefill_tps:.3g} tokens/s reading a prompt (could be {slowest:.3g} to {fastest:.3g})"
+    prompt_tokens = min(PROMPT_TOKENS, sizes.context)
+    return [
+        ("hit rate", f"{forecast.hit_rate:.0%} of the experts needed are in the cache ({forecast.hit_rate_source})"),
+        ("decode", decode),
+        ("prefill", prefill),
+        ("load", f"{format_seconds(forecast.load_seconds)} to load the model"),
+        ("first token", f"{format_seconds(forecast.first_token_seconds)} after a prompt of {prompt_tokens} tokens"),
+        (
+            "answer",
+            f"{format_seconds(forecast.answer_seconds)} for that prompt and a reply of {ANSWER_TOKENS:,} tokens",
+        ),
+        ("limited by", _BOTTLENECKS[forecast.limited_by]),
+    ]
 
 
 def as_text(sizes: Sizes, forecast: Forecast) -> str:
-    memory = (f"  {name:14}{size:>10}  {note}".rstrip() for name, size, note in _memory(sizes))
-    lines = [_verdict(sizes), "", *memory, "", *_remarks(sizes, forecast)]
+    """Returns the report that `mlx_kimi plan` prints. It has a forecast only if the model fits."""
+    lines = [_verdict(sizes), ""]
+    lines += [f"  {name:14}{size:>10}  {note}".rstrip() for name, size, note in _memory_rows(sizes)]
+    lines += ["", *_remarks(sizes, forecast)]
     if sizes.fits:
-        heading, rows = _speeds(sizes, forecast)
-        lines += ["", heading, *(f"  {name:14}{text}" for name, text in rows.items())]
-    return "\n".join([*lines, "", advice(sizes, forecast)])
+        lines += ["", _forecast_heading(sizes)]
+        lines += [f"  {name:14}{text}" for name, text in _forecast_rows(sizes, forecast)]
+    lines += ["", advice(sizes, forecast)]
+    return "\n".join(lines)
 
 
 def as_html(sizes: Sizes, forecast: Forecast) -> str:
-    heading, rows = _speeds(sizes, forecast)
+    """Returns the same report as HTML, for a notebook."""
+    html = table(_verdict(sizes), _memory_rows(sizes))
+    if sizes.fits:
+        html += table(_forecast_heading(sizes), _forecast_rows(sizes, forecast))
     remarks = " ".join([*_remarks(sizes, forecast), advice(sizes, forecast)])
-    return (
-        table(_verdict(sizes), _memory(sizes)) + table(heading, rows.items()) * sizes.fits + f"<p>{escape(remarks)}</p>"
-    )
+    return f"{html}<p>{escape(remarks)}</p>"

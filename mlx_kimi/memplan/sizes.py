@@ -1,4 +1,4 @@
-"""The sizes of a plan, which the loader and the model obey."""
+"""`Sizes`: the outcome of dividing a memory budget. The loader and the engine allocate what it says, and no more."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -6,50 +6,61 @@ from typing import Self
 from mlx_kimi.configs.common import CACHE_STEP
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
-from mlx_kimi.memplan.footprint import ModelFootprint
+from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS, Options
-from mlx_kimi.utils.units import MiB, format_size, round_up
+from mlx_kimi.utils.units import MiB, ceil_div, format_size, round_up
 
-MIN_ROWS = 512  # the floor counts a pass of this many
-MAX_PREFIX_ENTRIES = 4  # after the system message, before the last message, after the prompt, and before each pass
-TOKENIZER_BYTES_PER_TOKEN = 700  # bytes for each token of a vocabulary, where a plan is made without loading it
+MIN_ROWS = 512  # Even the smallest plan has room for a forward pass of this many tokens.
+# A conversation leaves prefix cache entries at four places: after the system message, before the last message, after
+# the prompt, and before each forward pass.
+MAX_PREFIX_ENTRIES = 4
+TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocabulary, for plans that do not load it
 
-_LATER_GROWTH = 32 * MiB  # threads and their scratch, mapped windows, and the allocator's slack
+# What the process gains after the plan is made: threads and their scratch space, mapped parts of files, and the
+# allocator's slack.
+_LATER_GROWTH_BYTES = 32 * MiB
 
 
 @dataclass(frozen=True, repr=False)
 class Sizes:
+    """How much memory each part of a loaded model gets. `Plan` adds a forecast of the speed to this."""
+
     footprint: ModelFootprint
     machine: Machine
     options: Options
-    budget_bytes: int
-    context: int
-    trunk_bits: int | None  # None: as stored
-    pass_rows: int
-    slots: int
-    prefix_entries: int = 0  # recurrent states, beside the one in use
-    image_tokens: int = 0  # of the largest image; 0 leaves no room for the tower
-    run: tuple[int, int] | None = None  # tokens of a prompt and of its reply; None for a full context
+    budget_bytes: int  # the most memory that the whole process may use
+    context: int  # the most tokens in one sequence
+    trunk_bits: int | None  # the bits that the trunk is quantized to as it loads. None keeps it as stored.
+    pass_rows: int  # the most tokens in one forward pass
+    slots: int  # the number of experts that the expert cache holds
+    prefix_entries: int = 0  # the number of prefix cache entries that memory is reserved for
+    image_tokens: int = 0  # the tokens of the largest image. With 0, no memory is reserved for the vision tower.
+    run: tuple[int, int] | None = None  # the (prompt, reply) tokens that the peak is for. None means a full context.
 
     def for_run(self, prompt_tokens: int, max_tokens: int | None) -> Self:
-        """The same plan, with the peak of one prompt and its reply."""
-        return replace(self, run=(prompt_tokens, self.context if max_tokens in (None, -1) else max_tokens or 0))
+        """Returns the same plan, with its peak memory worked out for one prompt and reply and not a full context."""
+        reply_tokens = self.context if max_tokens is None or max_tokens == -1 else max_tokens
+        return replace(self, run=(prompt_tokens, reply_tokens))
 
     @property
-    def _tokens(self) -> int:
+    def _sequence_tokens(self) -> int:
+        """The length of the sequence that the peak is worked out for."""
         return min(sum(self.run), self.context) if self.run else self.context
 
     @property
     def slots_in_use(self) -> int:
-        """Those that the run could fill. Wired memory is all in use from the start."""
-        footprint = self.footprint
+        """The number of expert cache slots that take up memory at the peak.
+
+        A short run cannot fill them all. But on Metal the cache is wired, so all of it takes up memory from the start.
+        """
         if self.run is None or self.machine.backend == "metal":
             return self.slots
-        return min(self.slots, footprint.token_experts * self._tokens)
+        return min(self.slots, self.footprint.token_experts * self._sequence_tokens)
 
     @property
     def trunk_bytes(self) -> int:
+        """The memory of the trunk, which is all the weights but the routed experts."""
         return self.footprint.trunk_bytes(self.trunk_bits)
 
     @property
@@ -58,101 +69,137 @@ class Sizes:
 
     @property
     def activation_bytes(self) -> int:
-        costs, layout, rows = self.footprint.costs, self.footprint.layout, self.pass_rows
-        if self.run and self.run[0]:
-            rows = -(-self.run[0] // -(-self.run[0] // rows))  # passes are of equal size
-        exact = rows * (costs.per_row + self._tokens * costs.per_score)
-        exact += min(rows, mla.QUERY_BLOCK) * costs.per_block_row + costs.workspace
-        if self.image_tokens:  # the tower runs between passes
-            exact = max(exact, self.image_tokens * self.footprint.tower.per_token + self.footprint.tower.workspace)
+        """The peak memory of the temporaries in the longest forward pass, or in the vision tower if that needs more."""
+        footprint = self.footprint
+        costs, layout, tower = footprint.costs, footprint.layout, footprint.tower
+        rows = self.pass_rows
+        if self.run and self.run[0]:  # A prompt is split into forward passes of equal length.
+            prompt_tokens = self.run[0]
+            rows = ceil_div(prompt_tokens, ceil_div(prompt_tokens, rows))
+        needed = rows * (costs.per_row + self._sequence_tokens * costs.per_score)
+        needed += min(rows, mla.QUERY_BLOCK) * costs.per_block_row + costs.workspace
+        if self.image_tokens:  # The vision tower runs between forward passes, so their temporaries never coexist.
+            needed = max(needed, self.image_tokens * tower.per_token + tower.workspace)
         if self.machine.backend == "cpu":
-            return exact
-        # MLX's lazy graphs keep temporaries longer than the C kernels do.
-        if self.machine.backend == "ops":  # which unpacks experts to float32
-            return 2 * exact + 24 * layout.width * layout.inner + 64 * MiB
-        expansion = costs.mla_shape.expansion_bytes(rows, self._tokens) if costs.mla_shape else 0
-        return exact + max(exact, expansion) + experts.metal_workspace(layout, rows * self.footprint.top_k) + 64 * MiB
+            return needed
+
+        # MLX's lazy graphs keep temporaries for longer than the C kernels do, so the other back ends get twice as much.
+        if self.machine.backend == "ops":
+            dequantized_experts = 24 * layout.width * layout.inner  # two experts of three matrices, in float32
+            return 2 * needed + dequantized_experts + 64 * MiB
+        expanded_latents = costs.mla_shape.expansion_bytes(rows, self._sequence_tokens) if costs.mla_shape else 0
+        expert_workspace = experts.metal_workspace(layout, rows * footprint.top_k)
+        return needed + max(needed, expanded_latents) + expert_workspace + 64 * MiB
 
     @property
     def vision_bytes(self) -> int:
-        """The tower's weights, and the rows of the images in a pass, the first and last of which reach beyond it."""
+        """The memory of the vision tower's weights, and of the image embeddings that one forward pass needs."""
+        if not self.image_tokens:
+            return 0
         tower = self.footprint.tower
-        rows = min(self._tokens, self.pass_rows + 2 * self.image_tokens)
-        return sum(w.nbytes(self.trunk_bits) for w in tower.weights) + rows * tower.row if self.image_tokens else 0
+        # An image is embedded whole, and the first and last images of a pass can each reach beyond it.
+        rows = min(self._sequence_tokens, self.pass_rows + 2 * self.image_tokens)
+        return sum(weight.nbytes(self.trunk_bits) for weight in tower.weights) + rows * tower.row
 
     def kv_bytes(self, tokens: int) -> int:
+        """Returns the size of the KV cache for this many tokens, with the keys of any sparse-attention indexer."""
         return round_up(tokens, CACHE_STEP) * (self.footprint.costs.per_token + self.footprint.costs.index_per_token)
 
     def sequence_bytes(self, tokens: int) -> int:
+        """Returns the memory of one sequence of this many tokens: its recurrent state, logits and KV cache."""
         return self.footprint.prefix_entry_bytes + self.kv_bytes(tokens)
 
     def prefix_cache_room(self, *tokens: int) -> int:
-        """While runs have so many tokens each. Snapshots and runs borrow from each other what is not needed yet."""
-        planned = self.prefix_entries * self.footprint.prefix_entry_bytes + self.options.batch * self.sequence_bytes(
-            self.context
-        )
-        return planned - sum(map(self.sequence_bytes, tokens))
+        """Returns the bytes that are left for the prefix cache while sequences of these lengths are running.
+
+        The prefix cache and the running sequences share their memory, so either can use what the other does not need
+        yet. The result is negative if the sequences alone need more than both were given.
+        """
+        for_entries = self.prefix_entries * self.footprint.prefix_entry_bytes
+        for_sequences = self.options.batch * self.sequence_bytes(self.context)
+        return for_entries + for_sequences - sum(map(self.sequence_bytes, tokens))
 
     @property
     def draft_bytes(self) -> int:
-        """The state from before a draft, what its rows need to be taken back, their logits, and any draft model."""
-        rows = (1 + MAX_DRAFT_TOKENS) * (self.footprint.costs.per_draft_row + 8 * self.footprint.vocab_size)
-        return self.footprint.costs.state + rows + self.options.draft_model_bytes if self.options.drafts else 0
+        """The memory of speculative decoding, or 0 if it is off.
+
+        That is a copy of the state from before the draft, each draft token's logits and what rolling it back takes,
+        and the draft model if there is one.
+        """
+        if not self.options.drafts:
+            return 0
+        costs = self.footprint.costs
+        per_token = costs.per_draft_row + 2 * FLOAT32_BYTES * self.footprint.vocab_size
+        return costs.state + (1 + MAX_DRAFT_TOKENS) * per_token + self.options.draft_model_bytes
 
     @property
     def buffer_cache_bytes(self) -> int:
-        """Freed buffers that MLX may keep for reuse. A GPU has a whole layer's in flight."""
-        return min(max(16 * MiB, self.trunk_bytes // 100 if self.machine.backend == "metal" else 0), 256 * MiB)
+        """The bytes of freed buffers that MLX may keep for reuse. A GPU gets more: it has a whole layer's in flight."""
+        if self.machine.backend != "metal":
+            return 16 * MiB
+        return min(max(16 * MiB, self.trunk_bytes // 100), 256 * MiB)
 
     @property
     def lines(self) -> dict[str, int]:
-        """Memory by part. They add up to `peak_bytes`."""
-        footprint, others = self.footprint, (self.options.batch - 1) * self.sequence_bytes(self.context)
+        """The bytes of memory that each part takes. The parts add up to `peak_bytes`.
+
+        "KDA state" is the recurrent state, "latent cache" is the KV cache, and "snapshots" is the prefix cache.
+        """
+        footprint = self.footprint
+        cached_tokens = round_up(self._sequence_tokens, CACHE_STEP)
+        other_sequences = (self.options.batch - 1) * self.sequence_bytes(self.context)
+        prefix_cache_room = self.prefix_cache_room(self._sequence_tokens) - other_sequences
         optional = {
-            "index keys": round_up(self._tokens, CACHE_STEP) * footprint.costs.index_per_token,
-            "batch": others,
+            "index keys": cached_tokens * footprint.costs.index_per_token,
+            "batch": other_sequences,
             "drafts": self.draft_bytes,
             "mirrors": self.options.mirrors * THREADS * footprint.slot_bytes,
         }
         return {
             "trunk": self.trunk_bytes,
             "KDA state": footprint.costs.state,
-            "latent cache": round_up(self._tokens, CACHE_STEP) * footprint.costs.per_token,
+            "latent cache": cached_tokens * footprint.costs.per_token,
             **{name: size for name, size in optional.items() if size},
-            "snapshots": min(
-                MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes, self.prefix_cache_room(self._tokens) - others
-            ),
+            "snapshots": min(MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes, prefix_cache_room),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
             "expert cache": footprint.cache_bytes(self.slots_in_use),
-            "runtime": self.machine.held + _LATER_GROWTH + self.buffer_cache_bytes,
+            "runtime": self.machine.held + _LATER_GROWTH_BYTES + self.buffer_cache_bytes,
         }
 
     @property
     def peak_bytes(self) -> int:
+        """The most memory that the whole process will use."""
         return sum(self.lines.values())
 
     @property
     def floor_bytes(self) -> int:
-        """The least budget that runs this trunk at this context."""
-        return replace(
+        """The smallest budget that can run the model with this `trunk_bits` and this context."""
+        smallest = replace(
             self, pass_rows=min(MIN_ROWS, self.context), slots=self.footprint.min_slots, prefix_entries=0, run=None
-        ).peak_bytes
+        )
+        return smallest.peak_bytes
 
     @property
     def fits(self) -> bool:
+        """Whether the peak memory is within the budget."""
         return self.peak_bytes <= self.budget_bytes
 
     @property
     def disk_bytes(self) -> int:
-        """Of one machine."""
+        """The disk space that one machine needs. It leaves out the experts that other machines hold."""
         footprint = self.footprint
         return footprint.disk_bytes - (footprint.all_experts - footprint.max_slots) * footprint.expert_bytes
 
+    @property
+    def trunk_precision(self) -> str:
+        """Words that tell a user whether loading quantizes the trunk, and to how many bits."""
+        return f"quantized to {self.trunk_bits} bits" if self.trunk_bits else "as stored"
+
     def summary(self) -> str:
-        trunk = "as stored" if self.trunk_bits is None else f"narrowed to {self.trunk_bits} bits"
+        """Returns one line that tells a user how the budget is divided."""
         return (
-            f"Budget {format_size(self.budget_bytes)}: trunk {format_size(self.trunk_bytes)} ({trunk}), "
-            f"expert cache {format_size(self.expert_cache_bytes)} "
-            f"({self.slots:,} of {self.footprint.max_slots:,} experts), context {self.context:,} tokens."
+            f"Budget {format_size(self.budget_bytes)} of memory: {format_size(self.trunk_bytes)} for the weights that "
+            f"stay loaded ({self.trunk_precision}), and {format_size(self.expert_cache_bytes)} to cache "
+            f"{self.slots:,} of the {self.footprint.max_slots:,} experts. The context is {self.context:,} tokens."
         )

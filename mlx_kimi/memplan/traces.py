@@ -1,7 +1,7 @@
-"""Recorded routes, and the cache policy replayed on them.
+"""Records which experts each token chooses (its "routes"), and replays the expert cache's policy on such a trace.
 
-A trace is JSON lines, one a token: {"format_version": 1, "tok": 0, "layers": [[expert, …], …]}, with a list
-for each MoE layer. Other engines' traces, which have no format_version, are read too.
+A trace is a file of JSON lines, one for each token: {"format_version": 1, "tok": 0, "layers": [[expert, …], …]}, with a
+list for each MoE layer. Other engines' traces, which have no format_version, can be read too.
 """
 
 import json
@@ -19,25 +19,27 @@ FORMAT_VERSION = 1
 
 
 class Recorder:
-    """An observer of a model's routes that writes a trace."""
+    """Writes a trace to `file` as a model runs. Give it to `model.observing`. `layers` lists the MoE layers."""
 
     def __init__(self, file: TextIO, layers: list[int]) -> None:
-        self._file, self._layers, self._count = file, layers, 0
-        self._pass: list[np.ndarray] = []
+        self._file = file
+        self._layers = layers
+        self._num_tokens = 0
+        self._routes_by_layer: list[np.ndarray] = []  # of the forward pass that is under way
 
     def __call__(self, layer: int, routes: np.ndarray) -> None:
-        self._pass[self._layers.index(layer) :] = [routes]
+        # This also drops what the previous forward pass left, even if that pass was interrupted.
+        self._routes_by_layer[self._layers.index(layer) :] = [routes]
         if layer == self._layers[-1]:
-            for token in np.stack(self._pass, axis=1).tolist():
-                print(
-                    json.dumps({"format_version": FORMAT_VERSION, "tok": self._count, "layers": token}), file=self._file
-                )
-                self._count += 1
+            for token_routes in np.stack(self._routes_by_layer, axis=1).tolist():
+                entry = {"format_version": FORMAT_VERSION, "tok": self._num_tokens, "layers": token_routes}
+                print(json.dumps(entry), file=self._file)
+                self._num_tokens += 1
             self._file.flush()
 
 
 def read(path: Path) -> np.ndarray:
-    """Routes [tokens, layers, top_k]."""
+    """Reads a trace, and returns its expert numbers as an array [tokens, layers, top_k]."""
     try:
         data = expanded(path).read_bytes()
         lines = data.decode(json.detect_encoding(data)).splitlines()
@@ -64,10 +66,9 @@ def read(path: Path) -> np.ndarray:
 
 
 def check_model(routes: np.ndarray, footprint: ModelFootprint, path: Path) -> None:
-    if (
-        routes.shape[1:] != (footprint.layers, footprint.top_k)
-        or not 0 <= routes.min() <= routes.max() < footprint.experts
-    ):
+    """Raises if the routes that were read from `path` cannot have come from a model with this footprint."""
+    same_shape = routes.shape[1:] == (footprint.layers, footprint.top_k)
+    if not same_shape or routes.min() < 0 or routes.max() >= footprint.experts:
         raise InputError(
             f"The trace {path} is of another model: this one has {footprint.layers} layers that each choose "
             f"{footprint.top_k} of {footprint.experts} experts. Record one with generate --trace."
@@ -75,19 +76,24 @@ def check_model(routes: np.ndarray, footprint: ModelFootprint, path: Path) -> No
 
 
 def hits(routes: np.ndarray, experts: int, slots: int) -> np.ndarray:
-    """The share of each token's experts that a cache would have, starting empty."""
-    policy, counts = Policy([1] * slots, dict.fromkeys(range(routes.shape[1]), 1), experts), np.zeros(len(routes))
+    """Replays the cache policy on `routes`, starting with `slots` empty slots. Returns each token's hit rate.
+
+    `experts` is the number of experts in a layer.
+    """
+    policy = Policy([1] * slots, dict.fromkeys(range(routes.shape[1]), 1), experts)  # All experts have the size 1.
+    num_hits = np.zeros(len(routes))
     for token, layers in enumerate(routes):
         for layer, chosen in enumerate(layers):
             policy.observe(layer, chosen[None])
             keys = [(layer, expert) for expert in dict.fromkeys(chosen.tolist())]
-            held = [policy.slot_of[key] for key in keys if key in policy.slot_of]
-            policy.pinned[held] = True
-            policy.pinned[held + policy.claim([key for key in keys if key not in policy.slot_of])] = False
-            counts[token] += len(held)
-    return counts / routes[0].size
+            hit_slots = [policy.slot_of[key] for key in keys if key in policy.slot_of]
+            policy.pinned[hit_slots] = True  # so that this layer's misses do not evict its hits
+            miss_slots = policy.claim([key for key in keys if key not in policy.slot_of])
+            policy.pinned[hit_slots + miss_slots] = False
+            num_hits[token] += len(hit_slots)
+    return num_hits / routes[0].size
 
 
 def warm_hit_rate(routes: np.ndarray, experts: int, slots: int) -> float:
-    """Leaves out the first third of the tokens, which warm the cache."""
+    """Returns the mean hit rate on `routes`, leaving out the first third of the tokens, which warm the cache."""
     return float(hits(routes, experts, slots)[len(routes) // 3 :].mean())

@@ -1,1 +1,1 @@
-"""For notebooks: a chat that streams into its cell, and plots."""
+"""Tools for Jupyter notebooks: a chat that streams its replies into a cell, and plots of plans and expert use."""

@@ -1,4 +1,4 @@
-"""Plots of a plan and of a model's use of its experts. Each gives a matplotlib figure."""
+"""Plots of a plan and of a model's use of its experts. Each function returns a matplotlib figure."""
 
 import io
 from dataclasses import replace
@@ -9,22 +9,23 @@ import numpy as np
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.memplan.plan import Plan
-from mlx_kimi.utils.units import GB, format_size
+from mlx_kimi.utils.units import GB, ceil_div, format_size
 
 
-def _axes(title: str) -> Any:
-    """Outside pyplot, which would show the figure a second time and keep it for ever."""
+def _new_axes(title: str) -> Any:
+    """Returns the axes of a new figure. It avoids pyplot, which would show the figure twice and never free it."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise UnsupportedError("Plots need matplotlib. Install mlx-kimi[plots].") from error
 
-    class Shown(Figure):
+    class NotebookFigure(Figure):
         def _repr_png_(self) -> bytes:
-            self.savefig(file := io.BytesIO(), format="png")
+            file = io.BytesIO()
+            self.savefig(file, format="png")
             return file.getvalue()
 
-    axes = Shown(figsize=(7.5, 3.2), layout="constrained").subplots()
+    axes = NotebookFigure(figsize=(7.5, 3.2), layout="constrained").subplots()
     axes.set_title(title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -35,50 +36,54 @@ def _plan_of(subject: Plan | Model) -> Plan:
 
 
 def plot_memory(subject: Plan | Model) -> Any:
-    """Memory by part."""
+    """Returns a bar chart of the memory that each part of a plan takes. For a model, it uses the model's plan."""
     plan = _plan_of(subject)
     parts = {name: size for name, size in plan.lines.items() if size}
-    axes = _axes(f"Memory: {format_size(plan.peak_bytes)} of a budget of {format_size(plan.budget_bytes)}")
-    axes.bar_label(
-        axes.barh(list(parts), [size / GB for size in parts.values()]),
-        list(map(format_size, parts.values())),
-        padding=3,
-    )
+    axes = _new_axes(f"Memory: {format_size(plan.peak_bytes)} of a budget of {format_size(plan.budget_bytes)}")
+    bars = axes.barh(list(parts), [size / GB for size in parts.values()])
+    axes.bar_label(bars, [format_size(size) for size in parts.values()], padding=3)
     axes.set(xlabel="GB", xmargin=0.15)
     axes.invert_yaxis()
     return axes.figure
 
 
 def plot_speed(subject: Plan | Model) -> Any:
-    """Forecast decoding speed against the budget, at the plan's trunk width, up to where the machine would page."""
+    """Returns a plot of the forecast decoding speed against the memory budget, for a plan or a model's plan.
+
+    It runs from the smallest budget that works to the largest that is safe from paging, with `trunk_bits` as planned.
+    """
     plan = _plan_of(subject)
-    machine, options = plan.machine, replace(plan.options, trunk_bits=plan.trunk_bits or "stored", expert_cache=None)
+    machine = plan.machine
+    options = replace(plan.options, trunk_bits=plan.trunk_bits or "stored", expert_cache=None)
     if plan.floor_bytes > machine.safe_budget:
         raise InputError(
             f"The model needs {format_size(plan.floor_bytes)}, which is more than is safe on {machine.name}."
         )
     budgets = np.linspace(plan.floor_bytes, machine.safe_budget, 24).astype(int)
     forecasts = [Plan.make(plan.footprint, machine, replace(options, budget=int(size))).forecast for size in budgets]
-    axes = _axes(f"Forecast for {machine.name}")
-    axes.plot(budgets / GB, [f.decode_tps for f in forecasts], label="decoding")
-    axes.fill_between(budgets / GB, *np.array([f.decode_tps_range for f in forecasts]).T, alpha=0.2, label="its range")
-    axes.axvspan(
-        machine.safe_budget / GB, machine.ram / GB, color="tab:red", alpha=0.15, label="paging cliff: many times slower"
-    )
+    axes = _new_axes(f"Forecast for {machine.name}")
+    axes.plot(budgets / GB, [forecast.decode_tps for forecast in forecasts], label="speed of writing a reply")
+    slowest, fastest = np.array([forecast.decode_tps_range for forecast in forecasts]).T
+    axes.fill_between(budgets / GB, slowest, fastest, alpha=0.2, label="range of the forecast")
+    unsafe = "the system pages: many times slower"
+    axes.axvspan(machine.safe_budget / GB, machine.ram / GB, color="tab:red", alpha=0.15, label=unsafe)
     axes.axvline(machine.safe_budget / GB, color="tab:red")
-    axes.set(xlabel="budget, GB", ylabel="tokens a second", ylim=0, xmargin=0)
+    axes.set(xlabel="memory budget, GB", ylabel="tokens a second", ylim=0, xmargin=0)
     axes.legend(loc="lower right")
     return axes.figure
 
 
 def plot_expert_use(model: Model) -> Any:
-    """How often each layer chose each expert since the load."""
+    """Returns a heat map of how many tokens have chosen each expert of each layer since the model was loaded."""
     uses = model.experts.uses
-    counts, axes = np.zeros((len(uses), max(map(len, uses.values())))), _axes("Expert use by layer")
-    for row, own in zip(counts, uses.values(), strict=True):
-        row[: len(own)] = own
+    counts = np.zeros((len(uses), max(map(len, uses.values()))))
+    for row, layer_counts in zip(counts, uses.values(), strict=True):
+        row[: len(layer_counts)] = layer_counts
+    axes = _new_axes("Expert use by layer")
     axes.figure.colorbar(axes.imshow(counts, aspect="auto", interpolation="nearest"), label="tokens")
-    rows = range(0, len(uses), -(-len(uses) // 12))
-    axes.set(xlabel="expert", ylabel="layer", yticks=rows, yticklabels=list(uses)[:: rows.step])
+    tick_step = ceil_div(len(uses), 12)  # Label at most 12 layers.
+    axes.set(
+        xlabel="expert", ylabel="layer", yticks=range(0, len(uses), tick_step), yticklabels=list(uses)[::tick_step]
+    )
     axes.xaxis.get_major_locator().set_params(integer=True)
     return axes.figure

@@ -1,4 +1,4 @@
-"""One of mlx-lm's models, matched with a checkpoint."""
+"""Builds one of mlx-lm's MoE networks for a checkpoint, and works out the memory that running it takes."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,33 +13,38 @@ from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels, attention
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.blueprint import Blueprint
-from mlx_kimi.memplan.footprint import ActivationCosts
+from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ActivationCosts
 from mlx_kimi.model.hosted.model import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
 from mlx_kimi.utils.units import Progress
 
+# The names that configs have for the number of experts that a token uses in each layer.
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
 
 
 class HostedBlueprint(Blueprint):
-    """mlx-lm's `sanitize` renames and rearranges tensors. Run on lazy placeholders, it shows which pass through
-    untouched and can be streamed in; the few that it derives (DeepSeek's absorbed projections) are made at load.
+    """A hosted model (mlx-lm's network, with our experts and kernels) that has no weights yet, and its checkpoint.
+
+    mlx-lm's `sanitize` renames and rearranges a checkpoint's tensors. Running it on lazy placeholders shows which
+    tensors it passes through unchanged, and those are read straight from the files. The few that it derives from
+    others, such as DeepSeek's absorbed projections, are computed at load.
     """
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
-        self._dtype, self._derived = dtype, dict[str, mx.array]()
-        self._blanks = {name: mx.zeros(tensor.shape) for name, tensor in checkpoint.trunk.items()}
+        self._dtype = dtype
+        self._derived: dict[str, mx.array] = {}  # the tensors that `sanitize` derived, until they are in the network
+        self._placeholders = {name: mx.zeros(tensor.shape) for name, tensor in checkpoint.trunk.items()}
         model_type = checkpoint.config.get("model_type")
         if Keys(text_config(checkpoint.config)).count("num_hidden_layers", 1) > len(checkpoint.trunk):
             raise CheckpointError("The model's config has more layers than it has tensors. Restore its own config.")
         try:
             network = Hosted(checkpoint.config)
-            self._trace(network)
-            sanitized = _sanitize(network, self._blanks)
+            self._inspect_attention(network)
+            sanitized = _sanitize(network, self._placeholders)
         except Error:
             raise
-        except Exception as error:  # mlx-lm's code, on a config that nobody has checked
+        except Exception as error:  # mlx-lm does not validate the config, so it can raise anything.
             raise UnsupportedError(
                 f"mlx-lm cannot build a {model_type} model from {checkpoint.folder}: {type(error).__name__}: {error}"
             ) from error
@@ -48,47 +53,59 @@ class HostedBlueprint(Blueprint):
                 f"{checkpoint.folder} has no routed experts that mlx_kimi can stream. Run it with mlx-lm."
             )
         if not any(path.endswith("lm_head") for path, _ in network.named_modules()):
-            sanitized.pop("lm_head.weight", None)  # a copy of the tied embedding
-        origins = {id(blank): name for name, blank in self._blanks.items()}
-        stored = {name: origins[id(array)] for name, array in sanitized.items() if id(array) in origins}
-        self._untouched = set(stored.values())
-        network.adopt(set(stored), kernels, dtype)
-        tensors = {
-            name: checkpoint.trunk[stored[name]] if name in stored else Tensor(array.shape, Dense(mx.float32), ())
-            for name, array in sanitized.items()
-        }
+            sanitized.pop("lm_head.weight", None)  # The head is tied to the embedding, so this is only a copy.
+        placeholder_names = {id(placeholder): name for name, placeholder in self._placeholders.items()}
+        tensors = {}
+        stored_names = {}  # the checkpoint's name for each tensor that `sanitize` left unchanged, by the network's name
+        for name, array in sanitized.items():
+            if id(array) in placeholder_names:
+                stored_names[name] = placeholder_names[id(array)]
+                tensors[name] = checkpoint.trunk[stored_names[name]]
+            else:  # A derived tensor has no bytes in any file.
+                tensors[name] = Tensor(array.shape, Dense(mx.float32), ())
+        self._unchanged_names = set(stored_names.values())
+        network.adopt(set(stored_names), kernels, dtype)
         modules = network.inner.named_modules()
         self._per_head_names = {f"{path}.weight" for path, module in modules if isinstance(module, PerHead)}
         for name in self._per_head_names:
             tensors[name] = replace(tensors[name], shape=(tensors[name].rows, tensors[name].cols))
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
 
-    def _trace(self, network: Hosted) -> None:
-        """Learns the caches' sizes, and whether attention scores are held whole, from a graph that is never run."""
+    def _inspect_attention(self, network: Hosted) -> None:
+        """Finds the sizes of the network's caches and heads, and the kind of mask that its attention takes.
+
+        It builds the lazy graphs of two forward passes, and never evaluates them.
+        """
         self._head_widths = KernelUse().head_widths
-        masks, attend = [], getattr(network.architecture, "scaled_dot_product_attention", None)
+        masks = []
+        attend = getattr(network.architecture, "scaled_dot_product_attention", None)
 
         def record(*arguments: Any, **options: Any) -> mx.array:
             masks.append(options.get("mask", arguments[-1]))
-            self._head_widths = arguments[0].shape[-1], arguments[2].shape[-1]
+            self._head_widths = arguments[0].shape[-1], arguments[2].shape[-1]  # of the queries and of the values
             return attend(*arguments, **options)  # type: ignore[misc]
 
         network.architecture.scaled_dot_product_attention = record  # type: ignore[attr-defined]
-        cache: list[Any] = network.make_cache()  # mlx-lm's caches, which all know their size
-        sizes = []
+        cache: list[Any] = network.make_cache()  # These are mlx-lm's caches, which all have `nbytes`.
+        cache_sizes = []
         for _ in range(2):
             network.inner(mx.zeros((1, CACHE_STEP), mx.int32), cache=cache)
-            sizes.append(sum(layer.nbytes for layer in cache))
-        self._state, self._floats_per_token = (
-            max(0, 2 * sizes[0] - sizes[1]),
-            (sizes[1] - sizes[0]) // (4 * CACHE_STEP),
-        )
-        self._mask_rank = max((getattr(mask, "ndim", 0) for mask in masks), default=4)
+            cache_sizes.append(sum(layer.nbytes for layer in cache))
+        # What the second pass added is KV cache. The rest of what the first pass left is recurrent state.
+        growth = cache_sizes[1] - cache_sizes[0]
+        self._state_bytes = max(0, cache_sizes[0] - growth)
+        self._floats_per_token = growth // (FLOAT32_BYTES * CACHE_STEP)
+        # 0 means no mask array, 2 one mask for all heads, and more a mask for each head. If the network never called
+        # this attention function, assume the most costly kind.
+        self._mask_ndim = max((getattr(mask, "ndim", 0) for mask in masks), default=4)
 
     @property
     def top_k(self) -> int:
         config = text_config(self.checkpoint.config)
-        return next((config[key] for key in _TOP_K_KEYS if isinstance(config.get(key), int)), self._streamed[0].count)
+        for key in _TOP_K_KEYS:
+            if isinstance(config.get(key), int):
+                return config[key]
+        return self._expert_layers[0].count  # The config does not say, so assume the worst: all of them.
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:
         return replace(super().kernel_use(trunk_bits), head_widths=self._head_widths)
@@ -97,40 +114,64 @@ class HostedBlueprint(Blueprint):
         return name in self._per_head_names
 
     def costs(self) -> ActivationCosts:
-        config, experts = text_config(self.checkpoint.config), self._streamed[0]
+        config = text_config(self.checkpoint.config)
         heads = config.get("num_attention_heads", 64)
-        widest = max(
-            m.rows for m in self.network.modules() if isinstance(m, Linear) and not isinstance(m, Head | PerHead)
-        )
+        kv_heads = config.get("num_key_value_heads") or heads
+
         per_token = self._floats_per_token * self._dtype.size
-        per_token += per_token // len(self.network.inner.layers)  # a layer's cache is copied as it grows
-        if "kv_lora_rank" in config:  # and for a prompt, one layer's latents are expanded
-            per_token += 4 * heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
+        per_token += per_token // len(self.network.inner.layers)  # One layer's cache at a time is copied as it grows.
+        if "kv_lora_rank" in config:  # For a prompt, MLA expands one layer's latents into keys and values.
+            per_token += FLOAT32_BYTES * heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
+
+        # The floats that each token of a forward pass holds.
+        experts = self._expert_layers[0]
+        hidden_states = (2 * self.top_k + 6) * experts.width  # mostly its experts' outputs, before and after weighting
+        expert_mlp = 3 * experts.inner  # the gate, the up projection and their product
+        linear_layers = [module for module in self.network.modules() if isinstance(module, Linear)]
+        widest_output = max(layer.rows for layer in linear_layers if not isinstance(layer, Head | PerHead))
+
+        if self._mask_ndim == 0:
+            per_score = 0
+        elif self._mask_ndim == 2:
+            per_score = 2  # the mask alone, which all heads share
+        else:
+            per_score = 3 * FLOAT32_BYTES * heads  # Every head's scores are held whole, in up to three copies.
+        block_of_scores = 3 * FLOAT32_BYTES * attention.BLOCK_SCORES if self._mask_ndim > 0 else 0
+        logits = 4 * FLOAT32_BYTES * self.vocab_size  # with the copies that sampling makes
         return ActivationCosts(
-            state=self._state,
+            state=self._state_bytes,
             per_token=per_token,
             per_token_at_8_bits=per_token,
-            per_row=4 * ((2 * self.top_k + 6) * experts.width + 3 * experts.inner + 4 * widest),
-            per_score=0 if self._mask_rank == 0 else 2 if self._mask_rank == 2 else 12 * heads,
+            per_row=FLOAT32_BYTES * (hidden_states + expert_mlp + 4 * widest_output),
+            per_score=per_score,
             per_block_row=0,
-            workspace=12 * attention.BLOCK_SCORES * (self._mask_rank > 0) + 16 * self.vocab_size,
-            attention_flops=2 * self._floats_per_token * heads // (config.get("num_key_value_heads") or heads),
+            workspace=block_of_scores + logits,
+            attention_flops=2 * self._floats_per_token * heads // kv_heads,
         )
 
-    def read_small(self, name: str, tensor: Tensor) -> mx.array:
+    def read_array(self, name: str, tensor: Tensor) -> mx.array:
+        """Returns a plain parameter in the activations' type, or in float32 if mlx-lm's model forbids casting it."""
         array = trunk.read_array(tensor) if tensor.extents else self._derived.pop(name)
-        keep = getattr(self.network.inner, "cast_predicate", lambda _: True)
-        return mx.contiguous(array.astype(self._dtype if keep(name) else mx.float32))
+        may_cast = getattr(self.network.inner, "cast_predicate", lambda _: True)
+        return mx.contiguous(array.astype(self._dtype if may_cast(name) else mx.float32))
 
     def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Progress) -> nn.Module:
-        needed = {name for name, tensor in self._tensors.items() if not tensor.extents}
-        if needed:
-            sources = {n: trunk.read_array(t) for n, t in self.checkpoint.trunk.items() if n not in self._untouched}
-            sanitized = _sanitize(self.network, self._blanks | sources)
-            self._derived = {name: sanitized[name] for name in needed}
+        """Runs `sanitize` again with real weights for the tensors that it derives, and then reads the trunk."""
+        derived_names = {name for name, tensor in self._tensors.items() if not tensor.extents}
+        if derived_names:
+            sources = {
+                name: trunk.read_array(tensor)
+                for name, tensor in self.checkpoint.trunk.items()
+                if name not in self._unchanged_names
+            }
+            sanitized = _sanitize(self.network, self._placeholders | sources)
+            self._derived = {name: sanitized[name] for name in derived_names}
             del sources, sanitized
         return super().fill(trunk_bits, cache, progress)
 
 
 def _sanitize(network: Hosted, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    return getattr(network.inner, "sanitize", dict)(dict(weights))
+    """Runs the model's `sanitize`, if it has one, on a copy of `weights`, since some models change their argument."""
+    if not hasattr(network.inner, "sanitize"):
+        return dict(weights)
+    return network.inner.sanitize(dict(weights))
