@@ -90,7 +90,7 @@ def build_layers(config: KimiConfig, first: int, kernels: Kernels) -> tuple[Laye
     for module in (module for layer in layers for module in layer.modules() if isinstance(module, Linear)):
         encoding = Affine(module.min_bits, 128, centered=True)
         parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(module.rows, module.cols))
-        module.hold(Matrix(encoding, module.rows, module.cols, parts))
+        module.set_matrix(Matrix(encoding, module.rows, module.cols, parts))
     for layer in layers:
         layer.block_sparse_moe.experts.attach(cache)
         mx.eval(layer.parameters())
@@ -195,10 +195,10 @@ def take_census(
     def run(x: mx.array) -> list[mx.array]:
         stream = Residuals(x, kernels)
         stream.add(x)
-        stream._saved = saved
+        stream.saved = saved
         with counting_waits(census, results):
             layer(stream, [state], following.block_sparse_moe)
-        return [*results, *stream._terms, stream._saved, *(array for _, array in tree_flatten(state.state))]
+        return [*results, *stream.terms, stream.saved, *(array for _, array in tree_flatten(state.state))]
 
     vars(kernels).update(route=known_route, experts=counted_experts)
     with ExitStack() as patches:

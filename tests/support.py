@@ -57,7 +57,7 @@ ODD = text_config(
     | {"routed_expert_hidden_size": 88, "latent_moe_use_norm": False, "moe_renormalize": False}
     | {"num_shared_experts": 0, "first_k_dense_replace": 0, "moe_layer_freq": 2, "num_experts": 260},
 )
-# Few tensors, and one that is large enough for a container to narrow.
+# Few tensors, and one that is large enough for a container to quantize.
 BRIEF = text_config("KMM", {"num_heads": 1, "head_dim": 32}, **SMALL | {"num_experts": 4, "intermediate_size": 512})
 INDEXER = {"index_num_heads": 24, "index_head_dim": 32, "index_topk": 12}
 MODELS = {

@@ -96,7 +96,7 @@ def test_the_reply_is_that_of_plain_decoding(sampling, tiny, load, always_verify
     assert [step.from_draft for step in got] == [False, True, True, True] * 3 + [False, True, True, False]
     with passes(loaded[0]) as rows:
         steps(loaded, whole, 1)
-    assert rows == [1]  # the snapshot is where the reply ended
+    assert rows == [1]  # the prefix cache entry is where the reply ended
 
 
 def test_a_reply_that_ends_within_a_draft(tiny, load, always_verify, draft_with):

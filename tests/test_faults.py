@@ -46,7 +46,7 @@ def failing(fault, folder, monkeypatch):
                 os.truncate(path, 100)
         else:
             patch.setattr(os, "preadv", give_eio)
-            patch.setattr(methods.MappedFile, "_advise", lambda *_: (methods.ctypes.set_errno(errno.EFAULT), -1)[1])
+            patch.setattr(methods.MappedFile, "advise", lambda *_: (methods.ctypes.set_errno(errno.EFAULT), -1)[1])
         if fault == "gone":
             folder.rename(away := folder.with_name("away"))
         yield
@@ -153,7 +153,7 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
         assert [file.name for file in tmp_path.iterdir()] == ["state"] and StateFile(model, path).headers()
         assert mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING) == wanted
         model.governor.prepare_run(1, 1)  # which waits for guesses that are still being read
-        assert not model.experts._policy.pinned.any()
+        assert not model.experts.policy.pinned.any()
     assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
     threads, files_open, claimed = resources()
     assert (threads, claimed) == (before[0] + 4, before[2] + 1) and files_open <= before[1] + 12

@@ -105,7 +105,7 @@ def test_an_interrupted_prompt_keeps_its_finished_passes(tiny, load):
 
 
 @pytest.mark.parametrize("count", [0, 1, 4])
-def test_snapshots_stay_within_the_plan(count, tiny, load):
+def test_entries_stay_within_the_plan(count, tiny, load):
     model, tokenizer = load(tiny("k3"), context=256)
     model.governor.adopt(replace(model.plan, prefix_entries=count))
     most = []

@@ -181,7 +181,7 @@ class Blueprint(ABC):
             module.look_up = partial(_embedding_rows, tensor)
         else:
             encoding = self._weight(parameter).encoding_at(trunk_bits)
-            module.hold(trunk.read_matrix(tensor, encoding, self.kernels.unpack))
+            module.set_matrix(trunk.read_matrix(tensor, encoding, self.kernels.unpack))
         # A NaN in most matrices shows up in the logits, and is traced then. One in a router would not, so check it now.
         may_be_router = tensor.rows == self._expert_layers[0].count
         if not parameter.is_matrix or may_be_router:

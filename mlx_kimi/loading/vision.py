@@ -80,7 +80,7 @@ def load_vision_encoder(source: Checkpoint, kernels: Kernels, trunk_bits: int | 
             module[attribute] = mx.contiguous(trunk.read_array(tensor).reshape(shape))
             mx.eval(module[attribute])
         else:
-            module.hold(trunk.read_matrix(tensor, _weight(name, tensor).encoding_at(trunk_bits), kernels.unpack))
+            module.set_matrix(trunk.read_matrix(tensor, _weight(name, tensor).encoding_at(trunk_bits), kernels.unpack))
     bits = min(getattr(tensor.encoding, "bits", MIN_BITS) for tensor in source.vision.values())
     if bits < MIN_BITS:
         warnings.warn(

@@ -31,9 +31,9 @@ class Linear(nn.Module):
         super().__init__()
         self.kernels = kernels
         self.min_bits = min_bits
-        self.hold(Matrix(Dense(mx.float32), outputs, inputs, (mx.zeros((outputs, inputs)),)))
+        self.set_matrix(Matrix(Dense(mx.float32), outputs, inputs, (mx.zeros((outputs, inputs)),)))
 
-    def hold(self, matrix: Matrix) -> None:
+    def set_matrix(self, matrix: Matrix) -> None:
         """Makes `matrix` this layer's weights."""
         self.encoding = matrix.encoding
         self.rows, self.cols = matrix.rows, matrix.cols

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.latent_cache import LatentCache
 
-RUN = 8  # tokens in a chunk. Scores are computed for one chunk at a time, to bound their memory
+QUERY_CHUNK = 8  # tokens in a chunk. Scores are computed for one chunk at a time, to bound their memory
 
 
 def choose_positions(

@@ -66,7 +66,7 @@ def _with_our_kernels(path: str, module: nn.Module, kernels: Kernels) -> Linear:
     rows, cols = module.weight.shape
     kind = Head if path.endswith("lm_head") else Linear
     layer = (TiedEmbedding if isinstance(module, nn.Embedding) else kind)(cols, rows, kernels)
-    layer.hold(Matrix(Dense(module.weight.dtype), rows, cols, (mx.contiguous(module.weight),)))
+    layer.set_matrix(Matrix(Dense(module.weight.dtype), rows, cols, (mx.contiguous(module.weight),)))
     layer.dtype = mx.float32
     layer.logit_rows = np.array([-1])
     if "bias" in module:

@@ -66,12 +66,12 @@ class DeepseekV4Blueprint(Blueprint):
         # in a layer that has no indexer, and so attends to them all.
         cached_values = sum(config.head_dim / ratio for ratio in ratios if ratio)
         unindexed_share = max((1 / ratio for ratio in ratios if ratio not in (0, INDEXED_RATIO)), default=0)
-        gathered_bytes = FLOAT32_BYTES * (sparse_attention.RUN + 2) * config.head_dim * unindexed_share
+        gathered_bytes = FLOAT32_BYTES * (sparse_attention.QUERY_CHUNK + 2) * config.head_dim * unindexed_share
         per_token = int(self._dtype.size * cached_values + gathered_bytes) + 1
 
         # For each compressed vector: the indexers' keys, and three copies of its score for each query that is choosing.
         index_keys = indexed_layers * self._dtype.size * config.index_head_dim
-        index_scores = 3 * FLOAT32_BYTES * sparse_attention.RUN
+        index_scores = 3 * FLOAT32_BYTES * sparse_attention.QUERY_CHUNK
 
         # The floats that each token of a forward pass holds: the residual streams, and the larger of two sublayers.
         residual_streams = 4 * config.hc_mult * config.hidden_size
@@ -102,7 +102,7 @@ class DeepseekV4Blueprint(Blueprint):
             per_row=FLOAT32_BYTES * (residual_streams + max(attention, moe)),
             per_score=0,
             per_block_row=0,
-            workspace=FLOAT32_BYTES * sparse_attention.RUN * per_query + logits,
+            workspace=FLOAT32_BYTES * sparse_attention.QUERY_CHUNK * per_query + logits,
             attention_flops=unindexed_flops + indexer_flops,
             index_per_token=(index_keys + index_scores) // INDEXED_RATIO,
             per_draft_row=FLOAT32_BYTES * len(blocks) * window_inputs,

@@ -47,7 +47,7 @@ def _network(config: dict[str, Any]) -> nn.Module:
     from mlx_kimi.model.hosted.model import Hosted  # importing mlx-lm takes seconds
 
     network = Hosted(config)
-    network.adopt(set(), reference_kernels(), mx.float32)
+    network.replace_modules(set(), reference_kernels(), mx.float32)
     return network.inner
 
 

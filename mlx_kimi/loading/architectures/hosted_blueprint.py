@@ -64,7 +64,7 @@ class HostedBlueprint(Blueprint):
             else:  # A derived tensor has no bytes in any file.
                 tensors[name] = Tensor(array.shape, Dense(mx.float32), ())
         self._unchanged_names = set(stored_names.values())
-        network.adopt(set(stored_names), kernels, dtype)
+        network.replace_modules(set(stored_names), kernels, dtype)
         modules = network.inner.named_modules()
         self._per_head_names = {f"{path}.weight" for path, module in modules if isinstance(module, PerHead)}
         for name in self._per_head_names:

@@ -106,11 +106,11 @@ class KimiBlueprint(Blueprint):
         logits = 4 * FLOAT32_BYTES * config.vocab_size  # with the copies that sampling makes
         page_scores = 2 * indexer.heads * PAGE  # the indexer's scores for one query and one page, before and after ReLU
         selected_latents = 3 * indexer.top * latent_width  # copies of the latents that one query attends to
-        sparse_attention_bytes = FLOAT32_BYTES * sparse_attention.RUN * (page_scores + selected_latents)
+        sparse_attention_bytes = FLOAT32_BYTES * sparse_attention.QUERY_CHUNK * (page_scores + selected_latents)
 
         index_per_token = mla_layers * self.network.index_keys.nbytes(1, indexer.head_dim)
         if config.indexing:  # Each query that is choosing its positions has up to three copies of a token's score.
-            index_per_token += 3 * FLOAT32_BYTES * sparse_attention.RUN
+            index_per_token += 3 * FLOAT32_BYTES * sparse_attention.QUERY_CHUNK
 
         # The multiply-adds in one layer for each earlier token. With an indexer, only its scoring visits every token.
         multiply_adds = indexer.heads * indexer.head_dim or heads * (latent_width + config.kv_lora_rank)

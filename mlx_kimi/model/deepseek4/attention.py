@@ -129,8 +129,8 @@ class Attention(nn.Module):
             index_inputs = [self["indexer"]["attn_q_b"](q_latent), self["indexer"]["proj"](x)]
 
         outputs = []
-        for start in range(0, len(x), sparse_attention.RUN):
-            chunk = slice(start, start + sparse_attention.RUN)
+        for start in range(0, len(x), sparse_attention.QUERY_CHUNK):
+            chunk = slice(start, start + sparse_attention.QUERY_CHUNK)
             queries = mx.fast.rms_norm(q[chunk].astype(mx.float32), None, config.rms_norm_eps)
             queries = self._rope(queries, positions[chunk])
             window = self._window(recent, start, positions[chunk])

@@ -125,7 +125,7 @@ class Hosted(Network):
     def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
         return {layer.offset for layer in cache if hasattr(layer, "offset")}  # mlx-lm's recurrent caches have none.
 
-    def adopt(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
+    def replace_modules(self, stored: set[str], kernels: Kernels, dtype: mx.Dtype) -> None:
         """Replaces the model's attention function, routed experts, linear layers and embedding with mlx_kimi's.
 
         `stored` names the weights that the checkpoint holds exactly as the model expects them. A linear layer or an

@@ -46,8 +46,8 @@ class Indexer(nn.Module):
         weights = self.weights_proj(x)  # Their constant factor is left out, since it does not change the ranking.
         visible = range(keys.offset - len(x) + 1, keys.offset + 1)
         chosen = []
-        for start in range(0, len(x), sparse_attention.RUN):
-            chunk = slice(start, start + sparse_attention.RUN)
+        for start in range(0, len(x), sparse_attention.QUERY_CHUNK):
+            chunk = slice(start, start + sparse_attention.QUERY_CHUNK)
             positions = sparse_attention.choose_positions(
                 queries[chunk], weights[chunk], keys, visible[chunk], self.sizes.top, self.kernels
             )

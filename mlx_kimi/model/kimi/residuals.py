@@ -20,24 +20,24 @@ class Residuals:
     """
 
     def __init__(self, embeddings: mx.array, kernels: Kernels) -> None:
-        self._terms = [embeddings]  # p is the sum of these
-        self._saved: mx.array | None = None  # the sums of earlier blocks, [blocks, tokens, width]
+        self.terms = [embeddings]  # p is the sum of these
+        self.saved: mx.array | None = None  # the sums of earlier blocks, [blocks, tokens, width]
         self._kernels = kernels
 
     def read(self, norm: Weight | None, proj: Weight | None, layer_norm: RMSNorm) -> mx.array:
         """Returns a sublayer's input: layer_norm(AttnRes), or layer_norm(p) without attention residuals."""
         attention_residual = None
-        if self._saved is not None and norm is not None and proj is not None:
-            attention_residual = AttentionResidualInputs(self._saved, norm.weight, proj.weight)
-        total, x = self._kernels.residual_norm(self._terms, attention_residual, layer_norm.weight, layer_norm.eps)
-        self._terms = [total]
+        if self.saved is not None and norm is not None and proj is not None:
+            attention_residual = AttentionResidualInputs(self.saved, norm.weight, proj.weight)
+        total, x = self._kernels.residual_norm(self.terms, attention_residual, layer_norm.weight, layer_norm.eps)
+        self.terms = [total]
         return x
 
     def start_block(self) -> None:
         """Saves p and restarts it from zero. This must directly follow a `read`, which sums p's terms."""
-        total = self._terms.pop()[None]
-        self._saved = total if self._saved is None else mx.concatenate([self._saved, total])
+        total = self.terms.pop()[None]
+        self.saved = total if self.saved is None else mx.concatenate([self.saved, total])
 
     def add(self, update: mx.array) -> None:
         """Adds a sublayer's output to p."""
-        self._terms.append(update)
+        self.terms.append(update)
