@@ -20,8 +20,9 @@ model_flags = together(
     click.option(
         "--model",
         default=DEMO,
+        show_default=True,
         metavar="PATH|ID",
-        help="A model's folder, a GGUF file, or a Hugging Face id.  [default: demo, a tiny built-in model]",
+        help="A model's folder, a GGUF file, a Hugging Face id, or demo for a tiny built-in model.",
     ),
     flags_for(LoadOptions, leave_out=["batch"]),  # only `generate --batch-file` runs a batch
     yes_option,

@@ -32,7 +32,8 @@ from mlx_kimi.utils.units import GiB, format_size
 @click.option(
     "--experts",
     metavar="ENCODING",
-    help="Plan as if the experts were stored as mxfp4, vq3r, vq4p, vq2r, iq2_xxs, q2_k, q4_k, affine4 or bfloat16.",
+    help="Plan as if the experts were stored as mxfp4, vq3r, vq4p, vq2r, iq2_xxs, q2_k, q4_k, affine4, affine8 or "
+    "bfloat16.",
 )
 @flags_for(LoadOptions, leave_out=["backend", "io", "mirror", "verify"])  # those need the model and its machine
 @click.option(
