@@ -277,6 +277,42 @@ def test_a_batch_gives_back_the_memory_that_it_borrowed(tiny, load):
         model.plan = before
 
 
+def test_batch_memory_stays_while_another_engine_uses_it(tiny, load):
+    model, _ = loaded = load(tiny("brief"), context=256)
+    with Engine(*loaded, max_batch=4):
+        Engine(*loaded, max_batch=2).close()
+        assert model.plan.options.batch == 4
+    assert model.plan.options.batch == 1
+
+
+def test_a_new_prompt_never_makes_a_decoding_request_wait(tiny, load):
+    model, _ = loaded = load(tiny("brief"), context=256)
+    with Engine(*loaded, max_batch=6) as engine:
+        model.governor.adopt(replace(model.plan, pass_rows=6))
+        decoding = {engine.add(make_request(*loaded, [token], max_tokens=5)) for token in range(5)}
+        engine.step()
+        engine.add(make_request(*loaded, [7, 8], max_tokens=1))
+        assert {request_id for request_id, _ in engine.step()} == decoding
+
+
+def test_a_request_that_was_preempted_is_saved_when_the_engine_closes(tiny, load, tmp_path):
+    model, _ = loaded = load(tiny("brief"), context=256, batch=2)
+    with Engine(*loaded, max_batch=2) as engine:
+        engine.add(make_request(*loaded, IDS[:2], max_tokens=20))
+        second = engine.add(make_request(*loaded, IDS[2:6], max_tokens=20, prompt_cache_file=tmp_path / "state"))
+        results = defaultdict(list)
+        run_steps(engine, results, 3)
+        plan = model.plan
+        model.governor.adopt(replace(plan, options=replace(plan.options, batch=1), prefix_entries=0))
+        kept = model.prefix_cache.entries
+        assert second not in {request_id for request_id, _ in engine.step()}
+        model.prefix_cache.entries = kept  # as if there had been room for its entry
+    steps = mlx_kimi.stream_generate(
+        *load(tiny("brief")), IDS[2:6] + results[second], 1, prompt_cache_file=tmp_path / "state"
+    )
+    assert next(steps).cached_tokens == 4 + 2
+
+
 def test_further_replies_draft_only_while_there_is_memory_for_it(tiny, load, always_verify, draft_with):
     model, _ = loaded = load(tiny("brief"), context=256, batch=3, draft="ngram")
     draft_with(lambda ids: [1, 1])

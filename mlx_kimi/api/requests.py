@@ -1,4 +1,4 @@
-"""Turning a user's prompt and keyword options into a `Request`. All checks happen here, before anything runs."""
+"""Turning a user's prompt and keyword options into a `Request`. The engine checks memory and drafts later."""
 
 import os
 from collections.abc import Mapping, Sequence

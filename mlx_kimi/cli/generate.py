@@ -44,7 +44,13 @@ if TYPE_CHECKING:
 )
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text, not as a chat message.")
 @reply_flags
-@click.option("--output", "-o", type=Path, metavar="FILE", help="Also write the answer to this file, as it comes.")
+@click.option(
+    "--output",
+    "-o",
+    type=Path,
+    metavar="FILE",
+    help="Also write the answer to this new file as it comes, and what --resume needs to FILE.resume.",
+)
 @click.option("--resume", is_flag=True, help="Continue the reply in --output, after it was stopped or hit a limit.")
 @click.option(
     "--dry-run", is_flag=True, help="Only count the prompt's tokens and forecast the wait. The model is not loaded."

@@ -50,7 +50,7 @@ class Engine:
         self._outputs: list[Output] = []  # of the step that is running
         if max_batch > 1:
             model.runner.require_open()
-            model.governor.borrow_for_batch(max_batch)
+            model.governor.borrow_for_batch(self, max_batch)
 
     @property
     def has_unfinished(self) -> bool:
@@ -74,12 +74,9 @@ class Engine:
 
         A callback may call this during a step. The forward pass then stops early, unless another request needs it.
         """
-        scheduler = self._scheduler
-        for generation in [*scheduler.running, *scheduler.waiting]:
+        for generation in [*self._scheduler.running, *self._scheduler.waiting]:
             if generation.id == request_id:
-                generation.is_aborted = True
-                if generation not in scheduler.running:
-                    scheduler.waiting.remove(generation)
+                self._scheduler.abort(generation)
         self._outputs = [output for output in self._outputs if output.request_id != request_id]
 
     def step(self) -> list[Output]:
@@ -107,15 +104,14 @@ class Engine:
     def close(self) -> None:
         """Aborts every request, saves the state of those that have a store, and returns borrowed memory."""
         self._outputs = []
-        self._scheduler.waiting.clear()
-        for generation in self._scheduler.running:
-            generation.is_aborted = True
+        for generation in [*self._scheduler.running, *self._scheduler.waiting]:
+            self._scheduler.abort(generation)
         try:
             self._retire_finished()
         finally:
             if self.max_batch > 1:
                 with self._model.lock:
-                    self._model.governor.return_batch_memory()
+                    self._model.governor.return_batch_memory(self)
                     self._model.prefix_cache.evict()
         for _, result in self._outputs:
             if isinstance(result, Exception):  # a state could not be saved
@@ -203,7 +199,8 @@ class Engine:
             self._recover_from(error, [item.generation for item in batch])
             return []
         for item, item_logits in zip(batch, logits, strict=True):
-            item.generation.sequence.end_pass(item.num_tokens, item.checkpoints, item_logits)
+            with self._failing_only(item.generation):
+                item.generation.sequence.end_pass(item.num_tokens, item.checkpoints, item_logits)
         return batch
 
     def _recover_from(self, error: Exception, batch: list[GenerationState]) -> None:
@@ -218,7 +215,10 @@ class Engine:
         warnings.warn(f"A forward pass of {len(batch)} replies failed, so each is tried alone: {error}", stacklevel=2)
 
     def _finish_pass(self, item: Scheduled, pass_seconds: float) -> None:
-        """Samples a request's tokens after a forward pass. `pass_seconds` is its share of the time that took."""
+        """After a pass, emits a request's steps, rolls back its rejected draft, and saves a newly computed prompt.
+
+        `pass_seconds` is the request's share of the pass's time, from which its draft controller learns.
+        """
         generation, sequence = item.generation, item.generation.sequence
         began = time.perf_counter()
         self._report_progress(generation)

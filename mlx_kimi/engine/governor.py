@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from dataclasses import replace
 
 from mlx_kimi.errors import DoesNotFitError
@@ -22,6 +23,7 @@ class MemoryGovernor:
         self._lock = lock
         self._paging = PagingWatch(plan.machine.ram)
         self.loaded_batch = plan.options.batch  # the batch size that the load reserved memory for
+        self._batch_borrowers = weakref.WeakSet[object]()
 
     @property
     def plan(self) -> Plan:
@@ -58,16 +60,19 @@ class MemoryGovernor:
             options = replace(options, drafts=True, draft_model_bytes=max(draft_model_bytes, options.draft_model_bytes))
             self._make_room(replace(self._plan, options=options), "drafts", "Give the draft option to load")
 
-    def borrow_for_batch(self, size: int) -> None:
+    def borrow_for_batch(self, borrower: object, size: int) -> None:
         """Plans for as many of `size` sequences as the budget has room to spare for. No cache gives up anything."""
         with self._lock:
+            self._batch_borrowers.add(borrower)
             larger_plans = (self._with_batch(batch) for batch in range(size, self._plan.options.batch, -1))
             self.adopt(next((plan for plan in larger_plans if plan.fits), self._plan))
             self.prepare_run(self._plan.context, None)
 
-    def return_batch_memory(self) -> None:
-        """Goes back to the batch size that the model was loaded with."""
-        self.adopt(self._with_batch(self.loaded_batch))
+    def return_batch_memory(self, borrower: object) -> None:
+        """Goes back to the batch size that the model was loaded with, unless another engine still runs a batch."""
+        self._batch_borrowers.discard(borrower)
+        if not self._batch_borrowers:
+            self.adopt(self._with_batch(self.loaded_batch))
 
     def relieve_paging(self) -> None:
         """Gives back a segment of the expert cache if the system has begun to page, which is far slower."""

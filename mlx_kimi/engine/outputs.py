@@ -10,7 +10,7 @@ ToolCall = dict[str, Any]  # in the shape of OpenAI's API
 
 @dataclass(frozen=True)
 class Step:
-    """One generated token. The token that ends a reply is a step too, and adds no text."""
+    """One generated token. An end-of-sequence token is a step too, with only the text that was still held back."""
 
     token: int
     text: str  # the answer's new text, in whole characters

@@ -20,8 +20,8 @@ def log_softmax(scores: np.ndarray) -> np.ndarray:
 class Sampler:
     """Samples one request's tokens.
 
-    The random numbers depend only on the seed and the token's position. So a reply is the same alone or in a batch,
-    with or without drafts, and after it has been resumed.
+    The random numbers depend only on the seed and the token's position. So, up to rounding, a reply is the same alone
+    or in a batch, with or without drafts, and after it has been resumed.
     """
 
     def __init__(self, params: SamplingParams) -> None:

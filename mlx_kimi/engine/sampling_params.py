@@ -74,8 +74,12 @@ class SamplingParams(OptionSet):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        has_filters = (self.temp, self.top_p, self.top_k, self.min_p, self.seed) != (0, 1, 0, 0, None)
-        if self.sampler is not None and (has_filters or not callable(self.sampler)):
+        if self.sampler is not None and (self.temp or self.needs_temperature or not callable(self.sampler)):
             raise InputError(
                 "sampler must be a function, and replaces temp, top_p, top_k, min_p and seed. Leave those out."
             )
+
+    @property
+    def needs_temperature(self) -> bool:
+        """Whether a seed or a filter is set, neither of which means anything to a greedy reply."""
+        return (self.top_p, self.top_k, self.min_p, self.seed) != (1, 0, 0, None)

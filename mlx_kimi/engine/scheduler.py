@@ -41,6 +41,14 @@ class Scheduler:
             return False
         return not self.running or self._free_bytes([*self.running, self.waiting[0]], HEADROOM_TOKENS) >= 0
 
+    def abort(self, generation: GenerationState) -> None:
+        """Ends a request. One that has ever run stays in `running`, or returns there, until its state is saved."""
+        generation.is_aborted = True
+        if generation in self.waiting:
+            self.waiting.remove(generation)
+            if generation.sequence.num_cached is not None:
+                self.running.append(generation)
+
     def running_spans(self) -> list[Span]:
         return [generation.sequence.span() for generation in self.running]
 
@@ -85,7 +93,8 @@ class Scheduler:
     def _share_rows(self, generations: list[GenerationState]) -> list[Scheduled]:
         """Divides a pass among requests. Those with the fewest pending tokens go first, so decoding never waits."""
         pending = {generation: generation.sequence.num_pending() for generation in generations}
-        rows_left = self._model.runner.pass_ends(sum(pending.values()))[0]
+        num_decoding = min(list(pending.values()).count(1), self._model.plan.pass_rows)
+        rows_left = max(self._model.runner.pass_ends(sum(pending.values()))[0], num_decoding)
         batch = []
         for generation in sorted(generations, key=pending.__getitem__):
             if num_tokens := min(rows_left, pending[generation]):

@@ -96,7 +96,7 @@ class Sequence:
         self.release()
 
     def roll_back(self) -> None:
-        """After a pass with a draft, removes the tokens that were not accepted from the cache."""
+        """After a pass with a draft, cuts the rejected draft tokens out of the cache."""
         for layer in self._recording:
             layer.truncate(self.num_computed)
         self._recording = []

@@ -1,7 +1,8 @@
 """`LoadOptions`: every option of `load`, with its validation and its command-line flag.
 
 To add one, declare it here, or in `memplan/options.py` if the planner reads it. Then add it to the signatures in
-`entry_points.py`, and use it. This module stays light, since `--help` imports it.
+`entry_points.py`, and use it. If it changes the logits, add it to `_identity` in `load.py`. If it may differ between
+Macs, name it in `cli/ranks.py`. This module stays light, since `--help` imports it.
 """
 
 import os

@@ -52,7 +52,8 @@ class MemoryOptions(OptionSet):
         None,
         _expert_cache,
         Flag(
-            "Memory for keeping experts that were read from disk.  [default: what the budget leaves]",
+            "Memory for keeping experts that were read from disk. min holds one token's experts for one layer.  "
+            "[default: what the budget leaves]",
             metavar="SIZE|min",
         ),
     )

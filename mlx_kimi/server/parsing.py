@@ -114,10 +114,9 @@ def _take_sampling_options(body: Body, is_chat: bool, defaults: Mapping[str, Any
     options |= {name: value for name, value in given.items() if value is not None}
     if not is_chat:
         options.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
-    # A seed or a filter means nothing to a greedy reply, so it implies OpenAI's default temperature.
     params = SamplingParams(**options)
-    if (params.top_p, params.top_k, params.min_p, params.seed) != (1, 0, 0, None):
-        options.setdefault("temp", 1.0)
+    if params.needs_temperature:
+        options.setdefault("temp", 1.0)  # OpenAI's default
     if params.top_p == 0:  # to OpenAI that keeps only the best token, and to mlx-lm it turns the filter off
         options["top_k"] = 1
     return options

@@ -1,6 +1,6 @@
 """Options that are declared once, as the fields of a frozen dataclass, with their validation and their flag.
 
-The commands, batch files and the server find the options here, so none of them lists options by hand.
+The commands, batch files and the server find the options here, and name only those that need special handling.
 """
 
 import math

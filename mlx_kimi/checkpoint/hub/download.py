@@ -91,7 +91,7 @@ class Download:
             )
 
     def _list(self, revision: str | None, build: str | None) -> None:
-        """Fetches the list of the chosen build's files from the Hub, and puts it in the record."""
+        """Fetches the commit and the chosen build's file list from the Hub into `_record`. Writes nothing to disk."""
         commit, listed = hub.listing(self.repo, self._record.get("commit", revision))
         chosen = {name: listed[name]._asdict() for name in choose_build(listed, build, self.repo)}
         start = {"format_version": FORMAT_VERSION, "repo": self.repo, "revision": revision, "checked": {}}

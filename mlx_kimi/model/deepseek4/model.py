@@ -40,7 +40,10 @@ def add_hyper_connection(module: nn.Module, name: str, num_logits: int, num_scal
 
 
 def read_streams(module: nn.Module, name: str, streams: mx.array) -> tuple[mx.array, mx.array]:
-    """Applies the hyper-connection `name`. Returns Σ pre · stream, and the logits of post and comb."""
+    """Mixes the residual streams into a sublayer's input, Σ pre · stream, with the hyper-connection `name`.
+
+    Returns that input, [tokens, width], and one array of the post and comb logits, for `update_streams`.
+    """
     config = module.config
     num_streams = config.hc_mult
     scales = module[f"{name}_scale"].weight
