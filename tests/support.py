@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
@@ -158,6 +159,12 @@ def passes(model):
     rows, first = [], min(model.experts.store.banks)
     with model.observing(lambda layer, routes: layer == first and rows.append(len(routes))):
         yield rows
+
+
+def in_blocks(model, rows):
+    """Makes any pass of more than `rows` tokens a sweep."""
+    model.governor.adopt(replace(model.plan, block_rows=rows))
+    return model
 
 
 def load_error(folder, **options):

@@ -8,7 +8,7 @@ import synthetic
 import synthetic_gguf
 from gguf_models import MODELS
 from mlx_lm.models import glm_moe_dsa
-from support import BRIEF, INDEXER, ROOT, TOLERANCE, edit_json, error, logits, passes, reported
+from support import BRIEF, INDEXER, ROOT, TOLERANCE, edit_json, error, in_blocks, logits, passes, reported
 
 import mlx_kimi
 from mlx_kimi import checkpoint
@@ -42,6 +42,21 @@ def test_k31(write, backend, tmp_path, load, small_pages):
     dense = reference.logits(config | {"dsa_config": None}, weights, ids)
     got = logits(load(folder, backend=backend)[0], ids, [9, 1, 17, 1])
     assert error(got, wanted) < TOLERANCE and error(got[:12], dense[:12]) < TOLERANCE < 1e-2 < error(got, dense)
+
+
+def test_k31_in_a_sweep(tmp_path, load, small_pages):
+    folder = synthetic.write_release(tmp_path / "k31", BRIEF | {"dsa_config": INDEXER})
+    config, weights = reference.read(folder)
+    wanted = reference.logits(config | {"dsa_config": INDEXER}, weights, IDS[:30])
+    assert error(logits(in_blocks(load(folder, dtype="float32")[0], 7), IDS[:30]), wanted) < TOLERANCE
+
+
+def test_deepseek4_in_a_sweep(builds, load):
+    model = in_blocks(load(builds["deepseek4"], dtype="float32")[0], 11)
+    with passes(model) as rows:
+        whole = logits(model, IDS)
+    assert rows == [len(IDS)] and error(whole, logits(in_blocks(model, 512), IDS)) < TOLERANCE
+    assert error(in_blocks(model, 11).next_logits(IDS, model.make_cache()), whole[-1:]) < TOLERANCE
 
 
 def test_k31_as_a_gguf_a_container_and_a_preset(tmp_path, load):

@@ -101,7 +101,12 @@ def test_a_refusal_offers_only_what_would_help():
     message = refusal(plan(budget=4 * GB, trunk_bits="stored"))
     assert "needs 10.7 GB" in message and "trunk_bits 5" in message and "context" not in message
     assert "context 32768" in refusal(plan(budget=12 * GB, trunk_bits="stored", context=2**20))
-    assert "expert_cache min" in refusal(plan(budget=20 * GB, expert_cache=19 * GB))
+
+
+def test_an_expert_cache_that_is_too_large_is_reduced():
+    wanted, reduced = (plan(budget=20 * GB, expert_cache=size) for size in (None, 19 * GB))
+    assert reduced.fits and 20 * GB - reduced.peak_bytes < 10 * MiB
+    assert replace(reduced, slots=wanted.slots, options=wanted.options) == wanted
 
 
 @pytest.mark.parametrize(("name", "bits"), [("k3", "stored"), ("k3", 5), ("k3-vq3r", "stored"), ("odd-vq3r", 4)])

@@ -9,8 +9,9 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import refusal, reported
+from support import TOLERANCE, error, refusal, reported
 
 FLAGS = ["-p", "the rain", "-m", "8", "--expert-cache", "min", "--no-thinking", "--json"]
 COMMAND = [sys.executable, "-m", "mlx_kimi"]
@@ -48,9 +49,11 @@ def test_two_under_mlx_launch(tiny):
 
 
 SCRIPT = """
-import sys, mlx.core as mx, numpy as np, mlx_kimi
+import dataclasses, sys, mlx.core as mx, numpy as np, mlx_kimi
 model, tokenizer = mlx_kimi.load(sys.argv[1], expert_cache="min")
 np.save(sys.argv[2], model(mx.arange(30)[None]))
+model.governor.adopt(dataclasses.replace(model.plan, block_rows=8))
+np.save(sys.argv[2] + " in a sweep", model(mx.arange(30)[None]))
 print(mlx_kimi.batch_generate(model, tokenizer, ["a", "the rain"], 5).token_ids)
 """
 
@@ -69,6 +72,7 @@ def test_three_that_have_only_their_shares(tiny, tmp_path):
     assert [process.returncode for process in started] == [0] * 3, outputs
     assert [out for out, _ in outputs] == [alone.stdout.decode(), "", ""]
     assert (tmp_path / "three.npy").read_bytes() == (tmp_path / "one.npy").read_bytes()
+    assert error(np.load(tmp_path / "three in a sweep.npy"), np.load(tmp_path / "one.npy")) <= TOLERANCE
     for command in (["generate", "-p", "hi"], ["verify"]):
         assert "share of rank 1 of 3" in refusal(*command, "--model", shares[1])
 

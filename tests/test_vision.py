@@ -66,12 +66,12 @@ def test_pixels_tower_and_projector(name, fixture, load, backend, monkeypatch):
     assert model.plan.lines["vision"] > 10**6
 
 
-@pytest.mark.parametrize("rows", [512, 11])
-def test_the_image_prompt(rows, fixture, load):
-    """With 11 tokens in a forward pass, each image is split across passes."""
+@pytest.mark.parametrize("limit", [{}, {"pass_rows": 11}, {"block_rows": 11}], ids=str)
+def test_the_image_prompt(limit, fixture, load):
+    """With a limit of 11 tokens, each image is split across forward passes or across the blocks of a sweep."""
     folder, expected, messages = fixture
     model, tokenizer = load(folder)
-    model.governor.adopt(replace(model.plan, pass_rows=rows))
+    model.governor.adopt(replace(model.plan, **limit))
     ids = expected["image_prompt.input_ids"].tolist()
     assert tokenizer.apply_chat_template(messages, thinking=False) == ids
     steps = list(mlx_kimi.stream_generate(model, tokenizer, messages, 8, thinking=False))

@@ -39,6 +39,7 @@ from mlx_kimi.utils.units import GiB, format_size
 @click.option(
     "--trace", metavar="FILE", help="Forecast the cache's hit rate from a file that `generate --trace` recorded."
 )
+@click.option("--prompt-tokens", metavar="TOKENS", help="Forecast the wait for a prompt of this length, such as 20k.")
 @click.option("--compare", is_flag=True, help="Also show a table of other expert encodings and --trunk-bits.")
 @json_option
 def plan(model: str, experts: str | None, compare: bool, as_json: bool, **flags: Any) -> None:

@@ -100,7 +100,9 @@ class Calibration:
                 for experts in (child for child in module.values() if isinstance(child, StreamedExperts)):
                     latent = "routed_expert_down_proj" in module
                     experts.outputs = _recording(model, experts, latent, sums)  # type: ignore[method-assign]
-            model.next_logits(ids, model.make_cache())
+            cache = model.make_cache()
+            for start in range(0, len(ids), model.plan.block_rows):  # a sweep would not call `outputs`
+                model.next_logits(ids[start : start + model.plan.block_rows], cache)
         if not sums:
             raise UnsupportedError(f"No weight of {source} can absorb a column scale. Leave out --calibrate.")
         return cls({key: np.apply_along_axis(_scales, -1, value) for key, value in sums.items()})

@@ -176,6 +176,8 @@ class Engine:
     def _forward(self, scheduled: list[Scheduled]) -> list[Scheduled]:
         """Runs the model on the scheduled tokens. Returns the items that were computed."""
         entries = {}
+        if any(item.generation.request.prompt.images for item in scheduled):  # their embeddings need the room already
+            self._model.governor.fit_expert_cache(sum(item.num_rows for item in scheduled))
         for item in scheduled:
             with self._failing_only(item.generation):  # this may encode an image
                 entries[item] = item.generation.sequence.begin_pass(item.num_tokens, item.draft, item.checkpoints)
@@ -183,14 +185,14 @@ class Engine:
         if not batch:
             return []
 
-        def on_layer(share_done: float) -> None:
+        def on_progress(share_done: float) -> None:
             for item in batch:
                 self._report_progress(item.generation, int(share_done * item.num_tokens))
             if all(item.generation.is_aborted for item in batch):
                 raise _AbandonedError
 
         try:
-            logits = self._model.runner.run_pass(list(entries.values()), on_layer)
+            logits = self._model.runner.run_pass(list(entries.values()), on_progress)
         except BaseException as error:
             for item in batch:
                 item.generation.sequence.abandon_pass()

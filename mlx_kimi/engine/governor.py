@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from mlx_kimi.errors import DoesNotFitError
 from mlx_kimi.experts import ExpertCache
+from mlx_kimi.memplan.budget import longest_pass
 from mlx_kimi.memplan.paging import PagingWatch
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.text.prompt import Prompt
@@ -32,9 +33,13 @@ class MemoryGovernor:
     def adopt(self, plan: Plan) -> None:
         """Puts a plan in force, and shrinks the expert cache if the plan has less room for it."""
         with self._lock:
-            while len(self._experts.pool) > plan.slots:
-                self._experts.shrink(plan.footprint.min_slots)
+            self._experts.resize(min(len(self._experts.pool), plan.slots))
             self._plan = plan
+
+    def fit_expert_cache(self, num_rows: int) -> None:
+        """Lends the expert cache's memory to a forward pass of this many rows, or takes back what it does not need."""
+        with self._lock:
+            self._experts.resize(self._plan.slots_during(num_rows))
 
     def prepare_run(self, prompt_tokens: int, max_tokens: int | None) -> None:
         """Takes from the system the expert cache memory that a reply may fill, so that a shortage shows before it."""
@@ -76,23 +81,29 @@ class MemoryGovernor:
 
     def relieve_paging(self) -> None:
         """Gives back a segment of the expert cache if the system has begun to page, which is far slower."""
-        if self._paging.paging() and self._experts.shrink(self._plan.footprint.min_slots):
-            self.adopt(replace(self._plan, slots=len(self._experts.pool)))
-            memory.trim()
+        if self._paging.paging() and (smaller := self._smaller_expert_caches()):
+            self.adopt(replace(self._plan, slots=smaller[0]))
             warnings.warn(
                 f"The system is paging, so the expert cache was cut to {format_size(self._plan.expert_cache_bytes)}. "
                 "Close other programs, or give a smaller budget.",
                 stacklevel=2,
             )
 
+    def _smaller_expert_caches(self) -> list[int]:
+        """Returns the numbers of slots that freeing whole segments can leave, the most first."""
+        return [
+            slots for slots in self._experts.pool.sizes() if self._plan.footprint.min_slots <= slots < self._plan.slots
+        ]
+
     def _with_batch(self, size: int) -> Plan:
         return replace(self._plan, options=replace(self._plan.options, batch=size))
 
     def _make_room(self, wanted: Plan, need: str, way_out: str) -> None:
         """Adopts a plan that has more in it. What the budget lacks comes from the prefix cache or the expert cache."""
+        wanted = replace(wanted, pass_rows=min(wanted.pass_rows, longest_pass(wanted)))
         smaller_prefix_caches = [replace(wanted, prefix_entries=n) for n in range(wanted.prefix_entries, 0, -1)]
-        pool_sizes = [slots for slots in self._experts.pool.sizes() if slots >= wanted.footprint.min_slots]
-        choices = [wanted, *smaller_prefix_caches, *(replace(wanted, slots=slots) for slots in pool_sizes)]
+        smaller_expert_caches = [replace(wanted, slots=slots) for slots in self._smaller_expert_caches()]
+        choices = [wanted, *smaller_prefix_caches, *smaller_expert_caches]
         chosen = next((plan for plan in choices if plan.fits), None)
         if chosen is None:
             raise DoesNotFitError(

@@ -10,9 +10,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_kimi.engine.blocks import BatchEntry
 from mlx_kimi.engine.governor import MemoryGovernor
 from mlx_kimi.engine.prefix_cache.cache import PrefixCache
-from mlx_kimi.engine.runner import BatchEntry, ModelRunner, Weights
+from mlx_kimi.engine.runner import ModelRunner, Weights
 from mlx_kimi.engine.speculative.draft_models import Drafters, DraftModel
 from mlx_kimi.errors import InputError
 from mlx_kimi.experts import ExpertCache, Stats

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, cast
 
+import mlx.core as mx
+
 from mlx_kimi.model.cache import LayerCache, Output, Recurrence, RecurrentCache, State, TruncatableCache
 
 
@@ -32,23 +34,29 @@ class RecordingCache:
         return self._cache.state
 
     def scan(self, recurrence: Recurrence[Output], num_tokens: int) -> list[Output]:
-        """Runs the recurrence in chunks that end at the checkpoint positions, and keeps the state after each."""
+        """Runs the recurrence in chunks that end at the checkpoint positions, and keeps the state at each of those.
+
+        A sweep calls this once for each block. A pass that may be truncated has only one.
+        """
         first, before = self.offset, self.state
         if self._may_truncate:
             # Keep the recurrence's inputs and replay them. For K3 they take a twenty-fifth of a state for each token,
             # and a replay needs no projections.
             self._state_at = lambda position: recurrence(before, 0, position - first)[1]
         outputs = []
-        for start, end in pairwise([0, *(position - first for position in self._checkpoints), num_tokens]):
+        inside = [position - first for position in self._checkpoints if first < position < first + num_tokens]
+        for start, end in pairwise([0, *inside, num_tokens]):
             output, state = recurrence(self.state, start, end)
             outputs.append(output)
             self.restore(state, first + end)
-            self._recorded[self.offset] = self._cache.prefix(self.offset)
+            if self.offset in self._checkpoints:
+                self._recorded[self.offset] = self._cache.prefix(self.offset)
+                mx.async_eval(state)  # a lazy state would keep its block's temporaries alive
         return outputs
 
     def prefix(self, length: int) -> RecurrentCache:
-        """Returns the cache as it was at a checkpoint position, or at the end of the pass."""
-        return self._recorded[length]
+        """Returns the cache as it was at a checkpoint position, or as it is now."""
+        return self._cache.prefix(length) if length == self.offset else self._recorded[length]
 
     def truncate(self, length: int) -> None:
         assert self._state_at, "the pass kept nothing to replay"

@@ -10,30 +10,21 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlx_kimi.engine.blocks import BatchEntry, even_ends, make_blocks
 from mlx_kimi.engine.governor import MemoryGovernor
 from mlx_kimi.errors import CheckpointError, ContextError, InputError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.experts.cache import Observer
+from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import Kernels, native
 from mlx_kimi.kernels.gpu_products import MATMUL
-from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.cache import LayerCache
-from mlx_kimi.model.network import ImageEmbeddings, Network
+from mlx_kimi.model.network import Network, OnProgress
 from mlx_kimi.model.vision.encoder import Vision
 from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
-from mlx_kimi.utils.units import ceil_div
 
-Routes = dict[int, np.ndarray]  # the experts that each layer chose, [tokens, top_k], by the layer's index
-
-
-class BatchEntry(NamedTuple):
-    """One sequence's part of a forward pass."""
-
-    ids: Sequence[int]
-    cache: Sequence[LayerCache]
-    num_logits: int = 1  # logits are computed for this many of its last tokens
-    images: ImageEmbeddings = ()
+Routes = dict[int, np.ndarray]  # the experts that each layer chose, by the layer's index
 
 
 class Weights(NamedTuple):
@@ -102,28 +93,27 @@ class ModelRunner:
 
     def pass_ends(self, num_tokens: int) -> list[int]:
         """Splits tokens into as few equal forward passes as the plan allows, since each reads the experts again."""
-        num_passes = ceil_div(num_tokens, self._governor.plan.pass_rows)
-        return [num_tokens * (i + 1) // num_passes for i in range(num_passes)]
+        return even_ends(num_tokens, self._governor.plan.pass_rows)
 
-    def run_pass(self, batch: Sequence[BatchEntry], on_layer: Callable[[float], None] | None = None) -> list[mx.array]:
+    def run_pass(self, batch: Sequence[BatchEntry], progress: OnProgress = lambda _: None) -> list[mx.array]:
         """Runs one forward pass. Returns each entry's logits, [num_logits, vocabulary].
 
-        `on_layer` is called at each MoE layer with the share of those that are done. It may raise to end the pass.
+        `progress` is called now and then with the share of the pass that is done. It may raise to end the pass.
         """
         ids = [token for entry in batch for token in entry.ids]
-        layers = list(self._experts.store.banks)
         routes: Routes = {}
 
-        def observe(layer: int, chosen: np.ndarray) -> None:
-            routes[layer] = chosen
-            if on_layer:
-                on_layer(layers.index(layer) / len(layers))
+        def remember(layer: int, chosen: np.ndarray) -> None:
+            routes[layer] = chosen if len(chosen) == 1 else np.flatnonzero(np.bincount(chosen.ravel()))
 
         with self.lock:
             network = self.require_open().network
             self._governor.relieve_paging()
-            with self.observing(observe), self._device_settings(len(ids)), self._experts.one_pass():
-                logits = _call_network(network, batch, ids)
+            self._governor.fit_expert_cache(len(ids))
+            with self.observing(remember), self._device_settings(len(ids)), self._experts.one_pass():
+                if all(len(entry.ids) <= MAX_PREFETCH_TOKENS for entry in batch):  # decoding, perhaps with drafts
+                    self._experts.warm()
+                logits = self._call_network(network, batch, progress)
                 ends = list(accumulate(entry.num_logits for entry in batch))
                 by_entry = list(mx.split(logits, ends[:-1])) if len(batch) > 1 else [logits]
                 mx.eval(by_entry, [layer.state for entry in batch for layer in entry.cache])
@@ -163,6 +153,23 @@ class ModelRunner:
                 module.clear()  # a traceback may still refer to the module, and must not keep its weights
         native.stop_workers()
 
+    def _call_network(self, network: Network, batch: Sequence[BatchEntry], progress: OnProgress) -> mx.array:
+        """Returns the logits that the batch asks for. A pass of more than one block is a sweep."""
+        blocks = make_blocks(batch, self._governor.plan.block_rows)
+        progress(0)
+
+        def after_block(share_done: float) -> None:
+            # A lazy cache would keep its block's temporaries alive.
+            mx.eval([layer.state for entry in batch for layer in entry.cache])
+            progress(share_done)
+
+        if len(blocks) > 1:
+            return network.sweep(blocks, after_block)
+        ids, cache, logit_rows, images = blocks[0]
+        num_layers = max(self._experts.store.banks) + 1
+        with self.observing(lambda layer, _: progress((layer + 0.5) / num_layers)):  # a router is halfway in its layer
+            return network(ids, cache, logit_rows, **({"images": images} if images else {}))
+
     @contextmanager
     def _device_settings(self, num_tokens: int) -> Iterator[None]:
         """Sets the precision for computing so many tokens, and turns GPU failures into clear errors.
@@ -172,7 +179,7 @@ class ModelRunner:
         with macos.explaining_gpu_errors(), self._kernels.precision(), ExitStack() as stack:
             if self._kernels.backend == "metal" and num_tokens > MATMUL.vectors:
                 plan = self._governor.plan
-                room = plan.activation_bytes + plan.sequence_bytes(num_tokens)
+                room = plan.activation_bytes + plan.sweep_bytes(num_tokens) + plan.sequence_bytes(num_tokens)
                 stack.enter_context(memory.room_for_temporaries(room, plan.buffer_cache_bytes))
             yield
 
@@ -187,22 +194,3 @@ class ModelRunner:
                 f"The logits of {self._name} are {'all alike' if high == low else 'not finite (NaN)'}: its weights are "
                 "damaged, or float16 overflowed. `mlx_kimi verify` names a damaged file; mend it and load again."
             )
-
-
-def _call_network(network: Network, batch: Sequence[BatchEntry], ids: list[int]) -> mx.array:
-    """Joins the entries of a batch into the network's arguments, and returns the logits that they asked for."""
-    logit_rows: list[int] = []
-    images = []
-    start = 0
-    for entry in batch:
-        end = start + len(entry.ids)
-        logit_rows += range(end - entry.num_logits, end)
-        images += [(start + position, embeddings) for position, embeddings in entry.images]
-        start = end
-
-    cache: list[LayerCache | BatchedCache] = list(batch[0].cache)
-    if len(batch) > 1:
-        counts = [len(entry.ids) for entry in batch]
-        cache = [BatchedCache(layers, counts) for layers in zip(*(entry.cache for entry in batch), strict=True)]
-    rows = np.array(logit_rows) if len(logit_rows) < len(ids) else None
-    return network(mx.array(ids), cache, rows, **({"images": images} if images else {}))

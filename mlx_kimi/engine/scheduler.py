@@ -103,7 +103,7 @@ class Scheduler:
         return batch
 
     def _add_drafts(self, batch: list[Scheduled]) -> None:
-        rows_left = self._model.plan.pass_rows - len(batch)
+        rows_left = max(0, min(self._model.plan.pass_rows, self._model.plan.block_rows) - len(batch))
         for item in batch:
             generation = item.generation
             if generation.draft_controller and generation.num_sampled:

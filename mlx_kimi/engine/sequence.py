@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import mlx.core as mx
 
+from mlx_kimi.engine.blocks import BatchEntry
 from mlx_kimi.engine.prefix_cache.cache import PrefixCache
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span, capture, new_sequence_id
 from mlx_kimi.engine.recording import record
-from mlx_kimi.engine.runner import BatchEntry, ModelRunner
+from mlx_kimi.engine.runner import ModelRunner
 from mlx_kimi.model.cache import LayerCache, TruncatableCache
 from mlx_kimi.model.network import ImageEmbeddings
 from mlx_kimi.text.prompt import Prompt

@@ -5,7 +5,9 @@ each lazy result to `pin_until_evaluated`. A slot is pinned, and so cannot be ev
 until the last computation that reads it has been evaluated.
 """
 
+import math
 import time
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Protocol
@@ -16,7 +18,7 @@ import numpy as np
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
-from mlx_kimi.experts.prefetch import Prefetcher
+from mlx_kimi.experts.prefetch import MAX_SWEEP_EVICTION, MIN_SWEEP_SHARE, Prefetcher
 from mlx_kimi.experts.readers import THREADS, Read, Readers
 from mlx_kimi.experts.stats import Stats
 from mlx_kimi.experts.store import slot_bytes
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 READ_AHEAD = 8
 
 Observer = Callable[[int, np.ndarray], None]  # a callback that is given each layer's index and routes
+CachedExpert = tuple[int, int, list[int]]  # an expert's number, its pool segment, and the offsets of its parts there
 
 
 class RemoteExperts(Protocol):
@@ -40,6 +43,11 @@ class RemoteExperts(Protocol):
         self, layer: "StreamedExperts", x: mx.array, routes: np.ndarray, predicted: Sequence[int]
     ) -> Callable[[mx.array], mx.array]:
         """Starts computing a layer's remote experts. Returns a function that fills in their rows of the output."""
+
+    def submit_sums(
+        self, layer: "StreamedExperts", x: mx.array, routes: np.ndarray, weights: np.ndarray
+    ) -> Callable[[mx.array], mx.array]:
+        """Starts computing the weighted sums of a layer's remote experts. Returns a function that adds those."""
 
     def close(self) -> None:
         """Tells the other machines to stop."""
@@ -61,14 +69,15 @@ class ExpertCache:
         self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in banks.items()}  # tokens, by expert
         self.observers: list[Observer] = []
         self.pool = SlotPool(slot_sizes)
-        expert_sizes = {layer: slot_bytes(bank) for layer, bank in banks.items()}
-        self.policy = Policy(slot_sizes, expert_sizes, max(bank.count for bank in banks.values()))
-        self._local_experts = {layer: share.experts(bank.count) for layer, bank in banks.items()}
-        self._num_local_experts = sum(map(len, self._local_experts.values()))
-        self._prefetcher = Prefetcher(self._local_experts)
+        self._expert_sizes = {layer: slot_bytes(bank) for layer, bank in banks.items()}
+        self.policy = Policy(slot_sizes, self._expert_sizes, max(bank.count for bank in banks.values()))
+        self.local_experts = {layer: share.experts(bank.count) for layer, bank in banks.items()}
+        self._num_local_experts = sum(map(len, self.local_experts.values()))
+        self._prefetcher = Prefetcher(self.local_experts)
         # Each filled slot's expert, and the offsets of that expert's parts. All other state is rebuilt from this after
         # an interrupt, so an entry is removed before its slot is written to, and added only after a successful read.
         self._contents: dict[int, tuple[Key, list[int]]] = {}
+        self._bytes_to_warm = 0  # the memory that `resize` has given back since the last `warm`
         self._reset()
 
     def _reset(self) -> None:
@@ -80,12 +89,13 @@ class ExpertCache:
         self._prefetched: set[Key] = set()  # the next layer's experts whose reads have been started
         self._to_prefetch: list[Key] = []  # the next layer's experts whose reads have not
         # Each expert of the current layer moves down through these four stages.
-        self._to_read: list[Key] = []  # missing, with no read started
+        self._to_read: list[Key] = []  # missing, with no read started; in order
         self._awaited: set[Key] = set()  # being read
         self._ready: list[int] = []  # the slots that are filled, but not yet yielded by `batches`
         self._in_use: list[int] = []  # the slots that have been yielded, and that `_pending_output` will read
         self._pending_output: mx.array | None = None
         self._max_in_flight = READ_AHEAD
+        self._share_needed = 0.0  # of the current layer's experts
         self._needs_reset = False
 
     @property
@@ -121,9 +131,10 @@ class ExpertCache:
         self._max_in_flight = max(READ_AHEAD, THREADS * len(self.readers))
         if len(routes) == 1:  # A single token's experts can all be read at once.
             self._max_in_flight = max(self._max_in_flight, routes.shape[1])
-        local_experts = self._local_experts[layer]
+        local_experts = self.local_experts[layer]
         needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in local_experts]
         self._prefetcher.score(needed)
+        self._share_needed = len(needed) / len(local_experts)
         for key in needed:
             if key not in self.policy.slot_of:
                 self._to_read.append(key)
@@ -145,21 +156,23 @@ class ExpertCache:
         self._to_prefetch = self._prefetcher.select(layer, predicted, self.policy.slot_of)
         self._read_more()
 
-    def batches(self) -> Iterator[list[tuple[int, int, list[int]]]]:
-        """Yields the requested experts as they become ready, each as (expert, pool segment, offsets of its parts).
+    def batches(self, stop: float = math.inf) -> Iterator[list[CachedExpert]]:
+        """Yields the requested experts as they become ready. With `stop`, only those numbered below it.
 
         The caller must call `pin_until_evaluated` after each batch.
         """
-        while self._ready or self._awaited or self._to_read:
+        while self._ready_below(stop) or any(expert < stop for _, expert in (*self._awaited, *self._to_read[:1])):
             self._collect(wait=False)
             self._read_more()
-            while not self._ready:
-                self._collect(wait=True)
+            while not (slots := self._ready_below(stop)):
+                if self._in_flight:
+                    self._collect(wait=True)
+                else:
+                    self._evict_last_ready()
                 self._read_more()
-            count = len(self._ready)
             if self._to_read:  # Keep the batch short, so that the drive is soon given more reads.
-                count = min(count, self._max_in_flight)
-            slots = [self._ready.pop() for _ in range(count)]
+                slots = slots[: self._max_in_flight]
+            self._ready = sorted(set(self._ready).difference(slots))
             self._in_use += slots
             yield [self._locate(slot) for slot in slots]
 
@@ -172,21 +185,49 @@ class ExpertCache:
         self._reset()
         self.pool.commit(slots)
 
-    def shrink(self, min_slots: int) -> bool:
-        """Frees the pool's last segment for good, unless fewer than `min_slots` would remain. Returns whether it did.
+    def read_ahead(self, layer: int) -> None:
+        """Starts reading the experts of the layer after `layer`, in order, to keep the drive busy during attention.
 
-        Call it between forward passes.
+        It does so only if `layer` needed most of its experts, since the next layer will need about as many.
         """
-        sizes = self.pool.sizes()
-        remaining = sizes[1] if len(sizes) > 1 else 0
-        if remaining < min_slots:
-            return False
+        next_layer = self._prefetcher.next_layer.get(layer)
+        if next_layer is None or self._share_needed < MIN_SWEEP_SHARE:
+            return
+        self._release()
+        keys = [(next_layer, expert) for expert in self.local_experts[next_layer]]
+        cached = [self.policy.slot_of[key] for key in keys if key in self.policy.slot_of]
+        missing = [key for key in keys if key not in self.policy.slot_of]
+        num_empty, _ = self.policy.count_available(next_layer)
+        self.policy.pinned[cached] = True  # so that these reads do not evict them
+        self._prefetched = set(self._start_reads(missing[: max(num_empty, int(MAX_SWEEP_EVICTION * len(self.pool)))]))
+        self.policy.pinned[cached] = False
+
+    def resize(self, num_slots: int) -> None:
+        """Frees memory or takes it back, so that the cache has this many slots. Call it between forward passes."""
+        if num_slots == len(self.pool):
+            return
         self._needs_reset = True
-        self.readers.abandon()
-        self._contents = {slot: entry for slot, entry in self._contents.items() if slot < remaining}
-        self.pool.drop_segment()
+        self._reset()  # nothing may still read or write the memory that is freed
+        self._needs_reset = True
+        num_kept = self.pool.slots_kept_by(num_slots)
+        self._contents = {slot: entry for slot, entry in self._contents.items() if slot < num_kept}
+        self._bytes_to_warm += sum(self.pool.slot_sizes[len(self.pool) : num_slots])
+        self.pool.resize(num_slots)
         self._reset()
-        return True
+
+    def warm(self) -> None:
+        """Fills the memory that `resize` took back with the experts that were used most, and waits for those reads."""
+        if not self._bytes_to_warm:
+            return
+        room, self._bytes_to_warm = self._bytes_to_warm, 0
+        for layer, expert in self.policy.likeliest_missing():
+            if expert in self.local_experts[layer] and self.policy.count_available(layer)[0]:
+                room -= self._expert_sizes[layer]
+                if room < 0:
+                    break
+                self._start_reads([(layer, expert)])
+        while self._in_flight:
+            self._collect(wait=True)
 
     def close(self) -> None:
         """Stops the reader threads and any other machines, and frees the pool."""
@@ -197,7 +238,19 @@ class ExpertCache:
         self._pending_output = None
         self.pool = SlotPool([])
 
-    def _locate(self, slot: int) -> tuple[int, int, list[int]]:
+    def _ready_below(self, stop: float) -> list[int]:
+        """Returns the ready slots whose experts are numbered below `stop`."""
+        return [slot for slot in self._ready if self._contents[slot][0][1] < stop]
+
+    def _evict_last_ready(self) -> None:
+        """Gives up the ready experts that are needed last, when they hold every slot and earlier ones must be read."""
+        self._ready.sort(key=self._contents.__getitem__)
+        for slot in self._ready[-self._max_in_flight :]:
+            self._ready.remove(slot)
+            insort(self._to_read, self._contents.pop(slot)[0])
+            self.policy.clear(slot)
+
+    def _locate(self, slot: int) -> CachedExpert:
         """Returns a filled slot's expert, its segment, and the byte offsets of the expert's parts in that segment."""
         (_, expert), offsets = self._contents[slot]
         segment, start = self.pool.locate(slot)
@@ -267,4 +320,4 @@ class ExpertCache:
                 self.store.close()
                 raise read.error
             if awaited:
-                self._to_read.append(key)
+                insort(self._to_read, key)

@@ -1,11 +1,16 @@
 """One layer's routed experts, as a module that holds no weights and gets them from the expert cache."""
 
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.configs.common import Activation
-from mlx_kimi.experts.cache import ExpertCache
+from mlx_kimi.experts.cache import CachedExpert, ExpertCache
+from mlx_kimi.experts.groups import expert_groups
 from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import Kernels, experts, gpu
 from mlx_kimi.utils import memory
@@ -25,10 +30,19 @@ def await_routes(x: mx.array, routes: mx.array, *others: mx.array | None) -> np.
     return np.array(routes).astype(int)
 
 
+class RoutedBlock(NamedTuple):
+    """One block of a sweep, as it arrives at a layer's routed experts."""
+
+    x: mx.array  # the experts' input, [tokens, width]
+    routes: np.ndarray  # the chosen experts, [tokens, top_k]
+    weights: mx.array  # their weights in each token's sum, [tokens, top_k]
+
+
 class StreamedExperts(nn.Module):
     """The `count` routed experts of one layer: gated MLPs with input size `width` and intermediate size `inner`.
 
     It can be called like mlx-lm's `SwitchGLU`. To do other work while the experts load, call `request`, then `outputs`.
+    A sweep calls `weighted_sums` instead, which never holds all of a token's outputs.
     """
 
     def __init__(
@@ -66,6 +80,10 @@ class StreamedExperts(nn.Module):
         self._predicted = () if predicted is None else tuple(np.array(predicted).T.ravel().astype(int).tolist())
         self._cache.request(self.layer, routes, self._predicted)
 
+    def read_ahead(self) -> None:
+        """In a sweep, starts reading the next layer's experts. Call it once this layer's outputs are evaluated."""
+        self._cache.read_ahead(self.layer)
+
     def outputs(self, x: mx.array, routes: np.ndarray, meanwhile: mx.array | None = None) -> mx.array:
         """Returns the outputs of the experts just requested, as float32 [tokens · top_k, width].
 
@@ -75,20 +93,71 @@ class StreamedExperts(nn.Module):
         mx.async_eval(x, meanwhile)
         helpers = self._cache.helpers
         fill_remote_rows = helpers.submit(self, x, routes, self._predicted) if helpers else None
-        out = memory.allocate((routes.size, self.width), mx.float32)
+        out = self._multiply(x, routes.ravel(), self._cache.batches())
+        return fill_remote_rows(out) if fill_remote_rows else out
+
+    def weighted_sums(self, blocks: list[RoutedBlock], progress: Callable[[float], None]) -> list[mx.array]:
+        """Returns Σ weight · expert(x) for each block of a sweep, in float32. Each expert is read at most once.
+
+        `blocks` is emptied, so that its arrays are freed. `progress` is called with the share of the work that is done.
+        """
+        block_ends = list(accumulate(len(block.x) for block in blocks))
+        routes = np.concatenate([block.routes for block in blocks])
+        weights = np.concatenate([np.array(block.weights) for block in blocks])
+        x = mx.concatenate([block.x for block in blocks])
+        mx.eval(x)
+        blocks.clear()
+        self.request(routes)
+        helpers = self._cache.helpers
+        add_remote_sums = helpers.submit_sums(self, x, routes, weights) if helpers else None
+        sums = self._local_sums(x, routes, weights, progress)
+        self.read_ahead()
+        if add_remote_sums:
+            sums = add_remote_sums(sums)
+        return [sums[start:end] for start, end in zip([0, *block_ends], block_ends, strict=False)]
+
+    def _local_sums(
+        self, x: mx.array, routes: np.ndarray, weights: np.ndarray, progress: Callable[[float], None]
+    ) -> mx.array:
+        """Sums the outputs of this machine's experts, adding them in the order of the experts' numbers."""
+        top_k = routes.shape[1]
+        routes, weights = routes.ravel(), weights.ravel()  # a row is a token with one of its experts
+        local = self._cache.local_experts[self.layer]
+        rows = np.flatnonzero((local.start <= routes) & (routes < local.stop))
+        rows = rows[np.argsort(routes[rows], kind="stable")]
+        counts = np.bincount(routes[rows])
+        starts = np.append(0, counts.cumsum())
+        sums = mx.zeros(x.shape, mx.float32)
+        for group, num_parts in expert_groups(counts):
+            group_rows = rows[starts[group.start] : starts[group.stop]]
+            batches: Iterable[list[CachedExpert]] = self._cache.batches(group.stop)
+            if num_parts > 1:  # The group is a single expert, which every part needs.
+                batches = list(batches)
+            num_done = starts[group.start]
+            for part in np.array_split(group_rows, num_parts):
+                tokens = part // top_k
+                outputs = self._multiply(x[memory.from_numpy(tokens)], routes[part], batches)
+                sums = self.kernels.accumulate(sums, outputs, tokens, weights[part])
+                mx.eval(sums)  # Evaluate now, so that these outputs are freed before the next are allocated.
+                num_done += len(part)
+                progress(num_done / len(rows))
+        return sums
+
+    def _multiply(self, x: mx.array, routes: np.ndarray, batches: Iterable[list[CachedExpert]]) -> mx.array:
+        """Returns a row of output for each of the flat `routes`, filled where its expert is among `batches`."""
+        out = memory.allocate((len(routes), self.width), mx.float32)
         # Expert e fills the rows order[starts[e] : starts[e + 1]].
-        flat_routes = routes.ravel()
-        order = np.argsort(flat_routes, kind="stable")
-        starts = np.searchsorted(flat_routes[order], np.arange(self.count + 1))
+        order = np.argsort(routes, kind="stable")
+        starts = np.searchsorted(routes[order], np.arange(self.count + 1))
         layout = self._kernel_layer.layout
-        for batch in self._cache.batches():
+        for batch in batches:
             jobs = [
                 experts.Job(segment, layout.by_matrix(offsets), order[starts[expert] : starts[expert + 1]])
                 for expert, segment, offsets in batch
             ]
             out = self.kernels.experts(out, x, self._kernel_layer, self._cache.pool.segments, jobs)
             self._cache.pin_until_evaluated(out)
-        return fill_remote_rows(out) if fill_remote_rows else out
+        return out
 
     def first_not_finite(self, routes: np.ndarray) -> int | None:
         """Returns the first damaged expert in `routes`, if any: one that gives NaN or infinity for an input of ones."""

@@ -6,7 +6,7 @@ token, and of two that are as likely, the one whose layer is further off. The li
 of three averages of past use: over the last token or two, the last phrase, and the last page.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -91,6 +91,15 @@ class Policy:
             self._assign(slot, key)
         self.pinned[slots] = True
         return slots
+
+    def likeliest_missing(self) -> Iterator[Key]:
+        """Yields the experts that have been used lately but are not cached, the likeliest to be chosen first."""
+        layers = list(self._step_of)
+        ranked = np.argsort(-self._likelihood, axis=None, kind="stable")
+        for index in ranked[(self._likelihood > self._tie_breakers).ravel()[ranked]].tolist():
+            step, expert = divmod(index, len(self._tie_breakers))
+            if (layers[step], expert) not in self.slot_of:
+                yield layers[step], expert
 
     def clear(self, slot: int) -> None:
         """Marks a slot as empty and unpinned."""

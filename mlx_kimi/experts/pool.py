@@ -1,6 +1,8 @@
-"""The expert cache's memory: a few large arrays, the segments, which are allocated once and cut into slots."""
+"""The expert cache's memory: a few large arrays, the segments, which are cut into slots."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +13,14 @@ from mlx_kimi.utils import memory
 SEGMENTS = 4  # A Metal dispatch binds every segment, so this must not exceed `gpu.MAX_SOURCES`.
 
 
+class _Memory(NamedTuple):
+    """All that a pool has allocated. It is replaced whole, so that an interrupt cannot leave it half updated."""
+
+    segments: list[mx.array]
+    segment_bytes: list[np.ndarray]  # a writable view of each segment
+    locations: list[tuple[int, int]]  # each slot's segment, and its byte offset there
+
+
 class SlotPool:
     """Page-aligned slots of the given sizes in bytes, in MLX arrays that the kernels read in place.
 
@@ -19,34 +29,31 @@ class SlotPool:
 
     def __init__(self, slot_sizes: Sequence[int]) -> None:
         self.slot_sizes = slot_sizes
-        self.segments: list[mx.array] = []
-        self._segment_bytes: list[np.ndarray] = []  # a writable view of each segment
-        self._locations: list[tuple[int, int]] = []  # each slot's segment, and its byte offset there
+        lengths = [len(part) for part in np.array_split(slot_sizes, SEGMENTS) if len(part)]
+        self._boundaries = list(accumulate(lengths, initial=0))  # each segment's first slot, and then the last's end
+        self._memory = _Memory([], [], [])
         self._num_committed = 0
-        if not slot_sizes:
-            return
-        for i, sizes in enumerate(np.array_split(slot_sizes, min(SEGMENTS, len(slot_sizes)))):
-            # Each row is one page, since MLX's dimensions are 32-bit. The extra row is room to align the first slot.
-            self.segments.append(memory.allocate((int(sizes.sum()) // PAGE + 1, PAGE // 4), mx.uint32))
-            self._segment_bytes.append(memory.raw(self.segments[i]))
-            start = -memory.address(self._segment_bytes[i]) % PAGE
-            self._locations += [(i, start + offset) for offset in (sizes.cumsum() - sizes).tolist()]
+        self.resize(len(slot_sizes))
 
     def __len__(self) -> int:
-        return len(self._locations)
+        return len(self._memory.locations)
+
+    @property
+    def segments(self) -> list[mx.array]:
+        return self._memory.segments
 
     def sizes(self) -> list[int]:
-        """Returns the number of slots now, then after dropping one segment, and so on until one segment is left."""
-        return [sum(segment < kept for segment, _ in self._locations) for kept in range(len(self.segments), 0, -1)]
+        """Returns the number of slots with every segment, then without the last, and so on until one is left."""
+        return self._boundaries[:0:-1]
 
     def locate(self, slot: int) -> tuple[int, int]:
         """Returns the index of a slot's segment, and the slot's byte offset in that segment."""
-        return self._locations[slot]
+        return self._memory.locations[slot]
 
     def view(self, slot: int) -> np.ndarray:
         """Returns a slot's bytes as a writable NumPy array."""
-        segment, offset = self._locations[slot]
-        return self._segment_bytes[segment][offset : offset + self.slot_sizes[slot]]
+        segment, offset = self._memory.locations[slot]
+        return self._memory.segment_bytes[segment][offset : offset + self.slot_sizes[slot]]
 
     def commit(self, slots: int) -> None:
         """Makes the system supply the memory of the first `slots` slots now, instead of page by page during reads."""
@@ -54,8 +61,29 @@ class SlotPool:
             memory.commit(self.view(slot))
             self._num_committed = slot + 1
 
-    def drop_segment(self) -> None:
-        """Frees the last segment, and with it the highest-numbered slots."""
-        self.segments.pop()
-        self._segment_bytes.pop()
-        self._locations = [(segment, offset) for segment, offset in self._locations if segment < len(self.segments)]
+    def slots_kept_by(self, num_slots: int) -> int:
+        """Returns how many of the first slots keep their contents in a `resize`: those of the untouched segments."""
+        return max(boundary for boundary in self._boundaries if boundary <= min(num_slots, len(self)))
+
+    def resize(self, num_slots: int) -> None:
+        """Frees or allocates memory, so that the pool has the first `num_slots` of `slot_sizes`."""
+        num_kept = self.slots_kept_by(num_slots)
+        first_new = self._boundaries.index(num_kept)
+        self._num_committed = min(self._num_committed, num_kept)
+        if num_kept < len(self):
+            self._memory = _Memory(
+                self.segments[:first_new], self._memory.segment_bytes[:first_new], self._memory.locations[:num_kept]
+            )
+            memory.trim()
+        for start, end in pairwise(self._boundaries[first_new:]):
+            if start < num_slots:
+                self._add_segment(np.array(self.slot_sizes[start : min(end, num_slots)]))
+
+    def _add_segment(self, slot_sizes: np.ndarray) -> None:
+        # Each row is one page, since MLX's dimensions are 32-bit. The extra row is room to align the first slot.
+        segment = memory.allocate((int(slot_sizes.sum()) // PAGE + 1, PAGE // 4), mx.uint32)
+        data = memory.raw(segment)
+        start = -memory.address(data) % PAGE
+        segments, segment_bytes, locations = self._memory
+        added = [(len(segments), start + offset) for offset in (slot_sizes.cumsum() - slot_sizes).tolist()]
+        self._memory = _Memory([*segments, segment], [*segment_bytes, data], locations + added)

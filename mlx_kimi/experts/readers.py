@@ -88,6 +88,8 @@ class Drive:
         for lock in self._write_locks:
             with lock:  # Taking the lock waits for a write that is in progress.
                 pass
+        for read in cancelled:
+            read.destination = None  # An idle thread still refers to its last read, which must not keep memory alive.
         return list(cancelled)
 
     def close(self) -> None:

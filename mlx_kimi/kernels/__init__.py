@@ -38,6 +38,7 @@ class Kernels:
 
     backend: str
     exact: bool  # If false, a matrix product may round its operands to 16 bits where that is faster.
+    accumulate: Callable[..., mx.array]
     activate: Callable[..., mx.array]
     add: Callable[..., mx.array]
     attention: Callable[..., mx.array]

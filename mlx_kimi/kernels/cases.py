@@ -18,6 +18,7 @@ from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.kernels.samples import SITU, Arguments, Samples
 from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Ggml, Symmetric
+from mlx_kimi.utils.memory import from_numpy
 
 # Tolerances are relative to the largest value. A correct kernel is well within them, and a broken one is off by 0.1 or
 # more.
@@ -109,6 +110,9 @@ def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     yield _case("add", "", dtype, x, normal(2, 300, dtype=dtype))
     yield _case("sigmoid_gate", "", dtype, x, normal(2, 300, dtype=dtype))
     yield _case("combine", "", mx.float32, normal(6, 300), normal(2, 3))
+    sums, weights = np.array(normal(3, 300)), np.array(normal(4))
+    terms_of_sums = normal(4, 300), np.array([2, 0, 2, 2]), weights
+    yield Case("accumulate", "", lambda: (from_numpy(sums), *terms_of_sums))  # It may change `sums` in place.
     yield _case("top_positions", "", mx.float32, normal(3, 40).round(), [5, 39, 40], 7)
     if width := use.residual_width:
         terms = [normal(2, width, dtype=dtype) for _ in range(2)]

@@ -40,8 +40,9 @@ def load(
     Args:
         model: A safetensors checkpoint's folder, a container, a GGUF's folder or any of its files, a Hub id, or "demo".
         budget: The most memory that the whole process may use, such as "46GiB". None means what is safe here.
-        context: The most tokens of prompt and reply. None means 4096, or more if the expert cache loses little by it.
-        expert_cache: The memory for cached experts: a size, "min", or None for all that the budget leaves.
+        context: The most tokens of prompt and reply. None means 32k or more, or as few as 4096 if memory is short.
+        expert_cache: The memory for cached experts: a size, "min", or None for all that the budget leaves. A size
+            that does not fit is reduced, with a warning.
         trunk_bits: Quantizes the trunk to 8, 6, 5 or 4 bits as it loads. "stored" never does, and "auto" does only if
             the trunk does not fit well as it is stored.
         dtype: The type of the activations: "float32", "bfloat16" or "float16". "auto" is float32, but lets a matrix
@@ -82,6 +83,7 @@ def plan(
     draft_model: PathLike | None = None,
     batch: int = 1,
     trace: PathLike | None = None,
+    prompt_tokens: str | int | None = None,
 ) -> Plan:
     """Works out a model's memory and forecasts its speed, on this machine or on a Mac, without loading it.
 
@@ -97,8 +99,17 @@ def plan(
         machines: The number of such machines that share the experts. The plan's sizes are those of the first.
         experts: Plans as if the experts were converted to "mxfp4", "vq3r", "vq4p", "vq2r", "q2_k", "affine4" and so on.
         trace: A file of routing decisions from `generate --trace`, to forecast the cache's hit rate from.
+        prompt_tokens: Forecasts the wait for a prompt of this length. Without `context`, the plan's grows to hold it.
     """
     options = LoadOptions.pick(locals())
     return make_plan(
-        model, options, ram=ram, mac=mac, disk_speed=disk_speed, machines=machines, experts=experts, trace=trace
+        model,
+        options,
+        ram=ram,
+        mac=mac,
+        disk_speed=disk_speed,
+        machines=machines,
+        experts=experts,
+        trace=trace,
+        prompt_tokens=prompt_tokens,
     )

@@ -30,7 +30,7 @@ from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.loading.vision import load_vision_encoder
 from mlx_kimi.memplan import claims
-from mlx_kimi.memplan.budget import divide, divide_for_helper, refusal
+from mlx_kimi.memplan.budget import divide, divide_for_helper, reduced_cache_notice, refusal
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.memplan.sizes import Sizes
@@ -69,11 +69,14 @@ def load_model(
 
         # Under mlx.launch, every rank but the first only serves its experts, and never returns from here.
         if link and link.rank:
-            pass_rows, designs = start.follow(link)
-            divide_memory = partial(divide_for_helper, footprint, options=wanted, pass_rows=pass_rows)
+            block_rows, pass_rows, designs = start.follow(link)
+            divide_memory = partial(
+                divide_for_helper, footprint, options=wanted, block_rows=block_rows, pass_rows=pass_rows
+            )
             plan, _ = _claim_memory(name, chosen_kernels.backend, divide_memory, undo)
             expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
-            start.serve_until_rank_zero_ends(link, expert_cache, blueprint.attach(expert_cache))
+            layers = blueprint.attach(expert_cache)
+            start.serve_until_rank_zero_ends(link, expert_cache, layers, plan.pass_rows, plan.slots_during)
 
         # Plan the memory, and allocate the expert cache.
         if options.vision:
@@ -85,7 +88,9 @@ def load_model(
         plan, claim = _claim_memory(name, chosen_kernels.backend, partial(divide, footprint, options=wanted), undo)
         designs = fastest_designs(chosen_kernels, footprint.layout, footprint.top_k, plan.expert_cache_bytes)
         expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
-        expert_cache.helpers = link and start.lead(link, plan.pass_rows, designs)
+        if link:
+            expert_cache.helpers, pass_rows = start.lead(link, plan.block_rows, plan.pass_rows, designs)
+            plan = replace(plan, pass_rows=pass_rows)
 
         # Read the trunk. If `convert --trunk-only` has saved it at the planned width, that saves quantizing it.
         if plan.trunk_bits and blueprint.requantized(plan.trunk_bits):
@@ -145,6 +150,8 @@ def _claim_memory(
                 f"that is safe here.{plan.machine.holders()} Paging would make the model many times slower.",
                 stacklevel=2,
             )
+        if notice := reduced_cache_notice(plan):
+            warnings.warn(notice, stacklevel=2)
         memory.limit_buffer_cache(plan.buffer_cache_bytes)
         macos.wire_memory()
         claim = claims.Holder(name, plan.peak_bytes - plan.machine.held)

@@ -1,5 +1,6 @@
 """Planning for a model without loading or downloading it: what `plan` and `generate --dry-run` do."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +12,18 @@ from mlx_kimi import checkpoint, kernels
 from mlx_kimi.checkpoint import Checkpoint, copies
 from mlx_kimi.checkpoint.hub import outline
 from mlx_kimi.engine.speculative.draft_models import draft_model_bytes
-from mlx_kimi.errors import CheckpointError
+from mlx_kimi.errors import CheckpointError, ContextError
 from mlx_kimi.loading import presets, registry
 from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.memplan import probes, traces
+from mlx_kimi.memplan.budget import MIN_CONTEXT, reduced_cache_notice
 from mlx_kimi.memplan.encodings import converted
 from mlx_kimi.memplan.footprint import ModelFootprint
+from mlx_kimi.memplan.forecast import ANSWER_TOKENS
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.memplan.sizes import TOKENIZER_BYTES_PER_TOKEN
-from mlx_kimi.utils.units import parse_speed
+from mlx_kimi.utils.units import parse_speed, parse_tokens, round_up
 
 
 def make_plan(
@@ -33,8 +36,14 @@ def make_plan(
     machines: int = 1,
     experts: str | None = None,
     trace: PathLike | None = None,
+    prompt_tokens: str | int | None = None,
 ) -> Plan:
     """Does the work of `plan`, whose docstring describes the keyword arguments."""
+    prompt = None if prompt_tokens is None else parse_tokens(prompt_tokens, "prompt_tokens")
+    if prompt and options.context and prompt > options.context:
+        raise ContextError(
+            f"prompt_tokens is {prompt:,}, but the context is {options.context:,}. Give a larger context, or none."
+        )
     routes = None if trace is None else traces.read(Path(trace))
     given: Any = () if disk_speed is None else disk_speed
     speeds = [parse_speed(speed) for speed in (given if isinstance(given, list | tuple) else [given])]
@@ -60,9 +69,16 @@ def make_plan(
         options.for_planner(),
         mirrors=len(mirror_speeds),
         draft_model_bytes=0 if options.draft_model is None else draft_model_bytes(options.draft_model),
+        prompt_tokens=prompt,
         routes=routes,
     )
-    return Plan.make(footprint.among(machines), machine, wanted)
+    footprint = footprint.among(machines)
+    plan = Plan.make(footprint, machine, wanted)
+    if prompt and prompt > plan.context:  # The default context is too short, so plan for one with room for a reply.
+        plan = Plan.make(footprint, machine, replace(wanted, context=round_up(prompt + ANSWER_TOKENS, MIN_CONTEXT)))
+    if notice := reduced_cache_notice(plan):
+        warnings.warn(notice, stacklevel=3)
+    return plan
 
 
 def _footprint(model: PathLike, options: LoadOptions) -> ModelFootprint:

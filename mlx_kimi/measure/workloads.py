@@ -153,6 +153,9 @@ def _other_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     yield _fixed("rms_norm", "", 3 * x.nbytes, x, weight, 1e-5)
     yield _fixed("add", "", 3 * x.nbytes, x, x)
     yield _fixed("combine", "", 9 * x.nbytes, normal(16, width // 2), normal(1, 16))
+    tokens = np.arange(64) % 48
+    sums_and_outputs = normal(48, width // 2), normal(64, width // 2)
+    yield _fixed("accumulate", "", 96 * x.nbytes, *sums_and_outputs, tokens, np.array(normal(64)), tokens=48)
     vectors = 2**16 // shrink**3
     yield _fixed("search", "", 32 * vectors, *samples.search(vectors, 8))
     yield _fixed("route", "", 8 * 896, normal(1, 896), normal(896), 16, True, 1.0)

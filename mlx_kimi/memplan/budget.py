@@ -1,9 +1,9 @@
 """Divides a memory budget among the parts of a loaded model.
 
 The trunk (all weights but the routed experts) comes first. The "floor" is the smallest plan that runs that trunk. Of
-the memory above the floor, fixed shares may go to a longer context, to longer forward passes and to the prefix cache.
-The expert cache gets the rest. Only that last step looks at the `expert_cache` option, so the option does not change a
-model's arithmetic.
+the memory above the floor, fixed shares may go to a longer context, to longer blocks and to the prefix cache. The
+expert cache gets the rest, and a long prompt may borrow most of that. Only the last step looks at the `expert_cache`
+option, so the option does not change a model's arithmetic.
 """
 
 import math
@@ -19,14 +19,21 @@ from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import GiB, format_size
 
 MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
-MAX_ROWS = 16384  # the most tokens in one forward pass
+AGENT_CONTEXT = 32768  # Coding agents need this much, so the default context reaches it unless that is very costly.
+MAX_PASS_ROWS = 131072  # Beyond this, reading the experts again is a tiny part of a pass, and an interrupt loses more.
 IMAGE_TOKENS = 4096  # the size of the image that the `vision` option reserves memory for
 TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the budget than this is quantized.
 
 # The shares of the memory above the floor that may go to something other than the expert cache.
 CONTEXT_SHARE = 1 / 20  # to a longer default context
-ROWS_SHARE = 1 / 6  # to longer forward passes, since each further pass of a prompt reads the experts again
+AGENT_CONTEXT_SHARE = 1 / 5  # to a default context of up to AGENT_CONTEXT
 PREFIX_CACHE_SHARE = 1 / 8
+# The share for longer blocks, and their most rows. In a sweep, longer blocks only make a GPU's products a little more
+# efficient. Without sweeps a block is a whole forward pass, and each further pass of a prompt reads the experts again.
+SWEEP_BLOCKS = 1 / 20, 2048
+PASS_BLOCKS = 1 / 6, 16384
+
+LENT_SHARE = 7 / 8  # A sweep may borrow this much of the largest expert cache that fits. Experts stream in the rest.
 
 
 def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Sizes:
@@ -41,30 +48,41 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
         context=context,
         trunk_bits=None,
         pass_rows=min(MIN_ROWS, context),
+        block_rows=min(MIN_ROWS, context),
         slots=footprint.min_slots,
         image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0,
     )
     floor = _choose_trunk_bits(floor)
     spare = max(0, budget - floor.peak_bytes)
+    block_share, max_block_rows = SWEEP_BLOCKS if footprint.costs.per_sweep_row else PASS_BLOCKS
 
     sizes = floor
     for_context = 0
     if options.context is None:
         # If every expert fits with memory left over, a quarter of that surplus may go to the context too.
-        for_experts = (1 - CONTEXT_SHARE - ROWS_SHARE - PREFIX_CACHE_SHARE) * spare
+        for_experts = (1 - CONTEXT_SHARE - block_share - PREFIX_CACHE_SHARE) * spare
         surplus = max(0, for_experts - footprint.cache_bytes(footprint.max_slots))
-        max_context = min(footprint.longest_context, MAX_CONTEXT)
-        sizes, for_context = _grow(sizes, "context", max_context, CONTEXT_SHARE * spare + surplus / 4)
-    sizes, for_rows = _grow(sizes, "pass_rows", min(sizes.context, MAX_ROWS), ROWS_SHARE * spare)
+        max_context = min(footprint.longest_context or AGENT_CONTEXT, MAX_CONTEXT)
+        choices = [
+            _grow(floor, ["context"], max_context, CONTEXT_SHARE * spare + surplus / 4),
+            _grow(floor, ["context"], min(max_context, AGENT_CONTEXT), AGENT_CONTEXT_SHARE * spare),
+        ]
+        sizes, for_context = max(choices, key=lambda choice: choice[1])
+    max_rows = min(sizes.context, max_block_rows)
+    sizes, for_rows = _grow(sizes, ["block_rows", "pass_rows"], max_rows, block_share * spare)
     for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
     sizes = replace(sizes, prefix_entries=for_prefix_cache // footprint.prefix_entry_bytes)
-    return _with_expert_cache(sizes, floor, spare - for_context - for_rows - for_prefix_cache)
+    sizes = _with_expert_cache(sizes, spare - for_context - for_rows - for_prefix_cache)
+    return replace(sizes, pass_rows=longest_pass(sizes))
 
 
-def divide_for_helper(footprint: ModelFootprint, machine: Machine, options: Options, pass_rows: int) -> Sizes:
+def divide_for_helper(
+    footprint: ModelFootprint, machine: Machine, options: Options, block_rows: int, pass_rows: int
+) -> Sizes:
     """Divides the budget of a helper: a machine other than the first, which only runs its share of the experts.
 
-    A helper needs room for the `pass_rows` tokens that it is sent at a time. All its other memory is expert cache.
+    A helper needs room for a block of rows. All its other memory is expert cache, which it lends to a sweep as the
+    first machine does. The result's `pass_rows` is less than the given one if even that is not enough.
     """
     budget = options.budget or machine.safe_budget
     floor = Sizes(
@@ -74,28 +92,52 @@ def divide_for_helper(footprint: ModelFootprint, machine: Machine, options: Opti
         budget_bytes=budget,
         context=pass_rows,
         trunk_bits=None,
-        pass_rows=pass_rows,
+        pass_rows=block_rows,
+        block_rows=block_rows,
         slots=footprint.min_slots,
     )
-    return _with_expert_cache(floor, floor, max(0, budget - floor.peak_bytes))
+    sizes = _with_expert_cache(floor, max(0, budget - floor.peak_bytes))
+    return replace(sizes, pass_rows=longest_pass(sizes))
 
 
-def _with_expert_cache(sizes: Sizes, floor: Sizes, remaining_bytes: int) -> Sizes:
-    """Sizes the expert cache as the `expert_cache` option says, or else adds `remaining_bytes` to the smallest one."""
+def longest_pass(sizes: Sizes) -> int:
+    """Returns the most rows that a forward pass can have in this budget. The expert cache's size plays no part."""
+    if not sizes.footprint.costs.per_sweep_row:
+        return sizes.block_rows
+    without_cache = replace(sizes, slots=sizes.footprint.min_slots, pass_rows=sizes.block_rows)
+    room = LENT_SHARE * max(0, sizes.budget_bytes - without_cache.peak_bytes)
+    limit = max(sizes.block_rows, min(sizes.context, MAX_PASS_ROWS))
+    lengths = [*range(sizes.block_rows, limit, MIN_ROWS), limit]
+    return lengths[bisect_right(lengths, room, key=without_cache.sweep_bytes) - 1]
+
+
+def _with_expert_cache(sizes: Sizes, remaining_bytes: int) -> Sizes:
+    """Grows the smallest expert cache by `remaining_bytes`, or to the `expert_cache` option as far as that fits."""
     footprint = sizes.footprint
     requested = sizes.options.expert_cache
     if requested is None:
-        return replace(sizes, slots=footprint.slots_in(floor.expert_cache_bytes + remaining_bytes))
+        return replace(sizes, slots=footprint.slots_in(sizes.expert_cache_bytes + remaining_bytes))
     if requested == "min":
         return sizes
-    slots = footprint.slots_in(requested)
-    if slots < footprint.min_slots:
+    if footprint.slots_in(requested) < footprint.min_slots:
         raise InputError(
             f"An expert_cache of {format_size(requested)} is too small: this model needs "
-            f'{format_size(floor.expert_cache_bytes)} for {footprint.min_slots} experts. Give more, or "min".'
+            f'{format_size(sizes.expert_cache_bytes)} for {footprint.min_slots} experts. Give more, or "min".'
         )
-    sizes = replace(sizes, slots=slots)
-    return sizes if sizes.fits else replace(floor, slots=slots)
+    largest = sizes.expert_cache_bytes + max(0, sizes.budget_bytes - sizes.peak_bytes)
+    return replace(sizes, slots=footprint.slots_in(min(requested, largest)))
+
+
+def reduced_cache_notice(sizes: Sizes) -> str | None:
+    """Returns a warning if a plan that fits has a smaller expert cache than its options asked for."""
+    footprint, requested = sizes.footprint, sizes.options.expert_cache
+    if not isinstance(requested, int) or sizes.slots >= footprint.slots_in(requested) or not sizes.fits:
+        return None
+    return (
+        f"The expert cache was reduced from {format_size(requested)} to {format_size(sizes.expert_cache_bytes)}, which "
+        f"is what the budget of {format_size(sizes.budget_bytes)} leaves beside the rest of the model. For more, give "
+        f"a larger budget, a context shorter than {sizes.context:,} tokens, or fewer trunk_bits."
+    )
 
 
 def _choose_trunk_bits(floor: Sizes) -> Sizes:
@@ -113,18 +155,18 @@ def _choose_trunk_bits(floor: Sizes) -> Sizes:
     return choice
 
 
-def _grow(sizes: Sizes, field: str, limit: int, allowance: float) -> tuple[Sizes, int]:
-    """Raises a field of `sizes` towards `limit`, in multiples of its present value, using at most `allowance` bytes.
+def _grow(sizes: Sizes, fields: list[str], limit: int, allowance: float) -> tuple[Sizes, int]:
+    """Raises equal fields of `sizes` towards `limit`, in multiples of their value, using at most `allowance` bytes.
 
     Returns the new sizes, and the bytes to take from the expert cache. Unless `limit` is reached, that is the whole
     allowance, used or not. Otherwise a slightly larger budget could pay for one more step, and shrink the cache.
     """
-    step = getattr(sizes, field)
+    step = getattr(sizes, fields[0])
     peak_before = sizes.peak_bytes
     values = [*range(step, limit, step), max(limit, step)]
 
     def with_value(value: Any) -> Sizes:
-        return replace(sizes, **{field: value})
+        return replace(sizes, **dict.fromkeys(fields, value))
 
     num_affordable = bisect_right(values, peak_before + allowance, key=lambda value: with_value(value).peak_bytes)
     cost_of_limit = with_value(values[-1]).peak_bytes - peak_before
@@ -149,7 +191,6 @@ def ways_to_fit(sizes: Sizes) -> str:
     shorter_contexts = [context for context in (2**19, 2**17, 2**15, 4096, 1024, 256) if context < sizes.context]
     # One dictionary for each option, from the mildest change of that option to the harshest.
     changes_by_option = [
-        {"the option expert_cache min": replace(sizes, slots=footprint.min_slots)},
         {
             f"the option batch {batch}": replace(sizes, options=replace(options, batch=batch))
             for batch in smaller_batches

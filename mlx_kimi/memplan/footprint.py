@@ -1,7 +1,8 @@
 """A model's footprint: the memory, disk and arithmetic that it needs, in terms that suit every architecture.
 
 The "trunk" is all the weights but the routed experts, and stays in memory. The routed experts stay on disk, and a cache
-holds some of them, one in each "slot". A "row" is one token of a forward pass.
+holds some of them, one in each "slot". A "row" is one token of a forward pass. A long pass is a "sweep": it takes all
+its rows through one layer before the next, a "block" of rows at a time.
 """
 
 from collections import Counter
@@ -55,14 +56,16 @@ class ActivationCosts(NamedTuple):
     state: int  # one sequence's recurrent state, whose size does not depend on the context
     per_token: int  # the KV cache, for each token of context
     per_token_at_8_bits: int  # `per_token` with kv_bits=8. The two are equal if the cache cannot be quantized.
-    per_row: int  # temporaries, for each token of a forward pass
-    per_score: int  # attention scores and masks, for each pair of a token of the pass and a token of the context
+    per_row: int  # temporaries, for each row of a block
+    per_score: int  # attention scores and masks, for each pair of a row of a block and a token of the context
     per_block_row: int  # MLA's temporaries, for each of the `mla.QUERY_BLOCK` tokens that attend at a time
     workspace: int  # the temporaries of a forward pass that do not depend on its length
     attention_flops: int  # floating-point operations, for each pair of a token and a token before it
     index_per_token: int = 0  # a sparse-attention indexer's keys and scores, for each token of context
     per_draft_row: int = 0  # what is kept for each draft token, so that it can be rolled back if it is rejected
     mla_shape: mla.Shape | None = None  # MLA's sizes, if a GPU expands the latents to keys and values in a long pass
+    per_sweep_row: int = 0  # what a sweep keeps for every row. With 0 the network cannot sweep, so a pass is one block.
+    keeps_expert_outputs: bool = False  # whether a sweep keeps each chosen expert's output, and not just their sum
 
 
 class VisionFootprint(NamedTuple):
@@ -181,22 +184,31 @@ class ModelFootprint:
         Each token then takes more memory, since its experts' outputs pass through several buffers between machines.
         """
         machines = number(1, self.experts, whole=True)(machines, "machines")
-        per_row = self.costs.per_row
+        costs = self.costs
         if machines > 1:
-            per_row += FLOAT32_BYTES * self.layout.width * (4 * self.top_k + 3 + machines)
-        return replace(self, machines=machines, costs=self.costs._replace(per_row=per_row))
+            for_outputs = FLOAT32_BYTES * self.layout.width * (4 * self.top_k + 3 + machines)
+            for_sums = FLOAT32_BYTES * self.layout.width * (5 + 2 * machines)
+            costs = costs._replace(per_row=costs.per_row + for_outputs)
+            if costs.per_sweep_row:
+                in_transit = for_outputs if costs.keeps_expert_outputs else for_sums
+                costs = costs._replace(per_sweep_row=costs.per_sweep_row + in_transit)
+        return replace(self, machines=machines, costs=costs)
 
     def for_helper(self) -> "ModelFootprint":
         """Returns the footprint on a machine other than the first. It runs only experts, with no trunk or KV cache."""
+        per_row = FLOAT32_BYTES * ((self.top_k + 2) * self.layout.width + 3 * self.layout.inner)
+        per_sweep_row = per_row if self.costs.keeps_expert_outputs else 2 * FLOAT32_BYTES * self.layout.width
         costs = ActivationCosts(
             state=0,
             per_token=0,
             per_token_at_8_bits=0,
-            per_row=FLOAT32_BYTES * ((self.top_k + 2) * self.layout.width + 3 * self.layout.inner),
+            per_row=per_row,
             per_score=0,
             per_block_row=0,
             workspace=0,
             attention_flops=0,
+            per_sweep_row=per_sweep_row if self.costs.per_sweep_row else 0,
+            keeps_expert_outputs=self.costs.keeps_expert_outputs,
         )
         codebooks = self.weights[-1:]
         return replace(self, weights=codebooks, costs=costs).among(self.machines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlx_kimi.experts.prefetch import MAX_SWEEP_EVICTION, MIN_SWEEP_SHARE
 from mlx_kimi.memplan.budget import divide_for_helper
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
@@ -12,14 +13,16 @@ from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import Speeds, machine_speeds
 from mlx_kimi.utils.units import ceil_div
 
-# The lengths of the typical prompt and answer whose times are forecast.
+# The lengths of the typical prompts and answer whose times are forecast.
 PROMPT_TOKENS = 512
+LONG_PROMPT_TOKENS = 32000
 ANSWER_TOKENS = 1000
 
 # Neighbouring tokens tend to choose the same experts, so a prompt needs only as many experts as a smaller number of
 # independent tokens would. These numbers come from the bytes that the Argodrive engine read for K3 prompts.
-_PROMPT_LENGTHS = (1, 5, 270, 618, 1533, 8192)
-_EQUIVALENT_INDEPENDENT_TOKENS = (1, 4, 57, 84, 110, 190)
+# The last continues their trend.
+_PROMPT_LENGTHS = (1, 5, 270, 618, 1533, 8192, 131072)
+_EQUIVALENT_INDEPENDENT_TOKENS = (1, 4, 57, 84, 110, 190, 470)
 
 # The network between machines is assumed to be a Thunderbolt bridge or 10 Gb Ethernet.
 _HOP_SECONDS = 0.15e-3
@@ -30,11 +33,21 @@ _MAX_EXACT_EXPERTS = 64
 
 
 @dataclass(frozen=True)
+class PromptForecast:
+    """The predicted wait for a prompt of which nothing is cached, starting with an empty expert cache."""
+
+    tokens: int
+    seconds: float
+    bytes_read: int  # of experts, on all machines
+    passes: int  # forward passes, each of which reads the experts again
+
+
+@dataclass(frozen=True)
 class Forecast:
     """The predicted speed of a plan. None of these figures comes from running the model.
 
     The decoding figures assume a warm expert cache and, unless named otherwise, a position early in the context. With
-    a batch, they count the tokens of all its replies. The prefill figures are for a prompt of PROMPT_TOKENS tokens,
+    a batch, they count the tokens of all its replies. The prefill figures are for a prompt of `prompt_tokens`,
     with an empty expert cache. "tps" is tokens a second, and a range is (slowest, fastest).
     """
 
@@ -43,10 +56,13 @@ class Forecast:
     decode_tps: float
     decode_tps_range: tuple[float, float]
     decode_tps_at_full_context: float
+    prompt_tokens: int  # the option of that name, or else PROMPT_TOKENS
+    prompt_bytes_read: int
     prefill_tps: float
     prefill_tps_range: tuple[float, float]
     load_seconds: float
     first_token_seconds: float
+    prompts: list[PromptForecast]  # for a short prompt, a long one, and that of `prompt_tokens`, the shortest first
     answer_seconds: float  # from the start of the prompt to the end of an answer of ANSWER_TOKENS tokens
     # One token's time, by what takes it. The sum is more than a token takes, since experts are multiplied while others
     # are being read.
@@ -146,27 +162,39 @@ def _hit_rates(sizes: Sizes) -> tuple[list[float], str]:
     first_rate, source = hit_rate(footprint, sizes.slots, sizes.options.routes)
     rates = [first_rate]
     if footprint.machines > 1:
-        helper = divide_for_helper(footprint, sizes.machine, sizes.options, sizes.pass_rows)
+        helper = divide_for_helper(footprint, sizes.machine, sizes.options, sizes.block_rows, sizes.pass_rows)
         helper_rate, _ = hit_rate(footprint, helper.slots, sizes.options.routes)
         rates += [helper_rate] * (footprint.machines - 1)
     return [min(rate, max_rate) for rate in rates], source
 
 
-def prompt_seconds(sizes: Sizes, speeds: Speeds, tokens: int) -> float:
-    """Returns the time to prefill a prompt of this many tokens, starting with an empty expert cache."""
+def forecast_prompt(sizes: Sizes, speeds: Speeds, tokens: int) -> PromptForecast:
+    """Forecasts the prefill of a prompt of this many tokens."""
     footprint = sizes.footprint
     passes = ceil_div(tokens, sizes.pass_rows)
-    experts_per_pass = _distinct_experts(footprint, tokens / passes) / footprint.machines
-    # The first forward pass reads all its experts. Each later one reads those that the cache had no room for.
-    num_reads = experts_per_pass + (passes - 1) * max(0, experts_per_pass - sizes.slots)
-    reading = num_reads * footprint.expert_bytes / sum(speeds.drives)
-    experts = tokens * footprint.expert_flops / footprint.machines / speeds.flops
-    experts += passes * experts_per_pass * footprint.expert_bytes / speeds.experts
-    experts += passes * experts_per_pass * speeds.read_overhead
+    rows = ceil_div(tokens, passes)
+    blocks = passes * ceil_div(rows, sizes.block_rows)
+    slots = sizes.slots_during(rows)
     trunk = tokens * (footprint.trunk_flops + tokens / 2 * footprint.costs.attention_flops) / speeds.flops
-    overhead = passes * (sizes.trunk_bytes / speeds.trunk + footprint.layers * speeds.layer_overhead)
-    overhead += _network_seconds(footprint, tokens)
-    return float(trunk + overhead + max(reading, experts))
+    trunk += blocks * (sizes.trunk_bytes / speeds.trunk + footprint.layers * speeds.layer_overhead)
+
+    needed = _distinct_experts(footprint, rows) / footprint.machines  # by one machine in one pass
+    experts = tokens * footprint.expert_flops / footprint.machines / speeds.flops
+    experts += passes * needed * (footprint.expert_bytes / speeds.experts + speeds.read_overhead)
+
+    # The first forward pass reads all its experts. Each later one reads those that the cache had no room for.
+    num_reads = needed + (passes - 1) * max(0, needed - slots)
+    seconds_per_read = footprint.expert_bytes / sum(speeds.drives)
+    early_reads = 0.0  # those that are done while attention runs, in every layer but the first
+    share_needed = needed / footprint.max_slots
+    if blocks > passes and share_needed >= MIN_SWEEP_SHARE:
+        per_layer = min(MAX_SWEEP_EVICTION * slots, footprint.max_slots / footprint.layers)
+        early_reads = min(passes * (footprint.layers - 1) * per_layer, trunk / seconds_per_read, num_reads)
+    reading = (num_reads - share_needed * early_reads) * seconds_per_read
+    num_reads += (1 - share_needed) * early_reads  # Some of those turn out not to be needed.
+
+    seconds = trunk + _network_seconds(footprint, tokens) + max(reading, experts)
+    return PromptForecast(tokens, float(seconds), int(num_reads * footprint.machines * footprint.expert_bytes), passes)
 
 
 def _scaled(speeds: Speeds, compute: float, disk: float) -> Speeds:
@@ -187,7 +215,7 @@ def forecast(sizes: Sizes) -> Forecast:
     footprint = sizes.footprint
     speeds = machine_speeds(sizes)
     hit_rates, source = _hit_rates(sizes)
-    prompt = min(PROMPT_TOKENS, sizes.context)
+    prompt = sizes.options.prompt_tokens or min(PROMPT_TOKENS, sizes.context)
     position = min(sizes.run[0] if sizes.run else prompt, sizes.context)
     token_seconds = _token_seconds(sizes, speeds, hit_rates, position)
 
@@ -202,7 +230,10 @@ def forecast(sizes: Sizes) -> Forecast:
     slowest = _token_seconds(sizes, slow, [max(0, rate - miss_error * (1 - rate)) for rate in hit_rates], position)
     fastest = _token_seconds(sizes, fast, [rate + miss_error * (1 - rate) for rate in hit_rates], position)
 
-    first_token_seconds = prompt_seconds(sizes, speeds, prompt)
+    lengths = {prompt, min(PROMPT_TOKENS, sizes.context), min(LONG_PROMPT_TOKENS, sizes.context)}
+    prompts = {tokens: forecast_prompt(sizes, speeds, tokens) for tokens in sorted(lengths)}
+    first_token_seconds = prompts[prompt].seconds
+    slowest_prompt, fastest_prompt = (forecast_prompt(sizes, each, prompt).seconds for each in (slow, fast))
     mid_answer_tps = _decode_tps(_token_seconds(sizes, speeds, hit_rates, position + ANSWER_TOKENS // 2))
     quantizing_seconds = footprint.trunk_weights / speeds.quantizing if sizes.trunk_bits else 0
     return Forecast(
@@ -211,10 +242,13 @@ def forecast(sizes: Sizes) -> Forecast:
         decode_tps=_decode_tps(token_seconds),
         decode_tps_range=(_decode_tps(slowest), _decode_tps(fastest)),
         decode_tps_at_full_context=_decode_tps(_token_seconds(sizes, speeds, hit_rates, sizes.context)),
+        prompt_tokens=prompt,
+        prompt_bytes_read=prompts[prompt].bytes_read,
         prefill_tps=prompt / first_token_seconds,
-        prefill_tps_range=(prompt / prompt_seconds(sizes, slow, prompt), prompt / prompt_seconds(sizes, fast, prompt)),
+        prefill_tps_range=(prompt / slowest_prompt, prompt / fastest_prompt),
         load_seconds=1 + footprint.trunk_bytes(None) / speeds.disk + quantizing_seconds,
         first_token_seconds=first_token_seconds,
+        prompts=list(prompts.values()),
         answer_seconds=first_token_seconds + ANSWER_TOKENS * sizes.options.batch / mid_answer_tps,
         token_seconds=token_seconds,
         limited_by=max(token_seconds, key=token_seconds.__getitem__),

@@ -46,7 +46,10 @@ class MemoryOptions(OptionSet):
     context: int | None = option(
         None,
         parse_tokens,
-        Flag("The most tokens of prompt and reply together, such as 32k.  [default: 4096 or more]", metavar="TOKENS"),
+        Flag(
+            "The most tokens of prompt and reply together, such as 64k.  [default: 32k or more, if memory allows]",
+            metavar="TOKENS",
+        ),
     )
     expert_cache: int | Literal["min"] | None = option(
         None,
@@ -89,6 +92,7 @@ class Options(MemoryOptions):
     drafts: bool = False  # whether speculative decoding is on
     draft_model_bytes: int = 0
     mirrors: int = 0  # the number of mirror drives, each of which needs read buffers
+    prompt_tokens: int | None = None  # the length of the prompt to forecast the wait for
     routes: "np.ndarray | None" = field(default=None, compare=False)  # recorded routing, to forecast the hit rate from
 
     @classmethod

@@ -9,7 +9,7 @@ from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.memplan import report
 from mlx_kimi.memplan.budget import divide
 from mlx_kimi.memplan.footprint import ModelFootprint
-from mlx_kimi.memplan.forecast import Forecast, forecast, prompt_seconds
+from mlx_kimi.memplan.forecast import Forecast, forecast, forecast_prompt
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.sizes import Sizes
@@ -54,6 +54,11 @@ class Plan(Sizes):
         """The forecast speed of reading a prompt, in tokens a second."""
         return self.forecast.prefill_tps
 
+    @property
+    def prompt_bytes_read(self) -> int:
+        """The forecast bytes of experts that are read for a prompt of `prompt_tokens`, which by default is short."""
+        return self.forecast.prompt_bytes_read
+
     def prompt_seconds(self, tokens: int, image_tokens: Sequence[int] = ()) -> float:
         """Forecasts the time to read a prompt. `tokens` is its whole length, and `image_tokens` each image's part."""
         footprint = self.footprint
@@ -64,7 +69,7 @@ class Plan(Sizes):
         vision_flops = sum(
             count * flops_per_image_token + count**2 * footprint.tower.pair_flops for count in image_tokens
         )
-        return prompt_seconds(self, speeds, max(1, tokens)) + vision_flops / speeds.flops
+        return forecast_prompt(self, speeds, max(1, tokens)).seconds + vision_flops / speeds.flops
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the sizes, the forecast and the advice, as `mlx_kimi plan --json` prints them."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlx_kimi.memplan.advice import advice
 from mlx_kimi.memplan.budget import divide_for_helper
-from mlx_kimi.memplan.forecast import ANSWER_TOKENS, PROMPT_TOKENS, Forecast
+from mlx_kimi.memplan.forecast import ANSWER_TOKENS, Forecast, PromptForecast
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.utils.html_table import table
 from mlx_kimi.utils.paths import expanded
@@ -25,6 +25,7 @@ _SIZE_KEYS = (
     "disk_bytes",
     "context",
     "pass_rows",
+    "block_rows",
     "lines",
 )
 # What the report says for each value of `Forecast.limited_by`.
@@ -50,7 +51,9 @@ def _free_disk_bytes(sizes: Sizes) -> int | None:
 
 def _helper_cache_bytes(sizes: Sizes) -> int:
     """Returns the size of the expert cache on each machine other than the first."""
-    return divide_for_helper(sizes.footprint, sizes.machine, sizes.options, sizes.pass_rows).expert_cache_bytes
+    return divide_for_helper(
+        sizes.footprint, sizes.machine, sizes.options, sizes.block_rows, sizes.pass_rows
+    ).expert_cache_bytes
 
 
 def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
@@ -88,7 +91,8 @@ def _memory_notes(sizes: Sizes) -> dict[str, str]:
         "drafts": "for speculative decoding, whose gain in speed is not forecast",
         "mirrors": "buffers for reading from the other drives",
         "snapshots": f"{sizes.prefix_entries} saved states, so that a chat need not be read again each turn",
-        "activations": f"working memory, for reading {sizes.pass_rows:,} prompt tokens at a time",
+        "activations": f"working memory, for {min(sizes.block_rows, sizes.pass_rows):,} prompt tokens at a time",
+        "long prompts": "what a long prompt needs beyond the memory that it borrows from the expert cache",
         "vision": f"for images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
         "expert cache": f"holds {sizes.slots:,} of the {footprint.max_slots:,} experts, in {footprint.layout.name}",
         "runtime": "Python, its libraries and the tokenizer",
@@ -133,13 +137,16 @@ def _disk_remark(sizes: Sizes, forecast: Forecast) -> str:
 
 
 def _remarks(sizes: Sizes, forecast: Forecast) -> list[str]:
-    """Returns the remarks under the memory table: on the disk, on any other machines, and on an unsafe budget."""
+    """Returns the remarks under the memory table: on the disk, other machines, long prompts and an unsafe budget."""
     remarks = [_disk_remark(sizes, forecast)]
     if sizes.footprint.machines > 1:
         remarks.append(
             f"These sizes are for the first of {sizes.footprint.machines} such machines. Each of the others holds no "
             f"trunk, and has an expert cache of {format_size(_helper_cache_bytes(sizes))}."
         )
+    remarks.append(f"Reads each expert at most once for every {sizes.pass_rows:,} tokens of a prompt.")
+    if sizes.options.prompt_tokens and sizes.options.context:
+        remarks.append(f"To take that prompt, load the model with a context of {sizes.context:,} tokens.")
     if sizes.budget_bytes > sizes.machine.safe_budget:
         remarks.append(
             f"With a budget above {format_size(sizes.machine.safe_budget)}, the system may page memory out to disk. "
@@ -154,6 +161,11 @@ def _forecast_heading(sizes: Sizes) -> str:
     return "Forecast from a quick measurement of this machine:"
 
 
+def _wait_for(prompt: PromptForecast) -> str:
+    wait = f"{format_seconds(prompt.seconds)} after a prompt of {prompt.tokens:,} tokens"
+    return f"{wait}, which reads {format_size(prompt.bytes_read)}"
+
+
 def _forecast_rows(sizes: Sizes, forecast: Forecast) -> list[tuple[str, str]]:
     """Returns the rows of the forecast's table, as (name, text)."""
     writing = "writing a reply" if sizes.options.batch == 1 else f"in all, writing {sizes.options.batch} replies"
@@ -163,18 +175,17 @@ def _forecast_rows(sizes: Sizes, forecast: Forecast) -> list[tuple[str, str]]:
         f"{forecast.decode_tps_at_full_context:.2g} with the context full"
     )
     slowest, fastest = forecast.prefill_tps_range
-    prefill = f"{forecast.prefill_tps:.3g} tokens/s reading a prompt (could be {slowest:.3g} to {fastest:.3g})"
-    prompt_tokens = min(PROMPT_TOKENS, sizes.context)
+    prompt = f"a prompt of {forecast.prompt_tokens:,} tokens"
+    prefill = f"{forecast.prefill_tps:.3g} tokens/s reading {prompt} (could be {slowest:.3g} to {fastest:.3g})"
+    shortest, *longer = map(_wait_for, forecast.prompts)
     return [
         ("hit rate", f"{forecast.hit_rate:.0%} of the experts needed are in the cache ({forecast.hit_rate_source})"),
         ("decode", decode),
         ("prefill", prefill),
         ("load", f"{format_seconds(forecast.load_seconds)} to load the model"),
-        ("first token", f"{format_seconds(forecast.first_token_seconds)} after a prompt of {prompt_tokens} tokens"),
-        (
-            "answer",
-            f"{format_seconds(forecast.answer_seconds)} for that prompt and a reply of {ANSWER_TOKENS:,} tokens",
-        ),
+        ("first token", shortest),
+        *(("", wait) for wait in longer),
+        ("answer", f"{format_seconds(forecast.answer_seconds)} for {prompt} and a reply of {ANSWER_TOKENS:,}"),
         ("limited by", _BOTTLENECKS[forecast.limited_by]),
     ]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mlx_kimi.configs.common import CACHE_STEP
+from mlx_kimi.experts.groups import group_bytes
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
@@ -11,7 +12,7 @@ from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS, Options
 from mlx_kimi.utils.units import MiB, ceil_div, format_size, round_up
 
-MIN_ROWS = 512  # Even the smallest plan has room for a forward pass of this many tokens.
+MIN_ROWS = 512  # Even the smallest plan has room for a block of this many rows.
 # A conversation leaves prefix cache entries at four places: after the system message, before the last message, after
 # the prompt, and before each forward pass.
 MAX_PREFIX_ENTRIES = 4
@@ -20,6 +21,12 @@ TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocab
 # What the process gains after the plan is made: threads and their scratch space, mapped parts of files, and the
 # allocator's slack.
 _LATER_GROWTH_BYTES = 32 * MiB
+_ROUTE_BYTES = 64  # for each chosen expert of each row of a sweep: its number and weight, and their sorted copies
+
+
+def _largest_part(total: int, limit: int) -> int:
+    """Returns the largest part when `total` rows are divided into as few equal parts of at most `limit` as possible."""
+    return ceil_div(total, ceil_div(total, limit))
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +44,7 @@ class Sizes:
     prefix_entries: int = 0  # the number of prefix cache entries that memory is reserved for
     image_tokens: int = 0  # the tokens of the largest image. With 0, no memory is reserved for the vision tower.
     run: tuple[int, int] | None = None  # the (prompt, reply) tokens that the peak is for. None means a full context.
+    block_rows: int = MIN_ROWS  # the most rows that go through a layer at a time. A longer forward pass is a sweep.
 
     def for_run(self, prompt_tokens: int, max_tokens: int | None) -> Self:
         """Returns the same plan, with its peak memory worked out for one prompt and reply and not a full context."""
@@ -47,6 +55,11 @@ class Sizes:
     def _sequence_tokens(self) -> int:
         """The length of the sequence that the peak is worked out for."""
         return min(sum(self.run), self.context) if self.run else self.context
+
+    @property
+    def _longest_pass(self) -> int:
+        """The rows of the forward pass that the peak is worked out for."""
+        return _largest_part(self.run[0], self.pass_rows) if self.run and self.run[0] else self.pass_rows
 
     @property
     def slots_in_use(self) -> int:
@@ -69,13 +82,12 @@ class Sizes:
 
     @property
     def activation_bytes(self) -> int:
-        """The peak memory of the temporaries in the longest forward pass, or in the vision tower if that needs more."""
+        """The peak memory of the temporaries of one block of rows, or of the vision tower if that needs more."""
         footprint = self.footprint
         costs, layout, tower = footprint.costs, footprint.layout, footprint.tower
-        rows = self.pass_rows
-        if self.run and self.run[0]:  # A prompt is split into forward passes of equal length.
-            prompt_tokens = self.run[0]
-            rows = ceil_div(prompt_tokens, ceil_div(prompt_tokens, rows))
+        rows = min(self.pass_rows, self.block_rows)
+        if self.run and self.run[0]:
+            rows = _largest_part(self._longest_pass, rows)
         needed = rows * (costs.per_row + self._sequence_tokens * costs.per_score)
         needed += min(rows, mla.QUERY_BLOCK) * costs.per_block_row + costs.workspace
         if self.image_tokens:  # The vision tower runs between forward passes, so their temporaries never coexist.
@@ -91,14 +103,36 @@ class Sizes:
         expert_workspace = experts.metal_workspace(layout, rows * footprint.top_k)
         return needed + max(needed, expanded_latents) + expert_workspace + 64 * MiB
 
+    def sweep_bytes(self, rows: int) -> int:
+        """Returns the memory that a forward pass of this many rows needs beside `activation_bytes`."""
+        if rows <= self.block_rows:
+            return 0
+        footprint = self.footprint
+        image_embedding = footprint.tower.row if self.image_tokens else 0
+        per_row = footprint.costs.per_sweep_row + image_embedding + _ROUTE_BYTES * footprint.top_k
+        # While a group of experts runs, no block's temporaries exist, so it has their memory.
+        return rows * per_row + max(0, group_bytes(footprint.layout) - self.activation_bytes)
+
+    def slots_during(self, rows: int) -> int:
+        """Returns the expert cache's slots during a forward pass of this many rows.
+
+        A sweep first takes any of the budget that nothing else claims, and borrows the rest from the cache.
+        """
+        needed = self.sweep_bytes(rows)
+        if not needed:
+            return self.slots
+        unclaimed = max(0, self.budget_bytes - sum(replace(self, run=None)._lasting_lines.values()))
+        slots = self.footprint.slots_in(max(0, self.expert_cache_bytes + unclaimed - needed))
+        return min(self.slots, max(self.footprint.min_slots, slots))
+
     @property
     def vision_bytes(self) -> int:
-        """The memory of the vision tower's weights, and of the image embeddings that one forward pass needs."""
+        """The memory of the vision tower's weights, and of the image embeddings that one block needs."""
         if not self.image_tokens:
             return 0
         tower = self.footprint.tower
-        # An image is embedded whole, and the first and last images of a pass can each reach beyond it.
-        rows = min(self._sequence_tokens, self.pass_rows + 2 * self.image_tokens)
+        # An image is embedded whole, and the first and last images of a block can each reach beyond it.
+        rows = min(self._sequence_tokens, min(self.pass_rows, self.block_rows) + 2 * self.image_tokens)
         return sum(weight.nbytes(self.trunk_bits) for weight in tower.weights) + rows * tower.row
 
     def kv_bytes(self, tokens: int) -> int:
@@ -144,7 +178,16 @@ class Sizes:
         """The bytes of memory that each part takes. The parts add up to `peak_bytes`.
 
         "KDA state" is the recurrent state, "latent cache" is the KV cache, and "snapshots" is the prefix cache.
+        "long prompts" is what the longest sweep needs beyond the memory that it borrows from the expert cache.
         """
+        lines = self._lasting_lines
+        kept_bytes = self.footprint.cache_bytes(min(self.slots_in_use, self.slots_during(self._longest_pass)))
+        not_borrowed = self.sweep_bytes(self._longest_pass) - (lines["expert cache"] - kept_bytes)
+        return lines | {"long prompts": not_borrowed} if not_borrowed > 0 else lines
+
+    @property
+    def _lasting_lines(self) -> dict[str, int]:
+        """All of `lines` but what a sweep takes while it runs."""
         footprint = self.footprint
         cached_tokens = round_up(self._sequence_tokens, CACHE_STEP)
         other_sequences = (self.options.batch - 1) * self.sequence_bytes(self.context)
@@ -175,8 +218,9 @@ class Sizes:
     @property
     def floor_bytes(self) -> int:
         """The smallest budget that can run the model with this `trunk_bits` and this context."""
+        rows = min(MIN_ROWS, self.context)
         smallest = replace(
-            self, pass_rows=min(MIN_ROWS, self.context), slots=self.footprint.min_slots, prefix_entries=0, run=None
+            self, pass_rows=rows, block_rows=rows, slots=self.footprint.min_slots, prefix_entries=0, run=None
         )
         return smallest.peak_bytes
 

@@ -1,7 +1,7 @@
 """The handshake among the ranks while they load a model."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import NoReturn
 
@@ -29,25 +29,33 @@ def take_share(link: Link | None, source: Checkpoint) -> Share:
     return share
 
 
-def lead(link: Link, pass_rows: int, designs: Designs) -> Helpers:
-    """Rank 0's side of the handshake: sends its settings, and waits until every other rank has its expert cache."""
-    link.gather([pass_rows, designs])
-    link.gather("ready")
-    return Helpers(link)
+def lead(link: Link, block_rows: int, pass_rows: int, designs: Designs) -> tuple[Helpers, int]:
+    """Rank 0's side of the handshake: sends its settings, and waits until every other rank has its expert cache.
 
-
-def follow(link: Link) -> tuple[int, Designs]:
-    """The other ranks' side of the handshake: returns rank 0's maximum tokens per forward pass and its kernel choices.
-
-    Every rank uses those, because an expert's output must not depend on which rank computes it.
+    Returns the client for those ranks, and the most tokens in a forward pass that every rank has memory for.
     """
-    pass_rows, designs = link.gather(None)[0]
-    return pass_rows, Designs(*designs)
+    link.gather([block_rows, pass_rows, designs])
+    return Helpers(link), min(link.gather(pass_rows))
 
 
-def serve_until_rank_zero_ends(link: Link, cache: ExpertCache, layers: Mapping[int, StreamedExperts]) -> NoReturn:
-    """Tells rank 0 that this rank is ready, computes experts for it until it ends, and then exits the process."""
-    link.gather("ready")
-    serve(link, cache, layers)
+def follow(link: Link) -> tuple[int, int, Designs]:
+    """The other ranks' side of the handshake: returns the arguments that rank 0 gave to `lead`.
+
+    Every rank uses rank 0's kernel choices, because an expert's output must not depend on which rank computes it.
+    """
+    block_rows, pass_rows, designs = link.gather(None)[0]
+    return block_rows, pass_rows, Designs(*designs)
+
+
+def serve_until_rank_zero_ends(
+    link: Link,
+    cache: ExpertCache,
+    layers: Mapping[int, StreamedExperts],
+    pass_rows: int,
+    slots_during: Callable[[int], int],
+) -> NoReturn:
+    """Tells rank 0 how long a pass this rank can take, computes experts for it until it ends, and exits the process."""
+    link.gather(pass_rows)
+    serve(link, cache, layers, slots_during)
     print(f"Rank {link.rank} has finished. It read {format_size(cache.stats.bytes_read)} of experts.", file=sys.stderr)
     raise SystemExit(0)

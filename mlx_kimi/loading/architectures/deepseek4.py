@@ -53,13 +53,13 @@ class DeepseekV4Blueprint(Blueprint):
         """A layer with a compression ratio r caches one vector for each r tokens. A ratio of 0 caches only a window."""
         config = self.config
         ratios = config.compress_ratios
-        blocks = self.network.blk
+        layers = self.network.blk
         indexed_layers = ratios.count(INDEXED_RATIO)
         query_width = config.num_attention_heads * config.head_dim
         index_query_width = config.index_n_heads * config.index_head_dim
 
         # The sliding windows and the compressors' recent inputs have a fixed size. Caches that grow have no `nbytes`.
-        caches = [cache for block in blocks for cache in block.make_caches(self._dtype).values()]
+        caches = [cache for layer in layers for cache in layer.make_caches(self._dtype).values()]
         state = sum(getattr(cache, "nbytes", 0) for cache in caches)
 
         # For each token of context: the compressed vectors, and what the queries that attend at a time gather of them
@@ -73,7 +73,7 @@ class DeepseekV4Blueprint(Blueprint):
         index_keys = indexed_layers * self._dtype.size * config.index_head_dim
         index_scores = 3 * FLOAT32_BYTES * sparse_attention.QUERY_CHUNK
 
-        # The floats that each token of a forward pass holds: the residual streams, and the larger of two sublayers.
+        # The floats that each token of a block holds: the residual streams, and the larger of two sublayers.
         residual_streams = 4 * config.hc_mult * config.hidden_size
         compressor = 24 * config.head_dim
         attention = 3 * query_width + index_query_width + compressor
@@ -81,6 +81,10 @@ class DeepseekV4Blueprint(Blueprint):
         expert_mlp = 3 * config.moe_intermediate_size  # the gate, the up projection and their product
         router_scores = 4 * config.n_routed_experts
         moe = expert_outputs + expert_mlp + router_scores
+
+        # What exists for every token of a sweep: the streams with their mixing logits, the routed experts' input and
+        # sum, and the shared experts' output.
+        swept_values = (config.hc_mult + 3) * config.hidden_size + (2 + config.hc_mult) * config.hc_mult
 
         # The floats that each of the queries that attend at a time holds, however long the forward pass is.
         page_scores = 2 * config.index_n_heads * PAGE  # the indexer's scores for one page, before and after ReLU
@@ -100,12 +104,13 @@ class DeepseekV4Blueprint(Blueprint):
             per_token=per_token,
             per_token_at_8_bits=per_token,
             per_row=FLOAT32_BYTES * (residual_streams + max(attention, moe)),
+            per_sweep_row=FLOAT32_BYTES * swept_values,
             per_score=0,
             per_block_row=0,
             workspace=FLOAT32_BYTES * sparse_attention.QUERY_CHUNK * per_query + logits,
             attention_flops=unindexed_flops + indexer_flops,
             index_per_token=(index_keys + index_scores) // INDEXED_RATIO,
-            per_draft_row=FLOAT32_BYTES * len(blocks) * window_inputs,
+            per_draft_row=FLOAT32_BYTES * len(layers) * window_inputs,
         )
 
     @property

@@ -123,6 +123,7 @@ class KimiBlueprint(Blueprint):
             per_token=mla_layers * self.network.latents.nbytes(1, latent_width),
             per_token_at_8_bits=mla_layers * latents_at_8_bits.nbytes(1, latent_width),
             per_row=bytes_per_value * self._peak_values_per_token(),
+            per_sweep_row=self._sweep_bytes_per_token(),
             per_score=0,
             per_block_row=4 * FLOAT32_BYTES * heads * latent_width,  # absorbed queries and outputs, with a copy of each
             workspace=latent_pages + kda_state_bytes + logits + sparse_attention_bytes,
@@ -134,11 +135,23 @@ class KimiBlueprint(Blueprint):
             ),
         )
 
-    def _peak_values_per_token(self) -> int:
-        """Returns the most activation values that one token of a forward pass holds at any moment."""
+    @property
+    def _residual_blocks(self) -> int:
+        """The hidden states that attention residuals keep for a token: one for each block of layers."""
         config = self.config
-        # Attention residuals keep one hidden state for each block of layers.
-        blocks = ceil_div(config.num_hidden_layers, config.attn_res_block_size) if config.attn_res_block_size else 0
+        return ceil_div(config.num_hidden_layers, config.attn_res_block_size) if config.attn_res_block_size else 0
+
+    def _sweep_bytes_per_token(self) -> int:
+        """Returns what exists for every token of a sweep while a layer's routed experts run."""
+        config = self.config
+        hidden_states = self._residual_blocks + 2  # with the running sum, and the shared experts' output
+        activations = hidden_states * config.hidden_size + config.expert_width  # with the routed experts' input
+        return self._dtype.size * activations + FLOAT32_BYTES * config.expert_width  # and the sum of their outputs
+
+    def _peak_values_per_token(self) -> int:
+        """Returns the most activation values that one token of a block holds at any moment."""
+        config = self.config
+        blocks = self._residual_blocks
         residuals = (blocks + 4) * config.hidden_size
 
         # Only one sublayer runs at a time, so the largest of these is what adds to the residuals.

@@ -66,7 +66,7 @@ def slide_window(cache: RecurrentCache, new: mx.array) -> mx.array:
 class Attention(nn.Module):
     """One layer's attention. `ratio` is the number of tokens in a compressed group, or 0 for a window alone.
 
-    `Block` inherits from this class instead of holding one, because the checkpoint's names within a block are flat.
+    `Layer` inherits from this class instead of holding one, because the checkpoint's names within a layer are flat.
     """
 
     def __init__(self, config: DeepseekV4Config, ratio: int, kernels: Kernels) -> None:

@@ -9,6 +9,8 @@ A routed expert's weight is sqrt(softplus(logit)), normalized over the chosen ex
 experts by token id, from a table, and the others by that score plus a bias.
 """
 
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,14 +20,13 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.configs.deepseek4 import DeepseekV4Config
-from mlx_kimi.experts import StreamedExperts, await_routes
+from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.deepseek4.attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
-from mlx_kimi.model.network import Network
-from mlx_kimi.utils.memory import from_numpy
+from mlx_kimi.model.network import Block, Network, OnProgress, part_of, take_rows
 
 
 def add_hyper_connection(module: nn.Module, name: str, num_logits: int, num_scales: int) -> None:
@@ -70,7 +71,7 @@ def update_streams(config: DeepseekV4Config, streams: mx.array, logits: mx.array
     return post * output[:, None] + comb.swapaxes(1, 2) @ streams
 
 
-class Block(Attention):
+class Layer(Attention):
     """A decoder layer: attention and then a mixture of experts, each within a hyper-connection."""
 
     def __init__(self, config: DeepseekV4Config, index: int, kernels: Kernels, dtype: mx.Dtype) -> None:
@@ -94,6 +95,32 @@ class Block(Attention):
         self.ffn_down_shexp = Linear(shared_inner, width, kernels)
 
     def __call__(self, streams: mx.array, ids: mx.array, caches: dict[str, Any]) -> mx.array:
+        streams, logits, x = self._add_attention(streams, caches)
+        routes, weights = self._route(x, ids)
+        self.experts.request(routes)
+        shared = self._shared_experts(x)
+        y = self.kernels.combine(self.experts.outputs(x, routes, meanwhile=shared), weights)
+        return update_streams(self.config, streams, logits, y + shared)
+
+    def sweep(
+        self, streams: list[mx.array], ids: Sequence[mx.array], caches: Sequence[dict[str, Any]], progress: OnProgress
+    ) -> None:
+        """Does the same for all the blocks of rows of a long pass, and replaces each block's item of `streams`."""
+        routed = []
+        waiting: deque[tuple[mx.array, mx.array]] = deque()
+        for i in range(len(streams)):
+            streams[i], logits, x = self._add_attention(streams[i], caches[i])
+            routed.append(RoutedBlock(x, *self._route(x, ids[i])))
+            waiting.append((logits, self._shared_experts(x)))
+            mx.eval(waiting[-1])
+            progress((i + 1) / len(streams) / 2)  # The routed experts are about half of the work.
+        for i, y in enumerate(self.experts.weighted_sums(routed, part_of(progress, 1, 2))):
+            logits, shared = waiting.popleft()
+            streams[i] = update_streams(self.config, streams[i], logits, y + shared)
+            mx.eval(streams[i])
+
+    def _add_attention(self, streams: mx.array, caches: dict[str, Any]) -> tuple[mx.array, mx.array, mx.array]:
+        """Returns the streams after attention, and the second sublayer's hyper-connection logits and input."""
         x, logits = read_streams(self, "hc_attn", streams)
         sequences = split_batch(list(caches.values()), self.attn_norm(x).astype(self.dtype))
         attended = [
@@ -101,10 +128,10 @@ class Block(Attention):
         ]
         streams = update_streams(self.config, streams, logits, join_batch(attended))
         x, logits = read_streams(self, "hc_ffn", streams)
-        return update_streams(self.config, streams, logits, self.moe(self.ffn_norm(x).astype(self.dtype), ids))
+        return streams, logits, self.ffn_norm(x).astype(self.dtype)
 
-    def moe(self, x: mx.array, ids: mx.array) -> mx.array:
-        """Returns the weighted sum of the routed experts' outputs, plus the shared experts' output."""
+    def _route(self, x: mx.array, ids: mx.array) -> tuple[np.ndarray, mx.array]:
+        """Returns the chosen experts and their weights, both [tokens, top_k]."""
         scores = mx.sqrt(mx.logaddexp(self.ffn_gate_inp(x.astype(mx.float32)), 0))
         if "ffn_gate_tid2eid" in self:
             chosen = self.ffn_gate_tid2eid.weight[ids].astype(mx.uint32)
@@ -112,11 +139,11 @@ class Block(Attention):
             chosen = mx.argsort(-(scores + self.exp_probs_b.bias), axis=1)[:, : self.config.num_experts_per_tok]
         weights = mx.take_along_axis(scores, chosen, axis=1)
         weights = weights / (weights.sum(axis=1, keepdims=True) + 1e-20) * self.config.routed_scaling_factor
-        routes = await_routes(x, chosen, weights)
-        self.experts.request(routes)
+        return await_routes(x, chosen, weights), weights
+
+    def _shared_experts(self, x: mx.array) -> mx.array:
         hidden = self.kernels.gated_linear(x, self.ffn_gate_shexp.matrix, self.ffn_up_shexp.matrix, self.activation)
-        shared = self.ffn_down_shexp(hidden)
-        return self.kernels.combine(self.experts.outputs(x, routes, meanwhile=shared), weights) + shared
+        return self.ffn_down_shexp(hidden)
 
 
 class DeepseekV4(Network):
@@ -128,23 +155,39 @@ class DeepseekV4(Network):
         self.kernels = kernels
         self.dtype = dtype
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, mx.float32)
-        self.blk = [Block(config, index, kernels, dtype) for index in range(config.num_hidden_layers)]
+        self.blk = [Layer(config, index, kernels, dtype) for index in range(config.num_hidden_layers)]
         add_hyper_connection(self, "output_hc", config.hc_mult, num_scales=1)  # This one has only the pre weights.
         self.output_norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
         self.output = Linear(config.hidden_size, config.vocab_size, kernels, min_bits=8)
-        # The engine holds all the caches in one flat list. These names regroup it by block.
-        self.cache_names = tuple(tuple(block.make_caches(dtype)) for block in self.blk)
+        # The engine holds all the caches in one flat list. These names regroup it by layer.
+        self.cache_names = tuple(tuple(layer.make_caches(dtype)) for layer in self.blk)
 
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
-        streams = mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1)
-        remaining_caches = iter(cache)
-        for block, names in zip(self.blk, self.cache_names, strict=True):
-            block_caches = dict(zip(names, islice(remaining_caches, len(names)), strict=True))
-            streams = block(streams, ids, block_caches)
-        if logit_rows is not None:
-            streams = streams[from_numpy(logit_rows)]
-        hidden, _ = read_streams(self, "output_hc", streams)
-        return self.output(self.output_norm(hidden))
+        streams = self._embed(ids)
+        for layer, caches in zip(self.blk, self._by_layer(cache), strict=True):
+            streams = layer(streams, ids, caches)
+        return self._logits(take_rows(streams, logit_rows))
+
+    def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> mx.array:
+        ids = [block.ids for block in blocks]
+        streams = [self._embed(block_ids) for block_ids in ids]
+        caches = zip(*(self._by_layer(block.cache) for block in blocks), strict=True)
+        for index, layer_caches in enumerate(caches):
+            self.blk[index].sweep(streams, ids, layer_caches, part_of(progress, index, len(self.blk)))
+        wanted = (take_rows(streams.pop(0), block.logit_rows) for block in blocks)
+        return mx.concatenate([self._logits(rows) for rows in wanted if len(rows)])
 
     def make_cache(self) -> list[LayerCache]:
-        return [cache for block in self.blk for cache in block.make_caches(self.dtype).values()]
+        return [cache for layer in self.blk for cache in layer.make_caches(self.dtype).values()]
+
+    def _embed(self, ids: mx.array) -> mx.array:
+        return mx.repeat(self.embed_tokens(ids)[:, None], self.config.hc_mult, axis=1)
+
+    def _by_layer(self, cache: list[Any]) -> Iterator[dict[str, Any]]:
+        remaining = iter(cache)
+        for names in self.cache_names:
+            yield dict(zip(names, islice(remaining, len(names)), strict=True))
+
+    def _logits(self, streams: mx.array) -> mx.array:
+        hidden, _ = read_streams(self, "output_hc", streams)
+        return self.output(self.output_norm(hidden))

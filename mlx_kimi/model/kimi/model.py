@@ -3,6 +3,7 @@
 Activations are [tokens, width], with no batch axis: see `model/batching.py`.
 """
 
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import mlx.core as mx
@@ -18,9 +19,8 @@ from mlx_kimi.model.kimi.moe import MoE
 from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
-from mlx_kimi.model.network import ImageEmbeddings, Network
+from mlx_kimi.model.network import Block, ImageEmbeddings, Network, OnProgress, part_of, take_rows
 from mlx_kimi.quants import Affine, Dense
-from mlx_kimi.utils.memory import from_numpy
 
 Cache = KDACache | LatentCache
 
@@ -52,12 +52,33 @@ class Layer(nn.Module):
 
     def __call__(self, stream: Residuals, caches: list[Cache], next_moe: MoE | None) -> None:
         """Adds both sublayers' outputs to `stream`. `next_moe` is used only to predict the experts to prefetch."""
+        x = self._attend(stream, caches)
+        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
+
+    def sweep(self, streams: Sequence[Residuals], caches: Sequence[list[Cache]], progress: OnProgress) -> None:
+        """Does the same for all the blocks of rows of a long pass, each of which has a stream and caches."""
+        is_dense = "mlp" in self  # Otherwise the routed experts are about half of the work.
+
+        def attended() -> Iterator[mx.array]:
+            for i, stream in enumerate(streams):
+                yield self._attend(stream, caches[i])
+                progress((i + 1) / len(streams) / (1 if is_dense else 2))
+
+        if is_dense:
+            outputs: Iterator[mx.array] = map(self.mlp, attended())
+        else:
+            outputs = self.block_sparse_moe.sweep(attended(), part_of(progress, 1, 2))
+        for stream, output in zip(streams, outputs, strict=True):
+            stream.add(output)
+            mx.eval(output)
+
+    def _attend(self, stream: Residuals, caches: list[Cache]) -> mx.array:
+        """Adds the attention's output to `stream`, and returns the input of the second sublayer."""
         x = stream.read(self.self_attention_res_norm, self.self_attention_res_proj, self.input_layernorm)
         if self.starts_block:
             stream.start_block()
         stream.add(self.self_attn(x, *caches))
-        x = stream.read(self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
-        stream.add(self.mlp(x) if "mlp" in self else self.block_sparse_moe(x, next_moe))
+        return stream.read(self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
 
 
 class Transformer(nn.Module):
@@ -73,17 +94,36 @@ class Transformer(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, kernels)
 
     def __call__(self, ids: mx.array, cache: list[Cache], images: ImageEmbeddings = ()) -> mx.array:
+        stream = self._embed(ids, images)
+        next_moe = {i: self.layers[j].block_sparse_moe for i, j in pairwise(self.config.moe_layers)}
+        for index, caches in enumerate(self._by_layer(cache)):
+            self.layers[index](stream, caches, next_moe.get(index))
+        return self._final_hidden(stream)
+
+    def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> Iterator[mx.array]:
+        """Takes all the blocks through one layer before the next. Yields the hidden states that each block asks for."""
+        streams = [self._embed(block.ids, block.images) for block in blocks]
+        caches = zip(*(self._by_layer(block.cache) for block in blocks), strict=True)
+        for index, layer_caches in enumerate(caches):
+            self.layers[index].sweep(streams, layer_caches, part_of(progress, index, len(self.layers)))
+        for block in blocks:
+            stream = streams.pop(0)
+            if block.logit_rows is None or len(block.logit_rows):
+                yield take_rows(self._final_hidden(stream), block.logit_rows)
+
+    def _embed(self, ids: mx.array, images: ImageEmbeddings) -> Residuals:
         x = self.embed_tokens(ids)
         for start, embeddings in images:
             x[start : start + len(embeddings)] = embeddings.astype(x.dtype)
-        stream = Residuals(x, self.kernels)
-        next_moe = {i: self.layers[j].block_sparse_moe for i, j in pairwise(self.config.moe_layers)}
-        index_keys = iter(cache[len(self.layers) :])  # K3.1's indexer caches follow all the attention caches.
+        return Residuals(x, self.kernels)
+
+    def _by_layer(self, cache: list[Cache]) -> Iterator[list[Cache]]:
+        """Yields each layer's caches. In the flat list, K3.1's indexer caches follow all the attention caches."""
+        index_keys = iter(cache[len(self.layers) :])
         for index, layer in enumerate(self.layers):
-            caches = [cache[index]]
-            if "indexer" in layer.self_attn:
-                caches.append(next(index_keys))
-            layer(stream, caches, next_moe.get(index))
+            yield [cache[index], next(index_keys)] if "indexer" in layer.self_attn else [cache[index]]
+
+    def _final_hidden(self, stream: Residuals) -> mx.array:
         return stream.read(self.output_attn_res_norm, self.output_attn_res_proj, self.norm)
 
 
@@ -104,8 +144,10 @@ class Kimi(Network):
     def __call__(
         self, ids: mx.array, cache: list[Cache], logit_rows: np.ndarray | None, images: ImageEmbeddings = ()
     ) -> mx.array:
-        hidden = self.model(ids, cache, images)
-        return self.lm_head(hidden if logit_rows is None else hidden[from_numpy(logit_rows)])
+        return self.lm_head(take_rows(self.model(ids, cache, images), logit_rows))
+
+    def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> mx.array:
+        return mx.concatenate([self.lm_head(hidden) for hidden in self.model.sweep(blocks, progress)])
 
     def make_cache(self) -> list[LayerCache]:
         config = self.config

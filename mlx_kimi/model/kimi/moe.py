@@ -8,13 +8,17 @@
 The routed experts' weights are not held here: see `StreamedExperts`.
 """
 
+from collections import deque
+from collections.abc import Iterable, Iterator
+
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_kimi.configs.kimi import KimiConfig
-from mlx_kimi.experts import StreamedExperts, await_routes
+from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
+from mlx_kimi.model.network import OnProgress
 
 
 class Router(Linear):
@@ -63,9 +67,31 @@ class MoE(nn.Module):
         self.experts.request(routes, predicted)
 
         # The down projection and the shared experts are computed while the routed experts load.
+        z, shared = self._down_and_shared(x)
+        return self._up(self.kernels.combine(self.experts.outputs(z, routes, meanwhile=shared), weights), shared)
+
+    def sweep(self, blocks: Iterable[mx.array], progress: OnProgress) -> Iterator[mx.array]:
+        """Yields the output for each block of rows. The routed experts run once, on all the blocks together."""
+        routed = []
+        shared_outputs: deque[mx.array] = deque()
+        for x in blocks:
+            chosen, weights = self.gate.choose(self.gate(x.astype(mx.float32)))
+            routes = await_routes(x, chosen, weights)
+            z, shared = self._down_and_shared(x)
+            mx.eval(z, shared)
+            routed.append(RoutedBlock(z, routes, weights))
+            shared_outputs.append(shared)
+        for y in self.experts.weighted_sums(routed, progress):
+            yield self._up(y, shared_outputs.popleft())
+
+    def _down_and_shared(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        """Returns the routed experts' input, and the shared experts' output."""
         z = self.routed_expert_down_proj(x) if "routed_expert_down_proj" in self else x
-        shared = self.shared_experts(x) if "shared_experts" in self else mx.zeros_like(x)
-        y = self.kernels.combine(self.experts.outputs(z, routes, meanwhile=shared), weights).astype(x.dtype)
+        return z, self.shared_experts(x) if "shared_experts" in self else mx.zeros_like(x)
+
+    def _up(self, y: mx.array, shared: mx.array) -> mx.array:
+        """Returns the sublayer's output, from the weighted sum of the routed experts and from the shared experts."""
+        y = y.astype(shared.dtype)
         if "routed_expert_norm" in self:
             y = self.routed_expert_norm(y)
         return self.kernels.add(shared, self.routed_expert_up_proj(y) if "routed_expert_up_proj" in self else y)
