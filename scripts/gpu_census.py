@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -25,6 +26,7 @@ from mlx.utils import tree_flatten
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.experts import ExpertCache, slot_bytes
+from mlx_kimi.experts.groups import GROUP_ROWS
 from mlx_kimi.experts.readers import Read
 from mlx_kimi.kernels import Kernels, gpu, metal_kernels
 from mlx_kimi.kernels.tuning import Designs
@@ -36,10 +38,11 @@ from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import VQ, Affine, Dense, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
-from mlx_kimi.utils.units import MB
+from mlx_kimi.utils.units import MB, ceil_div
 
 LAYERS = {"KDA": 49, "MLA": 47, "KDA, starting a block": 48}  # the index of one layer of each kind
 TOKENS = (1, 16, 512, 8192)  # the lengths of the forward passes that are counted
+BLOCK_ROWS = 1024  # as on a 64 GB Mac. A longer pass is a sweep.
 CONTEXT = 1000  # how many tokens are already in the KV cache
 SLOTS = 900  # the size of the expert cache, in experts: about what a 64 GB Mac has
 _JOB_WORDS = 13  # the size of the struct Job in metal/packed.h, in 64-bit words
@@ -168,8 +171,11 @@ def take_census(
     state: Any = KDACache(config) if index in config.kda_layers else LatentCache(latents or Dense(dtype))
     if isinstance(state, LatentCache):
         state.append(mx.zeros((CONTEXT, config.kv_lora_rank + config.qk_rope_head_dim)))
-    x = memory.allocate((tokens, config.hidden_size), dtype)
-    saved = memory.allocate((4, tokens, config.hidden_size), dtype)  # the attention residuals of four earlier blocks
+    num_blocks = ceil_div(tokens, BLOCK_ROWS)
+    block_shape = tokens // num_blocks, config.hidden_size
+    blocks = [memory.allocate(block_shape, dtype) for _ in range(num_blocks)]
+    saved = memory.allocate((4, *block_shape), dtype)  # the attention residuals of four earlier blocks of layers
+    block_routes = cycle(np.split(routes, num_blocks))
     mx.eval(state.state, [gpu.unused(each) for each in (mx.float32, mx.float16, mx.uint32)])
 
     census = Census()
@@ -180,7 +186,9 @@ def take_census(
     def known_route(*arguments: Any) -> tuple[mx.array, mx.array]:
         chosen, weights = route(*arguments)
         results.append(chosen)
-        return memory.from_numpy(routes), weights
+        if num_blocks > 1:  # A sweep reads the weights' values too, and a traced array has none.
+            weights = memory.from_numpy(np.ones(weights.shape, np.float32))
+        return memory.from_numpy(next(block_routes)), weights
 
     def counted_experts(*arguments: Any) -> mx.array:
         census.expert_batches += 1
@@ -192,13 +200,19 @@ def take_census(
             census.expert_weight_reads += products * inputs.get("matrices", 1) / 3 / len(np.unique(routes))
         return launch(name, defines, inputs, *others, **options)
 
-    def run(x: mx.array) -> list[mx.array]:
-        stream = Residuals(x, kernels)
-        stream.add(x)
-        stream.saved = saved
+    def run(*blocks: mx.array) -> list[mx.array]:
+        streams = [Residuals(x, kernels) for x in blocks]
+        for stream, x in zip(streams, blocks, strict=True):
+            stream.add(x)
+            stream.saved = saved
         with counting_waits(census, results):
-            layer(stream, [state], following.block_sparse_moe)
-        return [*results, *stream.terms, stream.saved, *(array for _, array in tree_flatten(state.state))]
+            if num_blocks > 1:
+                layer.sweep(streams, [[state]] * num_blocks, lambda _: None)
+            else:
+                layer(streams[0], [state], following.block_sparse_moe)
+        kept = [[stream.terms, stream.saved] for stream in streams], state.state
+        # A last operation on the arrays that outlive the layer makes them count as alive until its end.
+        return [*results, *(mx.stop_gradient(array) for _, array in tree_flatten(kept))]
 
     vars(kernels).update(route=known_route, experts=counted_experts)
     with ExitStack() as patches:
@@ -210,13 +224,15 @@ def take_census(
             (mx.fast, "scaled_dot_product_attention", one_dispatch),
         ):
             patches.enter_context(mock.patch.object(owner, name, stand_in))
-        mx.export_function(primitives.append, run, x)  # type: ignore[call-overload, unused-ignore]
+        mx.export_function(primitives.append, run, *blocks)  # type: ignore[call-overload, unused-ignore]
 
     cost = graph_cost([primitive for primitive in primitives if primitive["type"] == "primitive"])
-    expert_output_bytes = 4 * routes.size * config.expert_width  # allocated outside the graph
+    # The experts' outputs are allocated outside the graph. A sweep holds only one group's at a time.
+    output_bytes = 4 * config.expert_width
+    outputs_at_once = GROUP_ROWS if num_blocks > 1 else routes.size
     census.dispatches = cost.dispatches
-    census.temporary_bytes = expert_output_bytes + cost.temporary_bytes
-    census.peak_temporary_bytes = expert_output_bytes + cost.peak_temporary_bytes
+    census.temporary_bytes = routes.size * output_bytes + cost.temporary_bytes
+    census.peak_temporary_bytes = outputs_at_once * output_bytes + cost.peak_temporary_bytes
     census.expert_weight_reads = round(census.expert_weight_reads, 2)
     return census
 

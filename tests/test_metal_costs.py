@@ -14,6 +14,7 @@ from gpu_census import take_census
 from support import ON_A_MAC, ROOT
 
 import mlx_kimi
+from mlx_kimi.experts.groups import GROUP_ROWS
 from mlx_kimi.kernels import experts, gpu
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.memplan import gpu_cycles
@@ -46,7 +47,7 @@ def test_a_decoded_layer_in_lower_precision(kind, options):
     assert take_census(kind, 1, False, **options).dispatches <= MAX_DISPATCHES[kind]
 
 
-@pytest.mark.parametrize("tokens", gpu_census.TOKENS[1:])
+@pytest.mark.parametrize("tokens", gpu_census.TOKENS[1:-1])
 @pytest.mark.parametrize("kind", ["KDA", "MLA"])
 def test_a_prompt_waits_once_and_stays_within_the_plan(kind, tokens):
     census = take_census(kind, tokens, streaming=False)
@@ -54,6 +55,19 @@ def test_a_prompt_waits_once_and_stays_within_the_plan(kind, tokens):
     assert census.expert_weight_reads <= 1 + tokens * 16 / 896 / 64  # once for each tile of an expert's rows
     plan = mlx_kimi.plan("kimi-k3", ram="512GB", experts="vq3r", context=16384).for_run(tokens, gpu_census.CONTEXT)
     assert plan.pass_rows >= tokens and census.peak_temporary_bytes < plan.activation_bytes
+
+
+@pytest.mark.parametrize("kind", ["KDA, starting a block", pytest.param("MLA", marks=pytest.mark.slow)])
+def test_a_sweep_stays_within_the_plan_and_waits_only_to_free_temporaries(kind):
+    tokens = 4096
+    census = take_census(kind, tokens, streaming=False)
+    num_blocks, num_groups = tokens / gpu_census.BLOCK_ROWS, 1.05 * tokens * 16 / GROUP_ROWS
+    assert census.host_waits <= 3 * num_blocks + num_groups + 1
+    assert census.expert_weight_reads <= 1 + tokens * 16 / 896 / 64
+    plan = mlx_kimi.plan("kimi-k3", ram="64GB", experts="vq3r").for_run(tokens, gpu_census.CONTEXT)
+    saved_residuals = 3 * tokens * 4 * 7168  # K3 has eight, and the census five at most
+    assert plan.block_rows == gpu_census.BLOCK_ROWS
+    assert census.peak_temporary_bytes < plan.activation_bytes + plan.sweep_bytes(tokens) - saved_residuals
 
 
 def test_unpacking_needs_no_wait(monkeypatch):
