@@ -180,6 +180,7 @@ def take_census(
 
     census = Census()
     results: list[mx.array] = []
+    lasting: list[mx.array] = []  # the arrays that outlive the layer
     primitives: list[dict[str, Any]] = []
     route, experts, launch = kernels.route, kernels.experts, gpu.launch
 
@@ -211,8 +212,8 @@ def take_census(
             else:
                 layer(streams[0], [state], following.block_sparse_moe)
         kept = [[stream.terms, stream.saved] for stream in streams], state.state
-        # A last operation on the arrays that outlive the layer makes them count as alive until its end.
-        return [*results, *(mx.stop_gradient(array) for _, array in tree_flatten(kept))]
+        lasting.extend(array for _, array in tree_flatten(kept))
+        return [*results, *lasting]
 
     vars(kernels).update(route=known_route, experts=counted_experts)
     with ExitStack() as patches:
@@ -226,7 +227,9 @@ def take_census(
             patches.enter_context(mock.patch.object(owner, name, stand_in))
         mx.export_function(primitives.append, run, *blocks)  # type: ignore[call-overload, unused-ignore]
 
-    cost = graph_cost([primitive for primitive in primitives if primitive["type"] == "primitive"])
+    (outputs,) = (item["outputs"] for item in primitives if item["type"] == "outputs")
+    lasting_names = [name for name, _, _ in outputs[-len(lasting) :]]
+    cost = graph_cost([primitive for primitive in primitives if primitive["type"] == "primitive"], lasting_names)
     # The experts' outputs are allocated outside the graph. A sweep holds only one group's at a time.
     output_bytes = 4 * config.expert_width
     outputs_at_once = GROUP_ROWS if num_blocks > 1 else routes.size

@@ -21,8 +21,11 @@ class GraphCost(NamedTuple):
     peak_temporary_bytes: int  # the most of those bytes that are alive at once
 
 
-def graph_cost(primitives: Sequence[dict[str, Any]]) -> GraphCost:
-    """Returns the cost of running `primitives`, as `mx.export_function` reports them, in order."""
+def graph_cost(primitives: Sequence[dict[str, Any]], lasting: Sequence[str] = ()) -> GraphCost:
+    """Returns the cost of running `primitives`, as `mx.export_function` reports them, in order.
+
+    The arrays that `lasting` names stay alive to the end.
+    """
     dispatches = 0
     base: dict[str, str] = {}  # for each view, the array that holds its memory
     strided: set[str] = set()  # views that are not contiguous, which a custom kernel or a reshape must first copy
@@ -54,6 +57,7 @@ def graph_cost(primitives: Sequence[dict[str, Any]]) -> GraphCost:
         for key, shape, dtype in outputs:
             allocate(key, shape, dtype, step)
 
+    last_used_at |= {base.get(key, key): len(primitives) for key in lasting}
     changes = Counter[int]()  # the change in live bytes at each step
     for key, size in sizes.items():
         changes[allocated_at[key]] += size
