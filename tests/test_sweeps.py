@@ -12,7 +12,8 @@ from support import IDS, TOLERANCE, error, in_blocks, invoke, logits, passes, re
 
 import mlx_kimi
 from mlx_kimi.experts import ExpertStore, groups
-from mlx_kimi.utils.units import GB
+from mlx_kimi.memplan.forecast import share_of_prompt_time
+from mlx_kimi.utils.units import GB, ceil_div
 
 PROMPT = np.random.default_rng(2).integers(0, 256, 60).tolist()
 
@@ -172,6 +173,16 @@ def test_the_default_context_is_32k_where_that_costs_under_a_fifth_of_the_cache(
         options = replace(base.options, context=None, budget=int(base.floor_bytes + times * cost), expert_cache="min")
         plan = type(base).make(base.footprint, base.machine, options)
         assert plan.fits and (plan.context >= 32768) == is_long
+
+
+def test_the_progress_bar_allows_for_slower_later_passes():
+    plan = k3(context="128k")
+    num_passes = ceil_div(120_000, plan.pass_rows)
+    first_end = 120_000 // num_passes
+    wanted = plan.prompt_seconds(first_end) / plan.prompt_seconds(120_000)
+    assert wanted < 0.8 / num_passes
+    assert share_of_prompt_time(plan, first_end, 120_000) == pytest.approx(wanted, rel=0.05)
+    assert [share_of_prompt_time(plan, done, 8000) for done in (0, 2000, 8000)] == [0, 0.25, 1]
 
 
 def test_the_forecast_for_a_prompt():

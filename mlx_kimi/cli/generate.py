@@ -64,6 +64,7 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
     """Generate a reply to a prompt. The answer goes to stdout, and the reasoning and progress go to stderr."""
     from mlx_kimi.api.generate import size_prompt, stream_generate
     from mlx_kimi.engine.outputs import Completion
+    from mlx_kimi.memplan.forecast import share_of_prompt_time
 
     if resume and output is None:
         raise click.UsageError("--resume needs the --output that it is to continue.")
@@ -96,8 +97,12 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
     with model, _tracing(model, trace), progress_bar("Reading the prompt") as progress:
         if file:
             file.require_same(**model.identity(), image=image_digests)
+
+        def show_progress(done: int, total: int) -> None:
+            progress(int(total * share_of_prompt_time(model.plan, done, total)), total)
+
         more = {"begun": file.tokens if file else (), "prompt_cache_file": state_file}
-        stream = stream_generate(model, tokenizer, prompt, prompt_progress_callback=progress, **settings | more)
+        stream = stream_generate(model, tokenizer, prompt, prompt_progress_callback=show_progress, **settings | more)
         with closing(stream):
             steps = file.record(stream) if file else stream
             (_collect if as_json else _show)(steps, completion)

@@ -197,6 +197,19 @@ def forecast_prompt(sizes: Sizes, speeds: Speeds, tokens: int) -> PromptForecast
     return PromptForecast(tokens, float(seconds), int(num_reads * footprint.machines * footprint.expert_bytes), passes)
 
 
+def share_of_prompt_time(sizes: Sizes, done: int, total: int) -> float:
+    """Returns the share of a prompt's time that has passed, when `done` of its `total` tokens are reported as computed.
+
+    Within a forward pass, the reports advance evenly. But each later pass is slower, since it attends to more.
+    """
+    footprint = sizes.footprint
+    pass_ends = np.linspace(0, total, ceil_div(total, sizes.pass_rows) + 1)
+    flops = pass_ends * (
+        footprint.trunk_flops + footprint.expert_flops + pass_ends / 2 * footprint.costs.attention_flops
+    )
+    return float(np.interp(done, pass_ends, flops) / flops[-1]) if total else 1.0
+
+
 def _scaled(speeds: Speeds, compute: float, disk: float) -> Speeds:
     """Returns the speeds of a machine whose processor is `compute` times as fast, and its drives `disk` times."""
     return speeds._replace(
