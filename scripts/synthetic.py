@@ -36,7 +36,7 @@ LINEAR_SPECIALS |= {10: "<|im_system|>", 17: "<|im_middle|>"}
 _TOOL_MARKERS = ["calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end"]
 LINEAR_SPECIALS |= {i: f"<|tool_{name}|>" for i, name in enumerate(_TOOL_MARKERS, 11)}
 
-_DTYPE_BYTES = {"F32": 4, "BF16": 2, "U8": 1}
+_DTYPE_BYTES = {"F32": 4, "BF16": 2, "U8": 1, "U32": 4}
 _TRUNK_FORMAT_CODES = {8: 2, 4: 3, 3: 7}  # a container's "fmt" for a trunk matrix, by bits per weight; 0 is float32
 _TRUNK_GROUP = 128  # how many weights of a container's trunk matrix share one scale
 _RECORD_HEADER_BYTES = 48

@@ -1,17 +1,14 @@
 """Tests at K3's real size. Its release is rebuilt from its list of tensors, as sparse files that take no disk."""
 
-import gzip
 import json
 import os
-import re
 import shutil
-from collections import defaultdict
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from support import IDS, edit_json, logits, patch_bytes, shared
-from synthetic import safetensors_header
+from synthetic_k3 import write_sparse_release
 
 import mlx_kimi
 from mlx_kimi import checkpoint, kernels
@@ -26,22 +23,7 @@ pytestmark = pytest.mark.xdist_group("real shapes")  # One worker runs them all:
 @pytest.fixture(scope="module")
 def k3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("k3")
-    source = shared("reference", "kimi-k3")
-    index = gzip.decompress((source / "model.safetensors.index.json.gz").read_bytes())
-    (folder / "model.safetensors.index.json").write_bytes(index)
-    for name in ("config.json", "tiktoken.model", "tokenizer_config.json"):
-        shutil.copy(source / name, folder)
-    rows = (line.split("\t") for line in (source / "tensors.tsv").read_text().splitlines()[1:])
-    table = {name: (dtype, json.loads(shape)) for name, dtype, shape, _ in rows}
-    shards = defaultdict(dict)
-    for name, shard in json.loads(index)["weight_map"].items():
-        pattern = re.sub(r"experts\.\d+", "experts.{E}", re.sub(r"(layers|blocks)\.\d+", r"\1.{L}", name))
-        shards[shard][name] = table[pattern]
-    for shard, tensors in shards.items():
-        order = sorted(tensors, key=lambda name: (["F32", "BF16", "U8"].index(tensors[name][0]), name))
-        header, size = safetensors_header({name: tensors[name] for name in order})
-        (folder / shard).write_bytes(header)
-        os.truncate(folder / shard, size)
+    write_sparse_release(folder, shared("reference", "kimi-k3"))
     yield folder
     shutil.rmtree(folder)
 
@@ -63,6 +45,12 @@ def test_every_tensor_is_used_or_left_for_vision(opened):
     )
     assert (footprint.costs.state, footprint.costs.per_token) == (464_633_856, 55_296)
     assert {bank.max_bytes_and_reads()[1] for bank in blueprint.banks.values()} == {1}  # an expert is one read
+
+
+def test_a_later_open_parses_no_header(k3, opened, monkeypatch):
+    monkeypatch.delattr(checkpoint.shards, "parse_header")
+    again = checkpoint.open_path(k3)
+    assert again.trunk == opened.trunk and again.banks[92].record(895) == opened.banks[92].record(895)
 
 
 @pytest.mark.parametrize("io", ["mmap", "direct"])

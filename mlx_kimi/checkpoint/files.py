@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -14,6 +14,7 @@ from pathlib import Path, PosixPath, PurePosixPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mlx_kimi.checkpoint.ranges import Extent
 from mlx_kimi.errors import CheckpointError, InputError
@@ -32,6 +33,8 @@ _F_NOCACHE = 48
 PAGE = 16384
 _READ_THREADS = 4  # A Mac's SSD needs several reads in flight to reach its full speed.
 _CHUNK_BYTES = MiB
+_CONTAINERS = frozenset((dict, list))
+_UNCOUNTED_BYTES = bytes(set(range(256)) - set(b",[{"))  # the bytes that do not announce a value in JSON
 
 
 class RawPart(PosixPath):
@@ -117,11 +120,12 @@ def inside(folder: Path, name: str, listed_in: Path) -> Path:
     return folder / name
 
 
-def require_no_overlap(extents: Iterable[Extent]) -> None:
-    """Raises ValueError if any two extents of one file overlap. Call it within `parsing`, which names the file."""
-    for before, after in pairwise(sorted((offset, offset + size) for _, offset, size in extents)):
-        if after[0] < before[1]:
-            raise ValueError(f"two of its tensors overlap at byte {after[0]:,}")
+def require_no_overlap(starts: ArrayLike, ends: ArrayLike) -> None:
+    """Raises ValueError if any two byte ranges of one file overlap. Call it within `parsing`, which names the file."""
+    later_starts = np.sort(starts)[1:]
+    overlaps = later_starts[later_starts < np.sort(ends)[:-1]]
+    if len(overlaps):
+        raise ValueError(f"two of its tensors overlap at byte {overlaps[0]:,}")
 
 
 def size_of(path: Path) -> int:
@@ -149,28 +153,35 @@ def read_small(path: Path) -> bytes:
         return path.read_bytes()
 
 
+def require_few_values(data: bytes) -> None:
+    """Raises ValueError if JSON has more than `MAX_VALUES` values, without parsing it."""
+    if len(data) > MAX_VALUES and len(data.translate(None, _UNCOUNTED_BYTES)) > MAX_VALUES:
+        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
+
+
 def parse_json(data: bytes) -> Any:
     """Parses untrusted JSON, within limits on the number of values and on nesting depth.
 
     It takes bytes, so that byte-order marks are understood. Values are counted before parsing, since each takes memory.
     """
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise ValueError(f"it has more than the limit of {MAX_VALUES:,} values")
+    require_few_values(data)
+    text = data.decode(json.detect_encoding(data), "surrogatepass")
+    del data  # This takes 60 MB off the peak for K3's index.
     with suppress(RecursionError):
-        value = json.loads(data)
-        level = [value] if type(value) in (dict, list) else []  # the dicts and lists at the current depth
+        value = json.JSONDecoder().decode(text)
+        level = [value] if type(value) in _CONTAINERS else []  # the dicts and lists at the current depth
         for _ in range(MAX_JSON_DEPTH + 1):
             contents = (parent.values() if type(parent) is dict else parent for parent in level)
-            level = [child for children in contents for child in children if type(child) in (dict, list)]
+            level = [child for children in contents for child in children if type(child) in _CONTAINERS]
             if not level:
                 return value
     raise ValueError(f"it is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 
-def read_json(path: Path, kind: type = dict) -> Any:
+def read_json(path: Path, kind: type = dict, read_bytes: Callable[[Path], bytes] = read_small) -> Any:
     """Reads a JSON file whose top-level value must be of the type `kind`."""
     with parsing(path):
-        value = parse_json(read_small(path))
+        value = parse_json(read_bytes(path))
         if not isinstance(value, kind):
             raise TypeError(f"it holds a JSON {type(value).__name__}")
     return value

@@ -2,8 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import files, shards
+from mlx_kimi.checkpoint import files, saved_index
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
-from mlx_kimi.checkpoint.shards import Entry
+from mlx_kimi.checkpoint.tensor_table import EXPERTS, Entry, TensorTable
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Mxfp4
 from mlx_kimi.quants.affine import GROUPS
@@ -26,6 +25,7 @@ _ROLES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1, "w2": 2, "down_proj": 
 _SEPARATE = re.compile(rf"layers\.(\d+)\.\w+\.experts\.(\d+)\.({'|'.join(_ROLES)})\.weight$")
 _STACKED = re.compile(r"layers\.(\d+)\.\w+\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj)\.weight$")
 _FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.weight$")
+_Matrices = dict[tuple[int, int], tuple[str, Tensor]]  # one layer's experts, as {(expert, role): (name, matrix)}
 
 
 @dataclass
@@ -62,7 +62,8 @@ class ShardBank(UncheckedBank):
         # Experts whose parts have the same relative positions need the same number of reads, so try one of each kind.
         # A dict finds the kinds, because `np.unique` along an axis would turn a Ctrl-C into a TypeError.
         layouts = self.table - self.table[:, :1] * (1, 1, 0)
-        examples = {layout.tobytes(): expert for expert, layout in enumerate(layouts)}
+        as_bytes = np.frombuffer(layouts.tobytes(), f"V{layouts[0].nbytes}").tolist()
+        examples = dict(zip(as_bytes, range(self.count), strict=True))
         return max(len(self.record(expert).reads) for expert in examples.values())
 
     def max_bytes_and_reads(self) -> tuple[int, int]:
@@ -74,14 +75,26 @@ class ShardBank(UncheckedBank):
 
 def read(folder: Path) -> Checkpoint:
     """Opens the safetensors checkpoint in `folder`."""
-    return assemble(folder, files.read_json(folder / CONFIG), shards.entries(folder))
+    return assemble(folder, files.read_json(folder / CONFIG), saved_index.tensor_table(folder))
 
 
-def assemble(folder: Path, config: dict[str, Any], entries: Iterable[tuple[str, Entry]]) -> Checkpoint:
+def assemble(folder: Path, config: dict[str, Any], table: TensorTable) -> Checkpoint:
     """Builds a `Checkpoint` from a config and safetensors header entries, grouping the routed experts by layer."""
+    quantization = config.get("quantization") or {}
+    # The config can give single experts their own quantization, and then their layer is not uniform.
+    overridden = {key.rpartition(EXPERTS)[0] + EXPERTS for key in quantization} if type(quantization) is dict else ()
+    uniform = [indices for prefix, indices in table.uniform_layers().items() if prefix not in overridden]
+    return _assemble(folder, config, table, uniform)
+
+
+def _assemble(folder: Path, config: dict[str, Any], table: TensorTable, uniform: list[np.ndarray]) -> Checkpoint:
+    """Does the work of `assemble`. Of the layers in `uniform`, only expert 0 is examined, since the rest are alike."""
+    examined = np.ones(len(table.rows), bool)
+    for indices in uniform:
+        examined[indices[1:]] = False
     with files.parsing(folder / CONFIG):
-        tensors = _join_parts(dict(entries), config.get("quantization") or {})
-    experts: dict[int, dict[tuple[int, int], tuple[str, Tensor]]] = defaultdict(dict)
+        tensors = _join_parts(table.entries(table.rows[examined]), config.get("quantization") or {})
+    experts: dict[int, _Matrices] = defaultdict(dict)
     others = {}
     for name, tensor in tensors.items():
         pieces = _as_experts(name, tensor)
@@ -89,7 +102,22 @@ def assemble(folder: Path, config: dict[str, Any], entries: Iterable[tuple[str, 
             experts[layer][expert, role] = name, piece
         if not pieces:
             others[name] = tensor
-    banks = {layer: _bank(layer, experts[layer]) for layer in sorted(experts)}
+
+    uniform_rows = {}
+    layer_at = {matrices[0, 0][1].extents[0]: layer for layer, matrices in experts.items() if (0, 0) in matrices}
+    for indices in uniform:
+        columns = [entry.extent for entry in table.entries(table.rows[indices[0]]).values()]
+        layers = [layer_at[extent] for extent in columns if extent in layer_at]
+        parts = _extents(experts[layers[0]]) if layers else []
+        if set(parts) != set(columns):
+            # These experts have arrays besides their matrices, or share their layer's number with other experts.
+            return _assemble(folder, config, table, [])
+        uniform_rows[layers[0]] = indices[:, [columns.index(part) for part in parts]]
+
+    banks: dict[int, Bank] = {}
+    for layer in sorted(experts):
+        bank = _bank(layer, experts[layer])
+        banks[layer] = _with_all_experts(bank, table, uniform_rows[layer]) if layer in uniform_rows else bank
     return Checkpoint(folder, config, *Checkpoint.divide(others), banks)
 
 
@@ -175,8 +203,13 @@ def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]
     return pieces
 
 
-def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Bank:
-    """Builds a layer's bank from {(expert, role): (name, matrix)}. All experts must be complete and alike."""
+def _extents(matrices: _Matrices) -> list[Extent]:
+    """Returns the extents of a layer's experts: by expert, and for each in the order of `ExpertLayout.parts`."""
+    return [extent for key in sorted(matrices) for extent in matrices[key][1].extents]
+
+
+def _bank(layer: int, matrices: _Matrices) -> ShardBank:
+    """Builds a layer's bank. All experts must be complete and alike."""
     count = 1 + max(expert for expert, _ in matrices)
     if len(matrices) != 3 * count:
         expert = next(number for number in range(count) if any((number, role) not in matrices for role in range(3)))
@@ -193,9 +226,19 @@ def _bank(layer: int, matrices: dict[tuple[int, int], tuple[str, Tensor]]) -> Ba
                 + files.REDOWNLOAD
             )
     paths: dict[Path, int] = {}
-    extents = (extent for expert in range(count) for role in range(3) for extent in matrices[expert, role][1].extents)
-    table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in extents])
+    table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in _extents(matrices)])
     return ShardBank(layer, count, layout, list(paths), table.reshape(count, -1, 3))
+
+
+def _with_all_experts(first: ShardBank, table: TensorTable, indices: np.ndarray) -> ShardBank:
+    """Extends the bank of a uniform layer's first expert. `indices` gives the table's row for each [expert, part]."""
+    rows = table.rows[indices]
+    used = list(dict.fromkeys(rows["path"].ravel().tolist()))
+    renumbered = np.zeros(len(table.paths), np.int64)
+    renumbered[used] = range(len(used))
+    sizes = np.broadcast_to(first.table[..., 2], rows.shape)
+    ranges = np.stack([renumbered[rows["path"]], rows["offset"], sizes], axis=-1)
+    return replace(first, count=len(rows), paths=[table.paths[index] for index in used], table=ranges)
 
 
 def _merge_reads(parts: list[Extent]) -> Record:

@@ -70,7 +70,8 @@ def read(folder: Path) -> Checkpoint:
         tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
         if len(tensors) < len(manifest["trunk"]):
             raise ValueError("it lists a tensor twice")
-        files.require_no_overlap(extent for tensor in tensors.values() for extent in tensor.extents)
+        extents = [extent for tensor in tensors.values() for extent in tensor.extents]
+        files.require_no_overlap([start for _, start, _ in extents], [start + size for _, start, size in extents])
         banks = {
             int(layer): _bank(int(layer), entry, layout(entry), path) for layer, entry in manifest["layers"].items()
         }
