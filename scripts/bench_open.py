@@ -11,6 +11,8 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from synthetic_k3 import write_sparse_release
@@ -20,7 +22,7 @@ from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import format_size
 
 ROUNDS = 2
-TASKS = {"open": checkpoint.open_path, "plan": lambda folder: plan(folder, ram="64GiB")}
+TASKS: dict[str, Callable[[Path], object]] = {"open": checkpoint.open_path, "plan": partial(plan, ram="64GiB")}
 
 
 def measure(task: str, folder: Path) -> str:
