@@ -55,6 +55,113 @@ CONFIGS = {
         "v_head_dim": 32,
     },
 }
+# Every other architecture of mlx-lm's that can be hosted. Windows are shorter than the tests' prompts.
+_MOE = {
+    **dict.fromkeys(["num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"], 4),
+    **dict.fromkeys(["num_shared_experts", "n_shared_experts", "n_group", "topk_group", "first_k_dense_replace"], 1),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "shared_intermediate_size"], 32),
+    "head_dim": 16,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "tie_word_embeddings": False,
+    "use_qk_norm": True,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": None,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+}
+_MLA = {"kv_lora_rank": 64, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+_YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 0.8, "original_max_position_embeddings": 16}
+_SLIDING = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_DELTA_NET = {
+    **dict.fromkeys(["linear_num_value_heads", "linear_num_key_heads", "full_attention_interval"], 2),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 32),
+    "linear_conv_kernel_dim": 4,
+}
+_BAILING = {"layer_group_size": 2, "group_norm_size": 2, "num_key_value_heads": 4}
+_LONGCAT = _MLA | {
+    "attention_method": "MLA",
+    "zero_expert_type": "identity",
+    "zero_expert_num": 2,
+    "ffn_hidden_size": 64,
+    "expert_ffn_hidden_size": 32,
+    "moe_topk": 2,
+    "num_layers": 2,
+    "mla_scale_q_lora": True,
+    "mla_scale_kv_lora": True,
+    "kv_lora_rank": 32,
+}
+_MAMBA = {"mamba_d_conv": 4, "mamba_d_state": 32, "mamba_conv_bias": True, "mamba_proj_bias": False}
+_OTHERS = {
+    "Klear": {},
+    "afmoe": _SLIDING | {"num_dense_layers": 1},
+    "bailing_hybrid": _MLA | _BAILING,
+    "bailing_moe": {},
+    "bailing_moe_linear": _BAILING,
+    "bailing_moe_v3": _MLA | _BAILING | {"moe_shared_expert_intermediate_size": 32, "head_dim": 32},
+    "deepseek": {},
+    "deepseek_v2": _MLA | {"rope_scaling": _YARN},
+    "deepseek_v32": _MLA | {"rope_scaling": _YARN, "index_n_heads": 24, "index_head_dim": 32, "index_topk": 7},
+    "dots1": {},
+    "ernie4_5_moe": {"use_bias": False, "moe_k": 2},
+    "exaone_moe": _SLIDING | {"is_moe_layer": [False, True, True]},
+    "glm4_moe": {},
+    "glm4_moe_lite": _MLA | {"q_lora_rank": None},
+    "granitemoehybrid": CONFIGS["granitemoe"]
+    | _MAMBA
+    | {"layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_n_groups": 1},
+    "hunyuan": {
+        "moe_topk": 2,
+        "num_shared_expert": 1,
+        "use_mixed_mlp_moe": True,
+        "use_cla": True,
+        "rope_scaling": {"type": "dynamic", "alpha": 10.0, "factor": 1.0},
+        "cla_share_factor": 2,
+        "tie_word_embeddings": True,
+    },
+    "jamba": _MAMBA
+    | {"attn_layer_offset": 1, "attn_layer_period": 2, "expert_layer_offset": 0, "expert_layer_period": 2}
+    | {"mamba_expand": 2},
+    "laguna": _SLIDING,
+    "lfm2_moe": {
+        "use_expert_bias": True,
+        "num_dense_layers": 1,
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+    },
+    "longcat_flash": _LONGCAT,
+    "longcat_flash_ngram": _LONGCAT | {"ngram_vocab_size_ratio": 2, "emb_neighbor_num": 3, "emb_split_num": 2},
+    "mellum": _SLIDING
+    | {"rope_parameters": {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in _SLIDING["layer_types"]}},
+    "mimo_v2_flash": {
+        "hybrid_layer_pattern": [0, 1, 1],
+        "moe_layer_freq": [0, 1, 1],
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+        "sliding_window_size": 5,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "layernorm_epsilon": 1e-5,
+        "swa_rope_theta": 1e3,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 1,
+        **dict.fromkeys(["v_head_dim", "swa_head_dim", "swa_v_head_dim"], 16),
+    },
+    "minimax": {"rotary_dim": 8},
+    "mistral4": _MLA
+    | {"rope_parameters": _YARN | {"rope_type": "yarn", "rope_theta": 1e4, "llama_4_scaling_beta": 0.1}},
+    "mixtral": {},
+    "olmoe": {},
+    "phimoe": {"rope_scaling": {"short_factor": 1.0, "long_factor": 1.0, "short_mscale": 1.0, "long_mscale": 1.0}},
+    "qwen2_moe": {},
+    "qwen3_5_moe": _DELTA_NET,
+    "qwen3_next": _DELTA_NET,
+    "solar_open": {},
+    "step3p5": _SLIDING | {"num_attention_groups": 2, "moe_top_k": 2, "share_expert_dim": 32},
+}
+OTHERS = {name: _MOE | config for name, config in _OTHERS.items()}
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}<|turn|>assistant:"
 
 
@@ -78,9 +185,9 @@ def as_published(name, weights):
     return out
 
 
-def write(folder, name, layout="published"):
+def write(folder, name, layout="published", **changes):
     """Writes a model of architecture `name`. `layout` is "published", or mlx-lm's "stacked", "affine" or "mxfp4"."""
-    config = COMMON | CONFIGS[name] | {"model_type": name}
+    config = COMMON | (CONFIGS | OTHERS)[name] | {"model_type": name} | changes
     architecture = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
     model = architecture.Model(architecture.ModelArgs.from_dict(config))

@@ -36,9 +36,29 @@ def test_generation_and_the_size_of_the_cache(name, tmp_path, load):
     assert got == logits(model, IDS + got[:-1])[-len(got) :].argmax(axis=1).tolist()
     cache = model.make_cache()
     model(mx.zeros((1, 256), mx.int32), cache=cache)
-    config = COMMON | CONFIGS[name]  # for a prompt, MLA expands one layer's latents to each head's keys and values
-    expanded = 4 * config["num_attention_heads"] * (config.get("qk_nope_head_dim", 0) + config.get("v_head_dim", 0))
-    assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.footprint.costs.per_token - expanded) <= 1
+    config = COMMON | CONFIGS[name]
+    joined = 0
+    if "kv_lora_rank" in config:  # MLA joins the two parts of one layer's latents, and holds a token's scores.
+        joined = 4 * (config["kv_lora_rank"] + config["qk_rope_head_dim"] + 3 * config["num_attention_heads"])
+    assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.footprint.costs.per_token - joined) <= 1
+
+
+def test_sparse_mla_with_yarn_fills_mlx_lms_cache(backend, tmp_path, load):
+    theirs, _ = load_model(write(tmp_path, "deepseek_v32", num_hidden_layers=2))
+    theirs.set_dtype(mx.float32)
+    model, _ = load(tmp_path, backend=backend, dtype="float32")
+    cache, their_cache = model.make_cache(), theirs.make_cache()
+    for ids in (IDS[:5], IDS[5:]):  # All of the first tokens fit among those that the indexer chooses.
+        assert error(model(mx.array([ids]), cache=cache), theirs(mx.array([ids]), their_cache)) <= TOLERANCE
+    for layer, their_layer in zip(cache, their_cache, strict=True):
+        for ours, wanted in zip(layer.caches, their_layer.caches, strict=True):
+            arrays = (mx.concatenate(each.keys_and_values(), axis=-1) for each in (ours, wanted))
+            assert error(*arrays) <= TOLERANCE
+
+
+def test_glm_leaves_room_for_experts_at_long_contexts():
+    assert mlx_kimi.plan("glm-5.2", ram="64GiB", context=2**15).expert_cache_bytes > 15e9
+    assert mlx_kimi.plan("glm-5.2", ram="64GiB", context=2**17).fits
 
 
 def test_markers_in_a_users_text_stay_text(tmp_path):

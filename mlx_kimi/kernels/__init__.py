@@ -63,11 +63,13 @@ class Kernels:
 
     def __post_init__(self) -> None:
         self.fast: dict[str, Implementation] = {}  # The fast implementations in use, by operation.
+        self.network_arithmetic = ""  # The version of the network's own rounding, if that has ever changed.
 
     @property
     def exact_arithmetic(self) -> str:
         """The version of this back end's rounding when no operands are rounded to 16 bits."""
-        return METAL_ARITHMETIC if self.backend == "metal" else FIRST_ARITHMETIC
+        version = METAL_ARITHMETIC if self.backend == "metal" else FIRST_ARITHMETIC
+        return f"{version} and {self.network_arithmetic}" if self.network_arithmetic else version
 
     @property
     def arithmetic(self) -> str:

@@ -18,14 +18,6 @@ class BatchedCache:
         self.counts = counts
         self.rows = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
-    # mlx-lm's models index a layer's cache for its parts, and ask it for the attention mask.
-
-    def __getitem__(self, part: int) -> "BatchedCache":
-        return BatchedCache([cache[part] for cache in self.caches], self.counts)
-
-    def make_mask(self, _: int, **options: Any) -> list[Any]:
-        return [cache.make_mask(count, **options) for cache, count in zip(self.caches, self.counts, strict=True)]
-
 
 def split_batch(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any], Sequence[mx.array]]]:
     """Splits a layer's caches and arrays by sequence. Returns (its caches, its rows of each array) for each one."""

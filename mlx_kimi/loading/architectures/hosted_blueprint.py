@@ -1,26 +1,27 @@
 """Builds one of mlx-lm's MoE networks for a checkpoint, and works out the memory that running it takes."""
 
 from dataclasses import replace
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
-from mlx_kimi.configs.common import CACHE_STEP, Keys, text_config
+from mlx_kimi.configs.common import Keys, text_config
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.experts import ExpertCache
-from mlx_kimi.kernels import Kernels, attention
+from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
+from mlx_kimi.loading.architectures import hosted_costs
 from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ActivationCosts
+from mlx_kimi.model.hosted.mla import shape_of
 from mlx_kimi.model.hosted.model import Head, Hosted, PerHead
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
 from mlx_kimi.utils.units import Progress
 
 # The names that configs have for the number of experts that a token uses in each layer.
-_TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_k", "top_k_experts")
+_TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
 
 
 class HostedBlueprint(Blueprint):
@@ -40,7 +41,7 @@ class HostedBlueprint(Blueprint):
             raise CheckpointError("The model's config has more layers than it has tensors. Restore its own config.")
         try:
             network = Hosted(checkpoint.config)
-            self._inspect_attention(network)
+            self._trace = hosted_costs.trace(network)
             sanitized = _sanitize(network, self._placeholders)
         except Error:
             raise
@@ -71,34 +72,6 @@ class HostedBlueprint(Blueprint):
             tensors[name] = replace(tensors[name], shape=(tensors[name].rows, tensors[name].cols))
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
 
-    def _inspect_attention(self, network: Hosted) -> None:
-        """Finds the sizes of the network's caches and heads, and the kind of mask that its attention takes.
-
-        It builds the lazy graphs of two forward passes, and never evaluates them.
-        """
-        self._head_widths = KernelUse().head_widths
-        masks = []
-        attend = getattr(network.architecture, "scaled_dot_product_attention", None)
-
-        def record(*arguments: Any, **options: Any) -> mx.array:
-            masks.append(options.get("mask", arguments[-1]))
-            self._head_widths = arguments[0].shape[-1], arguments[2].shape[-1]  # of the queries and of the values
-            return attend(*arguments, **options)  # type: ignore[misc]
-
-        network.architecture.scaled_dot_product_attention = record  # type: ignore[attr-defined]
-        cache: list[Any] = network.make_cache()  # These are mlx-lm's caches, which all have `nbytes`.
-        cache_sizes = []
-        for _ in range(2):
-            network.inner(mx.zeros((1, CACHE_STEP), mx.int32), cache=cache)
-            cache_sizes.append(sum(layer.nbytes for layer in cache))
-        # What the second pass added is KV cache. The rest of what the first pass left is recurrent state.
-        growth = cache_sizes[1] - cache_sizes[0]
-        self._state_bytes = max(0, cache_sizes[0] - growth)
-        self._floats_per_token = growth // (FLOAT32_BYTES * CACHE_STEP)
-        # 0 means no mask array, 2 one mask for all heads, and more a mask for each head. If the network never called
-        # this attention function, assume the most costly kind.
-        self._mask_ndim = max((getattr(mask, "ndim", 0) for mask in masks), default=4)
-
     @property
     def top_k(self) -> int:
         config = text_config(self.checkpoint.config)
@@ -108,46 +81,56 @@ class HostedBlueprint(Blueprint):
         return self._expert_layers[0].count  # The config does not say, so assume the worst: all of them.
 
     def kernel_use(self, trunk_bits: int | None) -> KernelUse:
-        return replace(super().kernel_use(trunk_bits), head_widths=self._head_widths)
+        use = replace(super().kernel_use(trunk_bits), head_widths=self._trace.head_widths)
+        if not self.network.mla_modules:
+            return use
+        shape = shape_of(self.network.mla_modules[0])
+        floats = [Dense(self._dtype)]  # the encoding of the caches, and of projections that were computed at load
+        return replace(
+            use,
+            trunk=list(dict.fromkeys([*use.trunk, *floats])) if self.network.indexers else use.trunk,
+            per_head=use.per_head or floats,
+            head_widths=(shape.key_width + shape.shared_width, shape.value_width),
+            latents=(shape.rank, shape.rank + shape.shared_width),
+            latent_cache=floats[0],
+        )
 
     def _is_per_head(self, name: str) -> bool:
         return name in self._per_head_names
 
     def costs(self) -> ActivationCosts:
-        config = text_config(self.checkpoint.config)
-        heads = config.get("num_attention_heads", 64)
-        kv_heads = config.get("num_key_value_heads") or heads
-
-        per_token = self._floats_per_token * self._dtype.size
-        per_token += per_token // len(self.network.inner.layers)  # One layer's cache at a time is copied as it grows.
-        if "kv_lora_rank" in config:  # For a prompt, MLA expands one layer's latents into keys and values.
-            per_token += FLOAT32_BYTES * heads * (config["qk_nope_head_dim"] + config["v_head_dim"])
+        network, traced = self.network, self._trace
+        layers = len(network.inner.layers)
+        per_token = traced.values_per_token * self._dtype.size
+        per_token += per_token // layers  # One layer's cache at a time is copied as it grows.
+        state = traced.state_bytes + traced.window_values * self._dtype.size
+        recurrent_layers = sum(opener is not None for opener in network.openers)
 
         # The floats that each token of a forward pass holds.
         experts = self._expert_layers[0]
         hidden_states = (2 * self.top_k + 6) * experts.width  # mostly its experts' outputs, before and after weighting
         expert_mlp = 3 * experts.inner  # the gate, the up projection and their product
-        linear_layers = [module for module in self.network.modules() if isinstance(module, Linear)]
+        linear_layers = [module for module in network.modules() if isinstance(module, Linear)]
         widest_output = max(layer.rows for layer in linear_layers if not isinstance(layer, Head | PerHead))
 
-        if self._mask_ndim == 0:
-            per_score = 0
-        elif self._mask_ndim == 2:
-            per_score = 2  # the mask alone, which all heads share
-        else:
-            per_score = 3 * FLOAT32_BYTES * heads  # Every head's scores are held whole, in up to three copies.
-        block_of_scores = 3 * FLOAT32_BYTES * attention.BLOCK_SCORES if self._mask_ndim > 0 else 0
         logits = 4 * FLOAT32_BYTES * self.vocab_size  # with the copies that sampling makes
-        return ActivationCosts(
-            state=self._state_bytes,
+        next_state = 2 * state // max(1, recurrent_layers)  # A layer makes its next state, and then a copy of that.
+        costs = ActivationCosts(
+            state=state,
             per_token=per_token,
-            per_token_at_8_bits=per_token,
+            per_token_at_8_bits=0,
             per_row=FLOAT32_BYTES * (hidden_states + expert_mlp + 4 * widest_output),
-            per_score=per_score,
+            per_score=0,
             per_block_row=0,
-            workspace=block_of_scores + logits,
-            attention_flops=2 * self._floats_per_token * heads // kv_heads,
+            workspace=logits + next_state,
+            attention_flops=0,
+            per_draft_row=FLOAT32_BYTES * recurrent_layers * experts.width,  # Each such layer keeps its input.
         )
+        if network.mla_modules:
+            costs = hosted_costs.with_mla(costs, network, self._dtype)
+        else:
+            costs = hosted_costs.with_plain_attention(costs, traced, text_config(self.checkpoint.config))
+        return costs._replace(per_token_at_8_bits=costs.per_token)
 
     def read_array(self, name: str, tensor: Tensor) -> mx.array:
         """Returns a plain parameter in the activations' type, or in float32 if mlx-lm's model forbids casting it."""

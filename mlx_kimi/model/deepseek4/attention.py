@@ -209,7 +209,6 @@ class Attention(nn.Module):
         if index_inputs and max(visible) > config.index_topk:
             queries, weights = index_inputs
             queries = self._rope(queries.reshape(len(positions), config.index_n_heads, -1), positions)
-            chosen = sparse_attention.choose_positions(
-                queries, weights, caches["indexer"], visible, config.index_topk, self.kernels
-            )
+            keys = caches["indexer"].pages(queries.shape[-1])
+            chosen = sparse_attention.choose_positions(queries, weights, keys, visible, config.index_topk, self.kernels)
         return Past(caches["attn"].pages(config.head_dim), visible, chosen)

@@ -1,4 +1,4 @@
-"""mlx-lm's KV caches, extended to follow the `LayerCache` protocol."""
+"""mlx-lm's append-only KV caches, extended to follow the `LayerCache` protocol."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ class AppendOnlyCacheList(CacheList):
             cache.restore(cache_state, offset)
 
 
-def as_layer_cache(cache: Any) -> AppendOnlyKVCache | AppendOnlyCacheList | None:
+def as_append_only(cache: Any) -> AppendOnlyKVCache | AppendOnlyCacheList | None:
     """Returns an empty `LayerCache` to replace one of mlx-lm's, or None for the kinds that overwrite their past."""
     if type(cache) is KVCache:
         return AppendOnlyKVCache()

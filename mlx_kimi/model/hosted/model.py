@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -21,9 +20,12 @@ from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import BatchedCache
-from mlx_kimi.model.cache import LayerCache
-from mlx_kimi.model.hosted.caches import as_layer_cache
-from mlx_kimi.model.hosted.shared_indexers import CurrentSequence, share_indexers
+from mlx_kimi.model.cache import LayerCache, RecurrentCache
+from mlx_kimi.model.hosted import mla
+from mlx_kimi.model.hosted.caches import as_append_only
+from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, can_split, find_mixers, split_by_part
+from mlx_kimi.model.hosted.recurrent import opener_for
+from mlx_kimi.model.hosted.shared_indexers import ReusingIndexer, record_choices
 from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.model.network import Network
 from mlx_kimi.utils.memory import from_numpy
@@ -64,27 +66,6 @@ class PerHead(Linear):
         return x @ (weights.swapaxes(1, 2) if transpose else weights)
 
 
-def _has_standard_signature(attention: nn.Module | None) -> bool:
-    return attention is not None and list(inspect.signature(attention.__call__).parameters) == ["x", "mask", "cache"]
-
-
-def _enable_batching(attention: nn.Module, current: CurrentSequence) -> None:
-    """Makes one of mlx-lm's attention modules accept a `BatchedCache`, by attending for one sequence at a time."""
-
-    class BatchedAttention(type(attention)):  # type: ignore[misc]
-        def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-            if not isinstance(cache, BatchedCache):
-                current.index = 0
-                return super().__call__(x, mask, cache)
-            outputs = []
-            for i, (rows, sequence_cache) in enumerate(zip(cache.rows, cache.caches, strict=True)):
-                current.index = i
-                outputs.append(super().__call__(x[:, rows], mask[i], sequence_cache))
-            return mx.concatenate(outputs, axis=1)
-
-    object.__setattr__(attention, "__class__", BatchedAttention)
-
-
 class Hosted(Network):
     """A `Network` that wraps one of mlx-lm's models, `inner`.
 
@@ -95,31 +76,47 @@ class Hosted(Network):
         super().__init__()
         self.architecture = _import_private_copy(config.get("model_type"))
         self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
-        current = CurrentSequence()
+        self.inner.eval()
+        self.current = CurrentPass()
         indexer_types = config.get("indexer_types") or ()
         if "shared" in indexer_types:
-            share_indexers(self.inner.layers, indexer_types, current)
-        attentions = [layer.get("self_attn") for layer in self.inner.layers]
-        self.can_restore_cache = all(as_layer_cache(cache) is not None for cache in make_prompt_cache(self.inner))
-        self.can_batch = self.can_restore_cache and all(map(_has_standard_signature, attentions))
-        if self.can_batch:
-            for attention in attentions:
-                _enable_batching(attention, current)
-        self.inner.eval()
+            for layer, indexer_type in zip(self.inner.layers, indexer_types, strict=True):
+                if indexer_type == "shared":
+                    layer.self_attn.indexer = ReusingIndexer(self.current)
+        self.mixers = tuple(find_mixers(self.inner))
+        self.mla_modules = tuple(filter(mla.is_supported, self.mixers))
+        indexers = (attention.indexer for attention in self.mla_modules if "indexer" in attention)
+        self.indexers = tuple(indexer for indexer in indexers if not isinstance(indexer, ReusingIndexer))
+        originals = make_prompt_cache(self.inner)
+        self.openers = tuple(map(opener_for, originals))
+        are_append_only = [as_append_only(cache) is not None for cache in originals]
+        are_known = [plain or opener for plain, opener in zip(are_append_only, self.openers, strict=True)]
+        # Batches and recurrent states both need mixers that can run on a part of the pass.
+        self.can_batch = all(are_known) and all(map(can_split, self.mixers))
+        self.can_restore_cache = self.can_batch or all(are_append_only)
 
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
         for head in self.heads:
             head.logit_rows = logit_rows
-        logits = self.inner(ids[None], cache=cache)[0]
+        if self.can_batch:
+            cache = [
+                PassCache(_parts(layer, len(ids)), opener) for layer, opener in zip(cache, self.openers, strict=True)
+            ]
+        try:
+            logits = self.inner(ids[None], cache=cache)[0]
+        finally:
+            self.current.chosen.clear()
         if logit_rows is None or self.heads:
             return logits
         return logits[from_numpy(logit_rows)]  # The output layer was not replaced, so it has computed every row.
 
     def make_cache(self) -> list[LayerCache]:
-        caches = []
+        caches: list[LayerCache] = []
         for original in make_prompt_cache(self.inner):
-            replacement = as_layer_cache(original)
-            caches.append(original if replacement is None else replacement)
+            if (append_only := as_append_only(original)) is not None:
+                caches.append(append_only)
+            else:
+                caches.append(RecurrentCache() if self.can_restore_cache else original)
         return caches
 
     def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
@@ -138,6 +135,7 @@ class Hosted(Network):
             return kernels.attention(q, k, v, scale, mask, sinks)
 
         self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
+        self._adapt_mixers(kernels)
         modules = dict(self.inner.named_modules())
         is_tied = not any(path.endswith("lm_head") for path in modules)
         expert_counts = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
@@ -168,6 +166,18 @@ class Hosted(Network):
             self.replace(path, new)
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
 
+    def _adapt_mixers(self, kernels: Kernels) -> None:
+        """Changes how the mixers compute. Each step wraps the modules as the step before left them."""
+        for attention in self.mla_modules:
+            mla.use_mla_kernel(attention, kernels)
+            kernels.network_arithmetic = mla.ARITHMETIC
+        for indexer in self.indexers:
+            mla.use_indexer_kernels(indexer, kernels)
+            record_choices(indexer, self.current)
+        if self.can_batch:
+            for mixer in self.mixers:
+                split_by_part(mixer, self.current)
+
     def replace(self, path: str, module: nn.Module) -> None:
         """Puts `module` at a dotted path in the wrapped model, such as "model.layers.0.mlp.gate"."""
         *parents, name = (int(key) if key.isdigit() else key for key in path.split("."))
@@ -175,6 +185,13 @@ class Hosted(Network):
         for key in parents:
             parent = parent[key]
         parent[name] = module
+
+
+def _parts(cache: Any, num_rows: int) -> list[Part]:
+    """Returns the rows and the cache of each sequence in a layer's cache, which may be a `BatchedCache`."""
+    if isinstance(cache, BatchedCache):
+        return list(map(Part, cache.rows, cache.caches))
+    return [Part(slice(0, num_rows), cache)]
 
 
 def _import_private_copy(model_type: object) -> ModuleType:

@@ -4,45 +4,33 @@ In sparse attention an indexer chooses the positions to attend to. Some of GLM-5
 choice of the nearest earlier layer that has one.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-
-@dataclass
-class CurrentSequence:
-    """Which of a forward pass's sequences is attending. mlx-lm's calls have no argument that could carry this."""
-
-    index: int = 0
+from mlx_kimi.model.hosted.mixers import CurrentPass
 
 
 class ReusingIndexer(nn.Module):
     """A stand-in for a layer's indexer that returns the positions that an earlier layer chose."""
 
-    def __init__(self, last_choice: Callable[[], mx.array | None]) -> None:
+    def __init__(self, current: CurrentPass) -> None:
         super().__init__()
-        self.last_choice = last_choice
+        self.current = current
 
     def __call__(self, x: mx.array, qr: mx.array, mask: Any, cache: Any) -> mx.array | None:
         placeholder = mx.zeros((1, 1, x.shape[1], 1), x.dtype)
         cache.update_and_fetch(placeholder, placeholder)  # mlx-lm expects every indexer's cache to hold keys.
-        return self.last_choice()
+        return self.current.chosen.get(self.current.part)
 
 
-def share_indexers(layers: Sequence[nn.Module], indexer_types: Sequence[str], current: CurrentSequence) -> None:
-    """Makes each layer whose indexer type is "shared" reuse the latest choice of the other layers' indexers."""
-    chosen: dict[int, mx.array | None] = {}  # the latest choice of positions, by sequence
+def record_choices(indexer: nn.Module, current: CurrentPass) -> None:
+    """Makes one of mlx-lm's indexers leave its choice of positions where a `ReusingIndexer` finds it."""
 
-    class RecordingIndexer(type(layers[0].self_attn.indexer)):  # type: ignore[misc]
+    class RecordingIndexer(type(indexer)):  # type: ignore[misc]
         def __call__(self, *arguments: Any, **options: Any) -> mx.array | None:
-            chosen[current.index] = super().__call__(*arguments, **options)
-            return chosen[current.index]
+            current.chosen[current.part] = super().__call__(*arguments, **options)
+            return current.chosen[current.part]
 
-    for layer, indexer_type in zip(layers, indexer_types, strict=True):
-        if indexer_type == "shared":
-            layer.self_attn.indexer = ReusingIndexer(lambda: chosen[current.index])
-        else:
-            object.__setattr__(layer.self_attn.indexer, "__class__", RecordingIndexer)
+    object.__setattr__(indexer, "__class__", RecordingIndexer)

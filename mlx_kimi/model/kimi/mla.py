@@ -45,14 +45,8 @@ class Indexer(nn.Module):
         queries = self.wq_b(q_latent).reshape(len(x), self.sizes.heads, -1)
         weights = self.weights_proj(x)  # Their constant factor is left out, since it does not change the ranking.
         visible = range(keys.offset - len(x) + 1, keys.offset + 1)
-        chosen = []
-        for start in range(0, len(x), sparse_attention.QUERY_CHUNK):
-            chunk = slice(start, start + sparse_attention.QUERY_CHUNK)
-            positions = sparse_attention.choose_positions(
-                queries[chunk], weights[chunk], keys, visible[chunk], self.sizes.top, self.kernels
-            )
-            chosen.append(positions)
-        return mx.concatenate(chosen)
+        pages = keys.pages(self.sizes.head_dim)
+        return sparse_attention.choose_positions(queries, weights, pages, visible, self.sizes.top, self.kernels)
 
 
 class MLA(nn.Module):

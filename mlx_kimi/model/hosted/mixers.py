@@ -1,0 +1,124 @@
+"""Runs mlx-lm's token mixers on one part of a forward pass at a time.
+
+A *mixer* is a module that takes a cache: attention, or a recurrent layer in its place. Everything else in a model
+treats each token alone. So mlx-lm's model can be given the tokens of several sequences as if they were one, with a
+`PassCache` for each layer. Only the mixers tell the parts apart, and use the sequences' real caches.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import CacheList
+
+from mlx_kimi.model.cache import State
+from mlx_kimi.model.hosted.recurrent import Opener
+
+
+class Part(NamedTuple):
+    """Consecutive tokens of one sequence: their rows in the forward pass, and that sequence's cache for one layer."""
+
+    rows: slice
+    cache: Any
+
+
+@dataclass
+class CurrentPass:
+    """What the modules of a model share during a forward pass. mlx-lm's calls have no argument that could carry it."""
+
+    part: int = 0  # the index of the part that a mixer is running
+    chosen: dict[int, mx.array | None] = field(default_factory=dict)  # an indexer's latest positions, by part
+
+
+class _MaskOptions(NamedTuple):
+    """Stands for a mask on its way from the model to a mixer, which makes each part's real mask with these options."""
+
+    options: dict[str, Any]
+
+
+class PassCache:
+    """What mlx-lm's model is given as a layer's cache. `opener` is None unless the parts' caches are recurrent."""
+
+    offset = 0  # Some models hand this to their mixers, which use each part's own offset in its place.
+
+    def __init__(self, parts: Sequence[Part], opener: Opener | None) -> None:
+        self.parts = parts
+        self.opener = opener
+
+    def __getitem__(self, index: int) -> "PassCache":
+        return PassCache([Part(rows, cache[index]) for rows, cache in self.parts], None)
+
+    def make_mask(self, _: int, **options: Any) -> _MaskOptions:
+        return _MaskOptions(options)
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """Returns the modules directly below `module`, including those in its lists."""
+    return [child for _, child in tree_flatten(module.children(), is_leaf=nn.Module.is_module)]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Returns the names of the arguments that `module` is called with."""
+    return list(inspect.signature(module.__call__).parameters) if callable(module) else []
+
+
+def find_mixers(model: nn.Module) -> list[nn.Module]:
+    """Returns the outermost modules that take a cache, other than the model's layers and the modules around those."""
+    layer_ids = set(map(id, model.layers))
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for module in submodules(parent):
+            if id(module) in layer_ids or layer_ids.intersection(map(id, module.modules())):
+                yield from search(module)
+            elif "cache" in parameter_names(module):
+                yield module
+
+    return list(search(model))
+
+
+def can_split(mixer: nn.Module) -> bool:
+    """Whether all of a mixer's arguments can be worked out for a part of the pass."""
+    return parameter_names(mixer)[1:] in (["mask", "cache"], ["mask", "cache", "offset"], ["cache"])
+
+
+def split_by_part(mixer: nn.Module, current: CurrentPass) -> None:
+    """Makes a mixer accept a `PassCache`, by running for one part at a time."""
+    names = parameter_names(mixer)[1:]
+
+    class SplitMixer(type(mixer)):  # type: ignore[misc]
+        def __call__(self, x: mx.array, *arguments: Any, **keywords: Any) -> mx.array:
+            given = dict(zip(names, arguments, strict=False)) | keywords
+            mask = given.get("mask")
+            options = mask.options if isinstance(mask, _MaskOptions) else {}
+            original = super().__call__
+
+            def run(rows: mx.array, cache: Any, offset: int) -> mx.array:
+                masking = cache[0] if isinstance(cache, CacheList) else cache
+                values = {"mask": masking.make_mask(rows.shape[1], **options), "cache": cache, "offset": offset}
+                return original(rows, *(values[name] for name in names))
+
+            outputs = []
+            for current.part, (rows, cache) in enumerate(given["cache"].parts):
+                outputs += _run_part(run, x[:, rows], cache, given["cache"].opener)
+            return mx.concatenate(outputs, axis=1)
+
+    object.__setattr__(mixer, "__class__", SplitMixer)
+
+
+def _run_part(
+    run: Callable[[mx.array, Any, int], mx.array], x: mx.array, cache: Any, opener: Opener | None
+) -> list[mx.array]:
+    """Returns a mixer's output for one part, in the chunks that a recurrent cache's `scan` divides it into."""
+    first = cache.offset
+    if opener is None:
+        return [run(x, cache, first)]
+
+    def recurrence(state: State, start: int, end: int) -> tuple[mx.array, State]:
+        working = opener(state, first + start)
+        return run(x[:, start:end], working, first + start), working.next_state()
+
+    return cache.scan(recurrence, x.shape[1])
