@@ -1,12 +1,14 @@
 """Runs mlx-lm's MoE architectures with streamed experts, and compares them with mlx-lm itself."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
 from hosted_models import COMMON, CONFIGS, write
 from mlx_lm.utils import load_model
-from support import IDS, TOLERANCE, edit_json, error, logits, reported
+from support import IDS, TOLERANCE, edit_json, error, in_blocks, logits, reported
 
 import mlx_kimi
 
@@ -56,9 +58,42 @@ def test_sparse_mla_with_yarn_fills_mlx_lms_cache(backend, tmp_path, load):
             assert error(*arrays) <= TOLERANCE
 
 
-def test_glm_leaves_room_for_experts_at_long_contexts():
-    assert mlx_kimi.plan("glm-5.2", ram="64GiB", context=2**15).expert_cache_bytes > 15e9
-    assert mlx_kimi.plan("glm-5.2", ram="64GiB", context=2**17).fits
+def test_a_sweep_with_shared_indexers_reads_each_expert_once(backend, tmp_path, load):
+    write(tmp_path, "deepseek_v32", num_hidden_layers=2, first_k_dense_replace=0)
+    edit_json(tmp_path / "config.json", lambda config: config.update(indexer_types=["full", "shared"]))
+    weights = mx.load(str(tmp_path / "model.safetensors"))
+    mx.eval(weights)
+    kept = {name: array for name, array in weights.items() if "layers.1.self_attn.indexer" not in name}
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), kept)
+    results = []
+    for size in ("min", None):
+        model = in_blocks(load(tmp_path, backend=backend, dtype="float32", expert_cache=size)[0], 8)
+        results.append(logits(model, IDS))
+        assert model.stats.bytes_read <= model.plan.footprint.all_experts * model.plan.footprint.expert_bytes
+    assert np.array_equal(*results) and error(results[0], logits(in_blocks(model, 512), IDS)) <= TOLERANCE
+
+
+def test_a_sweep_reports_its_progress_and_can_be_ended(tmp_path, load):
+    model, _ = loaded = load(write(tmp_path, "qwen3_moe"))
+    in_blocks(model, 4)
+    reports = []
+    wanted = mlx_kimi.generate(*loaded, IDS, 2, prompt_progress_callback=lambda done, _: reports.append(done))
+    assert reports == sorted(reports) and reports[-1] == len(IDS) and max(np.diff(reports)) <= 3
+
+    def interrupt(done, _):
+        if done > 4:
+            raise KeyboardInterrupt
+
+    model.prefix_cache.clear()
+    with pytest.raises(KeyboardInterrupt):
+        mlx_kimi.generate(*loaded, IDS, 2, prompt_progress_callback=interrupt)
+    assert mlx_kimi.generate(*loaded, IDS, 2) == wanted
+
+
+def test_glm_at_long_contexts_on_64_gib():
+    plan = mlx_kimi.plan("glm-5.2", ram="64GiB", context="32k")
+    assert plan.expert_cache_bytes > 15e9 and plan.pass_rows == 2**15
+    assert replace(plan, context=2**17).floor_bytes <= plan.budget_bytes
 
 
 def test_markers_in_a_users_text_stay_text(tmp_path):

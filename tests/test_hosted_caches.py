@@ -1,4 +1,4 @@
-"""The prefix cache, saved state, batches and drafts of hosted models, compared with mlx-lm reading each text afresh."""
+"""The prefix cache, saved state, batches, drafts and sweeps of hosted models, compared with fresh runs of mlx-lm."""
 
 import mlx.core as mx
 import pytest
@@ -6,7 +6,7 @@ from hosted_models import OTHERS, write
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as mlx_lm_cache
 from mlx_lm.utils import load_model
-from support import IDS, TOLERANCE, error, logits, passes
+from support import IDS, TOLERANCE, error, in_blocks, logits, passes
 
 import mlx_kimi
 from mlx_kimi.model.hosted import mla
@@ -14,7 +14,7 @@ from mlx_kimi.model.hosted import mla
 # One architecture for each kind of cache. The others are slow only because they are many.
 QUICK = ("qwen3_next", "afmoe")
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in OTHERS]
-UNBATCHED = ("hunyuan", "mistral4")  # Their attention takes further arguments.
+UNBATCHED = ("hunyuan", "mistral4")  # Their attention takes further arguments, so they cannot sweep either.
 SYSTEM = {"role": "system", "content": "the rain"}
 
 
@@ -46,6 +46,11 @@ def test_reused_state_gives_mlx_lms_logits(name, tmp_path, load, always_verify, 
     theirs = mlx_lm_logits(write(tmp_path, name, "stacked"))
     loaded = model, _ = load(tmp_path, dtype="float32")
     assert error(logits(model, IDS, [2, 1, 9, 1, 1, 7]), theirs(IDS)) <= TOLERANCE
+
+    # From here on, a prompt is a sweep.
+    if name not in UNBATCHED:
+        assert model.plan.footprint.costs.per_sweep_row
+        assert error(logits(in_blocks(model, 7), IDS), theirs(IDS)) <= TOLERANCE
 
     # The state after the system message is taken inside a pass. It is then used twice, and once more from a file.
     file = tmp_path / "state"

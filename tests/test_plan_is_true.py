@@ -9,6 +9,7 @@ import random
 import shutil
 from pathlib import Path
 
+import hosted_models
 import make_slice
 import pytest
 from support import GRANITE, K3, command
@@ -82,3 +83,17 @@ def test_slice(name, words, flags, slices):
 )
 def test_granite(words, flags):
     assert peak_share(GRANITE, words, flags) >= 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("deepseek_v32", {"kv_lora_rank": 128, "num_attention_heads": 16, "index_topk": 128}),
+        ("qwen3_next", {"head_dim": 64}),
+        ("afmoe", {"head_dim": 64, "sliding_window": 512}),
+    ],
+)
+def test_a_hosted_models_sweep(name, sizes, tmp_path):
+    hosted_models.write(tmp_path, name, "stacked", hidden_size=4096, max_position_embeddings=8192, **sizes)
+    assert peak_share(tmp_path, 1800, "--budget 1.6GB --context 6144") >= 0.6

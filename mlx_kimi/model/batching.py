@@ -10,13 +10,18 @@ from typing import Any
 import mlx.core as mx
 
 
+def consecutive_rows(counts: Sequence[int], first: int = 0) -> list[slice]:
+    """Returns the rows of groups of tokens that are laid end to end, starting at row `first`."""
+    return [slice(*ends) for ends in pairwise(accumulate(counts, initial=first))]
+
+
 class BatchedCache:
     """One layer's caches for all the sequences of a forward pass, with each sequence's number of new tokens."""
 
     def __init__(self, caches: Sequence[Any], counts: Sequence[int]) -> None:
         self.caches = caches
         self.counts = counts
-        self.rows = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+        self.rows = consecutive_rows(counts)
 
 
 def split_batch(caches: Sequence[Any], *arrays: mx.array) -> list[tuple[Sequence[Any], Sequence[mx.array]]]:

@@ -22,6 +22,9 @@ from mlx_kimi.utils.units import Progress
 
 # The names that configs have for the number of experts that a token uses in each layer.
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
+# The arrays as wide as the hidden state that exist for every row of a sweep. mlx-lm's layer holds four: its input,
+# attention's output, their sum and its norm. A few hold two more. The experts add a copy of their input, and the sums.
+_SWEPT_HIDDEN_STATES = 8
 
 
 class HostedBlueprint(Blueprint):
@@ -106,7 +109,7 @@ class HostedBlueprint(Blueprint):
         state = traced.state_bytes + traced.window_values * self._dtype.size
         recurrent_layers = sum(opener is not None for opener in network.openers)
 
-        # The floats that each token of a forward pass holds.
+        # The floats that each token of a block holds.
         experts = self._expert_layers[0]
         hidden_states = (2 * self.top_k + 6) * experts.width  # mostly its experts' outputs, before and after weighting
         expert_mlp = 3 * experts.inner  # the gate, the up projection and their product
@@ -120,6 +123,7 @@ class HostedBlueprint(Blueprint):
             per_token=per_token,
             per_token_at_8_bits=0,
             per_row=FLOAT32_BYTES * (hidden_states + expert_mlp + 4 * widest_output),
+            per_sweep_row=FLOAT32_BYTES * _SWEPT_HIDDEN_STATES * experts.width if network.can_sweep else 0,
             per_score=0,
             per_block_row=0,
             workspace=logits + next_state,

@@ -104,6 +104,7 @@ def with_mla(costs: ActivationCosts, network: Hosted, dtype: mx.Dtype) -> Activa
     return costs._replace(
         per_token=costs.per_token + scores,
         per_row=costs.per_row + 3 * mx.uint32.size * top,  # the chosen positions, in up to three copies
+        per_sweep_row=costs.per_sweep_row and costs.per_sweep_row + mx.uint32.size * top,  # Later layers reuse those.
         workspace=costs.workspace + selected_latents,
         attention_flops=2 * len(indexers) * heads * width,  # Only the indexers' scoring visits every earlier token.
     )

@@ -2,7 +2,8 @@
 
 A *mixer* is a module that takes a cache: attention, or a recurrent layer in its place. Everything else in a model
 treats each token alone. So mlx-lm's model can be given the tokens of several sequences as if they were one, with a
-`PassCache` for each layer. Only the mixers tell the parts apart, and use the sequences' real caches.
+`PassCache` for each layer. Only the mixers tell the parts apart, and use the sequences' real caches. A sweep is
+one such call too, with a part for each sequence of each block.
 """
 
 import inspect
@@ -17,6 +18,7 @@ from mlx_lm.models.cache import CacheList
 
 from mlx_kimi.model.cache import State
 from mlx_kimi.model.hosted.recurrent import Opener
+from mlx_kimi.model.network import OnProgress
 
 
 class Part(NamedTuple):
@@ -26,10 +28,18 @@ class Part(NamedTuple):
     cache: Any
 
 
+class Sweep(NamedTuple):
+    """A forward pass in which each module evaluates a block of rows at a time."""
+
+    blocks: list[slice]  # the rows of each block. No `Part` spans two of them.
+    steps: Iterator[OnProgress]  # Each mixer and each feed-forward module takes the next one, to report its progress.
+
+
 @dataclass
 class CurrentPass:
     """What the modules of a model share during a forward pass. mlx-lm's calls have no argument that could carry it."""
 
+    sweep: Sweep | None = None
     part: int = 0  # the index of the part that a mixer is running
     chosen: dict[int, mx.array | None] = field(default_factory=dict)  # an indexer's latest positions, by part
 
@@ -101,9 +111,16 @@ def split_by_part(mixer: nn.Module, current: CurrentPass) -> None:
                 values = {"mask": masking.make_mask(rows.shape[1], **options), "cache": cache, "offset": offset}
                 return original(rows, *(values[name] for name in names))
 
+            progress = next(current.sweep.steps) if current.sweep else None
             outputs = []
             for current.part, (rows, cache) in enumerate(given["cache"].parts):
-                outputs += _run_part(run, x[:, rows], cache, given["cache"].opener)
+                chunks = _run_part(run, x[:, rows], cache, given["cache"].opener)
+                outputs += chunks
+                if progress:
+                    mx.eval(
+                        chunks
+                    )  # Evaluate now, so that this part's temporaries are freed before the next part runs.
+                    progress(rows.stop / x.shape[1])
             return mx.concatenate(outputs, axis=1)
 
     object.__setattr__(mixer, "__class__", SplitMixer)

@@ -19,15 +19,16 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.experts import StreamedExperts
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.model.batching import BatchedCache
+from mlx_kimi.model.batching import BatchedCache, consecutive_rows
 from mlx_kimi.model.cache import LayerCache, RecurrentCache
 from mlx_kimi.model.hosted import mla
 from mlx_kimi.model.hosted.caches import as_append_only
-from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, can_split, find_mixers, split_by_part
+from mlx_kimi.model.hosted.feed_forwards import can_sweep, find_feed_forwards, run_in_blocks, weighted_sum
+from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, Sweep, can_split, find_mixers, split_by_part
 from mlx_kimi.model.hosted.recurrent import opener_for
 from mlx_kimi.model.hosted.shared_indexers import ReusingIndexer, record_choices
 from mlx_kimi.model.layers import Embedding, Linear
-from mlx_kimi.model.network import Network
+from mlx_kimi.model.network import Block, Network, OnProgress, part_of, take_rows
 from mlx_kimi.utils.memory import from_numpy
 
 
@@ -94,21 +95,49 @@ class Hosted(Network):
         # Batches and recurrent states both need mixers that can run on a part of the pass.
         self.can_batch = all(are_known) and all(map(can_split, self.mixers))
         self.can_restore_cache = self.can_batch or all(are_append_only)
+        self.architecture.aggregate_expert_outputs = weighted_sum  # type: ignore[attr-defined]
+        self.feed_forwards = tuple(find_feed_forwards(self.inner))
+        self.can_sweep = self.can_batch and can_sweep(self.inner, self.feed_forwards)
 
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
+        if self.can_batch:
+            cache = self._pass_caches([cache], [slice(0, len(ids))])
+        return self._call_inner(ids, cache, logit_rows, None)
+
+    def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> mx.array:
+        """Calls mlx-lm's model once with all the rows. Its mixers and feed-forward modules divide them again."""
+        rows = consecutive_rows([len(block.ids) for block in blocks])
+        wanted = [
+            span.start + (np.arange(len(block.ids)) if block.logit_rows is None else block.logit_rows)
+            for block, span in zip(blocks, rows, strict=True)
+        ]
+        num_steps = len(self.mixers) + len(self.feed_forwards)
+        steps = (part_of(progress, step, num_steps) for step in range(num_steps))
+        ids = mx.concatenate([block.ids for block in blocks])
+        cache = self._pass_caches([block.cache for block in blocks], rows)
+        return self._call_inner(ids, cache, np.concatenate(wanted), Sweep(rows, steps))
+
+    def _pass_caches(self, caches: Sequence[Sequence[Any]], rows: Sequence[slice]) -> list[PassCache]:
+        """Returns a cache for each layer of mlx-lm's model, given each block's caches and rows."""
+        return [
+            PassCache(
+                [part for cache, span in zip(caches, rows, strict=True) for part in _parts(cache[i], span)], opener
+            )
+            for i, opener in enumerate(self.openers)
+        ]
+
+    def _call_inner(
+        self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None, sweep: Sweep | None
+    ) -> mx.array:
         for head in self.heads:
             head.logit_rows = logit_rows
-        if self.can_batch:
-            cache = [
-                PassCache(_parts(layer, len(ids)), opener) for layer, opener in zip(cache, self.openers, strict=True)
-            ]
+        self.current.sweep = sweep
         try:
             logits = self.inner(ids[None], cache=cache)[0]
-        finally:
+        finally:  # Neither may keep this pass's arrays alive.
+            self.current.sweep = None
             self.current.chosen.clear()
-        if logit_rows is None or self.heads:
-            return logits
-        return logits[from_numpy(logit_rows)]  # The output layer was not replaced, so it has computed every row.
+        return logits if self.heads else take_rows(logits, logit_rows)  # mlx-lm's own output layer computes every row.
 
     def make_cache(self) -> list[LayerCache]:
         caches: list[LayerCache] = []
@@ -135,7 +164,7 @@ class Hosted(Network):
             return kernels.attention(q, k, v, scale, mask, sinks)
 
         self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
-        self._adapt_mixers(kernels)
+        self._adapt_modules(kernels)
         modules = dict(self.inner.named_modules())
         is_tied = not any(path.endswith("lm_head") for path in modules)
         expert_counts = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
@@ -165,9 +194,11 @@ class Hosted(Network):
                 new = Embedding(len(module.weight), module.weight.shape[1], dtype)
             self.replace(path, new)
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
+        if not self.heads:  # mlx-lm's own output layer would compute logits for every row of a sweep.
+            self.can_sweep = False
 
-    def _adapt_mixers(self, kernels: Kernels) -> None:
-        """Changes how the mixers compute. Each step wraps the modules as the step before left them."""
+    def _adapt_modules(self, kernels: Kernels) -> None:
+        """Changes how the mixers and feed-forward modules compute. Each change wraps the ones before it."""
         for attention in self.mla_modules:
             mla.use_mla_kernel(attention, kernels)
             kernels.network_arithmetic = mla.ARITHMETIC
@@ -177,6 +208,9 @@ class Hosted(Network):
         if self.can_batch:
             for mixer in self.mixers:
                 split_by_part(mixer, self.current)
+        if self.can_sweep:
+            for module in self.feed_forwards:
+                run_in_blocks(module, self.current)
 
     def replace(self, path: str, module: nn.Module) -> None:
         """Puts `module` at a dotted path in the wrapped model, such as "model.layers.0.mlp.gate"."""
@@ -187,11 +221,11 @@ class Hosted(Network):
         parent[name] = module
 
 
-def _parts(cache: Any, num_rows: int) -> list[Part]:
-    """Returns the rows and the cache of each sequence in a layer's cache, which may be a `BatchedCache`."""
+def _parts(cache: Any, block: slice) -> list[Part]:
+    """Returns a part for each sequence of a block, given the block's cache for one layer and its rows in the pass."""
     if isinstance(cache, BatchedCache):
-        return list(map(Part, cache.rows, cache.caches))
-    return [Part(slice(0, num_rows), cache)]
+        return list(map(Part, consecutive_rows(cache.counts, block.start), cache.caches))
+    return [Part(block, cache)]
 
 
 def _import_private_copy(model_type: object) -> ModuleType:
