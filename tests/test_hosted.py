@@ -11,6 +11,7 @@ from mlx_lm.utils import load_model
 from support import IDS, TOLERANCE, edit_json, error, in_blocks, logits, reported
 
 import mlx_kimi
+from mlx_kimi.kernels import mla
 
 
 @pytest.mark.parametrize("layout", ["published", "stacked", "affine", "mxfp4"])
@@ -45,7 +46,8 @@ def test_generation_and_the_size_of_the_cache(name, tmp_path, load):
     assert 0.7 < sum(layer.nbytes for layer in cache) / 256 / (model.plan.footprint.costs.per_token - joined) <= 1
 
 
-def test_sparse_mla_with_yarn_fills_mlx_lms_cache(backend, tmp_path, load):
+def test_sparse_mla_with_yarn_fills_mlx_lms_cache(backend, tmp_path, load, monkeypatch):
+    monkeypatch.setattr(mla, "MIN_EXPANDED_TOKENS", 5)
     theirs, _ = load_model(write(tmp_path, "deepseek_v32", num_hidden_layers=2))
     theirs.set_dtype(mx.float32)
     model, _ = load(tmp_path, backend=backend, dtype="float32")

@@ -96,4 +96,4 @@ def test_granite(words, flags):
 )
 def test_a_hosted_models_sweep(name, sizes, tmp_path):
     hosted_models.write(tmp_path, name, "stacked", hidden_size=4096, max_position_embeddings=8192, **sizes)
-    assert peak_share(tmp_path, 1800, "--budget 1.6GB --context 6144") >= 0.6
+    assert peak_share(tmp_path, 1800, "--budget 1.6GB --context 6144") >= 0.75
