@@ -65,7 +65,14 @@ class ActivationCosts(NamedTuple):
     per_draft_row: int = 0  # what is kept for each draft token, so that it can be rolled back if it is rejected
     mla_shape: mla.Shape | None = None  # MLA's sizes, if a GPU expands the latents to keys and values in a long pass
     per_sweep_row: int = 0  # what a sweep keeps for every row. With 0 the network cannot sweep, so a pass is one block.
-    keeps_expert_outputs: bool = False  # whether a sweep keeps each chosen expert's output, and not just their sum
+    # Sparse attention takes `chosen_flops` more for each position that a token attends to, up to `max_chosen`.
+    chosen_flops: int = 0
+    max_chosen: int = 0
+
+    def attention_flops_up_to(self, tokens: float) -> float:
+        """Returns attention's floating-point operations for the first `tokens` tokens of a sequence, in all."""
+        chosen = min(tokens, self.max_chosen)
+        return self.attention_flops * tokens**2 / 2 + self.chosen_flops * chosen * (tokens - chosen / 2)
 
 
 class VisionFootprint(NamedTuple):
@@ -190,25 +197,21 @@ class ModelFootprint:
             for_sums = FLOAT32_BYTES * self.layout.width * (5 + 2 * machines)
             costs = costs._replace(per_row=costs.per_row + for_outputs)
             if costs.per_sweep_row:
-                in_transit = for_outputs if costs.keeps_expert_outputs else for_sums
-                costs = costs._replace(per_sweep_row=costs.per_sweep_row + in_transit)
+                costs = costs._replace(per_sweep_row=costs.per_sweep_row + for_sums)
         return replace(self, machines=machines, costs=costs)
 
     def for_helper(self) -> "ModelFootprint":
         """Returns the footprint on a machine other than the first. It runs only experts, with no trunk or KV cache."""
-        per_row = FLOAT32_BYTES * ((self.top_k + 2) * self.layout.width + 3 * self.layout.inner)
-        per_sweep_row = per_row if self.costs.keeps_expert_outputs else 2 * FLOAT32_BYTES * self.layout.width
         costs = ActivationCosts(
             state=0,
             per_token=0,
             per_token_at_8_bits=0,
-            per_row=per_row,
+            per_row=FLOAT32_BYTES * ((self.top_k + 2) * self.layout.width + 3 * self.layout.inner),
             per_score=0,
             per_block_row=0,
             workspace=0,
             attention_flops=0,
-            per_sweep_row=per_sweep_row if self.costs.per_sweep_row else 0,
-            keeps_expert_outputs=self.costs.keeps_expert_outputs,
+            per_sweep_row=2 * FLOAT32_BYTES * self.layout.width if self.costs.per_sweep_row else 0,  # inputs and sums
         )
         codebooks = self.weights[-1:]
         return replace(self, weights=codebooks, costs=costs).among(self.machines)

@@ -175,7 +175,7 @@ def forecast_prompt(sizes: Sizes, speeds: Speeds, tokens: int) -> PromptForecast
     rows = ceil_div(tokens, passes)
     blocks = passes * ceil_div(rows, sizes.block_rows)
     slots = sizes.slots_during(rows)
-    trunk = tokens * (footprint.trunk_flops + tokens / 2 * footprint.costs.attention_flops) / speeds.flops
+    trunk = (tokens * footprint.trunk_flops + footprint.costs.attention_flops_up_to(tokens)) / speeds.flops
     trunk += blocks * (sizes.trunk_bytes / speeds.trunk + footprint.layers * speeds.layer_overhead)
 
     needed = _distinct_experts(footprint, rows) / footprint.machines  # by one machine in one pass
@@ -204,9 +204,8 @@ def share_of_prompt_time(sizes: Sizes, done: int, total: int) -> float:
     """
     footprint = sizes.footprint
     pass_ends = np.linspace(0, total, ceil_div(total, sizes.pass_rows) + 1)
-    flops = pass_ends * (
-        footprint.trunk_flops + footprint.expert_flops + pass_ends / 2 * footprint.costs.attention_flops
-    )
+    per_token = footprint.trunk_flops + footprint.expert_flops
+    flops = [end * per_token + footprint.costs.attention_flops_up_to(end) for end in pass_ends]
     return float(np.interp(done, pass_ends, flops) / flops[-1]) if total else 1.0
 
 

@@ -109,6 +109,8 @@ class DeepseekV4Blueprint(Blueprint):
             per_block_row=0,
             workspace=FLOAT32_BYTES * sparse_attention.QUERY_CHUNK * per_query + logits,
             attention_flops=unindexed_flops + indexer_flops,
+            chosen_flops=4 * indexed_layers * query_width // INDEXED_RATIO,
+            max_chosen=config.index_topk * INDEXED_RATIO,
             index_per_token=(index_keys + index_scores) // INDEXED_RATIO,
             per_draft_row=FLOAT32_BYTES * len(layers) * window_inputs,
         )

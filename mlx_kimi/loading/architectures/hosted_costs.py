@@ -107,4 +107,6 @@ def with_mla(costs: ActivationCosts, network: Hosted, dtype: mx.Dtype) -> Activa
         per_sweep_row=costs.per_sweep_row and costs.per_sweep_row + mx.uint32.size * top,  # Later layers reuse those.
         workspace=costs.workspace + selected_latents,
         attention_flops=2 * len(indexers) * heads * width,  # Only the indexers' scoring visits every earlier token.
+        chosen_flops=costs.attention_flops,
+        max_chosen=top,
     )

@@ -128,6 +128,8 @@ class KimiBlueprint(Blueprint):
             per_block_row=4 * FLOAT32_BYTES * heads * latent_width,  # absorbed queries and outputs, with a copy of each
             workspace=latent_pages + kda_state_bytes + logits + sparse_attention_bytes,
             attention_flops=2 * mla_layers * multiply_adds,
+            chosen_flops=2 * mla_layers * heads * (latent_width + config.kv_lora_rank),
+            max_chosen=indexer.top,
             index_per_token=index_per_token,
             per_draft_row=FLOAT32_BYTES * kda_layers * kda_inputs,
             mla_shape=mla.Shape(

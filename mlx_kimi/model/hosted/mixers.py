@@ -117,9 +117,7 @@ def split_by_part(mixer: nn.Module, current: CurrentPass) -> None:
                 chunks = _run_part(run, x[:, rows], cache, given["cache"].opener)
                 outputs += chunks
                 if progress:
-                    mx.eval(
-                        chunks
-                    )  # Evaluate now, so that this part's temporaries are freed before the next part runs.
+                    mx.eval(chunks)  # so that this part's temporaries are freed before the next part runs
                     progress(rows.stop / x.shape[1])
             return mx.concatenate(outputs, axis=1)
 
