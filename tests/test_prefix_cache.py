@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import mlx.core as mx
-import numpy as np
 import pytest
 from hosted_models import write
-from support import IDS, TOLERANCE, error, logits, passes, patch_bytes, reported
+from prefix_caches import assert_as_fresh, run, user
+from support import IDS, patch_bytes, reported
 
 import mlx_kimi
 from mlx_kimi import kernels
@@ -15,23 +15,6 @@ from mlx_kimi.model import latent_cache
 
 SYSTEM = {"role": "system", "content": "the rain in spain"}
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
-
-
-def user(text):
-    return {"role": "user", "content": text}
-
-
-def run(model, tokenizer, prompt, count=4, **options):
-    """Its steps, and the rows of each pass."""
-    with passes(model) as rows:
-        return list(mlx_kimi.stream_generate(model, tokenizer, prompt, count, logprobs=True, **options)), rows
-
-
-def assert_as_fresh(model, ids, steps):
-    fresh = logits(model, ids + [step.token for step in steps[:-1]])[-len(steps) :]
-    assert [step.token for step in steps] == fresh.argmax(1).tolist()
-    got = np.array(mx.stack([step.logprobs for step in steps]))
-    assert error(got - got[:, :1], fresh - fresh[:, :1]) < TOLERANCE
 
 
 @pytest.mark.parametrize(("name", "options"), [("k3", {}), ("linear-vq2r", {"kv_bits": 32}), ("granitemoe", {})])

@@ -92,6 +92,13 @@ def test_seeds_stops_and_limits(demo):
     assert [(item.id, item.context_length) for item in demo.client.models.list()] == [("demo", 512)]
 
 
+def test_further_questions_about_a_document_are_cached(demo):
+    document = "A river runs to the sea. " * 40
+    _, second, third = (ask(demo, document + word, max_tokens=1).usage for word in ("Why?", "How?", "Is it?"))
+    assert 0.85 * second.prompt_tokens < second.prompt_tokens_details.cached_tokens
+    assert third.prompt_tokens_details.cached_tokens > second.prompt_tokens_details.cached_tokens
+
+
 def test_a_second_turn_and_a_shared_system_prompt_are_cached(demo):
     system = [{"role": "developer", "content": "Answer in few words, please."}]
     first = ask(demo, system + user("What is a dog?"), tools=TOOLS, max_tokens=9)

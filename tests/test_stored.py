@@ -70,6 +70,13 @@ def test_states_conversations_and_traces(wanted, load):
     assert "trace" in mlx_kimi.plan("release", ram="8GB", expert_cache="min", trace="trace").forecast.hit_rate_source
 
 
+def test_a_stored_prompt_cache_file_keeps_its_prompt_beside_a_new_one(wanted):
+    flags = ["release", "--prompt-cache-file", "state", "--backend", "ops" if ON_A_MAC else "auto"]
+    assert "None of state was used" in invoke(*REPLY, *flags, "--ignore-chat-template").stderr
+    reply = reported(*REPLY, *flags)
+    assert reply["tokens"] == wanted["release"] and reply["cached_tokens"] == reply["prompt_tokens"]
+
+
 def test_a_state_from_earlier_metal_kernels_is_computed_again(wanted, metal):
     first, second = (invoke(*REPLY, "release", "--prompt-cache-file", "state", "--json") for _ in range(2))
     assert "other arithmetic" in first.stderr and "arithmetic" not in second.stderr

@@ -46,6 +46,7 @@ def stream_generate(
     num_draft_tokens: int = MAX_DRAFT_TOKENS,
     prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_progress_callback: Progress | None = None,
+    prompt_cache_size: str | int | None = None,
     **chat_options: Any,
 ) -> Generator[Step, None, None]:
     """Yields a `Step` for each token of the reply. The start of the prompt is taken from the prefix cache if it can be.
@@ -69,6 +70,8 @@ def stream_generate(
         num_draft_tokens: The most tokens in a draft. Each draft is only as long as is expected to save time.
         prompt_cache_file: The model's state is restored from this file if it exists, and is saved to it.
         prompt_progress_callback: Called with the number of prompt tokens computed so far, and the number to compute.
+        prompt_cache_size: The size up to which that file keeps earlier prompts, such as "50GB". The file remembers it.
+            A new file's is 20 GB.
         chat_options: Options for the chat template, such as `thinking=False` or `tools`.
     """
     options = dict(locals())

@@ -8,16 +8,17 @@ import numpy as np
 
 from mlx_kimi.checkpoint.files import MAX_JSON_DEPTH
 from mlx_kimi.engine.model import Model
-from mlx_kimi.engine.prefix_cache.state_file import StateFile
+from mlx_kimi.engine.prefix_cache.prompt_cache_file import PromptCacheFile
 from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.errors import ContextError, InputError
+from mlx_kimi.text.documents import with_documents
 from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 from mlx_kimi.utils.options import number
 from mlx_kimi.utils.paths import expanded
-from mlx_kimi.utils.units import Progress
+from mlx_kimi.utils.units import Progress, parse_size
 
 PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
 MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
@@ -33,6 +34,7 @@ def make_request(
     max_image_tokens: int | None = None,
     begun: Sequence[int] = (),
     prompt_cache_file: str | os.PathLike[str] | None = None,
+    prompt_cache_size: str | int | None = None,
     prompt_progress_callback: Progress | None = None,
     **options: Any,
 ) -> Request:
@@ -59,13 +61,17 @@ def make_request(
     resumed_tokens = as_ids(begun)
     if resumed_tokens:
         model.runner.check_tokens(np.array(resumed_tokens))
+    max_bytes = None if prompt_cache_size is None else parse_size(prompt_cache_size, "prompt_cache_size")
+    if max_bytes and prompt_cache_file is None:
+        raise InputError("prompt_cache_size needs a prompt_cache_file.")
+    last_item = prompt[-1] if _is_chat(prompt) else None
     return Request(
-        encoded,
+        with_documents(encoded, tokenizer, isinstance(last_item, Mapping) and last_item["role"] == "user"),
         sampling,
         drafts,
         chat_options=chat_options if _is_chat(prompt) else None,
         resumed_tokens=resumed_tokens,
-        store=None if prompt_cache_file is None else StateFile(model, expanded(prompt_cache_file)),
+        store=None if prompt_cache_file is None else PromptCacheFile(model, expanded(prompt_cache_file), max_bytes),
         on_progress=prompt_progress_callback,
     )
 

@@ -18,7 +18,7 @@ import click
 from mlx_kimi.cli.common import flag_name, note, progress_bar
 from mlx_kimi.cli.model_flags import ModelChoice
 from mlx_kimi.cli.prompts import drop_thinking_options, with_system_prompt
-from mlx_kimi.cli.replies import TEMPLATE_OPTIONS, completion_json, take_reply_options
+from mlx_kimi.cli.replies import TEMPLATE_OPTIONS, completion_json, prompt_cache_options, take_reply_options
 from mlx_kimi.cli.reply_file import ResumeLog
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import InputError
@@ -71,7 +71,7 @@ def run(path: Path, output: Path | None, resume: bool, flags: dict[str, Any]) ->
     with model, ExitStack() as stack:
         if log:
             log.require_same(**model.identity())
-        stream = stream_batch(model, tokenizer, prompts, batch=batch, each=each, prompt_cache_file=state_file)
+        stream = stream_batch(model, tokenizer, prompts, batch=batch, each=each, **prompt_cache_options(flags))
         stack.enter_context(closing(stream))
         completions = defaultdict[int, Completion](Completion)  # of the replies that are not written yet
         if log:

@@ -12,7 +12,7 @@ import click
 
 from mlx_kimi.cli.common import note
 from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
-from mlx_kimi.cli.replies import format_tool_call, harmless, reply_flags, take_reply_options
+from mlx_kimi.cli.replies import format_tool_call, harmless, prompt_cache_options, reply_flags, take_reply_options
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
 
@@ -51,7 +51,7 @@ def chat(system_prompt: str | None, **flags: Any) -> None:
         if state_file:  # read now, so that another model's file is refused before the first message
             model.prefix_cache.load(StateFile(model, expanded(state_file)))
         note(f"{model.plan.summary()}\n/help lists the commands.")
-        conversation = Conversation(model, tokenizer, system_prompt, prompt_cache_file=state_file, **settings)
+        conversation = Conversation(model, tokenizer, system_prompt, **prompt_cache_options(flags), **settings)
         _TerminalChat(conversation).run(_line_reader())
 
 

@@ -13,7 +13,14 @@ import click
 from mlx_kimi.cli import batch_file, prompts
 from mlx_kimi.cli.common import POSITIVE, flag_name, json_option, note, progress_bar
 from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
-from mlx_kimi.cli.replies import completion_json, format_tool_call, harmless, reply_flags, take_reply_options
+from mlx_kimi.cli.replies import (
+    completion_json,
+    format_tool_call,
+    harmless,
+    prompt_cache_options,
+    reply_flags,
+    take_reply_options,
+)
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
@@ -101,7 +108,7 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
         def show_progress(done: int, total: int) -> None:
             progress(int(total * share_of_prompt_time(model.plan, done, total)), total)
 
-        more = {"begun": file.tokens if file else (), "prompt_cache_file": state_file}
+        more = {"begun": file.tokens if file else (), **prompt_cache_options(flags)}
         stream = stream_generate(model, tokenizer, prompt, prompt_progress_callback=show_progress, **settings | more)
         with closing(stream):
             steps = file.record(stream) if file else stream

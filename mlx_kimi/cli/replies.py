@@ -11,6 +11,7 @@ from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.utils.durable import check_output_path
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.units import parse_size
 
 if TYPE_CHECKING:
     from mlx_kimi.engine.outputs import Completion
@@ -45,6 +46,11 @@ reply_flags = together(
         metavar="FILE",
         help="Keep the model's state in this file, so that a later run with the same start of a prompt skips it.",
     ),
+    click.option(
+        "--prompt-cache-size",
+        metavar="SIZE",
+        help="The size up to which that file keeps earlier prompts. The file remembers it.  [default: 20GB]",
+    ),
 )
 
 
@@ -58,7 +64,16 @@ def take_reply_options(flags: dict[str, Any]) -> dict[str, Any]:
     DraftParams.pick(given)
     if flags.get("prompt_cache_file"):
         check_output_path(expanded(flags["prompt_cache_file"]))
+    if flags.get("prompt_cache_size") is not None:
+        parse_size(flags["prompt_cache_size"], "prompt_cache_size")
+        if not flags["prompt_cache_file"]:
+            raise click.UsageError("--prompt-cache-size needs a --prompt-cache-file.")
     return given
+
+
+def prompt_cache_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the prompt cache file's flags as options of `stream_generate`."""
+    return {name: flags[name] for name in ("prompt_cache_file", "prompt_cache_size")}
 
 
 def completion_json(completion: "Completion") -> dict[str, Any]:

@@ -23,6 +23,7 @@ from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Output
 from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.scheduler import Scheduled, Scheduler
+from mlx_kimi.text.prompt import common_prefix_length
 from mlx_kimi.text.tokenizer import Tokenizer
 
 
@@ -135,6 +136,8 @@ class Engine:
             if request.store:
                 key = [*request.prompt.cache_key(), *request.resumed_tokens]
                 model.prefix_cache.load(request.store, key, self._scheduler.running_spans())
+                shared = [common_prefix_length(key, stored) for stored in request.store.cache_keys()]
+                generation.sequence.stored_fork = max(shared, default=0)
         self._scheduler.running.append(generation)
 
     def _retire_finished(self) -> None:
@@ -146,8 +149,10 @@ class Engine:
 
     def _save_state(self, generation: GenerationState) -> None:
         if store := generation.request.store:
+            prompt = generation.request.prompt
+            next_turn = prompt.chat.next_turn if prompt.chat else len(prompt.ids)
             with self._failing_only(generation):
-                self._model.prefix_cache.save(store, generation.sequence.cache_key)
+                self._model.prefix_cache.save(store, generation.sequence.cache_key, next_turn)
 
     def _emit_steps(self, generation: GenerationState) -> list[int]:
         """Outputs every step of a request that needs no further forward pass. Returns their tokens."""

@@ -23,7 +23,7 @@ class GenerationState:
     def __init__(self, request_id: int, request: Request, model: Model, tokenizer: Tokenizer) -> None:
         self.id = request_id
         self.request = request
-        self.sequence = Sequence(request.prompt, model.runner, model.prefix_cache)
+        self.sequence = Sequence(request.prompt, model.runner, model.prefix_cache, request.sampling.max_tokens == 0)
         self.sampler = Sampler(request.sampling)
         self.draft_controller: DraftLengthController | None = None
         self.is_aborted = False  # by the caller, or by an error

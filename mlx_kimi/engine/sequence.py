@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_kimi.engine.blocks import BatchEntry
 from mlx_kimi.engine.prefix_cache.cache import PrefixCache
+from mlx_kimi.engine.prefix_cache.checkpoints import UNRANKED, Ranks, rank_checkpoints
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span, capture, new_sequence_id
 from mlx_kimi.engine.recording import record
 from mlx_kimi.engine.runner import ModelRunner
@@ -22,11 +23,16 @@ class Sequence:
     already there. `roll_back` then removes the rest of the draft from the cache.
     """
 
-    def __init__(self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache) -> None:
+    def __init__(
+        self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache, is_prepared: bool = False
+    ) -> None:
+        """`is_prepared` means that the prompt gets no reply, and is computed for later prompts to continue from."""
         self._runner = runner
         self._prefix_cache = prefix_cache
-        self._images = prompt.images
-        self._checkpoints = {*prompt.checkpoints, len(prompt.ids)}
+        self._prompt = prompt
+        self._is_prepared = is_prepared
+        self._checkpoints: Ranks = {}
+        self.stored_fork = 0  # the most tokens that the prompt shares with a sequence on disk
         self.token_ids = list(prompt.ids)
         self.cache_key = prompt.cache_key()
         self.num_cached: int | None = None  # the tokens that the prefix cache supplied when it was first asked
@@ -67,7 +73,8 @@ class Sequence:
 
     def span(self, num_tokens: int = 0) -> Span:
         """Describes this sequence to the prefix cache, before a forward pass that computes so many of its tokens."""
-        return Span(self._id, self.cache_key, self.num_computed, self.num_computed + num_tokens, self._checkpoints)
+        checkpoints = {} if self._is_truncatable else self._checkpoints
+        return Span(self._id, self.cache_key, self.num_computed, self.num_computed + num_tokens, checkpoints)
 
     def begin_pass(self, num_tokens: int, draft: list[int], checkpoints: list[int]) -> BatchEntry:
         """Returns this sequence's part of a forward pass: its next `num_tokens` pending tokens, and then a draft."""
@@ -83,7 +90,10 @@ class Sequence:
         self._logits = deque(mx.split(logits, len(logits)) if self._draft else [logits])
         mx.eval(*self._logits)  # MLX cannot evaluate a lazy array from another thread
         for position in checkpoints:
-            self._prefix_cache.insert(Entry(self._id, self.cache_key, position, capture(self._recording, position)))
+            layers = capture(self._recording, position)
+            self._prefix_cache.insert(
+                Entry(self._id, self.cache_key, position, layers, rank=self._checkpoints[position])
+            )
         if not self._draft:
             self._recording = []
             self._insert_latest_state()
@@ -105,9 +115,16 @@ class Sequence:
         self._logits = deque([self.logits])
         self._insert_latest_state()
 
+    @property
+    def _is_truncatable(self) -> bool:
+        """Whether the cache can be cut back to any token, so that it needs no checkpoints inside a pass."""
+        return self._runner.can_restore_cache and not any(layer.is_recurrent for layer in self.cache)
+
     def _open_cache(self) -> None:
         with self._runner.lock:
-            if entry := self._prefix_cache.lookup(self._id, self.cache_key):
+            match = self._prefix_cache.match(self.cache_key, self.stored_fork)
+            self._checkpoints = rank_checkpoints(self._prompt, match, self._is_prepared)
+            if entry := self._prefix_cache.lookup(self._id, self.cache_key, self._checkpoints):
                 self.cache = entry.layers
                 self.num_computed = entry.length
                 self._logits = deque([] if entry.logits is None else [entry.logits])
@@ -120,8 +137,11 @@ class Sequence:
         if self._runner.can_restore_cache:
             length = self.num_computed
             layers = capture(self.cache, length)
-            is_temporary = length not in self._checkpoints
-            self._prefix_cache.insert(Entry(self._id, self.cache_key, length, layers, self.logits, is_temporary))
+            rank = self._checkpoints.get(length, UNRANKED)
+            is_temporary = rank == UNRANKED
+            self._prefix_cache.insert(
+                Entry(self._id, self.cache_key, length, layers, self.logits, is_temporary, rank, self._is_truncatable)
+            )
 
     def _images_before(self, end: int) -> ImageEmbeddings:
         """Returns the image embeddings that lie between `num_computed` and `end`, with their positions in the pass.
@@ -129,7 +149,7 @@ class Sequence:
         An image that spans several passes is encoded once, and kept until it has been passed.
         """
         start = self.num_computed
-        needed = {at: image for at, image in self._images.items() if at < end and at + image.tokens > start}
+        needed = {at: image for at, image in self._prompt.images.items() if at < end and at + image.tokens > start}
         self._image_embeddings = {at: rows for at, rows in self._image_embeddings.items() if at in needed}
         for at, image in needed.items():
             if at not in self._image_embeddings:

@@ -7,10 +7,11 @@ token, so no text that a user writes can forge the chat's structure.
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.tokenizer import Message, as_text, checkpoint_message_counts
+from mlx_kimi.text.tokenizer import Message, as_text, leading_message_counts
 
 
 class Marker(str):
@@ -23,7 +24,8 @@ class Image(NamedTuple):
     source: object  # the path, URL or data in the message, or None if the image is passed separately
 
 
-Piece = str | Image | None  # None is a checkpoint position: the end of a prefix that is worth a prefix cache entry
+# A rendered chat has four pieces that are None. They stand at the first four of its `ChatPositions`.
+Piece = str | Image | None
 
 
 @dataclass(frozen=True)
@@ -87,12 +89,10 @@ def tools_json(tools: object) -> str:
     return as_json(tools, compact=True)
 
 
-def join_with_checkpoints(messages: Sequence[Message], rendered: Sequence[list[Piece]]) -> list[Piece]:
-    """Concatenate the pieces of the rendered messages, inserting None at each checkpoint position."""
-    counts = checkpoint_message_counts(messages)
+def join_messages(messages: Sequence[Message], rendered: Sequence[list[Piece]]) -> list[Piece]:
+    """Concatenate the rendered messages, with None after the system's, before the last user message, and at the end."""
     pieces: list[Piece] = []
-    for i, message_pieces in enumerate([*rendered, []]):  # The empty entry allows a position after the last message.
-        if i in counts:
-            pieces.append(None)
-        pieces += message_pieces
+    for start, end in pairwise([0, *leading_message_counts(messages), len(messages)]):
+        pieces += chain.from_iterable(rendered[start:end])
+        pieces.append(None)
     return pieces

@@ -60,6 +60,7 @@ class HostedTokenizer(Tokenizer):
         self._markers = {
             token.content: i for i, token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
         }
+        self.marker_ids = set(self._markers.values())
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) never matches.
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}

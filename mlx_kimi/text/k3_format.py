@@ -17,7 +17,7 @@ from mlx_kimi.text.chat import (
     Piece,
     ToolCall,
     as_json,
-    join_with_checkpoints,
+    join_messages,
     tool_calls_of,
     tools_json,
 )
@@ -219,7 +219,18 @@ def render(messages: Sequence[Message], options: Options) -> list[Piece]:
         pieces += _notice("tool-declare", _TOOLS.format(tools_json(options.tools)))
     if options.thinking and options.thinking_effort:
         pieces += _notice("thinking-effort", _EFFORT_NOTICE.format(options.thinking_effort))
-    pieces += join_with_checkpoints(messages, _turns(messages, options))
+    pieces += join_messages(messages, _turns(messages, options))
+    reply_start: list[Piece] = []
+    if options.add_generation_prompt:
+        reply_start = opening("message", role="assistant") + opening("think" if options.thinking else "response")
+    if notices := _last_notices(options):  # In the next turn they move to its end, so it keeps only the messages.
+        return [*pieces, None, *notices, *reply_start]
+    return [*pieces, *reply_start, None]
+
+
+def _last_notices(options: Options) -> list[Piece]:
+    """Render the system messages that follow the conversation, and say what the next reply must be."""
+    pieces: list[Piece] = []
     if options.tool_choice in tuple(_CHOICES):  # A tuple, because tool_choice may be an unhashable dict.
         pieces += _notice("tool-choice", _CHOICE.format(options.tool_choice, _CHOICES[options.tool_choice]))
     response_format = options.response_format or {}
@@ -231,6 +242,4 @@ def render(messages: Sequence[Message], options: Options) -> list[Piece]:
                 schema = schema.get("schema", schema)
             instruction += _SCHEMA.format(as_json(schema, compact=True))
         pieces += _notice("response-format", instruction)
-    if options.add_generation_prompt:
-        pieces += opening("message", role="assistant") + opening("think" if options.thinking else "response")
     return pieces

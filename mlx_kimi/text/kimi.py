@@ -15,7 +15,7 @@ from mlx_kimi.configs.common import text_config
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.images import Preprocessor, PromptImage
-from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.text.prompt import ChatPositions, Prompt
 from mlx_kimi.text.reply_parsers import K3Parser, LinearParser, TextParser
 from mlx_kimi.text.tokenizer import (
     Message,
@@ -143,6 +143,8 @@ class KimiTokenizer(Tokenizer):
             )
         self._special_bytes = {i: as_text(names.get(i, f"<|reserved_token_{i}|>")).encode() for i in special}
         self.special_tokens = {name.decode(): i for i, name in self._special_bytes.items()}
+        # An image is a part of its message's content.
+        self.marker_ids = {i for name, i in self.special_tokens.items() if not name.startswith("<|media_")}
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         self.supported_options = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
@@ -216,11 +218,13 @@ class KimiTokenizer(Tokenizer):
         if not processed:
             sources = [piece.source for piece in pieces if isinstance(piece, chat.Image)]
             processed = [self._preprocessor(source, max_image_tokens) for source in sources]
-        ids, checkpoints = self._encode_pieces(pieces, [image.size for image in processed])
-        return self._insert_images(ids, checkpoints, processed)
+        ids, positions = self._encode_pieces(pieces, [image.size for image in processed])
+        system_end, last_user_start, messages_end, next_turn = positions  # Neither format rewrites earlier turns.
+        chat_positions = ChatPositions(system_end, last_user_start, messages_end, next_turn, next_turn)
+        return self._insert_images(ids, chat_positions, processed)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
-        return self._insert_images(ids, [], [self._preprocessor(image, max_image_tokens) for image in images])
+        return self._insert_images(ids, None, [self._preprocessor(image, max_image_tokens) for image in images])
 
     def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
         if options is None:
@@ -259,17 +263,17 @@ class KimiTokenizer(Tokenizer):
         return chat_format.render(checked_messages(messages), self._options(options))
 
     def _encode_pieces(self, pieces: Sequence[chat.Piece], image_sizes: Any) -> tuple[list[int], list[int]]:
-        """The token ids of a rendered chat, and the checkpoint positions among them."""
+        """The token ids of a rendered chat, and the position of each piece that is None."""
         try:
             images = [k3_format.image(*map(index, size)) for size in image_sizes]
         except TypeError as error:
             raise InputError("image_sizes must be a list of (width, height).") from error
         _check_image_count(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
         ids: list[int] = []
-        checkpoints = []
+        positions = []
         for piece in pieces:
             if piece is None:
-                checkpoints.append(len(ids))
+                positions.append(len(ids))
                 continue
             texts = images.pop(0) if isinstance(piece, chat.Image) else [piece]
             for text in texts:
@@ -279,14 +283,14 @@ class KimiTokenizer(Tokenizer):
                     ids.append(self.special_tokens[text])
                 else:
                     raise CheckpointError(f"{self._names_file} does not name {text}, so this model cannot take that.")
-        return ids, checkpoints
+        return ids, positions
 
-    def _insert_images(self, ids: list[int], checkpoints: list[int], images: list[PromptImage]) -> Prompt:
+    def _insert_images(self, ids: list[int], positions: ChatPositions | None, images: list[PromptImage]) -> Prompt:
         """A prompt in which `images` take the places of the pad tokens in `ids`, in order."""
         pad = self.special_tokens.get(k3_format.MEDIA_PAD)
-        positions = [position for position, token in enumerate(ids) if token == pad]
-        _check_image_count(len(positions), len(images))
-        return Prompt.expand_images(ids, checkpoints, dict(zip(positions, images, strict=True)))
+        pads = [position for position, token in enumerate(ids) if token == pad]
+        _check_image_count(len(pads), len(images))
+        return Prompt.expand_images(ids, positions, dict(zip(pads, images, strict=True)))
 
 
 def _check_image_count(places: int, images: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.text.chat import Marker, Options, Piece, as_json, join_with_checkpoints, tool_calls_of, tools_json
+from mlx_kimi.text.chat import Marker, Options, Piece, as_json, join_messages, tool_calls_of, tools_json
 from mlx_kimi.text.tokenizer import Message, as_text, text_parts
 
 MIDDLE = Marker("<|im_middle|>")
@@ -44,7 +44,7 @@ def render(messages: Sequence[Message], options: Options) -> list[Piece]:
     pieces: list[Piece] = []
     if options.tools:
         pieces += [*_turn_header("system", "tool_declare"), tools_json(options.tools), END_OF_TURN]
-    pieces += join_with_checkpoints(messages, turns)
+    pieces += join_messages(messages, turns)
     if options.add_generation_prompt:
         pieces += _turn_header("assistant", "assistant")
-    return pieces
+    return [*pieces, None]  # The next turn keeps all of it.

@@ -1,11 +1,36 @@
 """A tokenized prompt, with its images and the positions at which its prefixes are worth caching."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
+from typing import NamedTuple
 
 from mlx_kimi.text.images import PromptImage
+
+
+class ChatPositions(NamedTuple):
+    """The lengths, in tokens, of the prefixes of a chat's prompt that later prompts are likely to share."""
+
+    system_end: int  # the tools and the leading system messages
+    last_user_start: int  # everything before the last user message
+    messages_end: int  # all the messages, without what the format puts after them
+    # What is unchanged once a reply and the results of its tool calls are added. That is less than the whole prompt if
+    # the format ends it with a notice, or begins a new reply in another way than it writes an old one.
+    next_turn: int
+    next_user_turn: int  # what is unchanged once a user message is added, at which some templates rewrite earlier turns
+
+
+class Document(NamedTuple):
+    """The tokens [start, end) of a long text, which may end with a question."""
+
+    start: int
+    end: int
+    last_break: int | None  # the position of the last line break, if that is in the second half
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 @dataclass(frozen=True)
@@ -13,14 +38,16 @@ class Prompt:
     """The model's input for one request."""
 
     ids: list[int]  # token ids, in which an image's pad token is repeated once for each of its embeddings
-    checkpoints: Sequence[int] = ()  # checkpoint positions: lengths of prefixes that other prompts are likely to share
+    chat: ChatPositions | None = None  # None for raw text or token ids
     images: dict[int, PromptImage] = field(default_factory=dict)  # images, keyed by the position of their first pad
+    document: Document | None = None  # the last message, if that is long and is the user's
+    other_document: Document | None = None  # the longest of the other messages after the system prompt
 
     @classmethod
-    def expand_images(cls, ids: list[int], checkpoints: Iterable[int], images: dict[int, PromptImage]) -> "Prompt":
+    def expand_images(cls, ids: list[int], chat: ChatPositions | None, images: dict[int, PromptImage]) -> "Prompt":
         """Build a prompt by repeating each image's single pad token once for each of the image's embeddings.
 
-        The keys of `images` are the pads' positions in `ids`. They and the checkpoint positions are shifted to match.
+        The keys of `images` are the pads' positions in `ids`. They and the chat's positions are shifted to match.
         """
 
         def shifted(position: int) -> int:
@@ -34,7 +61,7 @@ class Prompt:
                 expanded.append(token)
         return cls(
             expanded,
-            [shifted(position) for position in checkpoints if position],
+            ChatPositions(*map(shifted, chat)) if chat else None,
             {shifted(position): image for position, image in images.items()},
         )
 

@@ -5,7 +5,6 @@ A marker is a special token that gives a chat its structure, such as `<|im_end|>
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
-from contextlib import suppress
 from itertools import takewhile
 from operator import add
 from pathlib import Path
@@ -14,9 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.text.prompt import Prompt, common_prefix_length
+from mlx_kimi.text.prompt import ChatPositions, Prompt, common_prefix_length
 
 Message = Mapping[str, Any]
+
+# Made-up next turns, which show what a chat template does to a prompt when the conversation goes on.
+_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+_USER_TURN = ({"role": "assistant", "content": "."}, {"role": "user", "content": "."})
+_TOOL_TURN = (
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": "."},
+)
 
 
 class Delta(NamedTuple):
@@ -61,6 +68,7 @@ class Tokenizer(ABC):
     """Converts between text and token ids, and applies the model's chat template."""
 
     eos_token_ids: set[int]
+    marker_ids: Set[int] = frozenset()  # of the markers that begin and end messages, and their parts
     # The chat options, among tools, tool_choice and response_format, that the template supports as OpenAI's API does.
     supported_options: Set[str] = frozenset()
     chat_defaults: Mapping[str, Any]  # the model's defaults for chat options that the caller leaves out
@@ -90,18 +98,31 @@ class Tokenizer(ABC):
         images: Sequence[object] | None,
         max_image_tokens: int | None,
     ) -> Prompt:
-        """The prompt for a chat: its token ids, its images, and the checkpoint positions for the prefix cache.
+        """The prompt for a chat: its token ids, its images, and the positions that the prefix cache needs.
 
-        A template does not say where a message ends. So each position is found by rendering only the messages before
-        it, and counting the tokens that this shares with the whole prompt.
+        A template does not say where a message ends. So each position is found by rendering fewer or more messages,
+        and counting the tokens that this shares with the prompt.
         """
         ids = self.apply_chat_template(messages, **options)
-        checkpoints = []
-        for count in sorted(checkpoint_message_counts(messages)):
-            with suppress(InputError):  # A template may refuse a conversation that has no user message.
-                prefix = self.apply_chat_template(messages[:count], **{**options, "add_generation_prompt": False})
-                checkpoints.append(common_prefix_length(prefix, ids))
-        return self.with_images(ids, images, max_image_tokens) if images else Prompt(ids, checkpoints)
+        if images:
+            return self.with_images(ids, images, max_image_tokens)
+
+        def shared_with(others: Sequence[Message], if_refused: int) -> int:
+            try:
+                rendered = self.apply_chat_template(others, **{**options, "add_generation_prompt": False})
+            except InputError:  # A template may refuse tool calls, or a conversation that has no user message.
+                return if_refused
+            return common_prefix_length(rendered, ids)
+
+        system_count, count_before_last_user = leading_message_counts(messages)
+        system_end = shared_with(messages[:system_count], 0)
+        last_user_start = shared_with(messages[:count_before_last_user], system_end)
+        messages_end = shared_with(messages, len(ids))
+        next_user_turn = shared_with([*messages, *_USER_TURN], messages_end)
+        next_turn = next_user_turn
+        if options.get("tools") or messages[-1]["role"] == "tool":
+            next_turn = shared_with([*messages, *_TOOL_TURN], messages_end)
+        return Prompt(ids, ChatPositions(system_end, last_user_start, messages_end, next_turn, next_user_turn))
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         """A prompt made of `images` and of token ids that hold one pad token for each image."""
@@ -145,15 +166,12 @@ def checked_messages(messages: object) -> Sequence[Message]:
     raise InputError('Messages must be a list such as [{"role": "user", "content": "Hello"}].')
 
 
-def checkpoint_message_counts(messages: Sequence[Message]) -> set[int]:
-    """The lengths, in messages, of the prefixes of a chat that later prompts are likely to share.
-
-    They are the leading system messages, and everything before the last user message.
-    """
+def leading_message_counts(messages: Sequence[Message]) -> tuple[int, int]:
+    """The number of leading system messages, and the number of messages before the last user message."""
     roles = [message["role"] for message in messages]
     system_count = len(list(takewhile(lambda role: role == "system", roles)))
     last_user = max((i for i, role in enumerate(roles) if role == "user"), default=system_count)
-    return {system_count, last_user}
+    return system_count, last_user
 
 
 def text_parts(content: object) -> list[str]:

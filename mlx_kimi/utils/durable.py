@@ -4,12 +4,12 @@ import errno
 import fcntl
 import json
 import os
+import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from mlx_kimi.errors import InputError, WriteError
 
@@ -84,20 +84,87 @@ def publish(path: Path) -> None:
         flush_folder(path.parent)
 
 
+class Draft(NamedTuple):
+    """An empty temporary file, which is to replace `target`."""
+
+    target: Path
+    path: Path
+    file: BinaryIO
+    is_locked: bool  # whether other writers of the target are waiting. It is False only on a drive that has no locks
+
+    def publish(self) -> None:
+        self.file.flush()
+        flush(self.file.fileno())
+        self.path.replace(self.target)
+        flush_folder(self.target.parent)
+
+
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Yields a temporary file that atomically replaces `path` when the block ends. An error discards the file."""
+def drafting(path: Path, mode: int = 0o666) -> Iterator[Draft]:
+    """Waits for the other threads and processes that write `path`, and yields its draft. An unpublished one is deleted.
+
+    The lock is on the draft, so it ends with the process that holds it. Without locks, each writer has its own draft.
+    """
+    shared = partial_path(path)
+    private = partial_path(path.with_name(f".{secrets.token_hex(8)}"))
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags & ~os.O_TRUNC, mode)  # Another writer may be filling the file.
+
+    def clean_up() -> None:
+        with suppress(OSError):
+            private.unlink()
+        with suppress(OSError), shared.open("r+b") as file:
+            if take_lock(file.fileno()) and _is_at(file, shared):  # or else it is the next writer's by now
+                shared.unlink()
+
     with writing(path):
         try:
-            with open(partial_path(path), "wb", opener=partial(os.open, mode=mode)) as file:
-                yield file
-                file.flush()
-                flush(file.fileno())
-            publish(path)
-        except BaseException:
-            with suppress(OSError):
-                partial_path(path).unlink()
+            with ExitStack() as stack:
+                while True:
+                    file = stack.enter_context(open(shared, "wb", opener=opener))
+                    if not _wait_for_lock(file.fileno()):
+                        yield Draft(path, private, stack.enter_context(open(private, "xb", opener=opener)), False)
+                        break
+                    if _is_at(file, shared):
+                        file.truncate(0)
+                        yield Draft(path, shared, file, True)
+                        break
+                    stack.close()  # The writer before this one has published that draft, or deleted it.
+            clean_up()
+        except BaseException:  # not `finally`, since an interrupt may come during the first `clean_up`
+            clean_up()
             raise
+
+
+def _wait_for_lock(descriptor: int) -> bool:
+    """Takes an exclusive lock on an open file. Returns False if its drive has no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Whether an open file still has this name."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yields a temporary file that atomically replaces `path` when the block ends. An error discards the file.
+
+    Several writers of one path take turns, and the last one's file stays.
+    """
+    with drafting(path, mode) as draft:
+        yield draft.file
+        draft.publish()
 
 
 def write(path: Path, data: bytes) -> None:

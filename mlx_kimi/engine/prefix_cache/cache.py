@@ -4,39 +4,34 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from enum import IntEnum
 from typing import Protocol
 
 import mlx.core as mx
 
 from mlx_kimi.engine.governor import MemoryGovernor
+from mlx_kimi.engine.prefix_cache.checkpoints import LATEST_RANK, UNRANKED, Match, Ranks
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span
+from mlx_kimi.text.prompt import common_prefix_length
 
 MAX_ENTRIES = 24  # however much room there is, since a lookup compares them all
 _ENTRIES_PER_SEQUENCE = 4  # more are allowed for each further sequence of a batch
+_IDLE_WEIGHT = 4  # the most recent idle sequence's best entry is worth as much as a running sequence's fourth
 
 # Given the entries in a file, without their layers and the shortest first, returns the lengths of those to read.
 Selector = Callable[[list[Entry]], list[int]]
 
 
 class Store(Protocol):
-    """A place on disk for prefix cache entries: a `StateFile` or a `StateFolder`."""
+    """A place on disk for prefix cache entries: a `StateFile`, a `PromptCacheFile` or a `StateFolder`."""
+
+    def cache_keys(self) -> list[list[int]]:
+        """Returns the cache key of each stored sequence."""
 
     def read(self, key: list[int] | None, select: Selector) -> list[Entry]:
         """Finds the stored sequence that suits `key` best, and returns the entries of it that `select` chooses."""
 
-    def write(self, entries: list[Entry]) -> None:
-        """Stores entries that are all prefixes of the last one."""
-
-
-class _Priority(IntEnum):
-    """What an entry is worth. The lowest is evicted first."""
-
-    EARLIER_TURN = 0  # of a running sequence, which has a later entry
-    IDLE = 1  # of a sequence that is not running; the least recently used goes first
-    LATEST = 2  # a running sequence's state before the pass, to go back to after an interrupt
-    CHECKPOINT = 3  # at one of a running sequence's checkpoint positions
-    NEEDED_NEXT = 4  # the first waiting request can continue from it
+    def write(self, entries: list[Entry], next_turn: int | None) -> None:
+        """Stores entries that are all prefixes of the last one. `next_turn` is their prompt's, if that is known."""
 
 
 class PrefixCache:
@@ -52,30 +47,37 @@ class PrefixCache:
 
     def match_length(self, key: list[int]) -> int:
         """Returns how many tokens of a prompt `lookup` would find. It changes nothing."""
-        return max((entry.length for entry in self.entries if entry.can_continue(key)), default=0)
+        return max((entry.match_length(key) for entry in self.entries), default=0)
+
+    def match(self, key: list[int], stored_fork: int) -> Match:
+        """Compares a prompt with the cached sequences. `stored_fork` is the most that it shares with one on disk."""
+        matches = self._matches(key)
+        keys = {entry.sequence_id: entry.key for entry in self.entries}.values()
+        fork = max([stored_fork, *(common_prefix_length(key, other) for other in keys)])
+        return Match([entry.length for entry in matches], fork, bool(matches) and matches[-1].logits is not None)
 
     def prefixes_of(self, key: list[int]) -> list[Entry]:
         """Returns the entries that are prefixes of `key`, one for each length, shortest first."""
         by_length = {entry.length: entry for entry in self.entries if entry.is_prefix_of(key)}
         return [by_length[length] for length in sorted(by_length)]
 
-    def lookup(self, sequence_id: int, key: list[int]) -> Entry | None:
+    def lookup(self, sequence_id: int, key: list[int], ranks: Ranks) -> Entry | None:
         """Returns the longest entry that a new sequence can continue from, with layers that it may write to.
 
-        Every entry that matches moves to the new sequence and shares its append-only layers. The old sequence's can
-        then be freed, once its other entries are evicted.
+        Every entry that matches moves to the new sequence, takes its rank there, and shares its append-only layers.
+        The old sequence's can then be freed, once its other entries are evicted.
         """
-        matches = [entry for entry in self.entries if entry.can_continue(key)]
+        matches = self._matches(key)
         if not matches:
             return None
-        matches.sort(key=lambda entry: (entry.length, entry.logits is not None))
         longest = matches[-1]
         cache = [layer.prefix(longest.length) for layer in longest.layers]
         mx.eval([layer.state for layer in cache])
+        self.entries = [entry for entry in self.entries if entry not in matches]
         for entry in matches:
             layers = [old if old.is_recurrent else new for old, new in zip(entry.layers, cache, strict=True)]
-            self.entries.remove(entry)
-            self.insert(replace(entry, sequence_id=sequence_id, key=key, layers=layers, is_temporary=False))
+            rank = ranks.get(entry.length, UNRANKED)
+            self.insert(replace(entry, sequence_id=sequence_id, key=key, layers=layers, is_temporary=False, rank=rank))
         return replace(self.entries[-1], layers=cache)
 
     def insert(self, new: Entry) -> None:
@@ -100,8 +102,7 @@ class PrefixCache:
         room = self._governor.plan.prefix_cache_room(*(span.end for span in running)) - reserved_bytes
         kept = self._first_that_fit(candidates, spans, room)
         if len(kept) < len(candidates):
-            by_priority = sorted(candidates, key=lambda entry: _priority(entry, spans, next_key))
-            kept = self._first_that_fit(by_priority[::-1], spans, room)
+            kept = self._first_that_fit(_by_value(self.entries, planned, spans, next_key), spans, room)
         self.entries = [entry for entry in self.entries if entry in kept]
         positions = defaultdict(list)
         for entry in planned:
@@ -117,36 +118,51 @@ class PrefixCache:
 
         def select(stored: list[Entry]) -> list[int]:
             sequence_id, stored_key = stored[0].sequence_id, stored[0].key
-            lengths = [entry.length for entry in stored if key is None or entry.can_continue(key)]
-            if not lengths or lengths[-1] <= self.match_length(stored_key if key is None else key):
+            wanted = stored_key if key is None else key
+            saved_tokens = {entry: entry.length if key is None else entry.match_length(key) for entry in stored}
+            best = max(stored, key=saved_tokens.__getitem__)
+            if saved_tokens[best] <= self.match_length(wanted):
                 return []
-            # The longest entry takes the place of a running sequence. The others compete as its checkpoints.
-            span = Span(sequence_id, stored_key, 0, len(stored_key), lengths[:-1])
-            return [*self.evict([*running, span])[sequence_id], lengths[-1]]
+            # The best entry takes the place of a running sequence. The shorter ones compete as its checkpoints.
+            shorter = {entry.length: entry.rank for entry in stored if entry.length < best.length}
+            span = Span(sequence_id, stored_key, 0, len(stored_key), shorter)
+            return [*self.evict([*running, span])[sequence_id], best.length]
 
         with self._lock:
             for entry in store.read(key, select):
                 self.insert(entry)
 
-    def save(self, store: Store, key: list[int]) -> None:
-        """Writes the entries that are prefixes of `key` to a store, if there are any."""
+    def save(self, store: Store, key: list[int], next_turn: int | None = None) -> None:
+        """Writes to a store the entries that are prefixes of `key`: the shortest, the longest and the checkpoints."""
         with self._lock:
             if entries := self.prefixes_of(key):
-                store.write(entries)
+                ends = (entries[0], entries[-1])
+                store.write([entry for entry in entries if entry.rank != UNRANKED or entry in ends], next_turn)
+
+    def _matches(self, key: list[int]) -> list[Entry]:
+        """Returns the entries that a prompt can continue from, shortest first. The last may be a truncated copy."""
+        matches = [entry for entry in self.entries if entry.can_continue(key)]
+        matches.sort(key=lambda entry: (entry.length, entry.logits is not None))
+        length = self.match_length(key)
+        if length > (matches[-1].length if matches else 0):
+            source = next(entry for entry in self.entries if entry.match_length(key) == length)
+            matches.append(replace(source, length=length, logits=None))
+        return matches
 
     def _first_that_fit(self, entries: list[Entry], running: dict[int, Span], room: int) -> set[Entry]:
-        """Returns as many of the first entries as fit in `room` bytes. An idle sequence's KV cache counts once."""
+        """Takes, in order, each entry that still fits in `room` bytes. An idle sequence's KV cache counts once."""
         plan = self._governor.plan
+        max_entries = MAX_ENTRIES + _ENTRIES_PER_SEQUENCE * max(0, len(running) - 1)
         paid_for = set(running)
-        kept = set()
-        for entry in entries[: MAX_ENTRIES + _ENTRIES_PER_SEQUENCE * max(0, len(running) - 1)]:
-            room -= plan.footprint.prefix_entry_bytes
+        kept: set[Entry] = set()
+        for entry in entries:
+            size = plan.footprint.prefix_entry_bytes
             if entry.sequence_id not in paid_for:
+                size += plan.kv_bytes(len(entry.key))
+            if size <= room and len(kept) < max_entries:
+                room -= size
                 paid_for.add(entry.sequence_id)
-                room -= plan.kv_bytes(len(entry.key))
-            if room < 0:
-                break
-            kept.add(entry)
+                kept.add(entry)
         return kept
 
 
@@ -154,20 +170,37 @@ def _planned_entries(running: Sequence[Span]) -> list[Entry]:
     """Returns an entry without layers for each checkpoint inside the pass. Sequences with one prefix get one entry."""
     planned: dict[tuple[int, ...], Entry] = {}
     for span in running:
-        for position in sorted(span.checkpoints):
+        for position, rank in sorted(span.checkpoints.items()):
             if span.start < position < span.end:
-                planned.setdefault(tuple(span.key[:position]), Entry(span.sequence_id, span.key, position, []))
+                entry = Entry(span.sequence_id, span.key, position, [], rank=rank)
+                planned.setdefault(tuple(span.key[:position]), entry)
     return list(planned.values())
 
 
-def _priority(entry: Entry, running: dict[int, Span], next_key: list[int] | None) -> tuple[_Priority, int]:
-    """Returns an entry's rank for eviction. Within a priority, a running sequence's shorter entries go first."""
-    span = running.get(entry.sequence_id)
-    will_be_replaced = span is not None and entry.is_temporary
-    if next_key is not None and entry.can_continue(next_key) and not will_be_replaced:
-        return _Priority.NEEDED_NEXT, entry.length
-    if span is None:
-        return _Priority.IDLE, 0
-    if entry.length in span.checkpoints:
-        return _Priority.CHECKPOINT, entry.length
-    return _Priority.LATEST if entry.length == span.start else _Priority.EARLIER_TURN, entry.length
+def _by_value(
+    entries: list[Entry], planned: list[Entry], running: dict[int, Span], next_key: list[int] | None
+) -> list[Entry]:
+    """Sorts existing and planned entries, with the one that is most worth keeping first.
+
+    The first is the one that the next request will continue from. The others go by their rank, which is multiplied for
+    an idle sequence, and the more the longer it has been idle. So a running sequence has its best checkpoints, but its
+    lesser ones do not push out the best of other conversations.
+    """
+    by_recency = dict.fromkeys(entry.sequence_id for entry in reversed(entries) if entry.sequence_id not in running)
+    weights = {sequence_id: weight for weight, sequence_id in enumerate(by_recency, _IDLE_WEIGHT)}
+    latest = {entry.sequence_id: entry for entry in sorted(entries, key=lambda entry: entry.length)}
+
+    def cost(entry: Entry) -> tuple[int, int, bool, int]:
+        weight = weights.get(entry.sequence_id, 1)
+        is_latest = entry is latest.get(entry.sequence_id)
+        rank = min(entry.rank, LATEST_RANK) if is_latest else entry.rank
+        return rank * weight, weight, not is_latest, -entry.length
+
+    ordered = sorted(entries + planned, key=cost)
+    if next_key is not None:
+        lasting = [entry for entry in ordered if not (entry.is_temporary and entry.sequence_id in running)]
+        needed = max(lasting, key=lambda entry: entry.match_length(next_key), default=None)
+        if needed and needed.match_length(next_key):
+            ordered.remove(needed)
+            ordered.insert(0, needed)
+    return ordered

@@ -1,181 +1,224 @@
-"""`StateFile`: one sequence's prefix cache entries in a safetensors file, for another process to continue from.
+"""`StateFile`: prefix cache entries in a file, for another process to continue from.
 
-The file holds the cache key as `keys`, each append-only layer once as `shared/LAYER`, and each entry's recurrent layers
-and logits as `atLENGTH/LAYER` and `atLENGTH/logits`. Its metadata names the model and has a checksum for each array.
+The file is made of segments. Each one's metadata names the model and its settings, and describes the `sequences` that
+it adds. The last one's `kept` lists the sequences that still count, the most recently used first. A file of format
+version 1 is one segment with one sequence.
 """
 
-import json
 import warnings
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, NamedTuple
 
 import mlx.core as mx
-import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.prefix_cache.cache import Selector
-from mlx_kimi.engine.prefix_cache.entry import Entry, new_sequence_id
+from mlx_kimi.engine.prefix_cache.entry import Entry
+from mlx_kimi.engine.prefix_cache.segments import Metadata, StoredArray, read_segments, write_segment
+from mlx_kimi.engine.prefix_cache.stored_sequence import StoredSequence, arrays_by_role, best_match, new_id
 from mlx_kimi.errors import InputError
-from mlx_kimi.kernels import FIRST_ARITHMETIC
-from mlx_kimi.utils import durable, memory
+from mlx_kimi.utils import durable
+from mlx_kimi.utils.units import GB
 
-FORMAT_VERSION = 1
-_METADATA_KEY = "mlx_kimi"
-_UNREAD_LOGITS = mx.array(0)  # stands for logits that are in the file, since a lazy array would keep the file open
+FORMAT_VERSION = 2
+DEFAULT_MAX_BYTES = 20 * GB  # about six long conversations of K3
+PRIVATE = 0o600  # the file holds prompts
+_DAMAGE = (RuntimeError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, OSError)
 
-Arrays = dict[str, mx.array]
-Metadata = dict[str, Any]
+
+class Contents(NamedTuple):
+    """What an open state file holds. One that is missing or empty holds nothing."""
+
+    sequences: list[StoredSequence]  # the most recently used first
+    arrays: dict[str, StoredArray]
+    max_bytes: int  # the limit that was last given for a prompt cache file, or the default
+    end: int  # of its last finished segment
 
 
 class StateFile:
-    """A `Store` of one file. A file that is another model's, or is damaged, is refused and left as it is."""
+    """A `Store` of one file, which `write` replaces. To read another model's file, or a damaged one, is an error."""
 
     def __init__(self, model: Model, path: Path) -> None:
         self._model = model
         self.path = path
 
-    def headers(self) -> list[Entry]:
-        """Returns the file's entries without their layers, so that nothing large is read."""
-        with self._opened() as (arrays, metadata):
-            return _headers(np.array(arrays["keys"]).tolist(), arrays, metadata)
+    def sequences(self) -> list[StoredSequence]:
+        """Returns the file's sequences, the most recently used first. Nothing large is read."""
+        with self._opened() as contents:
+            return contents.sequences
 
-    def is_usable(self) -> bool:
-        """Whether the state was computed with this model's arithmetic. If not, `read` warns and returns nothing."""
-        with self._opened() as (_, metadata):
-            return self._arithmetic_difference(metadata) is None
+    def headers(self) -> list[Entry]:
+        """Returns the entries of the most recently used sequence, without their layers."""
+        return [entry for sequence in self.sequences()[:1] for entry in sequence.headers]
+
+    def cache_keys(self) -> list[list[int]]:
+        return [sequence.key for sequence in self.sequences()]
+
+    def is_usable(self, sequence: StoredSequence) -> bool:
+        """Whether a sequence was computed with this model's arithmetic. If not, `read` skips it with a warning."""
+        return self._arithmetic_difference(sequence) is None
 
     def read(self, key: list[int] | None, select: Selector) -> list[Entry]:
-        """Returns the entries that `select` chooses. A file that is missing or empty has none."""
+        """Returns the entries that `select` chooses, of the best sequence for `key`, or with no key, of the latest."""
         durable.check_output_path(self.path)
         if not self._model.runner.can_restore_cache:
             raise InputError("This model's kind of cache cannot be saved. Leave out the prompt cache file.")
-        if not self.path.exists() or not self.path.stat().st_size:
-            return []
-        with self._opened() as (arrays, metadata):
-            if difference := self._arithmetic_difference(metadata):
-                message = f"The state in {self.path} was computed {difference}, so its tokens are read again."
-                warnings.warn(message, stacklevel=2)
+        with self._opened() as contents:
+            sequence = self._choose(contents.sequences, key)
+            if sequence is None:
                 return []
-            return self._read_entries(arrays, metadata, select)
+            lengths = select(sequence.headers)
+            with self._reporting_damage():
+                return self._read_entries(sequence, lengths, contents.arrays) if lengths else []
 
-    def write(self, entries: list[Entry]) -> None:
-        longest = entries[-1]
-        tree: dict[str, Any] = {"keys": memory.from_numpy(np.array(longest.key[: longest.length], np.int64))}
-        for index, layer in enumerate(longest.layers):
-            if layer.is_recurrent:
-                tree |= {f"at{entry.length}/{index}": entry.layers[index].state for entry in entries}
-            else:
-                tree[f"shared/{index}"] = layer.prefix(longest.length).state
-        tree |= {f"at{entry.length}/logits": entry.logits for entry in entries}
-        arrays = {name: value for name, value in tree_flatten(tree) if isinstance(value, mx.array)}
-        metadata = {
+    def write(self, entries: list[Entry], next_turn: int | None) -> None:
+        sequence, arrays = self._describe(entries, next_turn)
+        with durable.replacing(self.path, PRIVATE) as file:
+            write_segment(file, self._metadata([sequence], [sequence]), arrays)
+
+    def _describe(self, entries: list[Entry], next_turn: int | None) -> tuple[StoredSequence, dict[str, mx.array]]:
+        """Returns entries as a sequence to be stored, and its arrays by their names."""
+        model, longest = self._model, entries[-1]
+        arrays = arrays_by_role(entries)
+        prefix = new_id()
+        sequence = StoredSequence(
+            key=longest.key[: longest.length],
+            ranks={entry.length: entry.rank for entry in entries},
+            next_turn=longest.length if next_turn is None else next_turn,
+            trunk_bits=model.plan.trunk_bits,
+            arithmetic=model.kernels.arithmetic,
+            names={role: f"{prefix}/{role}" for role in arrays},
+        )
+        return sequence, {sequence.names[role]: array for role, array in arrays.items()}
+
+    def _metadata(self, added: Sequence[StoredSequence], kept: Sequence[StoredSequence]) -> Metadata:
+        return {
             "format_version": FORMAT_VERSION,
             **self._model.identity(),
-            "lengths": [entry.length for entry in entries],
-            "arithmetic": self._model.kernels.arithmetic,
-            "crc32": {name: _checksum(array) for name, array in arrays.items()},
+            "sequences": [sequence.as_json() for sequence in added],
+            "kept": [sequence.id for sequence in kept],
         }
-        with durable.replacing(self.path, 0o600) as file:  # private, since it holds the prompt
-            mx.save_safetensors(file, arrays, {_METADATA_KEY: json.dumps(metadata)})
 
-    def _read_entries(self, arrays: Arrays, metadata: Metadata, select: Selector) -> list[Entry]:
+    def _choose(self, sequences: list[StoredSequence], key: list[int] | None) -> StoredSequence | None:
+        """Returns the sequence to read. Warns if a better one cannot be used, or if none is of any use."""
+
+        def best_of(candidates: list[StoredSequence]) -> StoredSequence | None:
+            return next(iter(candidates), None) if key is None else best_match(candidates, key)
+
         context = self._model.plan.context
-        key = _read_checked("keys", arrays, metadata).tolist()
-        headers = [entry for entry in _headers(key, arrays, metadata) if entry.length <= context]
-        lengths = select(headers) if headers else []
-        if not lengths:
-            return []
-        if len(key) > context:
-            raise InputError(f"The prompt cache holds {len(key):,} tokens. Load the model with that context or more.")
+        usable = [sequence for sequence in sequences if self.is_usable(sequence)]
+        chosen = best_of([sequence for sequence in usable if len(sequence.key) <= context])
+        missed = best_of(sequences) if usable else best_of(sequences) or next(iter(sequences), None)
+        if chosen and missed and (key is None or chosen.match_length(key) == missed.match_length(key)):
+            return chosen
 
+        if missed and (difference := self._arithmetic_difference(missed)):
+            notice = f"The state in {self.path} was computed {difference}, so its tokens are read again."
+        elif missed:
+            notice = (
+                f"The state in {self.path} has {len(missed.key):,} tokens, which is more than the context, so it is "
+                "not used. Load the model with that context or more."
+            )
+        else:
+            notice = f"None of {self.path} was used, since no state in it matches the start of this prompt."
+        if sequences:
+            warnings.warn(notice, stacklevel=2)
+        return chosen
+
+    def _read_entries(
+        self, sequence: StoredSequence, lengths: list[int], arrays: dict[str, StoredArray]
+    ) -> list[Entry]:
         shared = self._model.make_cache()
         for index, layer in enumerate(shared):
             if not layer.is_recurrent:
-                layer.restore(_read_checked(f"shared/{index}", arrays, metadata), len(key))
+                layer.restore(sequence.read(f"shared/{index}", arrays), len(sequence.key))
         entries = []
-        for length in lengths:
-            layers = list(shared)
-            for index, layer in enumerate(shared):
-                if layer.is_recurrent:
-                    layers[index] = layer.prefix(0)
-                    layers[index].restore(_read_checked(f"at{length}/{index}", arrays, metadata), length)
-            logits = _read_checked(f"at{length}/logits", arrays, metadata)
-            entries.append(Entry(headers[0].sequence_id, key, length, layers, logits))
+        for header in sequence.headers:
+            if header.length in lengths:
+                layers = list(shared)
+                for index, layer in enumerate(shared):
+                    if layer.is_recurrent:
+                        layers[index] = layer.prefix(0)
+                        layers[index].restore(sequence.read(f"at{header.length}/{index}", arrays), header.length)
+                entries.append(
+                    replace(header, layers=layers, logits=sequence.read(f"at{header.length}/logits", arrays))
+                )
         return entries
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Arrays, Metadata]]:
-        """Opens the file, whose arrays stay lazy. Any failure within the block is reported as damage."""
+    def _opened(self) -> Iterator[Contents]:
+        """Opens the file. Its arrays can be read within the block, even if a writer replaces the file meanwhile."""
+        with ExitStack() as stack:
+            contents = Contents([], {}, DEFAULT_MAX_BYTES, 0)
+            with self._reporting_damage(), suppress(FileNotFoundError):
+                file = stack.enter_context(self.path.open("rb"))
+                if file.peek(1):
+                    contents = self._parse(file)
+            yield contents
+
+    def _parse(self, file: BinaryIO) -> Contents:
+        arrays: dict[str, StoredArray] = {}
+        descriptions: dict[str, Metadata] = {}
+        last = None
+        for last in read_segments(file):
+            version = last.metadata["format_version"]
+            if version not in (1, FORMAT_VERSION):
+                raise InputError(f"{self.path} has format_version {version!r}. Upgrade mlx_kimi, or delete it.")
+            arrays |= last.arrays
+            if version == 1:
+                descriptions[""] = last.metadata | {"names": {name: name for name in arrays}}
+            else:
+                descriptions |= {about["id"]: about for about in last.metadata["sequences"]}
+        if last is None:
+            raise ValueError("it has no safetensors header")
+        kept = [""] if version == 1 else last.metadata["kept"]
+        sequences = [StoredSequence.from_json(descriptions[each], arrays) for each in kept]
+        self._require_same_model(last.metadata, sequences)
+        return Contents(sequences, arrays, max(1, int(last.metadata.get("max_bytes", DEFAULT_MAX_BYTES))), last.end)
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
         try:
-            arrays, metadata = _open(self.path)
-            self._require_same_model(metadata)
-            yield arrays, metadata
+            yield
         except InputError:
             raise
-        except (RuntimeError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError, OSError) as error:
+        except _DAMAGE as error:
             raise InputError(
                 f"{self.path} is not a prompt cache of mlx_kimi, or is damaged ({error}). "
                 "Delete it, or give another file."
             ) from error
 
-    def _require_same_model(self, metadata: Metadata) -> None:
-        if (version := metadata["format_version"]) != FORMAT_VERSION:
-            raise InputError(f"{self.path} has format_version {version!r}. Upgrade mlx_kimi, or delete it.")
+    def _require_same_model(self, metadata: Metadata, sequences: list[StoredSequence]) -> None:
+        is_auto = self._model.plan.options.trunk_bits == "auto"
         for name, value in self._model.identity().items():
-            chosen_by_auto = name == "trunk_bits" and self._model.plan.options.trunk_bits == "auto"
-            if metadata[name] != value and not chosen_by_auto:
+            # Under "auto" a file can come to hold sequences with several numbers of bits.
+            may_differ = name == "trunk_bits" and (is_auto or any(each.trunk_bits == value for each in sequences))
+            if metadata[name] != value and not may_differ:
                 settings = f"other settings: its {name} is {metadata[name]}, not {value}"
                 raise InputError(
                     f"{self.path} holds the state of {'another model' if name == 'model' else settings}. "
                     "Load the model as it was then, or give another file."
                 )
 
-    def _arithmetic_difference(self, metadata: Metadata) -> str | None:
-        """Says how the state's arithmetic differs from the model's, if it does. Exact state suits a rounding model."""
-        saved_bits = metadata["trunk_bits"] or "stored"
+    def _arithmetic_difference(self, sequence: StoredSequence) -> str | None:
+        """Says how a sequence's arithmetic differs from the model's, if it does. Exact state suits a rounding model."""
+        saved_bits = sequence.trunk_bits or "stored"
         bits = self._model.plan.trunk_bits or "stored"
         if saved_bits != bits:
             return f"with trunk_bits {saved_bits}, where auto now chose {bits}"
         kernels = self._model.kernels
-        saved = metadata.get("arithmetic", FIRST_ARITHMETIC)
-        if saved not in (kernels.arithmetic, kernels.exact_arithmetic):
-            return f"with other arithmetic (version {saved}, where this model's is {kernels.arithmetic})"
+        if sequence.arithmetic not in (kernels.arithmetic, kernels.exact_arithmetic):
+            return f"with other arithmetic (version {sequence.arithmetic}, where this model's is {kernels.arithmetic})"
         return None
 
 
 def saved_settings(path: Path) -> Metadata:
-    """Returns a state file's metadata, which has the settings of the model that saved it, or {} if there is none."""
-    with suppress(RuntimeError, ValueError, LookupError, TypeError, OSError):  # `read` says what is wrong with it
+    """Returns a state file's last metadata, with the settings of the model that wrote it, or {} if there is none."""
+    with suppress(*_DAMAGE):  # `read` says what is wrong with it
         if path.is_file():
-            return dict(_open(path)[1])
+            with path.open("rb") as file:
+                return dict(list(read_segments(file))[-1].metadata)
     return {}
-
-
-def _open(path: Path) -> tuple[Arrays, Metadata]:
-    loaded: Any = mx.load(path, "safetensors", return_metadata=True)
-    return loaded[0], json.loads(loaded[1][_METADATA_KEY])
-
-
-def _headers(key: list[int], arrays: Arrays, metadata: Metadata) -> list[Entry]:
-    sequence_id = new_sequence_id()
-    return [
-        Entry(sequence_id, key, length, [], _UNREAD_LOGITS if f"at{length}/logits" in arrays else None)
-        for length in metadata["lengths"]
-    ]
-
-
-def _checksum(array: mx.array) -> int:
-    return zlib.crc32(memory.raw(array).data)
-
-
-def _read_checked(name: str, arrays: Arrays, metadata: Metadata) -> Any:
-    """Reads the array or the nested arrays saved under `name`, and verifies them. Returns None if there are none."""
-    leaves = [(leaf, arrays[leaf]) for leaf in metadata["crc32"] if leaf == name or leaf.startswith(f"{name}.")]
-    for leaf, array in leaves:
-        if _checksum(array) != metadata["crc32"][leaf]:
-            raise ValueError(f"{leaf} fails its checksum")
-    return dict(tree_unflatten(leaves)).get(name) if leaves else None
