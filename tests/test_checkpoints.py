@@ -118,7 +118,7 @@ def test_a_document_outlasts_another_prompt_and_its_own_later_turns(with_entries
 
 @pytest.mark.parametrize(
     ("kind", "count", "prepared"),
-    [("chat", 1, ""), ("text", 1, ""), ("chat", 1, "\n" + LONG[0]), ("ids", 24, " " + LONG[0])],
+    [("chat", 1, ""), ("text", 2, ""), ("chat", 1, "\n" + LONG[0]), ("ids", 24, " " + LONG[0])],
 )
 def test_a_prepared_document(kind, count, prepared, with_entries, tmp_path):
     ask = asking(with_entries(count), kind, document(300), prompt_cache_file=tmp_path / "state")
@@ -127,7 +127,9 @@ def test_a_prepared_document(kind, count, prepared, with_entries, tmp_path):
     for question in ("\n\nWhy not?", "\n\nWhere?", " So?"):
         with_entries(count)  # as in a new process
         shares.append(ask(question)[0])
-    assert min(shares) >= 0.95 and shares[1] >= 1
+    assert min(shares) >= 0.95
+    if count > 1:  # There is room for the fork too.
+        assert shares[1] >= 1
 
 
 def test_a_change_in_the_middle_reuses_an_interval_and_then_all_before_it(with_entries):

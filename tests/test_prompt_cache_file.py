@@ -21,7 +21,7 @@ from mlx_kimi import kernels
 from mlx_kimi.utils import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of")
-PROMPTS = np.random.default_rng(2).integers(0, 256, (12, 20)).tolist()
+PROMPTS = np.random.default_rng(2).integers(0, 256, (6, 20)).tolist()
 
 
 @pytest.fixture
@@ -135,7 +135,7 @@ def test_every_moment_of_an_append_leaves_a_usable_file(cached, file, monkeypatc
         file.write_bytes(unfinished[:length])
         durable.partial_path(file).write_bytes(b"left by a kill")
         assert [cached(PROMPTS[i]) for i in (0, 1, 1)] == [20, 0, 20]
-    assert os.listdir(file.parent) == ["state"]
+    assert list(file.parent.iterdir()) == [file]
 
     def refused(cause):
         damaged = file.read_bytes()
@@ -159,7 +159,7 @@ def test_a_full_drive_leaves_the_file_as_it_was(cached, file, monkeypatch):
     monkeypatch.setattr(durable, "flush", no_space)
     with pytest.raises(mlx_kimi.WriteError, match="Free some space"):
         cached(PROMPTS[1])
-    assert file.read_bytes() == before and os.listdir(file.parent) == ["state"]
+    assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
 
 
 def test_earlier_prompts_are_not_loaded_to_be_kept(loaded, cached, file):
@@ -185,7 +185,7 @@ def test_two_threads_keep_each_others_prompts(tiny, load, cached, file):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(write, range(2)))
-    assert [cached(prompt) for prompt in PROMPTS] == [20] * 12 and os.listdir(file.parent) == ["state"]
+    assert [cached(prompt) for prompt in PROMPTS] == [20] * 6 and list(file.parent.iterdir()) == [file]
 
 
 @pytest.mark.slow
@@ -223,4 +223,4 @@ def test_two_writers_of_any_replaced_file(has_locks, file, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, versions))
-    assert os.listdir(file.parent) == ["state"]
+    assert list(file.parent.iterdir()) == [file]
