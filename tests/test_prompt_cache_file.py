@@ -18,6 +18,7 @@ from support import invoke, patch_bytes, refusal
 
 import mlx_kimi
 from mlx_kimi import kernels
+from mlx_kimi.model import latent_cache
 from mlx_kimi.utils import durable
 
 pytestmark = pytest.mark.filterwarnings("ignore:None of")
@@ -67,6 +68,19 @@ def test_a_save_writes_only_what_is_new(cached, file):
     cached(PROMPTS[1])
     assert file.stat().st_ino == status.st_ino and file.read_bytes().startswith(before)
     assert stat.S_IMODE(status.st_mode) == 0o600
+
+
+def test_questions_about_one_document_share_its_pages(loaded, cached, file, monkeypatch):
+    monkeypatch.setattr(latent_cache, "PAGE", 256)
+    document = PROMPTS[0] * 13
+    cached([*document, 1], 2)
+    size = file.stat().st_size
+    cached([*document, 2], 2)
+    assert file.stat().st_size < 1.5 * size
+    loaded[0].prefix_cache.clear()
+    steps, rows = run(*loaded, [*document, 2, 3], 2, prompt_cache_file=file)
+    assert rows[0] == 1
+    assert_as_fresh(loaded[0], [*document, 2, 3], steps)
 
 
 def test_the_least_recently_used_prompt_is_dropped_for_room(cached, file):

@@ -20,6 +20,7 @@ from serving import ask, said, serving, until, user
 from support import refusal
 
 import mlx_kimi
+from mlx_kimi.text.prompt import common_prefix_length
 from mlx_kimi.utils import memory
 
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": {"type": "object"}}}]
@@ -93,10 +94,14 @@ def test_seeds_stops_and_limits(demo):
 
 
 def test_further_questions_about_a_document_are_cached(demo):
-    document = "A river runs to the sea. " * 40
-    _, second, third = (ask(demo, document + word, max_tokens=1).usage for word in ("Why?", "How?", "Is it?"))
-    assert 0.85 * second.prompt_tokens < second.prompt_tokens_details.cached_tokens
-    assert third.prompt_tokens_details.cached_tokens > second.prompt_tokens_details.cached_tokens
+    document = " A river runs to the sea." * 40
+    usages = [ask(demo, document + word, max_tokens=1).usage for word in ("", " Why?", " How?", " Is it?")]
+    cached = [usage.prompt_tokens_details.cached_tokens for usage in usages]
+    tokenizer = mlx_kimi.load_tokenizer("demo")
+    shared = common_prefix_length(
+        *(tokenizer.apply_chat_template(user(document + end)) for end in (" How?", " Is it?"))
+    )
+    assert cached[1] >= 0.85 * shared and cached[3] == shared
 
 
 def test_a_second_turn_and_a_shared_system_prompt_are_cached(demo):

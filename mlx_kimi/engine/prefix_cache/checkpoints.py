@@ -43,7 +43,7 @@ def rank_checkpoints(prompt: Prompt, match: Match, is_prepared: bool) -> Ranks:
     document, fork = prompt.document, match.fork
     first: list[int] = []  # these go before the next turn's checkpoint
     savings: list[tuple[int, int]] = []  # these go after it, in order of the tokens that each saves: (tokens, position)
-    spare = [end]
+    spare = [end, fork]
 
     is_fork_in_document = document is not None and document.start < fork < document.end and not match.is_continuation
     if document and is_fork_in_document and 4 * (fork - document.start) >= document.length:
@@ -56,19 +56,16 @@ def rank_checkpoints(prompt: Prompt, match: Match, is_prepared: bool) -> Ranks:
         savings.append((fork - match.start, fork))
     elif is_fork_in_document or fork < chat.system_end:  # such as a system prompt that holds the time
         savings.append((match.start, match.start))
-    spare.append(fork)
 
     if document:
         nearest, *further = _series(document, _PREPARED_STEP if is_prepared else _STEP, match)
         last_break = document.last_break
-        if last_break is None:
-            first.append(nearest)
-            savings.append((document.length // 2, further[0]))
-        elif last_break < nearest:  # probably a long question, which `nearest` would lie inside
-            first += [_at_or_after(last_break, document.end, match), nearest]
-        else:
-            first.append(nearest)
-            savings.append((document.length // 2, last_break))
+        best = [nearest]
+        if last_break is not None and last_break < nearest:  # probably a long question, which `nearest` lies inside
+            best.insert(0, _at_or_after(last_break, document.end, match))
+        # What is before a fork in the document has its checkpoints already.
+        first += [position for position in best if not first or position > fork]
+        savings.append((document.length // 2, further[0] if last_break is None else last_break))
         spare += [length for length in reversed(match.lengths) if document.start < length < document.end]
         spare += further
     if other := prompt.other_document:

@@ -5,6 +5,8 @@ import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import mlx.core as mx
+
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.prefix_cache.checkpoints import UNRANKED, Ranks
 from mlx_kimi.engine.prefix_cache.entry import Entry
@@ -39,7 +41,7 @@ class PromptCacheFile(StateFile):
         with durable.drafting(Path(os.path.realpath(self.path)), PRIVATE) as draft, self._opened() as contents:
             max_bytes = self._max_bytes or contents.max_bytes
             arrays: Arrays = {**contents.arrays, **new_arrays}
-            sequences = self._merged(new, contents.sequences)
+            sequences = self._merged(_sharing_pages(new, new_arrays, contents), contents.sequences)
             kept = _within(sequences, arrays, max_bytes)
             self._store(kept, arrays, max_bytes, contents, draft)
         if dropped := sequences[len(kept) :]:
@@ -101,6 +103,21 @@ class PromptCacheFile(StateFile):
         else:
             write_segment(draft.file, self._metadata(kept, kept) | {"max_bytes": max_bytes}, needed)
             draft.publish()
+
+
+def _sharing_pages(new: StoredSequence, new_arrays: dict[str, mx.array], contents: Contents) -> StoredSequence:
+    """Has a sequence use the pages of its KV cache that the most similar stored one has too, such as a document's."""
+    similar = max(contents.sequences, key=lambda each: common_prefix_length(each.key, new.key), default=None)
+    if similar is None or similar.key[: len(new.key)] == new.key:  # `_merged` takes all the pages of the latter
+        return new
+    same = {
+        role: name
+        for role, name in similar.names.items()
+        if role.startswith("shared/")
+        and role in new.names
+        and contents.arrays[name].equals(new_arrays[new.names[role]])
+    }
+    return replace(new, names=new.names | same)
 
 
 def _with_entries_of(earlier: StoredSequence, new: StoredSequence, ranks: Ranks) -> Ranks:

@@ -62,6 +62,15 @@ class StoredArray(NamedTuple):
         mx.eval(array)
         return array
 
+    def equals(self, array: mx.array) -> bool:
+        """Whether the file has exactly this array. It is read a part at a time."""
+        if (self.dtype, self.shape) != (array.dtype, tuple(array.shape)):
+            return False
+        data = memory.raw(array)
+        self.file.seek(self.offset)
+        parts = (data[done : done + _COPY_BYTES] for done in range(0, len(data), _COPY_BYTES))
+        return all(self.file.read(len(part)) == part.tobytes() for part in parts)
+
     def copy_to(self, other: BinaryIO) -> None:
         self.file.seek(self.offset)
         for done in range(0, self.nbytes, _COPY_BYTES):

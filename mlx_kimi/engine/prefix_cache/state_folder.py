@@ -21,7 +21,8 @@ from mlx_kimi.utils.units import format_size
 
 _NAME_LENGTH = 24
 _FILE_PATTERN = "[0-9a-f]" * _NAME_LENGTH + ".state"  # no file with another name is ever deleted
-_MAX_HEADER_BYTES = 2**17  # of an entry
+_MAX_HEADER_BYTES = 2**17  # without the entries
+_HEADER_BYTES_PER_LAYER = 1024  # at most, for each entry
 _MAX_ENTRIES = 8  # in a file, since each is written whole
 
 
@@ -70,8 +71,8 @@ class StateFolder:
     def write(self, entries: list[Entry], next_turn: int | None) -> None:
         plan = self._model.plan
         key = entries[-1].key[: entries[-1].length]
-        entry_bytes = plan.footprint.prefix_entry_bytes + _MAX_HEADER_BYTES
-        shared_bytes = plan.kv_bytes(len(key)) + 8 * len(key)
+        entry_bytes = plan.footprint.prefix_entry_bytes + _HEADER_BYTES_PER_LAYER * plan.footprint.layers
+        shared_bytes = plan.kv_bytes(len(key)) + 8 * len(key) + _MAX_HEADER_BYTES
         count = min(len(entries), _MAX_ENTRIES, (self._max_bytes - shared_bytes) // entry_bytes)
         if count < 1:
             size = format_size(shared_bytes + entry_bytes)
