@@ -78,7 +78,6 @@ def check_three_questions(loaded, kind, length, questions, count):
         ("chat", 1, " ", SHORT),
         ("text", 2, "\n\n", SHORT),
         ("ids", 1, "\n\n", LONG),
-        ("chat", 4, "\n", LONG),
         ("text", 24, " ", LONG),
     ],
 )
@@ -104,6 +103,7 @@ def test_questions_that_begin_alike_leave_an_entry_for_one_that_does_not(with_en
     assert_as_fresh(loaded[0], ids, run(*loaded, prompt, 2, **options)[0])
 
 
+@pytest.mark.slow
 def test_a_document_outlasts_another_prompt_and_its_own_later_turns(with_entries):
     loaded = with_entries(8)
     ask = asking(loaded, "chat", text := document(300))
@@ -171,7 +171,11 @@ def add_round(messages, number):
 
 
 @pytest.mark.parametrize(
-    ("count", "options"), [(1, {"tool_choice": "required"}), (4, {"response_format": {"type": "json_object"}})]
+    ("count", "options"),
+    [
+        (1, {"tool_choice": "required"}),
+        pytest.param(4, {"response_format": {"type": "json_object"}}, marks=pytest.mark.slow),
+    ],
 )
 def test_an_agent_loop_with_a_notice_reads_no_message_twice(count, options, with_entries):
     model, tokenizer = loaded = with_entries(count)

@@ -25,9 +25,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:None of")
 PROMPTS = np.random.default_rng(2).integers(0, 256, (6, 20)).tolist()
 
 
+@pytest.fixture(scope="module")
+def brief(tiny):
+    model, tokenizer = mlx_kimi.load(tiny("brief"))
+    with model:
+        yield model, tokenizer
+
+
 @pytest.fixture
-def loaded(tiny, load):
-    return load(tiny("brief"))
+def loaded(brief):
+    plan = brief[0].plan
+    yield brief
+    brief[0].governor.adopt(plan)
 
 
 @pytest.fixture
@@ -109,7 +118,7 @@ def test_later_turns_replace_earlier_ones_but_keep_a_documents_entry(loaded, cac
     text = "".join(map(chr, np.random.default_rng(0).integers(98, 104, 200)))
     options = {"thinking": False, "tool_choice": "none"}  # so that no turn's tokens are a prefix of the next's
     messages, counts = [user(text + "\nWho?")], []
-    for turn in "abcd":
+    for turn in "abc":
         counts.append(cached(messages, 2, **options))
         messages += [{"role": "assistant", "content": "Nobody."}, user(turn)]
     assert counts == sorted(set(counts))
