@@ -96,6 +96,22 @@ def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, smal
         for flag in option.opts + option.secondary_opts
     )
     found = sorted({*python_names(*load(tiny("brief"))), *flags, *json_keys(tiny("brief"), tmp_path)})
-    (new := tmp_path / "interface.txt").write_text("\n".join([*found, ""]))
     pinned = (ROOT / "tests/data/interface.txt").read_text().splitlines()
-    assert found == pinned, f"If nothing was taken away, copy {new} over it."
+    lost = [line for line in pinned if not any(extends(current, line) for current in found if current[:4] == line[:4])]
+    assert lost == []
+    (new := tmp_path / "interface.txt").write_text("\n".join([*sorted({*found, *pinned}), ""]))
+    assert set(found) <= set(pinned), f"The interface has grown. Copy {new} over the pinned one."
+
+
+def extends(current, released):
+    """Whether two lines are equal, or are signatures that differ only by new keyword-only parameters with defaults."""
+    (head, star, keywords), (old_head, _, old_keywords) = (line.partition("*, ") for line in (current, released))
+    new, old = (set(text.removesuffix(")").split(", ")) for text in (keywords, old_keywords))
+    return current == released or (bool(star) and head == old_head and old <= new and all("=" in k for k in new - old))
+
+
+def test_only_new_optional_keywords_extend_a_signature():
+    assert extends("f(a, *, b=1, c=2, **d)", "f(a, *, b=1, **d)")
+    assert not any(
+        extends(line, "f(a, *, b=1)") for line in ("f(a, *, b=2)", "f(x, *, b=1)", "f(a, *, b=1, c)", "f(a)")
+    )

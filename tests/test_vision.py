@@ -120,7 +120,8 @@ def test_an_image_is_matched_by_its_content(vision_model, load, tmp_path):
 
 def test_the_first_image_takes_its_room_from_the_cache_or_is_refused(vision_model, load):
     model, tokenizer = load(vision_model)
-    model.governor.adopt(replace(model.plan, prefix_entries=1))  # Otherwise the prefix cache would shrink instead.
+    # Otherwise the prefix cache, or the room for long prompts, would shrink instead.
+    model.governor.adopt(replace(model.plan, prefix_entries=1, pass_rows=model.plan.block_rows))
     needed = replace(model.plan, image_tokens=4).peak_bytes
     slots = model.plan.slots
     model.governor.adopt(replace(model.plan, budget_bytes=needed - model.plan.expert_cache_bytes))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from mlx_kimi.errors import CheckpointError
 
 CACHE_STEP = 256  # an attention cache grows by this many tokens at a time, as mlx-lm's does
+MIN_DOCUMENT_TOKENS = 128  # A text of this length gets further prefix cache entries, for other questions about it.
 REQUIRED: Any = object()  # as a `default`, it makes a missing key an error
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from mlx_kimi.configs.common import CACHE_STEP
+from mlx_kimi.configs.common import CACHE_STEP, MIN_DOCUMENT_TOKENS
 from mlx_kimi.experts.groups import group_bytes
 from mlx_kimi.experts.readers import THREADS
 from mlx_kimi.kernels import experts, mla
@@ -13,9 +13,11 @@ from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS, Options
 from mlx_kimi.utils.units import MiB, ceil_div, format_size, round_up
 
 MIN_ROWS = 512  # Even the smallest plan has room for a block of this many rows.
-# A conversation leaves prefix cache entries at four places: after the system message, before the last message, after
-# the prompt, and before each forward pass.
+# The most prefix cache entries that memory is reserved for. A short prompt and its reply leave no more than this.
 MAX_PREFIX_ENTRIES = 4
+# While the context is not full, the prefix cache uses the rest of its memory too, for up to this many entries.
+# There is a limit because a lookup compares them all.
+MAX_KEPT_ENTRIES = 24
 TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocabulary, for plans that do not load it
 
 # What the process gains after the plan is made: threads and their scratch space, mapped parts of files, and the
@@ -192,6 +194,8 @@ class Sizes:
         cached_tokens = round_up(self._sequence_tokens, CACHE_STEP)
         other_sequences = (self.options.batch - 1) * self.sequence_bytes(self.context)
         prefix_cache_room = self.prefix_cache_room(self._sequence_tokens) - other_sequences
+        is_short = self.run and self.run[0] < MIN_DOCUMENT_TOKENS
+        max_entries = MAX_PREFIX_ENTRIES if is_short else MAX_KEPT_ENTRIES
         optional = {
             "index keys": cached_tokens * footprint.costs.index_per_token,
             "batch": other_sequences,
@@ -203,7 +207,7 @@ class Sizes:
             "KDA state": footprint.costs.state,
             "latent cache": cached_tokens * footprint.costs.per_token,
             **{name: size for name, size in optional.items() if size},
-            "snapshots": min(MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes, prefix_cache_room),
+            "snapshots": min(max_entries * footprint.prefix_entry_bytes, prefix_cache_room),
             "activations": self.activation_bytes,
             "vision": self.vision_bytes,
             "expert cache": footprint.cache_bytes(self.slots_in_use),

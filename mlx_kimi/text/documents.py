@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
+from mlx_kimi.configs.common import MIN_DOCUMENT_TOKENS
 from mlx_kimi.text.prompt import Document, Prompt
 from mlx_kimi.text.tokenizer import Tokenizer
 
-MIN_DOCUMENT_TOKENS = 128
 _TRAILING_TOKENS = 4  # a line break among a text's last tokens ends its last line, and does not begin one
 
 

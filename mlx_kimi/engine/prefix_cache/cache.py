@@ -11,9 +11,9 @@ import mlx.core as mx
 from mlx_kimi.engine.governor import MemoryGovernor
 from mlx_kimi.engine.prefix_cache.checkpoints import LATEST_RANK, UNRANKED, Match, Ranks
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span
+from mlx_kimi.memplan.sizes import MAX_KEPT_ENTRIES
 from mlx_kimi.text.prompt import common_prefix_length
 
-MAX_ENTRIES = 24  # however much room there is, since a lookup compares them all
 _ENTRIES_PER_SEQUENCE = 4  # more are allowed for each further sequence of a batch
 _IDLE_WEIGHT = 4  # the most recent idle sequence's best entry is worth as much as a running sequence's fourth
 
@@ -152,7 +152,7 @@ class PrefixCache:
     def _first_that_fit(self, entries: list[Entry], running: dict[int, Span], room: int) -> set[Entry]:
         """Takes, in order, each entry that still fits in `room` bytes. An idle sequence's KV cache counts once."""
         plan = self._governor.plan
-        max_entries = MAX_ENTRIES + _ENTRIES_PER_SEQUENCE * max(0, len(running) - 1)
+        max_entries = MAX_KEPT_ENTRIES + _ENTRIES_PER_SEQUENCE * max(0, len(running) - 1)
         paid_for = set(running)
         kept: set[Entry] = set()
         for entry in entries:
