@@ -1,5 +1,6 @@
 """The eviction policy and prefetching, alone and in a model."""
 
+import itertools
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import replay_traces
 from support import IDS, logits, shared
 
 from mlx_kimi.experts import prefetch
-from mlx_kimi.experts.policy import Policy
+from mlx_kimi.experts.policy import BLEND, HALF_LIVES, Policy
 from mlx_kimi.experts.prefetch import Prefetcher
 from mlx_kimi.memplan import traces
 
@@ -28,6 +29,54 @@ def test_a_pinned_slot_is_never_given_away():
         held.update(zip(slots, keys, strict=False))
         assert policy.slot_of == {key: slot for slot, key in held.items()}
         policy.pinned[rng.sample(range(10), 3)] = False
+
+
+def test_it_chooses_the_slots_that_a_scan_of_all_slots_would():
+    """The experts have three sizes, slots stay pinned for a while, reads fail, and the cache shrinks and grows."""
+    rng = random.Random(0)
+    sizes = {2: 3, 3: 1, 5: 2, 8: 1}
+    layers = list(sizes)
+    slot_sizes = [rng.choice([1, 2, 3]) for _ in range(40)]
+    policy = Policy(slot_sizes, sizes, 30)
+    decay = 0.5 ** (1 / HALF_LIVES)
+    averages = {(layer, expert): np.zeros(3) for layer in layers for expert in range(30)}
+    held, pinned, num_slots, evictions = {}, set(), 40, 0
+
+    def rank(slot, layer):
+        if slot not in held:
+            return 0, slot_sizes[slot] != sizes[layer], slot
+        wait = ((layers.index(held[slot][0]) - layers.index(layer) - 1) % 4 + 1) / 4
+        return 1, (BLEND @ averages[held[slot]] + 1e-12 * (30 - held[slot][1])) / (wait + 0.5)
+
+    for turn in range(300):
+        layer = layers[turn % 4]
+        routes = [rng.sample(range(30), 4) for _ in range(rng.choice([1, 1, 1, 9]))]
+        policy.observe(layer, np.array(routes))
+        for chosen, expert in itertools.product(routes, range(30)):
+            averages[layer, expert] = decay * averages[layer, expert] + (1 - decay) * (expert in chosen)
+        missing = sorted({(layer, expert) for chosen in routes for expert in chosen} - set(held.values()))
+        for keys in (missing[:2], missing[2:]):
+            available = [slot for slot in range(num_slots) if slot not in pinned and slot_sizes[slot] >= sizes[layer]]
+            assert policy.count_available(layer) == (len(set(available) - set(held)), len(available))
+            slots = policy.claim(keys)
+            assert slots == sorted(available, key=lambda slot: rank(slot, layer))[: len(keys)]
+            evictions += len(held.keys() & slots)
+            held.update(zip(slots, keys, strict=False))
+            pinned.update(slots)
+        released = rng.sample(sorted(pinned), len(pinned) * 3 // 4)
+        policy.pinned[released] = False
+        pinned.difference_update(released)
+        if turn % 7 == 0:
+            slot = rng.randrange(num_slots)
+            policy.clear(slot)
+            held.pop(slot, None)
+            pinned.discard(slot)
+        if turn % 50 == 49:
+            num_slots = 55 - num_slots
+            held, pinned = {slot: key for slot, key in held.items() if slot < num_slots}, set()
+            policy.restore(num_slots, held.items())
+        assert policy.slot_of == {key: slot for slot, key in held.items()}
+    assert evictions > 500
 
 
 def test_the_baselines_on_a_textbook_sequence():
