@@ -166,7 +166,9 @@ def measure(folder: Path, config: synthetic.Config, parts: list[str], rounds: in
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(1), default=5, help="How many times to repeat each measurement.")
-@click.option("--only", type=click.Choice(["policy", "cpu", "metal"]), multiple=True, help="Make only this measurement.")
+@click.option(
+    "--only", type=click.Choice(["policy", "cpu", "metal"]), multiple=True, help="Make only this measurement."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object of milliseconds.")
 def main(folder: Path, rounds: int, only: tuple[str, ...], as_json: bool) -> None:
     if hasattr(os, "sched_setaffinity"):  # Idle C threads spin, which would count as CPU time.

@@ -182,7 +182,7 @@ def take_census(
     results: list[mx.array] = []
     lasting: list[mx.array] = []  # the arrays that outlive the layer
     primitives: list[dict[str, Any]] = []
-    route, experts, launch = kernels.route, kernels.experts, gpu.launch
+    route, experts, launch = kernels.route, kernels.experts, gpu.Dispatch.__call__
 
     def known_route(*arguments: Any) -> tuple[mx.array, mx.array]:
         chosen, weights = route(*arguments)
@@ -195,11 +195,12 @@ def take_census(
         census.expert_batches += 1
         return experts(*arguments)
 
-    def counted_launch(name: str, defines: gpu.Defines, inputs: Any, *others: Any, **options: Any) -> list[mx.array]:
+    def counted_launch(dispatch: gpu.Dispatch, *arrays: mx.array) -> list[mx.array]:
+        inputs: dict[str, Any] = {**dict(zip(dispatch.variables, arrays, strict=True)), **dispatch.constants}
         if inputs.get("codes0") is cache.pool.segments[0]:
             products = np.count_nonzero(np.array(inputs["jobs"])[::_JOB_WORDS])
             census.expert_weight_reads += products * inputs.get("matrices", 1) / 3 / len(np.unique(routes))
-        return launch(name, defines, inputs, *others, **options)
+        return launch(dispatch, *arrays)
 
     def run(*blocks: mx.array) -> list[mx.array]:
         streams = [Residuals(x, kernels) for x in blocks]
@@ -218,7 +219,7 @@ def take_census(
     vars(kernels).update(route=known_route, experts=counted_experts)
     with ExitStack() as patches:
         for owner, name, stand_in in (
-            (gpu, "launch", counted_launch),
+            (gpu.Dispatch, "__call__", counted_launch),
             (gpu, "compiled", gpu.compiled.__wrapped__),
             (gpu, "evaluate_first_use", lambda *_: None),  # The kernels count as already checked.
             (mx.fast, "rms_norm", one_dispatch),

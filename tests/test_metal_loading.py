@@ -198,7 +198,7 @@ def test_the_faster_designs_are_used_and_remembered(winner, fresh_tuning, tiny, 
     used, seconds = [], timing.seconds
     monkeypatch.setattr(speeds, "measured_expert_speeds", {})
     monkeypatch.setattr(
-        gpu, "launch", lambda name, *a, launch=gpu.launch, **k: used.append(name) or launch(name, *a, **k)
+        gpu, "compiled", lambda name, *a, compiled=gpu.compiled: used.append(name) or compiled(name, *a)
     )
     monkeypatch.setattr(timing, "seconds", lambda *arguments: seconds(*arguments[:2], 1))
     assert mlx_kimi.plan(tiny("k3-vq3r"), disk_speed=5).decode_tps > 0  # the forecast times the same design

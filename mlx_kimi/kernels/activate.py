@@ -19,12 +19,18 @@ def reference(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
 def cpu(library: native.Library, gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
     if 2 * gate.shape[1] > native.SCRATCH_FLOATS:
         return reference(gate, up, activation)
-    y, y_view = native.output(*gate.shape)
-    library.call("activate", native.floats(gate), native.floats(up), *gate.shape, *activation, y_view)
-    return native.as_type(y, gate.dtype)
+    y = native.allocate(*gate.shape)
+    library.call("activate", gate, up, *gate.shape, *activation, y)
+    return y.astype(gate.dtype)
 
 
 def metal(gate: mx.array, up: mx.array, activation: Activation) -> mx.array:
     if gate.size < gpu.MIN_DEVICE_SIZE:
         return reference(gate, up, activation)
-    return gpu.elementwise("activate", {"gate": gate, "up": up}, {"caps": gpu.activation_constants(activation)})
+    return _dispatch(gate.shape, gate.dtype, activation)(gate, up.astype(gate.dtype))[0]
+
+
+@gpu.prepared
+def _dispatch(shape: tuple[int, ...], dtype: mx.Dtype, activation: Activation) -> gpu.Dispatch:
+    constants = {"caps": gpu.activation_constants(activation)}
+    return gpu.elementwise("activate", ["gate", "up"], constants, gpu.Output(shape, dtype))

@@ -54,7 +54,7 @@ def cpu_supports(key_width: int, value_width: int) -> bool:
 
 def float32_rows(array: mx.array) -> np.ndarray:
     """Returns the array as float32 with contiguous rows, without copying a cache that is a slice of a longer array."""
-    strided = np.asarray(native.as_type(array, mx.float32))
+    strided = np.asarray(array.astype(mx.float32))
     return strided if strided.strides[-1] == 4 else np.ascontiguousarray(strided)
 
 
@@ -81,7 +81,7 @@ def attend(
     for group, group_count, row, row_count in calls:
         arrays = q[group, row:], k[group], v[group], visible[row:], out[group, row:], log_sums[group, row:]
         sizes = group_count, row_count, key_width, v.shape[2]
-        library.call_with_struct("attention", *arrays, *sizes, *strides, float(scale))
+        library.call_with_struct("attention", arrays, *sizes, *strides, float(scale))
 
 
 def cpu(
@@ -105,7 +105,7 @@ def cpu(
     out = y_view.reshape(groups, len(visible), -1)
     log_sums = np.empty(out.shape[:2], np.float32)
     attend(library, queries, float32_rows(k)[0], float32_rows(v)[0], visible, scale, out, log_sums)
-    return native.as_type(y, q.dtype)
+    return y.astype(q.dtype)
 
 
 def fused_width(width: int, dtype: mx.Dtype = mx.float32) -> int | None:

@@ -18,8 +18,7 @@ def reference(saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array
 def cpu(
     library: native.Library, saved: mx.array, current: mx.array, norm: mx.array, proj: mx.array, eps: float
 ) -> mx.array:
-    y, y_view = native.output(*current.shape)
+    y = native.allocate(*current.shape)
     query = native.floats(norm) * native.floats(proj)
-    arguments = native.floats(saved), len(saved), native.floats(current), query
-    library.call("attention_residual", *arguments, *current.shape, eps, y_view)
-    return native.as_type(y, current.dtype)
+    library.call("attention_residual", saved, len(saved), current, query, *current.shape, eps, y)
+    return y.astype(current.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import activate, gpu, gpu_products, linear, native
-from mlx_kimi.kernels.gpu_products import Location, Operands, ProductKernel
+from mlx_kimi.kernels.gpu_products import Location, Operands, Product, ProductKernel, TableProduct
 from mlx_kimi.quants import VQ, ExpertLayout, Matrix
 from mlx_kimi.utils import memory
 
@@ -40,9 +40,25 @@ class Layer:
     codebooks: Sequence[mx.array | None] = (None, None, None)
 
     @cached_property
-    def float32_codebooks(self) -> list[np.ndarray | None]:
-        """The codebooks as the C kernels take them."""
+    def _float32_codebooks(self) -> list[np.ndarray | None]:
         return [None if book is None else native.aligned_floats(book) for book in self.codebooks]
+
+    @cached_property
+    def _parts_template(self) -> tuple[np.ndarray, np.ndarray]:
+        """An expert's three `Parts` structs with only their codebooks set, and the word that each part goes in."""
+        template = np.zeros((3, 4), np.int64)
+        template[:, 3] = [0 if book is None else memory.address(book) for book in self._float32_codebooks]
+        counts = [len(encoding.parts(rows, cols)) for encoding, rows, cols in self.layout.matrices]
+        return template.reshape(1, -1), np.flatnonzero(np.arange(4) < np.array(counts)[:, None])
+
+    def parts_structs(self, pools: Sequence[mx.array], jobs: Sequence["Job"]) -> np.ndarray:
+        """Returns the C structs `Parts` that point to each job's gate, up and down, as words [3, jobs, 4]."""
+        template, words = self._parts_template
+        bases = [memory.address(pool) for pool in pools]
+        addresses = [bases[job.pool] + offset for job in jobs for offsets in job.offsets for offset in offsets]
+        structs = template.repeat(len(jobs), axis=0)
+        structs[:, words] = np.array(addresses).reshape(len(jobs), len(words))
+        return structs.reshape(-1, 3, 4).swapaxes(0, 1)
 
 
 class Job(NamedTuple):
@@ -84,21 +100,17 @@ def cpu(
     results = np.asarray(out)
     top_k = len(out) // len(x)
     structs = [native.matrix_struct(*matrix, library.input_bits) for matrix in layout.matrices]
-    bases = [memory.address(np.asarray(pool)) for pool in pools]
-
-    def parts(job: Job, which: int) -> bytes:
-        return native.parts([bases[job.pool] + offset for offset in job.offsets[which]], layer.float32_codebooks[which])
+    parts = layer.parts_structs(pools, jobs)
 
     def activated(gate_up: np.ndarray) -> np.ndarray:
         hidden = np.empty_like(gate_up[0])
         library.call("activate", gate_up[0], gate_up[1], *hidden.shape, *layer.activation, hidden)
         return hidden
 
-    def by_matvecs(vectors: Sequence[tuple[Job, int]]) -> None:
-        """Fills one row for each (job, row) pair, with matrix-vector products."""
-        count = len(vectors)
-        rows = np.array([row for _, row in vectors])
-        gates, ups, downs = (b"".join(parts(job, which) for job, _ in vectors) for which in range(3))
+    def by_matvecs(indices: Sequence[int], rows: np.ndarray) -> None:
+        """Fills each of `rows` with matrix-vector products, for the job at the same place in `indices`."""
+        count = len(rows)
+        gates, ups, downs = map(np.ndarray.tobytes, parts[:, indices])
         gate_up = np.empty((2, count, layout.inner), np.float32)
         y = np.empty((count, layout.width), np.float32)
         if len(inputs) == 1:  # Every expert reads the same token.
@@ -113,23 +125,28 @@ def cpu(
         library.call("matvecs", structs[2], downs, count, activated(gate_up), layout.inner, y)
         results[rows] = y
 
-    def by_matmul(job: Job) -> None:
+    def by_matmul(job: Job, job_parts: np.ndarray) -> None:
         """Fills all of one expert's rows, with matrix-matrix products."""
         row_inputs = inputs[job.rows // top_k]
         gate_up = np.empty((2, len(row_inputs), layout.inner), np.float32)
         y = np.empty_like(row_inputs)
         for which in range(2):
-            linear.multiply(library, structs[which], parts(job, which), row_inputs, gate_up[which])
-        linear.multiply(library, structs[2], parts(job, 2), activated(gate_up), y)
+            linear.multiply(library, structs[which], job_parts[which].tobytes(), row_inputs, gate_up[which])
+        linear.multiply(library, structs[2], job_parts[2].tobytes(), activated(gate_up), y)
         results[job.rows] = y
 
     max_matvec_rows = _MAX_TABLE_ROWS if layout.down == VQ() and library.variant == "avx512" else 1
-    vectors = [(job, row) for job in jobs if len(job.rows) <= max_matvec_rows for row in job.rows]
-    for start in range(0, len(vectors), _MAX_VECTORS_PER_CALL):
-        by_matvecs(vectors[start : start + _MAX_VECTORS_PER_CALL])
-    for job in jobs:
+    indices: list[int] = []
+    rows: list[int] = []
+    for i, job in enumerate(jobs):
         if len(job.rows) > max_matvec_rows:
-            by_matmul(job)
+            by_matmul(job, parts[:, i])
+        else:
+            indices += [i] * len(job.rows)
+            rows += job.rows.tolist()
+    for start in range(0, len(rows), _MAX_VECTORS_PER_CALL):
+        call = slice(start, start + _MAX_VECTORS_PER_CALL)
+        by_matvecs(indices[call], np.array(rows[call]))
     return out
 
 
@@ -205,14 +222,19 @@ def _batches(jobs: Sequence[Job]) -> Iterator[list[Job]]:
         yield batch
 
 
-def _operands(layer: Layer, pools: Sequence[mx.array], which: slice) -> Operands:
+def _operands(layout: ExpertLayout, which: slice) -> Operands:
     """Returns the operands of a dispatch over the matrices that `which` selects among gate, up and down."""
-    encoding, _, cols = layer.layout.matrices[which.start]
-    return Operands(encoding, cols, [[pool] for pool in pools], layer.codebooks[which])
+    encoding, _, cols = layout.matrices[which.start]
+    return Operands(encoding, cols, num_parts=1)
+
+
+def _weights(layer: Layer, pools: Sequence[mx.array], which: slice) -> list[mx.array]:
+    encoding, _, _ = layer.layout.matrices[which.start]
+    return gpu_products.bind(encoding, [[pool] for pool in pools], layer.codebooks[which])
 
 
 def _locations(job: Job, which: slice) -> list[Location]:
-    return [Location(job.pool, offsets) for offsets in job.offsets[which]]
+    return [(job.pool, offsets) for offsets in job.offsets[which]]
 
 
 def _hidden(
@@ -224,16 +246,16 @@ def _hidden(
 ) -> mx.array:
     """Returns activation(gate · x, up · x) for all spans, concatenated. A span is (job, first row of x, row count)."""
     layout = layer.layout
-    *starts, total = accumulate((count for _, _, count in spans), initial=0)
+    width, inner = layout.width, layout.inner
+    *starts, total = accumulate([count for _, _, count in spans], initial=0)
 
     def product(which: slice, activation: Activation | None) -> mx.array:
         jobs = [
-            gpu_products.Job(
-                count, layout.inner, first * layout.width, start * layout.inner, layout.inner, _locations(job, which)
-            )
+            gpu_products.Job(count, inner, first * width, start * inner, inner, _locations(job, which))
             for (job, first, count), start in zip(spans, starts, strict=True)
         ]
-        return multiply(x, _operands(layer, pools, which), jobs, gpu.Output((total, layout.inner)), activation)
+        weights = _weights(layer, pools, which)
+        return multiply(x, _operands(layout, which), weights, jobs, gpu.Output((total, inner)), activation)
 
     if layout.gate == layout.up:
         return product(_GATE_AND_UP, layer.activation)
@@ -247,23 +269,62 @@ def _one_token(
 
     The down projection's dispatch also copies the other rows of `out`, so merging the results needs no extra dispatch.
     """
-    multiply = gpu_products.multiply_by_table if tables else gpu_products.multiply
     width, inner = layer.layout.width, layer.layout.inner
     by_row = {row: job for job in jobs for row in job.rows.tolist()}
+
+    def multiply(
+        inputs: mx.array,
+        operands: Operands,
+        weights: list[mx.array],
+        jobs: list[gpu_products.Job],
+        output: gpu.Output,
+        activation: Activation | None = None,
+        previous: mx.array | None = None,
+    ) -> mx.array:
+        product = _one_token_product(operands, len(by_row), inputs.dtype, output, activation, tables)
+        return product(inputs, weights, gpu_products.job_table(jobs), previous)
+
     hidden = _hidden(multiply, x, layer, pools, [(job, 0, 1) for job in by_row.values()])
     products = [
         gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
         for i, (row, job) in enumerate(by_row.items())
     ]
-    copies = [products[0]._replace(vectors=0, y_start=row * width) for row in range(len(out)) if row not in by_row]
-    return multiply(hidden, _operands(layer, pools, _DOWN), products + copies, gpu.Output(out.shape), None, out)
+    anywhere = products[0].matrices
+    copies = [
+        gpu_products.Job(0, width, 0, row * width, width, anywhere) for row in range(len(out)) if row not in by_row
+    ]
+    weights = _weights(layer, pools, _DOWN)
+    return multiply(
+        hidden, _operands(layer.layout, _DOWN), weights, products + copies, gpu.Output(out.shape), None, out
+    )
+
+
+@gpu.prepared
+def _one_token_product(
+    operands: Operands, count: int, dtype: mx.Dtype, output: gpu.Output, activation: Activation | None, tables: bool
+) -> Product | TableProduct:
+    """Prepares a product that has a job for each row of `output`. The first `count` multiply, and the rest copy."""
+    num_jobs, rows = output.shape
+    matrices = [(0, ())] * (1 if activation is None else 2)
+    jobs = [gpu_products.Job(int(i < count), rows, 0, 0, rows, matrices) for i in range(num_jobs)]
+    return (TableProduct if tables else Product)(operands, jobs, dtype, output, activation)
 
 
 def grouped_outputs(
     x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], kernel: ProductKernel
 ) -> mx.array:
     """Returns the outputs of several experts, which share their dispatches. x holds each job's input rows in turn."""
-    multiply = partial(gpu_products.multiply, kernel=kernel)
+
+    def multiply(
+        inputs: mx.array,
+        operands: Operands,
+        weights: list[mx.array],
+        jobs: list[gpu_products.Job],
+        output: gpu.Output,
+        activation: Activation | None = None,
+    ) -> mx.array:
+        return Product(operands, jobs, inputs.dtype, output, activation, kernel=kernel)(inputs, weights)
+
     width, inner = layer.layout.width, layer.layout.inner
     starts = accumulate((len(job.rows) for job in jobs), initial=0)
     spans = [(job, start, len(job.rows)) for job, start in zip(jobs, starts, strict=False)]
@@ -272,7 +333,9 @@ def grouped_outputs(
         for job, first, count in spans
     ]
     hidden = _hidden(multiply, x, layer, pools, spans)
-    return multiply(hidden, _operands(layer, pools, _DOWN), products, gpu.Output(x.shape))
+    return multiply(
+        hidden, _operands(layer.layout, _DOWN), _weights(layer, pools, _DOWN), products, gpu.Output(x.shape)
+    )
 
 
 def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) -> mx.array:
@@ -281,7 +344,8 @@ def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) ->
     def product(inputs: mx.array, which: slice) -> mx.array:
         (location,) = _locations(job, which)
         _, rows, _ = layer.layout.matrices[which.start]
-        return inputs @ gpu_products.unpack(_operands(layer, pools, which), location, rows, UNPACKED_DTYPE).T
+        weights = _weights(layer, pools, which)
+        return inputs @ gpu_products.unpack(_operands(layer.layout, which), weights, location, rows, UNPACKED_DTYPE).T
 
     x = x.astype(UNPACKED_DTYPE)
     hidden = activate.metal(product(x, _GATE), product(x, _UP), layer.activation)

@@ -1,11 +1,16 @@
-"""Compiling and launching the Metal kernels in `metal/`."""
+"""Compiling and launching the Metal kernels in `metal/`.
+
+The GPU waits while Python builds a layer's graph. So all that depends only on a launch's shapes is worked out once, as
+a `Dispatch`, which every later layer and token reuses.
+"""
 
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -21,6 +26,7 @@ SIMD_LANES = 32
 MAX_SOURCES = 6  # The cache segments, matrices or pages that one dispatch can bind. See packed.h.
 MIN_DEVICE_SIZE = 8  # MLX puts an input with fewer elements in the constant address space, not in device memory.
 _PART_NAMES = ("codes", "scales", "biases")
+_MAX_PREPARED = 512  # The shapes that one function remembers. A model has some twenty for each number of tokens.
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the sources inside the package, and a clone has them beside it.
@@ -28,6 +34,7 @@ SOURCES = _PACKAGE / "metal" if (_PACKAGE / "metal").is_dir() else _PACKAGE.pare
 
 Defines = dict[str, int]
 Inputs = Mapping[str, mx.array | int | float]  # An int is passed as a uint32, and a float as a float32.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class KernelError(Exception):
@@ -37,7 +44,7 @@ class KernelError(Exception):
 class Output(NamedTuple):
     """The shape and dtype of an array that a kernel writes."""
 
-    shape: Sequence[int]
+    shape: tuple[int, ...]
     dtype: mx.Dtype = mx.float32
 
 
@@ -66,30 +73,61 @@ def compiled(
     return _Compiled(kernel, set())
 
 
-def launch(
-    name: str,
-    defines: Defines,
-    inputs: Inputs,
-    outputs: Mapping[str, Output],
-    groups: tuple[int, int],
-    threads: int = THREADS,
-    headers: Sequence[str] = (),
-) -> list[mx.array]:
-    """Runs `name`.metal on a grid of threadgroups and returns its outputs. Raises KernelError if that fails."""
-    arrays = [value if isinstance(value, mx.array) else _scalar(value) for value in inputs.values()]
-    dtypes = [output.dtype for output in outputs.values()]
-    signature = (*dtypes, *((array.dtype, array.size < MIN_DEVICE_SIZE) for array in arrays))
-    with reporting_failure(f"{name}.metal"):
-        kernel = compiled(name, tuple(headers), tuple(defines.items()), tuple(inputs), tuple(outputs))
-        results = kernel.call(
-            inputs=arrays,
-            output_shapes=[output.shape for output in outputs.values()],
-            output_dtypes=dtypes,
-            grid=(groups[0] * threads, groups[1], 1),
-            threadgroup=(threads, 1, 1),
-        )
-    evaluate_first_use(f"{name}.metal", signature, kernel.signatures, arrays, results)
-    return results
+class Dispatch:
+    """A launch of `name`.metal on a grid of threadgroups, with everything fixed except the inputs named in `variables`.
+
+    Every call must pass those with the same dtypes, since only the first call is checked for a failure to compile.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        defines: Defines,
+        variables: Sequence[str],
+        constants: Inputs,
+        outputs: Mapping[str, Output],
+        groups: tuple[int, int],
+        threads: int = THREADS,
+        headers: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self.variables = variables
+        self.constants = constants
+        self._definition = name, tuple(headers), tuple(defines.items()), (*variables, *constants), tuple(outputs)
+        self._constant_arrays = [
+            value if isinstance(value, mx.array) else _scalar(value) for value in constants.values()
+        ]
+        self._shapes = [output.shape for output in outputs.values()]
+        self._dtypes = [output.dtype for output in outputs.values()]
+        self._grid = groups[0] * threads, groups[1], 1
+        self._threadgroup = threads, 1, 1
+        self._checked: _Compiled | None = None  # The kernel that is known to run with this dispatch's types.
+
+    def __call__(self, *arrays: mx.array) -> list[mx.array]:
+        """Returns the kernel's outputs for these values of the variables. Raises KernelError if the launch fails."""
+        inputs = [*arrays, *self._constant_arrays]
+        try:
+            kernel = compiled(*self._definition)
+            results: list[mx.array] = kernel.call(
+                inputs=inputs,
+                output_shapes=self._shapes,
+                output_dtypes=self._dtypes,
+                grid=self._grid,
+                threadgroup=self._threadgroup,
+            )
+        except Exception:
+            with reporting_failure(f"{self.name}.metal"):  # Entering this for every launch would be slow.
+                raise
+        if kernel is not self._checked:
+            signature = (*self._dtypes, *((array.dtype, array.size < MIN_DEVICE_SIZE) for array in inputs))
+            evaluate_first_use(f"{self.name}.metal", signature, kernel.signatures, inputs, results)
+            self._checked = kernel
+        return results
+
+
+def prepared(function: _Function) -> _Function:
+    """Caches a function that prepares dispatches. It takes shapes and dtypes, and its result must hold no weights."""
+    return cast(_Function, functools.lru_cache(_MAX_PREPARED)(function))
 
 
 @contextmanager
@@ -120,13 +158,11 @@ def evaluate_first_use(
         used.add(signature)
 
 
-def elementwise(name: str, arrays: Mapping[str, mx.array], constants: Inputs) -> mx.array:
-    """Runs a kernel with one thread per element. The result has the shape and dtype of the first array."""
-    first = next(iter(arrays.values()))
-    inputs = {key: array.astype(first.dtype) for key, array in arrays.items()}
-    outputs = {"y": Output(first.shape, first.dtype)}
-    groups = ceil_div(first.size, THREADS), 1
-    return launch(name, dtype_defines(first.dtype), {**inputs, **constants, "size": first.size}, outputs, groups)[0]
+def elementwise(name: str, variables: Sequence[str], constants: Inputs, output: Output) -> Dispatch:
+    """Prepares a kernel that has one thread for each element of `output`, and inputs of the same shape and dtype."""
+    size = math.prod(output.shape)
+    groups = ceil_div(size, THREADS), 1
+    return Dispatch(name, dtype_defines(output.dtype), variables, {**constants, "size": size}, {"y": output}, groups)
 
 
 def dtype_defines(input_dtype: mx.Dtype, output_dtype: mx.Dtype | None = None) -> Defines:
@@ -134,17 +170,18 @@ def dtype_defines(input_dtype: mx.Dtype, output_dtype: mx.Dtype | None = None) -
     return {"X_KIND": FLOAT_KINDS[input_dtype], "Y_KIND": FLOAT_KINDS[output_dtype or input_dtype]}
 
 
-def bind_sources(sources: Sequence[Sequence[mx.array]]) -> dict[str, mx.array]:
-    """Returns the kernel inputs codes0, scales0, biases0, codes1 and so on, for up to MAX_SOURCES weight sources.
+def source_names(num_parts: int) -> list[str]:
+    """Returns the names of the kernel inputs that `bind_sources` fills: codes0, scales0, biases0, codes1 and so on."""
+    return [f"{name}{i}" for i in range(MAX_SOURCES) for name in _PART_NAMES[:num_parts]]
 
-    Each source is a list of its parts. The last source is repeated to fill the remaining inputs.
+
+def bind_sources(sources: Sequence[Sequence[mx.array]]) -> list[mx.array]:
+    """Returns the kernel inputs for up to MAX_SOURCES weight sources, each of which is a list of its parts.
+
+    The last source is repeated to fill the remaining inputs.
     """
-    inputs = {}
-    for i in range(MAX_SOURCES):
-        source = sources[min(i, len(sources) - 1)]
-        for name, part in zip(_PART_NAMES, source, strict=False):
-            inputs[f"{name}{i}"] = in_device_memory(part)
-    return inputs
+    arrays = [in_device_memory(part) for source in sources for part in source]
+    return arrays + arrays[-len(sources[0]) :] * (MAX_SOURCES - len(sources))
 
 
 def in_device_memory(array: mx.array) -> mx.array:

@@ -1,25 +1,27 @@
 """Matrix products on packed (quantized) weights in Metal, shared by the linear layers, the experts and `per_head`.
 
 A dispatch takes a table of jobs. Each job names a matrix among the arrays bound to the dispatch, which are called its
-sources, and the vectors to multiply by that matrix.
+sources, and the vectors to multiply by that matrix. A `Product` is prepared from the jobs' sizes alone, so it serves
+all matrices of one layout.
 """
 
+import array
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import gpu
 from mlx_kimi.kernels.native import FLOAT_KINDS
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, MatrixLayout, Mxfp4
 from mlx_kimi.utils.memory import from_numpy
 from mlx_kimi.utils.units import ceil_div
 
 _TABLE_ROWS = 4096  # The rows that one threadgroup of vq_table.metal computes.
 _TABLE_SPLITS = 16  # vq_table.metal splits the columns into this many ranges, to give a large GPU enough threadgroups.
+_PADDING = [(0,) * (3 - count) for count in range(4)]  # The zeros that follow this many of a matrix's three offsets.
 
 
 class ProductKernel(NamedTuple):
@@ -44,11 +46,8 @@ def kernel_for(vectors: int) -> ProductKernel:
     return MATVEC_BATCH if vectors <= MATVEC_BATCH.vectors else MATMUL
 
 
-class Location(NamedTuple):
-    """Where a matrix lies among a dispatch's sources."""
-
-    source: int
-    offsets: Sequence[int] = ()  # The byte offsets of the matrix's codes, scales and biases.
+# Where a matrix lies: the index of its source, and the byte offsets of its codes, scales and biases there.
+Location = tuple[int, Sequence[int]]
 
 
 class Job(NamedTuple):
@@ -70,14 +69,12 @@ class Operands(NamedTuple):
 
     encoding: Encoding
     cols: int
-    sources: Sequence[Sequence[mx.array]]  # The parts of each separate matrix, or each segment of the expert cache.
-    codebooks: Sequence[mx.array | None]  # The codebook of a job's matrix, or those of its gate and its up.
+    num_parts: int  # The arrays of one source: a separate matrix's parts, or 1 for a segment of the expert cache.
 
     @classmethod
-    def of(cls, *matrices: Matrix) -> "Operands":
-        """Returns the operands in which each of `matrices` is one source."""
-        first = matrices[0]
-        return cls(first.encoding, first.cols, [matrix.parts for matrix in matrices], [first.codebook])
+    def of(cls, layout: MatrixLayout) -> "Operands":
+        """Returns the operands in which each source is one matrix, with this layout's encoding and columns."""
+        return cls(layout.encoding, layout.cols, len(layout.encoding.parts(layout.rows, layout.cols)))
 
 
 class Decoder(NamedTuple):
@@ -120,109 +117,150 @@ def supports_width(cols: int) -> bool:
     return cols % 8 == 0
 
 
-def multiply(
-    x: mx.array,
-    operands: Operands,
-    jobs: Sequence[Job],
-    output: gpu.Output,
-    activation: Activation | None = None,
-    previous: mx.array | None = None,
-    x_stride: int | None = None,
-    kernel: ProductKernel | None = None,
-) -> mx.array:
-    """Runs the jobs in one dispatch. With an `activation`, each job has a gate and an up, which it combines.
+def job_table(jobs: Sequence[Job]) -> mx.array:
+    """Returns the jobs as an array of packed.h's `Job` structs."""
+    words: list[int] = []
+    for job in jobs:
+        words += job[:5]
+        for source, offsets in (job.matrices[0], job.matrices[-1]):
+            words += (source, *offsets, *_PADDING[len(offsets)])
+    return mx.array(memoryview(array.array("Q", words)))
+
+
+def bind(
+    encoding: Encoding, sources: Sequence[Sequence[mx.array]], codebooks: Sequence[mx.array | None] = (None,)
+) -> list[mx.array]:
+    """Returns the weights of a product as kernel inputs. `codebooks` are its matrix's, or those of its gate and up."""
+    books = _fixed_codebook(encoding) if codebooks[0] is None else [codebooks[0], codebooks[-1]]
+    return books + gpu.bind_sources(sources)
+
+
+class Product:
+    """The dispatch that runs `jobs`. With an `activation`, each job has a gate and an up, which it combines.
 
     The default `kernel` is the one for the first job's number of vectors. Only MATVEC accepts jobs that copy.
     """
-    kernel = kernel or kernel_for(jobs[0].vectors)
-    x_stride = x_stride or operands.cols
-    book_size = decoder(operands.encoding).book_size
-    # A larger codebook gets more threads to share its copy. Otherwise, small threadgroups fill the cores more evenly.
-    threads = kernel.min_threads
-    if book_size:
-        threads = max(threads, 256 if book_size > 256 else 128)
-    defines = {"THREADS": threads, "STAGED_BOOK_SIZE": book_size if book_size <= kernel.max_book_size else 0}
-    inputs: dict[str, mx.array | float] = {"x": x, **_activation_inputs(activation)}
-    if kernel == MATVEC:
-        inputs["previous"] = gpu.unused(mx.float32) if previous is None else previous
-    else:
-        inputs["x_stride"] = x_stride
-        jobs = [tile for job in jobs for tile in _tiles(job, kernel.vectors, x_stride)]
-    groups = ceil_div(max(job.rows for job in jobs) * kernel.threads_per_row, threads)
-    return _launch(
-        kernel.name, operands, jobs, defines | gpu.dtype_defines(x.dtype, output.dtype), inputs, output, groups, threads
-    )
+
+    def __init__(
+        self,
+        operands: Operands,
+        jobs: Sequence[Job],
+        x_dtype: mx.Dtype,
+        output: gpu.Output,
+        activation: Activation | None = None,
+        x_stride: int | None = None,
+        kernel: ProductKernel | None = None,
+    ) -> None:
+        kernel = kernel or kernel_for(jobs[0].vectors)
+        x_stride = x_stride or operands.cols
+        book_size = decoder(operands.encoding).book_size
+        # A larger codebook gets more threads to share its copy. Otherwise, small threadgroups fill the cores better.
+        threads = kernel.min_threads
+        if book_size:
+            threads = max(threads, 256 if book_size > 256 else 128)
+        defines = {"THREADS": threads, "STAGED_BOOK_SIZE": book_size if book_size <= kernel.max_book_size else 0}
+        defines |= gpu.dtype_defines(x_dtype, output.dtype)
+        constants = _activation_inputs(activation)
+        if kernel != MATVEC:
+            constants = {**constants, "x_stride": x_stride}
+            jobs = [tile for job in jobs for tile in _tiles(job, kernel.vectors, x_stride)]
+        groups = ceil_div(max(job.rows for job in jobs) * kernel.threads_per_row, threads), len(jobs)
+        self._jobs = job_table(jobs)
+        self._previous = [gpu.unused(mx.float32)] if kernel == MATVEC else []
+        variables = ["x", "jobs", "previous"] if kernel == MATVEC else ["x", "jobs"]
+        self._dispatch = _dispatch(kernel.name, operands, defines, variables, constants, output, groups, threads)
+
+    def __call__(
+        self, x: mx.array, weights: Sequence[mx.array], jobs: mx.array | None = None, previous: mx.array | None = None
+    ) -> mx.array:
+        """Multiplies x by `weights`, which come from `bind`. `jobs` is a table of other jobs with the same sizes."""
+        others = self._previous if previous is None else [previous]
+        return self._dispatch(x, self._jobs if jobs is None else jobs, *others, *weights)[0]
 
 
-def multiply_by_table(
-    x: mx.array,
-    operands: Operands,
-    jobs: Sequence[Job],
-    output: gpu.Output,
-    activation: Activation | None = None,
-    previous: mx.array | None = None,
-) -> mx.array:
-    """Computes what `multiply` does for VQ3R matrices, by look-up table, in two dispatches.
+class TableProduct:
+    """Computes what a `Product` does for VQ3R matrices, by look-up table, in two dispatches.
 
     Each job has one vector, and all have the same number of rows. Jobs that copy must come last.
     """
-    rows = jobs[0].rows
-    products = [job for job in jobs if job.vectors]
-    constants = _activation_inputs(activation)
-    matrices = len(products[0].matrices)
-    inputs: gpu.Inputs = {"x": x, "matrices": matrices, "splits": _TABLE_SPLITS}
-    sums = gpu.Output((len(products), matrices, _TABLE_SPLITS, rows))
-    groups = _TABLE_SPLITS * ceil_div(rows, _TABLE_ROWS)
-    partial = _launch("vq_table", operands, products, gpu.dtype_defines(x.dtype), inputs, sums, groups, 256, matrices)
-    inputs = {
-        "partial": partial,
-        "jobs": _job_table(jobs),
-        "previous": gpu.unused(mx.float32) if previous is None else previous,
-        "splits": _TABLE_SPLITS,
-        **constants,
-    }
-    grid = ceil_div(rows, gpu.THREADS), len(jobs)
-    return gpu.launch("vq_table_sum", {"PARTS": 1}, inputs, {"y": output}, grid, headers=["packed.h"])[0]
+
+    def __init__(
+        self,
+        operands: Operands,
+        jobs: Sequence[Job],
+        x_dtype: mx.Dtype,
+        output: gpu.Output,
+        activation: Activation | None = None,
+    ) -> None:
+        rows = jobs[0].rows
+        matrices = len(jobs[0].matrices)
+        num_products = sum(job.vectors for job in jobs)
+        constants: gpu.Inputs = {"matrices": matrices, "splits": _TABLE_SPLITS}
+        sums = gpu.Output((num_products, matrices, _TABLE_SPLITS, rows))
+        groups = _TABLE_SPLITS * ceil_div(rows, _TABLE_ROWS), matrices * num_products
+        defines = gpu.dtype_defines(x_dtype)
+        self._look_up = _dispatch("vq_table", operands, defines, ["x", "jobs"], constants, sums, groups, 256)
+        variables = "partial", "jobs", "previous"
+        constants = {"splits": _TABLE_SPLITS, **_activation_inputs(activation)}
+        groups = ceil_div(rows, gpu.THREADS), len(jobs)
+        self._sum = gpu.Dispatch(
+            "vq_table_sum", {"PARTS": 1}, variables, constants, {"y": output}, groups, headers=["packed.h"]
+        )
+
+    def __call__(
+        self, x: mx.array, weights: Sequence[mx.array], jobs: mx.array, previous: mx.array | None = None
+    ) -> mx.array:
+        (partial,) = self._look_up(x, jobs, *weights)
+        return self._sum(partial, jobs, gpu.unused(mx.float32) if previous is None else previous)[0]
 
 
-def multiply_transposed(
-    x: mx.array, operands: Operands, jobs: Sequence[Job], output: gpu.Output, x_stride: int
-) -> mx.array:
+class TransposedProduct:
     """Multiplies each job's vectors by the transpose of its matrix. All jobs must have the same number of vectors."""
-    groups = jobs[0].vectors * ceil_div(operands.cols, 4 * decoder(operands.encoding).block_weights)
-    inputs: gpu.Inputs = {"x": x, "x_stride": x_stride}
-    defines = gpu.dtype_defines(x.dtype, output.dtype)
-    return _launch("matvec_transposed", operands, jobs, defines, inputs, output, groups, gpu.SIMD_LANES)
+
+    def __init__(
+        self, operands: Operands, jobs: Sequence[Job], x_dtype: mx.Dtype, output: gpu.Output, x_stride: int
+    ) -> None:
+        groups = jobs[0].vectors * ceil_div(operands.cols, 4 * decoder(operands.encoding).block_weights), len(jobs)
+        constants = {"x_stride": x_stride, "jobs": job_table(jobs)}
+        defines = gpu.dtype_defines(x_dtype, output.dtype)
+        self._dispatch = _dispatch(
+            "matvec_transposed", operands, defines, ["x"], constants, output, groups, gpu.SIMD_LANES
+        )
+
+    def __call__(self, x: mx.array, weights: Sequence[mx.array]) -> mx.array:
+        return self._dispatch(x, *weights)[0]
 
 
-def unpack(operands: Operands, location: Location, rows: int, dtype: mx.Dtype) -> mx.array:
-    """Returns the matrix at `location`, dequantized to `dtype`."""
-    groups = ceil_div(rows * operands.cols, gpu.THREADS * decoder(operands.encoding).block_weights)
+def unpack(operands: Operands, weights: Sequence[mx.array], location: Location, rows: int, dtype: mx.Dtype) -> mx.array:
+    """Returns the matrix at `location` among `weights`, dequantized to `dtype`."""
     job = Job(vectors=1, rows=rows, x_start=0, y_start=0, y_stride=0, matrices=[location])
+    return _unpack_dispatch(operands, rows, dtype)(job_table([job]), *weights)[0]
+
+
+@gpu.prepared
+def _unpack_dispatch(operands: Operands, rows: int, dtype: mx.Dtype) -> gpu.Dispatch:
+    groups = ceil_div(rows * operands.cols, gpu.THREADS * decoder(operands.encoding).block_weights), 1
     output = gpu.Output((rows, operands.cols), dtype)
-    return _launch("unpack", operands, [job], gpu.dtype_defines(dtype), {}, output, groups, gpu.THREADS)
+    return _dispatch("unpack", operands, gpu.dtype_defines(dtype), ["jobs"], {}, output, groups, gpu.THREADS)
 
 
-def _launch(
+def _dispatch(
     name: str,
     operands: Operands,
-    jobs: Sequence[Job],
     defines: gpu.Defines,
-    inputs: gpu.Inputs,
+    variables: Sequence[str],
+    constants: gpu.Inputs,
     output: gpu.Output,
-    row_groups: int,
+    groups: tuple[int, int],
     threads: int,
-    groups_per_job: int = 1,
-) -> mx.array:
-    """Launches a kernel that reads packed matrices, adding the decoder, job table, codebooks and sources."""
-    encoding, cols, sources, codebooks = operands
-    decoder_headers, decoder_defines, _, _ = decoder(encoding)
-    defines = {**defines, **decoder_defines, "PARTS": len(sources[0])}
-    books = {"book0": _codebook(encoding, codebooks[0]), "book1": _codebook(encoding, codebooks[-1])}
-    inputs = {**inputs, "jobs": _job_table(jobs), "cols": cols, **books, **gpu.bind_sources(sources)}
+) -> gpu.Dispatch:
+    """Prepares a kernel that reads packed matrices. It is called with `variables`, and then the arrays from `bind`."""
+    decoder_headers, decoder_defines, _, _ = decoder(operands.encoding)
+    defines = {**defines, **decoder_defines, "PARTS": operands.num_parts}
+    variables = [*variables, "book0", "book1", *gpu.source_names(operands.num_parts)]
+    constants = {**constants, "cols": operands.cols}
     headers = ["packed.h", *decoder_headers, "block.h", "fragments.h"]
-    grid = row_groups, groups_per_job * len(jobs)
-    return gpu.launch(name, defines, inputs, {"y": output}, grid, threads, headers)[0]
+    return gpu.Dispatch(name, defines, variables, constants, {"y": output}, groups, threads, headers)
 
 
 def _activation_inputs(activation: Activation | None) -> gpu.Inputs:
@@ -241,23 +279,9 @@ def _tiles(job: Job, size: int, x_stride: int) -> list[Job]:
     ]
 
 
-def _job_table(jobs: Sequence[Job]) -> mx.array:
-    """Returns the jobs as an array of packed.h's `Job` structs."""
-    words: list[int] = []
-    for job in jobs:
-        words += job[:5]
-        for source, offsets in (job.matrices[0], job.matrices[-1]):
-            words += (source, *offsets, 0, 0, 0)[:4]  # A matrix with fewer than three parts is padded with zeros.
-    return from_numpy(np.array(words, np.uint64))
-
-
-def _codebook(encoding: Encoding, codebook: mx.array | None) -> mx.array:
-    if isinstance(encoding, Ggml) and encoding.table is not None:
-        return _grid(encoding)
-    return gpu.unused(mx.float16) if codebook is None else codebook
-
-
 @functools.cache
-def _grid(encoding: Ggml) -> mx.array:
-    assert encoding.table is not None
-    return from_numpy(encoding.table)
+def _fixed_codebook(encoding: Encoding) -> list[mx.array]:
+    """Returns both codebook inputs for matrices that have no codebook: a GGUF encoding's grid, or placeholders."""
+    if isinstance(encoding, Ggml) and encoding.table is not None:
+        return [from_numpy(encoding.table)] * 2
+    return [gpu.unused(mx.float16)] * 2

@@ -134,35 +134,47 @@ def cpu(
     heads, dim, _ = state.shape
     if dim % native.LANES or dim > 256 or tail.shape[1] > 64:
         return reference(x, w, tail, state, lower_bound, eps)
-    (out, new_tail, new_state), views = zip(*(native.output(*array.shape) for array in (x.q, tail, state)), strict=True)
-    inputs = map(native.floats, (*x, *w, tail, state))
+    out, new_tail, new_state = [native.allocate(*array.shape) for array in (x.q, tail, state)]
+    arrays = *x, *w, tail, state, out, new_tail, new_state
     sizes = len(x.q), heads, dim, tail.shape[1] + 1
-    library.call_with_struct("kda", *inputs, *views, *sizes, lower_bound or 0.0, eps)
-    return native.as_type(out, x.q.dtype), new_tail, new_state
+    library.call_with_struct("kda", arrays, *sizes, float(lower_bound or 0), eps)
+    return out.astype(x.q.dtype), new_tail, new_state
 
 
 def metal(x: Inputs, w: Weights, tail: mx.array, state: mx.array, lower_bound: float | None, eps: float) -> Result:
     """Runs three dispatches: the inputs, the recurrence and the output. Only the recurrence is sequential in tokens."""
-    tokens, _ = x.q.shape
     heads, dim, _ = state.shape
-    dtype = x.q.dtype
     if dim % 8 or dim > _MAX_METAL_DIM or tail.size == 0:
         return reference(x, w, tail, state, lower_bound, eps)
+    prepare, recur, finish = _dispatches(len(x.q), heads, dim, tail.shape[1] + 1, x.q.dtype, lower_bound, eps)
+    prepared, rates, tail = prepare(*x[:-1], *w[:-1], tail)
+    out, state = recur(prepared, rates, state)
+    return finish(out, x.gate, w.norm)[0], tail, state
+
+
+@gpu.prepared
+def _dispatches(
+    tokens: int, heads: int, dim: int, taps: int, dtype: mx.Dtype, lower_bound: float | None, eps: float
+) -> tuple[gpu.Dispatch, gpu.Dispatch, gpu.Dispatch]:
+    channels = heads * dim
     defines = {"DIM": dim, **gpu.dtype_defines(dtype)}
-    taps = {"TAPS": tail.shape[1] + 1}
 
-    inputs: dict[str, mx.array | float] = {name: getattr(x, name) for name in ("q", "k", "v", "decay", "beta")}
-    inputs |= {name: getattr(w, name) for name in ("q_conv", "k_conv", "v_conv", "a_log", "dt_bias")}
-    inputs |= {"tail": tail, "lower_bound": float(lower_bound or 0)}
-    shapes = {"prepared": (tokens, heads, 4, dim), "rates": (tokens, heads), "new_tail": tail.shape}
+    variables = [*Inputs._fields[:-1], *Weights._fields[:-1], "tail"]  # The gate and the norm are for the output.
+    constants = {"lower_bound": float(lower_bound or 0)}
+    shapes = {"prepared": (tokens, heads, 4, dim), "rates": (tokens, heads), "new_tail": (3, taps - 1, channels)}
     outputs = {name: gpu.Output(shape) for name, shape in shapes.items()}
-    prepared, rates, tail = gpu.launch("kda_inputs", defines | taps, inputs, outputs, (heads, tokens), gpu.SIMD_LANES)
+    groups = heads, tokens
+    prepare = gpu.Dispatch(
+        "kda_inputs", defines | {"TAPS": taps}, variables, constants, outputs, groups, gpu.SIMD_LANES
+    )
 
-    inputs = {"prepared": prepared, "rates": rates, "state": state}
-    outputs = {"y": gpu.Output(x.q.shape), "new_state": gpu.Output(state.shape)}
+    outputs = {"y": gpu.Output((tokens, channels)), "new_state": gpu.Output((heads, dim, dim))}
     threads = math.gcd(4 * dim, gpu.THREADS)
-    out, state = gpu.launch("kda", {"DIM": dim}, inputs, outputs, (heads * 4 * dim // threads, 1), threads)
+    groups = 4 * channels // threads, 1
+    recur = gpu.Dispatch("kda", {"DIM": dim}, ["prepared", "rates", "state"], {}, outputs, groups, threads)
 
-    inputs = {"outputs": out, "gate": x.gate, "norm": w.norm, "eps": float(eps)}
-    outputs = {"y": gpu.Output(x.q.shape, dtype)}
-    return gpu.launch("kda_output", defines, inputs, outputs, (tokens * heads, 1), gpu.SIMD_LANES)[0], tail, state
+    variables = ["outputs", "gate", "norm"]
+    outputs = {"y": gpu.Output((tokens, channels), dtype)}
+    groups = tokens * heads, 1
+    finish = gpu.Dispatch("kda_output", defines, variables, {"eps": float(eps)}, outputs, groups, gpu.SIMD_LANES)
+    return prepare, recur, finish

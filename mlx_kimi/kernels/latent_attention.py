@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import attention, gpu, native
-from mlx_kimi.quants import Affine, Dense, Matrix
+from mlx_kimi.quants import Affine, Dense, Encoding, Matrix
 from mlx_kimi.utils.memory import from_numpy
 from mlx_kimi.utils.units import ceil_div
 
@@ -99,6 +99,7 @@ def over_pages(
     splits = min(ceil_div(_MIN_GROUPS, groups), ceil_div(positions, _MIN_SPLIT_POSITIONS), _MAX_SPLITS)
     strides = q_latent.shape[2], q_rest.shape[2], q_rest.shape[2] - (width - rank)
 
+    chosen = gpu.unused(mx.uint32) if chosen is None else gpu.in_device_memory(chosen)
     partial = gpu.unused(mx.float32)
     end = 0
     for bound in dispatches:
@@ -107,29 +108,33 @@ def over_pages(
         first, end = end, end + sum(page.rows for page in bound)
         # These are the members of the struct AttentionSizes in latents.h.
         sizes = tokens, heads, splits, first, end, bound[0].rows, visible, chosen_count, *strides
-        defines = {"WIDTH": width, "RANK": rank, **_page_defines(bound[0]), **gpu.dtype_defines(q_latent.dtype)}
-        inputs: gpu.Inputs = {
-            "q_latent": q_latent,
-            "q_rest": q_rest,
-            "size_table": from_numpy(np.array(sizes, np.uint32)),
-            "chosen": gpu.unused(mx.uint32) if chosen is None else gpu.in_device_memory(chosen),
-            "previous": partial,
-            "scale": float(scale),
-            **gpu.bind_sources([page.parts for page in bound]),
-        }
-        outputs = {"partial": gpu.Output((splits, tokens * heads, rank + 2))}
-        headers = "packed.h", "fragments.h", "latents.h"
-        (partial,) = gpu.launch("latent_attention", defines, inputs, outputs, (groups, splits), headers=headers)
-
-    outputs = {"y": gpu.Output((tokens, heads, rank), q_latent.dtype), "log_sums": gpu.Output((tokens, heads, 1))}
-    grid = ceil_div(rank, 64), tokens * heads
-    y, log_sums = gpu.launch(
-        "latent_attention_merge", gpu.dtype_defines(q_latent.dtype), {"partial": partial}, outputs, grid, 64
-    )
+        attend = _attention_dispatch(bound[0].encoding, width, rank, tokens, heads, splits, scale, q_latent.dtype)
+        size_table = from_numpy(np.array(sizes, np.uint32))
+        sources = gpu.bind_sources([page.parts for page in bound])
+        (partial,) = attend(q_latent, q_rest, size_table, chosen, partial, *sources)
+    y, log_sums = _merge_dispatch(rank, tokens, heads, q_latent.dtype)(partial)
     return y, log_sums
 
 
-def _page_defines(page: Matrix) -> gpu.Defines:
-    """Returns the #defines that tell latents.h how a page is encoded."""
-    group = {"GROUP": page.encoding.group} if isinstance(page.encoding, Affine) else {}
-    return {**group, "KIND": native.FLOAT_KINDS[page.parts[-1].dtype], "PARTS": len(page.parts)}
+@gpu.prepared
+def _attention_dispatch(
+    encoding: Encoding, width: int, rank: int, tokens: int, heads: int, splits: int, scale: float, dtype: mx.Dtype
+) -> gpu.Dispatch:
+    parts = encoding.parts(1, width)
+    defines = {"WIDTH": width, "RANK": rank, "KIND": native.FLOAT_KINDS[parts[-1].dtype], "PARTS": len(parts)}
+    defines |= gpu.dtype_defines(dtype)
+    if isinstance(encoding, Affine):
+        defines["GROUP"] = encoding.group
+    variables = "q_latent", "q_rest", "size_table", "chosen", "previous", *gpu.source_names(len(parts))
+    constants = {"scale": float(scale)}
+    outputs = {"partial": gpu.Output((splits, tokens * heads, rank + 2))}
+    groups = tokens * ceil_div(heads, _GROUP_HEADS), splits
+    headers = "packed.h", "fragments.h", "latents.h"
+    return gpu.Dispatch("latent_attention", defines, variables, constants, outputs, groups, headers=headers)
+
+
+@gpu.prepared
+def _merge_dispatch(rank: int, tokens: int, heads: int, dtype: mx.Dtype) -> gpu.Dispatch:
+    outputs = {"y": gpu.Output((tokens, heads, rank), dtype), "log_sums": gpu.Output((tokens, heads, 1))}
+    groups = ceil_div(rank, 64), tokens * heads
+    return gpu.Dispatch("latent_attention_merge", gpu.dtype_defines(dtype), ["partial"], {}, outputs, groups, 64)

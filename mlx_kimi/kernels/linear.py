@@ -1,14 +1,14 @@
 """A linear layer without bias: x [..., cols] times the transpose of a packed matrix."""
 
-from collections.abc import Sequence
+import math
 from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import gpu, gpu_products, native
-from mlx_kimi.kernels.gpu_products import Job, Location, Operands
-from mlx_kimi.quants import VQ, Affine, Dense, Matrix, Mxfp4
+from mlx_kimi.kernels.gpu_products import Job, Operands, Product
+from mlx_kimi.quants import VQ, Affine, Dense, Matrix, MatrixLayout, Mxfp4
 from mlx_kimi.utils.units import ceil_div
 
 BLOCK_WEIGHTS = 2**22  # The number of weights that the reference implementation dequantizes at a time.
@@ -44,9 +44,6 @@ def reference(x: mx.array, matrix: Matrix) -> mx.array:
 
 def multiply(library: native.Library, matrix_struct: bytes, parts: bytes, x: np.ndarray, y: np.ndarray) -> None:
     """Computes y[tokens, rows] = x[tokens, cols] · matrixᵀ in C, in calls of about equal numbers of tokens."""
-    if len(x) == 1 and x.size <= native.SCRATCH_FLOATS:
-        library.call("matvecs", matrix_struct, parts, 1, x, 0, y)
-        return
     max_tokens = min(max(1, MAX_PRODUCTS_PER_CALL // (x.shape[1] * y.shape[1])), _MAX_TOKENS)
     calls = ceil_div(len(x), max_tokens)
     step = ceil_div(len(x), calls)
@@ -57,16 +54,20 @@ def multiply(library: native.Library, matrix_struct: bytes, parts: bytes, x: np.
 def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
     if x.shape[-1] != matrix.cols:
         raise ValueError(f"an input of width {x.shape[-1]} cannot meet a matrix of {matrix.cols} columns")
-    y, y_view = native.output(*x.shape[:-1], matrix.rows)
+    y = native.allocate(*x.shape[:-1], matrix.rows)
     packed = native.Packed(matrix)
-    inputs = native.floats(x).reshape(-1, matrix.cols)
-    multiply(library, packed.matrix_struct, packed.parts, inputs, y_view.reshape(-1, matrix.rows))
-    return native.as_type(y, x.dtype)
+    if x.size == matrix.cols <= native.SCRATCH_FLOATS:  # One token needs no NumPy views, which are slow to make.
+        library.call("matvecs", packed.matrix_struct, packed.parts, 1, x, 0, y)
+    else:
+        inputs = native.floats(x).reshape(-1, matrix.cols)
+        multiply(library, packed.matrix_struct, packed.parts, inputs, np.asarray(y).reshape(-1, matrix.rows))
+    return y.astype(x.dtype)
 
 
 def is_matvec(x: mx.array) -> bool:
     """Whether Metal's matrix-vector kernels accept x, which needs few enough tokens and a supported width."""
-    return x.size // x.shape[-1] <= gpu_products.MATVEC_BATCH.vectors and gpu_products.supports_width(x.shape[-1])
+    width = x.shape[-1]
+    return x.size // width <= gpu_products.MATVEC_BATCH.vectors and gpu_products.supports_width(width)
 
 
 def uses_packed_products(x: mx.array, matrix: Matrix) -> bool:
@@ -74,26 +75,31 @@ def uses_packed_products(x: mx.array, matrix: Matrix) -> bool:
 
     They handle a few tokens in any encoding, and many tokens where MLX would first have to dequantize the weights.
     """
+    if is_matvec(x):
+        return True
     suits_mlx = isinstance(matrix.encoding, Affine | Mxfp4) or matrix.encoding == Dense(x.dtype)
-    return is_matvec(x) or (not suits_mlx and gpu_products.supports_width(matrix.cols))
+    return not suits_mlx and gpu_products.supports_width(matrix.cols)
 
 
-def packed_products(x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:
-    """Returns x times the transpose of each matrix, in one dispatch. The matrices must have the same encoding."""
-    tokens = x.size // x.shape[-1]
-    *starts, size = accumulate((tokens * matrix.rows for matrix in matrices), initial=0)
+@gpu.prepared
+def packed_product(layouts: tuple[MatrixLayout, ...], x_shape: tuple[int, ...], dtype: mx.Dtype) -> Product:
+    """Prepares one dispatch that multiplies x by several matrices of the same encoding.
+
+    The results lie one after another in its output. That has the shape of x, with all the matrices' rows as its width.
+    """
+    tokens = math.prod(x_shape[:-1])
+    *starts, size = accumulate((tokens * layout.rows for layout in layouts), initial=0)
     jobs = [
-        Job(tokens, matrix.rows, 0, start, matrix.rows, [Location(source)])
-        for source, (matrix, start) in enumerate(zip(matrices, starts, strict=True))
+        Job(tokens, layout.rows, 0, start, layout.rows, [(source, ())])
+        for source, (layout, start) in enumerate(zip(layouts, starts, strict=True))
     ]
-    y = gpu_products.multiply(x, Operands.of(*matrices), jobs, gpu.Output((tokens, size // tokens), x.dtype))
-    pieces = mx.split(y.flatten(), starts[1:]) if len(matrices) > 1 else [y]
-    return [piece.reshape(*x.shape[:-1], -1) for piece in pieces]
+    return Product(Operands.of(layouts[0]), jobs, dtype, gpu.Output((*x_shape[:-1], size // tokens), dtype))
 
 
 def metal(x: mx.array, matrix: Matrix) -> mx.array:
     if uses_packed_products(x, matrix):
-        return packed_products(x, [matrix])[0]
+        weights = gpu_products.bind(matrix.encoding, [matrix.parts], [matrix.codebook])
+        return packed_product((matrix.layout,), x.shape, x.dtype)(x, weights)
     match encoding := matrix.encoding:
         case Affine(bits, group):  # Casting the scales costs nothing compared with a product of many tokens.
             return mx.quantized_matmul(x, *encoding.operands(matrix.parts, x.dtype), True, group, bits).astype(x.dtype)

@@ -4,13 +4,13 @@ import ctypes
 import functools
 import importlib.util
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, MatrixLayout, Mxfp4, ggml
 from mlx_kimi.utils import memory
 
 VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # The instruction sets, fastest first.
@@ -42,16 +42,36 @@ def stop_workers() -> None:
         library.stop_workers()
 
 
-def _word(value: Any) -> int | float:
-    return memory.address(value) if isinstance(value, np.ndarray) else value
+# A ctypes object that C receives as a pointer to an array's memory. It keeps that array alive.
+_pointer = (ctypes.c_char * 0).from_buffer
 
 
-def _c_argument(value: Any) -> bytes | ctypes.c_double | ctypes.c_long:
-    if isinstance(value, bytes):
-        return value
-    if isinstance(value, float):
-        return ctypes.c_double(value)
-    return ctypes.c_long(memory.address(value) if isinstance(value, np.ndarray) else value)
+def _pointer_to_contents(array: mx.array) -> Any:
+    """Evaluates an MLX array and points to its memory, or to a copy if it is not contiguous."""
+    try:
+        return _pointer(array)  # type: ignore[arg-type, unused-ignore]
+    except TypeError:
+        return _pointer(memory.raw(array))
+
+
+def _pointer_to_floats(array: mx.array) -> Any:
+    return _pointer_to_contents(array.astype(mx.float32))
+
+
+def _pointer_to_start(array: np.ndarray) -> Any:
+    try:
+        return _pointer(array)  # type: ignore[arg-type, unused-ignore]
+    except TypeError:  # The array is strided or read-only.
+        return array.ctypes.data_as(ctypes.POINTER(ctypes.c_char * 0)).contents
+
+
+_TO_C: dict[type, Callable[[Any], Any]] = {
+    mx.array: _pointer_to_floats,
+    np.ndarray: _pointer_to_start,
+    bytes: bytes,
+    float: ctypes.c_double,
+    int: ctypes.c_long,
+}
 
 
 class Library:
@@ -61,33 +81,34 @@ class Library:
         self.variant = variant
         self.input_bits = input_bits  # Experts in GGUF's encodings may round their inputs to this many bits.
 
-    def call(self, name: str, *arguments: np.ndarray | bytes | float) -> None:
-        """Calls a C function. Arrays and bytes are passed as pointers, ints as longs and floats as doubles."""
-        getattr(shared_object(), f"{name}_{self.variant}")(*map(_c_argument, arguments))
+    def call(self, name: str, *arguments: mx.array | np.ndarray | bytes | float) -> None:
+        """Calls a C function. Arrays and bytes are passed as pointers, ints as longs and floats as doubles.
 
-    def call_with_struct(self, name: str, *members: np.ndarray | float) -> None:
-        """Calls a C function whose only argument is a pointer to a struct with these members."""
-        layout = "".join("d" if isinstance(member, float) else "q" for member in members)
-        self.call(name, struct.pack(layout, *map(_word, members)))
+        An MLX array is first made contiguous float32, so one that the function fills must come from `allocate`.
+        """
+        getattr(shared_object(), f"{name}_{self.variant}")(*[_TO_C[type(value)](value) for value in arguments])
+
+    def call_with_struct(self, name: str, arrays: Iterable[mx.array | np.ndarray], *numbers: float) -> None:
+        """Calls a C function whose only argument points to a struct: pointers to `arrays`, and then `numbers`."""
+        pointers = [_TO_C[type(array)](array) for array in arrays]
+        layout = "q" * len(pointers) + "".join(["d" if isinstance(number, float) else "q" for number in numbers])
+        self.call(name, struct.pack(layout, *map(ctypes.addressof, pointers), *numbers))
 
 
 def floats(array: mx.array) -> np.ndarray:
     """Returns the array as contiguous float32 in NumPy, sharing its memory if no conversion is needed."""
-    return np.ascontiguousarray(array if array.dtype == mx.float32 else array.astype(mx.float32))
+    return np.ascontiguousarray(array.astype(mx.float32))
+
+
+def allocate(*shape: int) -> mx.array:
+    """Returns a float32 MLX array for a kernel to fill."""
+    return memory.allocate(shape, mx.float32)
 
 
 def output(*shape: int) -> tuple[mx.array, np.ndarray]:
-    """Allocates a float32 MLX array, and returns it with a NumPy view through which a kernel can fill it."""
-    array = memory.allocate(shape, mx.float32)
+    """Returns what `allocate` does, with a NumPy view through which it can be filled in pieces."""
+    array = allocate(*shape)
     return array, np.asarray(array)
-
-
-def as_type(array: mx.array, dtype: mx.Dtype) -> mx.array:
-    """Casts the array only if it has another dtype.
-
-    `astype` would turn an evaluated array into a lazy one even then, which costs a trip through MLX's scheduler.
-    """
-    return array if array.dtype == dtype else array.astype(dtype)
 
 
 @functools.cache
@@ -132,17 +153,18 @@ def aligned_floats(array: mx.array) -> np.ndarray:
     return copy
 
 
-def parts(addresses: Sequence[int], codebook: np.ndarray | None) -> bytes:
-    """Returns the bytes of the C struct `Parts`: pointers to a matrix's codes, scales, biases and codebook."""
-    codes, scales, biases = (*addresses, 0, 0)[:3]
-    return struct.pack("4q", codes, scales, biases, 0 if codebook is None else memory.address(codebook))
+@functools.cache
+def _layout_struct(layout: MatrixLayout) -> bytes:
+    return matrix_struct(layout.encoding, layout.rows, layout.cols)
 
 
 class Packed:
     """The two structs that pass a matrix to C. The pointers in `parts` are valid only while this object is alive."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self._arrays = [memory.raw(part) for part in matrix.parts]
+        self._pointers = list(map(_pointer_to_contents, matrix.parts))
         self._codebook = None if matrix.codebook is None else aligned_floats(matrix.codebook)
-        self.matrix_struct = matrix_struct(matrix.encoding, matrix.rows, matrix.cols)
-        self.parts = parts([memory.address(array) for array in self._arrays], self._codebook)
+        self.matrix_struct = _layout_struct(matrix.layout)
+        codes, scales, biases = (*map(ctypes.addressof, self._pointers), 0, 0)[:3]
+        book = 0 if self._codebook is None else memory.address(self._codebook)
+        self.parts = struct.pack("4q", codes, scales, biases, book)  # the C struct `Parts`

@@ -7,8 +7,8 @@ selected rows, that head's result is W x, or Wᵀ x if `transposed`.
 import mlx.core as mx
 
 from mlx_kimi.kernels import gpu, gpu_products, native
-from mlx_kimi.kernels.gpu_products import Job, Location, Operands
-from mlx_kimi.quants import Affine, Matrix
+from mlx_kimi.kernels.gpu_products import Job, Operands, Product, TransposedProduct
+from mlx_kimi.quants import Affine, Matrix, MatrixLayout
 
 
 def reference(x: mx.array, matrix: Matrix, rows: range, transposed: bool) -> mx.array:
@@ -30,25 +30,33 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix, rows: range, trans
     if matrix.cols % native.LANES:
         return reference(x, matrix, rows, transposed)
     tokens, heads, _ = x.shape
-    y, y_view = native.output(tokens, heads, matrix.cols if transposed else len(rows))
+    y = native.allocate(tokens, heads, matrix.cols if transposed else len(rows))
     packed = native.Packed(matrix)
     sizes = tokens, heads, rows.start, len(rows), int(transposed)
-    library.call("per_head", packed.matrix_struct, packed.parts, native.floats(x), *sizes, y_view)
-    return native.as_type(y, x.dtype)
+    library.call("per_head", packed.matrix_struct, packed.parts, x, *sizes, y)
+    return y.astype(x.dtype)
 
 
 def metal(x: mx.array, matrix: Matrix, rows: range, transposed: bool) -> mx.array:
     """Runs one job per head. Extra columns after a head's input are ignored, which saves a dispatch to slice x."""
-    tokens, heads, stride = x.shape
-    in_width, out_width = (len(rows), matrix.cols) if transposed else (matrix.cols, len(rows))
     if not gpu_products.supports_width(matrix.cols) or x.size < gpu.MIN_DEVICE_SIZE:
-        return reference(x[..., :in_width], matrix, rows, transposed)
-    row_bytes = [part.nbytes // matrix.rows for part in matrix.parts]
+        return reference(x[..., : len(rows) if transposed else matrix.cols], matrix, rows, transposed)
+    product = _product(matrix.layout, rows, transposed, x.shape, x.dtype)
+    return product(x, gpu_products.bind(matrix.encoding, [matrix.parts], [matrix.codebook]))
+
+
+@gpu.prepared
+def _product(
+    layout: MatrixLayout, rows: range, transposed: bool, x_shape: tuple[int, ...], dtype: mx.Dtype
+) -> Product | TransposedProduct:
+    tokens, heads, stride = x_shape
+    out_width = layout.cols if transposed else len(rows)
+    row_bytes = [part.nbytes // layout.rows for part in layout.encoding.parts(layout.rows, layout.cols)]
     jobs = []
     for head in range(heads):
-        first_row = head * (matrix.rows // heads) + rows.start
-        location = Location(0, [first_row * size for size in row_bytes])
+        first_row = head * (layout.rows // heads) + rows.start
+        location = 0, [first_row * size for size in row_bytes]
         jobs.append(Job(tokens, len(rows), head * stride, head * out_width, heads * out_width, [location]))
-    multiply = gpu_products.multiply_transposed if transposed else gpu_products.multiply
-    output = gpu.Output((tokens, heads, out_width), x.dtype)
-    return multiply(x, Operands.of(matrix), jobs, output, x_stride=heads * stride)
+    kind = TransposedProduct if transposed else Product
+    output = gpu.Output((tokens, heads, out_width), dtype)
+    return kind(Operands.of(layout), jobs, dtype, output, x_stride=heads * stride)

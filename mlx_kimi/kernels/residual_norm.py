@@ -38,18 +38,16 @@ def metal(
     dtype = terms[0].dtype
     if width < gpu.MIN_DEVICE_SIZE:
         return composed(kernels, terms, mixing, weight, eps)
-    inputs: gpu.Inputs = {
-        "sum": terms[0],
-        "update": terms[-1].astype(dtype),
-        "terms": len(terms),
-        "saved": mixing.saved if mixing else terms[0],
-        "saved_count": len(mixing.saved) if mixing else 0,
-        "score_norm": mixing.norm if mixing else weight,
-        "score_proj": mixing.proj if mixing else weight,
-        "weight": weight,
-        "eps": float(eps),
-    }
-    output = gpu.Output((tokens, width), dtype)
-    defines = {"WIDTH": width, **gpu.dtype_defines(dtype)}
-    total, normalized = gpu.launch("residual_norm", defines, inputs, {"new_sum": output, "y": output}, (tokens, 1))
+    dispatch = _dispatch(tokens, width, dtype, len(terms), len(mixing.saved) if mixing else 0, eps)
+    unread = terms[0], weight, weight  # Without an attention residual, any arrays of the right dtypes will do.
+    total, normalized = dispatch(terms[0], terms[-1].astype(dtype), *(mixing or unread), weight)
     return total, normalized
+
+
+@gpu.prepared
+def _dispatch(tokens: int, width: int, dtype: mx.Dtype, terms: int, saved_count: int, eps: float) -> gpu.Dispatch:
+    defines = {"WIDTH": width, **gpu.dtype_defines(dtype)}
+    variables = "sum", "update", "saved", "score_norm", "score_proj", "weight"
+    constants = {"terms": terms, "saved_count": saved_count, "eps": float(eps)}
+    output = gpu.Output((tokens, width), dtype)
+    return gpu.Dispatch("residual_norm", defines, variables, constants, {"new_sum": output, "y": output}, (tokens, 1))

@@ -1,5 +1,7 @@
 """RMS normalization of each row of x [tokens, width]: weight ⊙ x / sqrt(mean(x²) + ε)."""
 
+import math
+
 import mlx.core as mx
 
 from mlx_kimi.kernels import gpu, native
@@ -10,9 +12,9 @@ def reference(x: mx.array, weight: mx.array, eps: float) -> mx.array:
 
 
 def cpu(library: native.Library, x: mx.array, weight: mx.array, eps: float) -> mx.array:
-    y, y_view = native.output(*x.shape)
-    library.call("rms_norm", native.floats(x), native.floats(weight), *x.shape, eps, y_view)
-    return native.as_type(y, x.dtype)
+    y = native.allocate(*x.shape)
+    library.call("rms_norm", x, weight, *x.shape, eps, y)
+    return y.astype(x.dtype)
 
 
 def metal(x: mx.array, weight: mx.array, eps: float) -> mx.array:
@@ -20,6 +22,12 @@ def metal(x: mx.array, weight: mx.array, eps: float) -> mx.array:
     width = x.shape[-1]
     if x.dtype == mx.float32 or width < gpu.MIN_DEVICE_SIZE:
         return reference(x, weight, eps)
-    inputs: gpu.Inputs = {"x": x, "weight": weight, "width": width, "eps": float(eps)}
-    outputs = {"y": gpu.Output(x.shape, x.dtype)}
-    return gpu.launch("rms_norm", gpu.dtype_defines(x.dtype), inputs, outputs, (x.size // width, 1))[0]
+    return _dispatch(x.shape, x.dtype, eps)(x, weight)[0]
+
+
+@gpu.prepared
+def _dispatch(shape: tuple[int, ...], dtype: mx.Dtype, eps: float) -> gpu.Dispatch:
+    constants = {"width": shape[-1], "eps": float(eps)}
+    outputs = {"y": gpu.Output(shape, dtype)}
+    groups = math.prod(shape[:-1]), 1
+    return gpu.Dispatch("rms_norm", gpu.dtype_defines(dtype), ["x", "weight"], constants, outputs, groups)

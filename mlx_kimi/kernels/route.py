@@ -27,8 +27,14 @@ def cpu(
 ) -> Choice:
     """Routes in NumPy, which for one token is faster than a trip through MLX's scheduler."""
     scores = 1 / (1 + np.exp(np.minimum(-native.floats(logits), 80)))
-    chosen = np.argsort(-(scores + native.floats(bias)), axis=-1, kind="stable")[:, :top_k]
-    weights = scores[np.arange(len(scores))[:, None], chosen]
+    keys = -(scores + native.floats(bias))
+    tokens = np.arange(len(scores))[:, None]
+    order = keys.argsort()[:, : top_k + 1]
+    best = keys[tokens, order]
+    if not (best[:, :-1] < best[:, 1:]).all():  # Only a tie needs the stable sort, which is many times slower.
+        order = keys.argsort(kind="stable")
+    chosen = order[:, :top_k]
+    weights = scores[tokens, chosen]
     total = weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1
     return from_numpy(chosen.astype(np.uint32)), from_numpy(weights / total * factor)
 
@@ -37,8 +43,13 @@ def metal(logits: mx.array, bias: mx.array, top_k: int, renormalize: bool, facto
     tokens, experts = logits.shape
     if experts > _MAX_METAL_EXPERTS or top_k > gpu.SIMD_LANES:
         return reference(logits, bias, top_k, renormalize, factor)
-    inputs: gpu.Inputs = {"logits": logits, "bias": bias, "renormalize": int(renormalize), "factor": float(factor)}
-    outputs = {"chosen": gpu.Output((tokens, top_k), mx.uint32), "weights": gpu.Output((tokens, top_k))}
-    defines = {"EXPERTS": experts, "TOP_K": top_k}
-    chosen, weights = gpu.launch("route", defines, inputs, outputs, (tokens, 1), headers=["top_k.h"])
+    chosen, weights = _dispatch(tokens, experts, top_k, renormalize, factor)(logits, bias)
     return chosen, weights
+
+
+@gpu.prepared
+def _dispatch(tokens: int, experts: int, top_k: int, renormalize: bool, factor: float) -> gpu.Dispatch:
+    defines = {"EXPERTS": experts, "TOP_K": top_k}
+    constants = {"renormalize": int(renormalize), "factor": float(factor)}
+    outputs = {"chosen": gpu.Output((tokens, top_k), mx.uint32), "weights": gpu.Output((tokens, top_k))}
+    return gpu.Dispatch("route", defines, ["logits", "bias"], constants, outputs, (tokens, 1), headers=["top_k.h"])

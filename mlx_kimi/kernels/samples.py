@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.configs.common import Activation
-from mlx_kimi.kernels import experts, kda, native
+from mlx_kimi.kernels import experts, kda
 from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertLayout, Ggml, Matrix, Part
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import ceil_div, round_up
@@ -26,7 +26,7 @@ class Samples:
 
     def normal(self, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
         """Returns an array of standard normal values."""
-        return native.as_type(memory.from_numpy(self.random.standard_normal(shape, np.float32)), dtype)
+        return memory.from_numpy(self.random.standard_normal(shape, np.float32)).astype(dtype)
 
     def _part(self, encoding: Encoding, index: int, part: Part, cols: int) -> mx.array:
         """Returns part `index` (codes, scales or biases) of a random matrix.

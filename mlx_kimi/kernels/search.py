@@ -50,9 +50,10 @@ def metal(x: mx.array, books: mx.array, beam: int) -> mx.array:
     defines = {"STAGES": len(books), "BEAM": beam}
     results = []
     for start in range(0, len(x), step):
-        inputs = {"x": x[start : start + step], "books": books, "norms": books.square().sum(-1)}
-        count = len(inputs["x"])
-        outputs = {"y": gpu.Output((count, len(books)))}
-        results += gpu.launch("search", defines, inputs, outputs, (ceil_div(count, gpu.THREADS), 1))
+        vectors = x[start : start + step]
+        outputs = {"y": gpu.Output((len(vectors), len(books)))}
+        groups = ceil_div(len(vectors), gpu.THREADS), 1
+        dispatch = gpu.Dispatch("search", defines, ["x", "books", "norms"], {}, outputs, groups)
+        results += dispatch(vectors, books, books.square().sum(-1))
         mx.async_eval(results[-1])
     return mx.concatenate(results)

@@ -12,4 +12,9 @@ def reference(x: mx.array, gate: mx.array) -> mx.array:
 def metal(x: mx.array, gate: mx.array) -> mx.array:
     if x.size < gpu.MIN_DEVICE_SIZE:
         return reference(x, gate)
-    return gpu.elementwise("sigmoid_gate", {"x": x, "gate": gate}, {})
+    return _dispatch(x.shape, x.dtype)(x, gate.astype(x.dtype))[0]
+
+
+@gpu.prepared
+def _dispatch(shape: tuple[int, ...], dtype: mx.Dtype) -> gpu.Dispatch:
+    return gpu.elementwise("sigmoid_gate", ["x", "gate"], {}, gpu.Output(shape, dtype))

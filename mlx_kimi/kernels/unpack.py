@@ -11,13 +11,14 @@ def reference(matrix: Matrix) -> mx.array:
 
 
 def cpu(library: native.Library, matrix: Matrix) -> mx.array:
-    y, y_view = native.output(matrix.rows, matrix.cols)
+    y = native.allocate(matrix.rows, matrix.cols)
     packed = native.Packed(matrix)
-    library.call("unpack", packed.matrix_struct, packed.parts, y_view)
+    library.call("unpack", packed.matrix_struct, packed.parts, y)
     return y
 
 
 def metal(matrix: Matrix) -> mx.array:
     if isinstance(matrix.encoding, Dense | Affine):  # MLX has tuned ops for these
         return reference(matrix)
-    return gpu_products.unpack(gpu_products.Operands.of(matrix), gpu_products.Location(0), matrix.rows, mx.float32)
+    weights = gpu_products.bind(matrix.encoding, [matrix.parts], [matrix.codebook])
+    return gpu_products.unpack(gpu_products.Operands.of(matrix.layout), weights, (0, ()), matrix.rows, mx.float32)

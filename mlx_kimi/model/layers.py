@@ -4,6 +4,8 @@ A new layer holds lazy placeholder arrays, which state its shapes and take no me
 """
 
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -40,9 +42,18 @@ class Linear(nn.Module):
         for name, part in zip(PART_NAMES, matrix.parts, strict=False):
             self[name] = part
 
-    @property
+    @cached_property
     def matrix(self) -> Matrix:
+        """The layer's parameters as the kernels take them. It is built again after any parameter is replaced."""
         return Matrix(self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        vars(self).pop("matrix", None)
+
+    def clear(self) -> None:
+        super().clear()
+        vars(self).pop("matrix", None)
 
     def __call__(self, x: mx.array) -> mx.array:
         y = self.kernels.linear(x, self.matrix)

@@ -1,8 +1,9 @@
 """The interface that every weight encoding implements, and the class that holds an encoded matrix."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -41,6 +42,21 @@ class Encoding(ABC):
 
 
 @dataclass(frozen=True, eq=False)
+class MatrixLayout:
+    """The encoding and shape of a matrix, without its weights.
+
+    Matrices that are alike share one such object, which is hashed by identity and so makes a fast cache key.
+    """
+
+    encoding: Encoding
+    rows: int
+    cols: int
+
+
+_shared_layout = functools.cache(MatrixLayout)
+
+
+@dataclass(frozen=True, eq=False)
 class Matrix:
     """An [out, in] weight matrix, held as the arrays that its encoding defines."""
 
@@ -50,6 +66,10 @@ class Matrix:
     parts: tuple[mx.array, ...]
     codebook: mx.array | None = None  # for vector quantization (VQ) only
 
+    @functools.cached_property
+    def layout(self) -> MatrixLayout:
+        return _shared_layout(self.encoding, self.rows, self.cols)
+
     def decode(self) -> mx.array:
         """Dequantizes the matrix to float32 [rows, cols]."""
         return self.encoding.decode(self)
@@ -57,4 +77,4 @@ class Matrix:
     def take(self, rows: slice | mx.array) -> "Matrix":
         """Returns the selected rows, still encoded. It does not work for VQ, whose rows are interleaved."""
         parts = tuple(part[rows] for part in self.parts)
-        return replace(self, rows=parts[0].shape[0], parts=parts)
+        return Matrix(self.encoding, parts[0].shape[0], self.cols, parts, self.codebook)

@@ -1,6 +1,7 @@
 """Raw access to the memory of MLX arrays, and measuring and limiting this process's memory use."""
 
 import ctypes
+import functools
 import io
 import math
 import mmap
@@ -24,6 +25,7 @@ in_collective = threading.Lock()
 _limits_lock = threading.RLock()  # guards MLX's memory limits, which apply to the whole process
 
 _SMALL_ARRAY_BYTES = 1 << 19  # Below this size, copying from NumPy is faster than a trip through MLX's scheduler.
+_ZEROS = np.zeros(_SMALL_ARRAY_BYTES, np.uint8)
 _MADV_HUGEPAGE = 14
 
 
@@ -49,22 +51,32 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every page. Loading from a
     stream that writes nothing is the only way to have MLX allocate without writing.
     """
-    kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
-    size = math.prod(shape) * dtype.size
-    if size < _SMALL_ARRAY_BYTES:
-        array = from_numpy(np.empty(shape, kind))
+    if math.prod(shape) * dtype.size < _SMALL_ARRAY_BYTES:
+        array = mx.array(_zeros(tuple(shape), dtype))
     else:
         stream = _Unwritten()
-        np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": tuple(shape)})
+        header = {"descr": _numpy_type(dtype), "fortran_order": False, "shape": tuple(shape)}
+        np.lib.format.write_array_header_1_0(stream, header)
         stream.seek(0)
         array = mx.load(stream, format="npy")  # type: ignore[assignment]
         if sys.platform == "linux":  # Huge pages fill ten times as fast, and miss the TLB less.
             start = address(raw(array))
-            libc.madvise(start - start % mmap.PAGESIZE, size, _MADV_HUGEPAGE)
+            libc.madvise(start - start % mmap.PAGESIZE, array.nbytes, _MADV_HUGEPAGE)
     if array.dtype != dtype:
         array = array.view(dtype)
         mx.eval(array)
     return array
+
+
+def _numpy_type(dtype: mx.Dtype) -> str:
+    """Returns a NumPy type that has the size of `dtype`."""
+    return "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
+
+
+@functools.lru_cache(256)
+def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> memoryview:
+    """Returns a view of `_ZEROS`, from which MLX can copy a small array of this shape."""
+    return np.ndarray(shape, _numpy_type(dtype), _ZEROS).data
 
 
 def view(array: mx.array) -> np.ndarray:
@@ -98,12 +110,12 @@ def commit(data: np.ndarray) -> None:
     data[:: mmap.PAGESIZE] |= 0
 
 
-def address(array: np.ndarray) -> int:
+def address(array: np.ndarray | mx.array) -> int:
     """Returns the memory address of an array's first byte."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # five times as fast as the fallback below
-    except (TypeError, ValueError):
-        return array.ctypes.data
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
+    except (TypeError, ValueError):  # The array is strided, read-only or empty. This way is five times as slow.
+        return np.asarray(array).ctypes.data
 
 
 def mac_resource_usage(pid: int) -> Sequence[int]:
