@@ -52,9 +52,10 @@ def multiply(library: native.Library, matrix_struct: bytes, parts: bytes, x: np.
 
 
 def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
-    if x.shape[-1] != matrix.cols:
-        raise ValueError(f"an input of width {x.shape[-1]} cannot meet a matrix of {matrix.cols} columns")
-    y = native.allocate(*x.shape[:-1], matrix.rows)
+    *tokens, width = x.shape
+    if width != matrix.cols:
+        raise ValueError(f"an input of width {width} cannot meet a matrix of {matrix.cols} columns")
+    y = native.allocate(*tokens, matrix.rows)
     packed = native.Packed(matrix)
     if x.size == matrix.cols <= native.SCRATCH_FLOATS:  # One token needs no NumPy views, which are slow to make.
         library.call("matvecs", packed.matrix_struct, packed.parts, 1, x, 0, y)

@@ -132,17 +132,17 @@ def metal(
     outputs = []
     for start in range(0, tokens, QUERY_BLOCK):
         block = slice(start, start + QUERY_BLOCK)
-        latent_part = per_head.metal(q[block], *projections[:3])
+        queries = q[block]
+        latent_part = per_head.metal(queries, *projections[:3])
         visible = positions - tokens + start + 1
         block_chosen = None if chosen is None else chosen[block]
         out, _ = latent_attention.over_pages(
-            latent_part, q[block], pages, projections.rank, visible, width**-0.5, block_chosen
+            latent_part, queries, pages, projections.rank, visible, width**-0.5, block_chosen
         )
         outputs.append(per_head.metal(out, *projections[3:], False))
         if tokens > QUERY_BLOCK:
-            mx.async_eval(
-                outputs[-1]
-            )  # Start now, so that this block's temporaries are freed before the next block runs.
+            # Start now, so that this block's temporaries are freed before the next block runs.
+            mx.async_eval(outputs[-1])
     return mx.concatenate(outputs)
 
 

@@ -43,24 +43,20 @@ def stop_workers() -> None:
 
 
 # A ctypes object that C receives as a pointer to an array's memory. It keeps that array alive.
-_pointer = (ctypes.c_char * 0).from_buffer
-
-
-def _pointer_to_contents(array: mx.array) -> Any:
-    """Evaluates an MLX array and points to its memory, or to a copy if it is not contiguous."""
-    try:
-        return _pointer(array)  # type: ignore[arg-type, unused-ignore]
-    except TypeError:
-        return _pointer(memory.raw(array))
+_pointer: Callable[[Any], Any] = (ctypes.c_char * 0).from_buffer
 
 
 def _pointer_to_floats(array: mx.array) -> Any:
-    return _pointer_to_contents(array.astype(mx.float32))
+    """Evaluates an MLX array and points to its memory, or to a copy if that is not contiguous float32."""
+    try:
+        return _pointer(array.astype(mx.float32))
+    except TypeError:
+        return _pointer(floats(array))
 
 
 def _pointer_to_start(array: np.ndarray) -> Any:
     try:
-        return _pointer(array)  # type: ignore[arg-type, unused-ignore]
+        return _pointer(array)
     except TypeError:  # The array is strided or read-only.
         return array.ctypes.data_as(ctypes.POINTER(ctypes.c_char * 0)).contents
 
@@ -80,13 +76,14 @@ class Library:
     def __init__(self, variant: str, input_bits: int = 24) -> None:
         self.variant = variant
         self.input_bits = input_bits  # Experts in GGUF's encodings may round their inputs to this many bits.
+        self._function = functools.cache(lambda name: getattr(shared_object(), f"{name}_{variant}"))
 
     def call(self, name: str, *arguments: mx.array | np.ndarray | bytes | float) -> None:
         """Calls a C function. Arrays and bytes are passed as pointers, ints as longs and floats as doubles.
 
         An MLX array is first made contiguous float32, so one that the function fills must come from `allocate`.
         """
-        getattr(shared_object(), f"{name}_{self.variant}")(*[_TO_C[type(value)](value) for value in arguments])
+        self._function(name)(*[_TO_C[type(value)](value) for value in arguments])
 
     def call_with_struct(self, name: str, arrays: Iterable[mx.array | np.ndarray], *numbers: float) -> None:
         """Calls a C function whose only argument points to a struct: pointers to `arrays`, and then `numbers`."""
@@ -102,7 +99,7 @@ def floats(array: mx.array) -> np.ndarray:
 
 def allocate(*shape: int) -> mx.array:
     """Returns a float32 MLX array for a kernel to fill."""
-    return memory.allocate(shape, mx.float32)
+    return memory.allocator(shape)()
 
 
 def output(*shape: int) -> tuple[mx.array, np.ndarray]:
@@ -162,7 +159,10 @@ class Packed:
     """The two structs that pass a matrix to C. The pointers in `parts` are valid only while this object is alive."""
 
     def __init__(self, matrix: Matrix) -> None:
-        self._pointers = list(map(_pointer_to_contents, matrix.parts))
+        try:
+            self._pointers = list(map(_pointer, matrix.parts))
+        except TypeError:  # A part is not contiguous.
+            self._pointers = [_pointer(memory.raw(part)) for part in matrix.parts]
         self._codebook = None if matrix.codebook is None else aligned_floats(matrix.codebook)
         self.matrix_struct = _layout_struct(matrix.layout)
         codes, scales, biases = (*map(ctypes.addressof, self._pointers), 0, 0)[:3]

@@ -31,7 +31,7 @@ def cpu(
     tokens = np.arange(len(scores))[:, None]
     order = keys.argsort()[:, : top_k + 1]
     best = keys[tokens, order]
-    if not (best[:, :-1] < best[:, 1:]).all():  # Only a tie needs the stable sort, which is many times slower.
+    if np.count_nonzero(best[:, :-1] == best[:, 1:]):  # Only a tie needs the stable sort, which is much slower.
         order = keys.argsort(kind="stable")
     chosen = order[:, :top_k]
     weights = scores[tokens, chosen]

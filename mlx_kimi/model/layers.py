@@ -5,14 +5,13 @@ A new layer holds lazy placeholder arrays, which state its shapes and take no me
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import Kernels
+from mlx_kimi.model.module import Module
 from mlx_kimi.quants import Dense, Matrix
 from mlx_kimi.utils.memory import from_numpy
 
@@ -26,7 +25,7 @@ def rope(x: mx.array, angles: np.ndarray) -> mx.array:
     return mx.stack([even * cos - odd * sin, even * sin + odd * cos], axis=-1).reshape(x.shape)
 
 
-class Linear(nn.Module):
+class Linear(Module):
     """A linear layer whose matrix may be dense or quantized. `min_bits` is the fewest bits to quantize it to."""
 
     def __init__(self, inputs: int, outputs: int, kernels: Kernels, min_bits: int = 4) -> None:
@@ -47,12 +46,7 @@ class Linear(nn.Module):
         """The layer's parameters as the kernels take them. It is built again after any parameter is replaced."""
         return Matrix(self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self))
 
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        vars(self).pop("matrix", None)
-
-    def clear(self) -> None:
-        super().clear()
+    def _items_changed(self) -> None:
         vars(self).pop("matrix", None)
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -65,7 +59,7 @@ def project(x: mx.array, *layers: Linear) -> list[mx.array]:
     return layers[0].kernels.linears(x, [layer.matrix for layer in layers])
 
 
-class Embedding(nn.Module):
+class Embedding(Module):
     """A token embedding that holds no weights, since a token needs only one row of the table.
 
     The loader supplies `look_up`, which returns the rows for given token ids.
@@ -82,7 +76,7 @@ class Embedding(nn.Module):
         return self.look_up(ids).astype(self.dtype)
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(Module):
     """RMS normalization with a learned scale for each channel."""
 
     def __init__(self, width: int, eps: float, kernels: Kernels) -> None:
@@ -95,7 +89,7 @@ class RMSNorm(nn.Module):
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
-class Weight(nn.Module):
+class Weight(Module):
     """A module that only holds one small tensor, as `weight`, so that the tensor has the checkpoint's name."""
 
     def __init__(self, *shape: int) -> None:
@@ -103,7 +97,7 @@ class Weight(nn.Module):
         self.weight = mx.zeros(shape)
 
 
-class FeedForward(nn.Module):
+class FeedForward(Module):
     """A gated MLP: down_proj activation(gate_proj x, up_proj x). `inner` is its intermediate size."""
 
     def __init__(self, width: int, inner: int, activation: Activation, kernels: Kernels) -> None:

@@ -51,32 +51,31 @@ def allocate(shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
     `mx.empty` writes zeros, which for a cache of many gigabytes takes seconds and commits every page. Loading from a
     stream that writes nothing is the only way to have MLX allocate without writing.
     """
-    if math.prod(shape) * dtype.size < _SMALL_ARRAY_BYTES:
-        array = mx.array(_zeros(tuple(shape), dtype))
-    else:
-        stream = _Unwritten()
-        header = {"descr": _numpy_type(dtype), "fortran_order": False, "shape": tuple(shape)}
-        np.lib.format.write_array_header_1_0(stream, header)
-        stream.seek(0)
-        array = mx.load(stream, format="npy")  # type: ignore[assignment]
-        if sys.platform == "linux":  # Huge pages fill ten times as fast, and miss the TLB less.
-            start = address(raw(array))
-            libc.madvise(start - start % mmap.PAGESIZE, array.nbytes, _MADV_HUGEPAGE)
+    array = allocator(tuple(shape), dtype)()
     if array.dtype != dtype:
         array = array.view(dtype)
         mx.eval(array)
     return array
 
 
-def _numpy_type(dtype: mx.Dtype) -> str:
-    """Returns a NumPy type that has the size of `dtype`."""
-    return "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
-
-
 @functools.lru_cache(256)
-def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> memoryview:
-    """Returns a view of `_ZEROS`, from which MLX can copy a small array of this shape."""
-    return np.ndarray(shape, _numpy_type(dtype), _ZEROS).data
+def allocator(shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> Callable[[], mx.array]:
+    """Returns a function that allocates such arrays, as unsigned integers of the same size unless they are float32."""
+    kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
+    if math.prod(shape) * dtype.size < _SMALL_ARRAY_BYTES:
+        return functools.partial(mx.array, np.ndarray(shape, kind, _ZEROS).data)
+    return functools.partial(_allocate_unwritten, shape, kind)
+
+
+def _allocate_unwritten(shape: tuple[int, ...], kind: str) -> mx.array:
+    stream = _Unwritten()
+    np.lib.format.write_array_header_1_0(stream, {"descr": kind, "fortran_order": False, "shape": shape})
+    stream.seek(0)
+    array: mx.array = mx.load(stream, format="npy")  # type: ignore[assignment]
+    if sys.platform == "linux":  # Huge pages fill ten times as fast, and miss the TLB less.
+        start = address(raw(array))
+        libc.madvise(start - start % mmap.PAGESIZE, array.nbytes, _MADV_HUGEPAGE)
+    return array
 
 
 def view(array: mx.array) -> np.ndarray:

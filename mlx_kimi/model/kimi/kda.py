@@ -14,13 +14,13 @@ Everything between the projections is one operation, which `kernels/kda.py` defi
 from functools import partial
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.kernels import Kernels, kda
 from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.cache import RecurrentCache, State
 from mlx_kimi.model.layers import Linear, Weight, project
+from mlx_kimi.model.module import Module
 
 
 class KDACache(RecurrentCache):
@@ -31,7 +31,7 @@ class KDACache(RecurrentCache):
         super().__init__(mx.zeros((3, config.conv_kernel_size - 1, heads * dim)), mx.zeros((heads, dim, dim)))
 
 
-class KDA(nn.Module):
+class KDA(Module):
     """A Kimi Delta Attention sublayer: linear attention, whose state does not grow with the sequence."""
 
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:

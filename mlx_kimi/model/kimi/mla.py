@@ -21,11 +21,12 @@ from mlx_kimi.model import latent_cache, sparse_attention
 from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, project
+from mlx_kimi.model.module import Module
 
 INNER_EPS = 1e-6  # the epsilon of the two norms on the low-rank latents, whatever the config's rms_norm_eps is
 
 
-class Indexer(nn.Module):
+class Indexer(Module):
     """K3.1's indexer: a few small attention heads that choose the positions that each token attends to."""
 
     def __init__(self, config: KimiConfig, sizes: Indexing, kernels: Kernels) -> None:
@@ -49,7 +50,7 @@ class Indexer(nn.Module):
         return sparse_attention.choose_positions(queries, weights, pages, visible, self.sizes.top, self.kernels)
 
 
-class MLA(nn.Module):
+class MLA(Module):
     """A multi-head latent attention sublayer."""
 
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
