@@ -82,9 +82,8 @@ def policy_seconds(config: synthetic.Config, slots: int, rounds: int) -> float:
             for layer, chosen in enumerate(next(remaining)):
                 policy.observe(layer, chosen[None])
                 keys = [(layer, expert) for expert in chosen.tolist()]
-                policy.count_available(layer)
-                slots = policy.claim([key for key in keys if key not in policy.slot_of])
-                policy.pinned[slots] = False
+                policy.claim([key for key in keys if key not in policy.slot_of])
+                policy.pinned.clear()
 
     return least_seconds(replay, rounds) / TOKENS
 

@@ -153,7 +153,7 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
         assert [file.name for file in tmp_path.iterdir()] == ["state"] and StateFile(model, path).headers()
         assert mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING) == wanted
         model.governor.prepare_run(1, 1)  # which waits for guesses that are still being read
-        assert not model.experts.policy.pinned.any()
+        assert not model.experts.policy.pinned
     assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
     threads, files_open, claimed = resources()
     assert (threads, claimed) == (before[0] + 4, before[2] + 1) and files_open <= before[1] + 12

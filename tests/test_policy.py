@@ -22,13 +22,13 @@ def test_a_pinned_slot_is_never_given_away():
         layer = rng.choice([3, 5])
         experts = rng.sample(range(20), 4)
         policy.observe(layer, np.array([experts]))
-        pinned = set(np.flatnonzero(policy.pinned))
+        pinned = set(policy.pinned)
         keys = [(layer, expert) for expert in experts if (layer, expert) not in policy.slot_of]
         slots = policy.claim(keys)
         assert len(slots) == len(set(slots)) == min(len(keys), 10 - len(pinned)) and not pinned & set(slots)
         held.update(zip(slots, keys, strict=False))
         assert policy.slot_of == {key: slot for slot, key in held.items()}
-        policy.pinned[rng.sample(range(10), 3)] = False
+        policy.pinned.difference_update(rng.sample(range(10), 3))
 
 
 def test_it_chooses_the_slots_that_a_scan_of_all_slots_would():
@@ -57,14 +57,15 @@ def test_it_chooses_the_slots_that_a_scan_of_all_slots_would():
         missing = sorted({(layer, expert) for chosen in routes for expert in chosen} - set(held.values()))
         for keys in (missing[:2], missing[2:]):
             available = [slot for slot in range(num_slots) if slot not in pinned and slot_sizes[slot] >= sizes[layer]]
-            assert policy.count_available(layer) == (len(set(available) - set(held)), len(available))
+            assert policy.count_empty(layer) == len(set(available) - set(held))
+            assert policy.count_unpinned(layer) == len(available)
             slots = policy.claim(keys)
             assert slots == sorted(available, key=lambda slot: rank(slot, layer))[: len(keys)]
             evictions += len(held.keys() & slots)
             held.update(zip(slots, keys, strict=False))
             pinned.update(slots)
         released = rng.sample(sorted(pinned), len(pinned) * 3 // 4)
-        policy.pinned[released] = False
+        policy.pinned.difference_update(released)
         pinned.difference_update(released)
         if turn % 7 == 0:
             slot = rng.randrange(num_slots)

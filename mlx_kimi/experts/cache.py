@@ -10,7 +10,7 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -31,7 +31,15 @@ if TYPE_CHECKING:
 READ_AHEAD = 8
 
 Observer = Callable[[int, np.ndarray], None]  # a callback that is given each layer's index and routes
-CachedExpert = tuple[int, int, list[int]]  # an expert's number, its pool segment, and the offsets of its parts there
+
+
+class CachedExpert(NamedTuple):
+    """An expert that has been read into a slot."""
+
+    layer: int
+    expert: int
+    segment: int  # the index of the pool's segment that holds it
+    offsets: Sequence[Sequence[int]]  # for gate, up and down: the byte offsets of its parts in that segment
 
 
 class RemoteExperts(Protocol):
@@ -72,11 +80,11 @@ class ExpertCache:
         self._expert_sizes = {layer: slot_bytes(bank) for layer, bank in banks.items()}
         self.policy = Policy(slot_sizes, self._expert_sizes, max(bank.count for bank in banks.values()))
         self.local_experts = {layer: share.experts(bank.count) for layer, bank in banks.items()}
-        self._num_local_experts = sum(map(len, self.local_experts.values()))
         self._prefetcher = Prefetcher(self.local_experts)
-        # Each filled slot's expert, and the offsets of that expert's parts. All other state is rebuilt from this after
-        # an interrupt, so an entry is removed before its slot is written to, and added only after a successful read.
-        self._contents: dict[int, tuple[Key, list[int]]] = {}
+        self._layers_since_read = 0  # the latest layers, in a row, that found all their experts cached
+        # Each filled slot's expert. All other state is rebuilt from this after an interrupt, so an entry is removed
+        # before its slot is written to, and added only after a successful read.
+        self._contents: dict[int, CachedExpert] = {}
         self._bytes_to_warm = 0  # the memory that `resize` has given back since the last `warm`
         self._reset()
 
@@ -84,7 +92,7 @@ class ExpertCache:
         """Abandons all reads, waits for the GPU, and rebuilds the bookkeeping from `_contents`, with nothing pinned."""
         self.readers.abandon()
         mx.synchronize()
-        self.policy.restore(len(self.pool), [(slot, key) for slot, (key, _) in self._contents.items()])
+        self.policy.restore(len(self.pool), [(slot, cached[:2]) for slot, cached in self._contents.items()])
         self._in_flight: dict[Key, Read] = {}  # all submitted reads, including prefetches
         self._prefetched: set[Key] = set()  # the next layer's experts whose reads have been started
         self._to_prefetch: list[Key] = []  # the next layer's experts whose reads have not
@@ -100,8 +108,8 @@ class ExpertCache:
 
     @property
     def wants_prefetch(self) -> bool:
-        """Whether prefetching can help, which it cannot once every expert is in the cache."""
-        return len(self._contents) < self._num_local_experts
+        """Whether prefetching is likely to help, which it is not once a whole pass has needed no read."""
+        return self._layers_since_read < len(self.local_experts)
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -135,21 +143,24 @@ class ExpertCache:
         needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in local_experts]
         self._prefetcher.score(needed)
         self._share_needed = len(needed) / len(local_experts)
+        num_reused = 0
         for key in needed:
-            if key not in self.policy.slot_of:
+            slot = self.policy.slot_of.get(key)
+            if slot is None:
                 self._to_read.append(key)
                 self.stats.missed += 1
-                continue
-            if key in self._in_flight:
+            elif key in self._in_flight:
                 self._awaited.add(key)
-            else:
-                slot = self.policy.slot_of[key]
-                self._ready.append(slot)
-                self.policy.pinned[slot] = True
-            if key in self._prefetched or key in self._in_flight:
                 self.stats.prefetched += 1
             else:
-                self.stats.reused += 1
+                self._ready.append(slot)
+                if key in self._prefetched:
+                    self.stats.prefetched += 1
+                else:
+                    num_reused += 1
+        self.policy.pinned.update(self._ready)
+        self.stats.reused += num_reused
+        self._layers_since_read = self._layers_since_read + 1 if num_reused == len(needed) else 0
         for key, read in self._in_flight.items():
             read.wanted = key in self._awaited  # This cancels the wrong prefetches that no reader has begun.
         self._prefetched = set()
@@ -161,8 +172,9 @@ class ExpertCache:
 
         The caller must call `pin_until_evaluated` after each batch.
         """
-        while self._ready_below(stop) or any(expert < stop for _, expert in (*self._awaited, *self._to_read[:1])):
-            self._collect(wait=False)
+        while self._has_experts_below(stop):
+            if self._in_flight:
+                self._collect(wait=False)
             self._read_more()
             while not (slots := self._ready_below(stop)):
                 if self._in_flight:
@@ -174,7 +186,7 @@ class ExpertCache:
                 slots = slots[: self._max_in_flight]
             self._ready = sorted(set(self._ready).difference(slots))
             self._in_use += slots
-            yield [self._locate(slot) for slot in slots]
+            yield [self._contents[slot] for slot in slots]
 
     def pin_until_evaluated(self, output: mx.array) -> None:
         """Keeps all the batches yielded so far pinned until `output`, which must depend on them all, is evaluated."""
@@ -195,12 +207,12 @@ class ExpertCache:
             return
         self._release()
         keys = [(next_layer, expert) for expert in self.local_experts[next_layer]]
-        cached = [self.policy.slot_of[key] for key in keys if key in self.policy.slot_of]
+        cached = {self.policy.slot_of[key] for key in keys if key in self.policy.slot_of} - self.policy.pinned
         missing = [key for key in keys if key not in self.policy.slot_of]
-        num_empty, _ = self.policy.count_available(next_layer)
-        self.policy.pinned[cached] = True  # so that these reads do not evict them
+        num_empty = self.policy.count_empty(next_layer)
+        self.policy.pinned |= cached  # so that these reads do not evict them
         self._prefetched = set(self._start_reads(missing[: max(num_empty, int(MAX_SWEEP_EVICTION * len(self.pool)))]))
-        self.policy.pinned[cached] = False
+        self.policy.pinned -= cached
 
     def resize(self, num_slots: int) -> None:
         """Frees memory or takes it back, so that the cache has this many slots. Call it between forward passes."""
@@ -221,7 +233,7 @@ class ExpertCache:
             return
         room, self._bytes_to_warm = self._bytes_to_warm, 0
         for layer, expert in self.policy.likeliest_missing():
-            if expert in self.local_experts[layer] and self.policy.count_available(layer)[0]:
+            if expert in self.local_experts[layer] and self.policy.count_empty(layer):
                 room -= self._expert_sizes[layer]
                 if room < 0:
                     break
@@ -238,40 +250,46 @@ class ExpertCache:
         self._pending_output = None
         self.pool = SlotPool([])
 
+    def _has_experts_below(self, stop: float) -> bool:
+        """Whether any requested expert that is numbered below `stop` is still to be yielded."""
+        if any(self._contents[slot].expert < stop for slot in self._ready):
+            return True
+        return any(expert < stop for _, expert in (*self._awaited, *self._to_read[:1]))
+
     def _ready_below(self, stop: float) -> list[int]:
         """Returns the ready slots whose experts are numbered below `stop`."""
-        return [slot for slot in self._ready if self._contents[slot][0][1] < stop]
+        return [slot for slot in self._ready if self._contents[slot].expert < stop]
 
     def _evict_last_ready(self) -> None:
         """Gives up the ready experts that are needed last, when they hold every slot and earlier ones must be read."""
         self._ready.sort(key=self._contents.__getitem__)
         for slot in self._ready[-self._max_in_flight :]:
             self._ready.remove(slot)
-            insort(self._to_read, self._contents.pop(slot)[0])
+            insort(self._to_read, self._contents.pop(slot)[:2])
             self.policy.clear(slot)
 
-    def _locate(self, slot: int) -> CachedExpert:
-        """Returns a filled slot's expert, its segment, and the byte offsets of the expert's parts in that segment."""
-        (_, expert), offsets = self._contents[slot]
-        segment, start = self.pool.locate(slot)
-        return expert, segment, [start + offset for offset in offsets]
+    def _locate(self, read: Read, offsets: Sequence[int]) -> CachedExpert:
+        """Returns where an expert lies that has just been read. `offsets` are those of its parts within its slot."""
+        segment, start = self.pool.locate(read.slot)
+        by_matrix = self.store.banks[read.layer].layout.by_matrix(tuple(start + offset for offset in offsets))
+        return CachedExpert(read.layer, read.expert, segment, by_matrix)
 
     def _release(self) -> None:
         """Waits for the computation that reads the slots in use, and unpins them."""
         if self._pending_output is not None:
             mx.eval(self._pending_output)
-        self.policy.pinned[self._in_use] = False
+        self.policy.pinned.difference_update(self._in_use)
         self._in_use = []
         self._pending_output = None
 
     def _read_more(self) -> None:
         """Starts as many of the current layer's reads as may be in flight, and the prefetches once none is left."""
-        keys = self._to_read[: max(0, self._max_in_flight - len(self._awaited))]
-        if keys and self._in_use and self._should_release_before(keys):
-            self._release()
-        started = self._start_reads(keys)
-        self._awaited.update(started)
-        del self._to_read[: len(started)]
+        if keys := self._to_read[: max(0, self._max_in_flight - len(self._awaited))]:
+            if self._in_use and self._should_release_before(keys):
+                self._release()
+            started = self._start_reads(keys)
+            self._awaited.update(started)
+            del self._to_read[: len(started)]
         if self._to_prefetch and not self._to_read:
             self._prefetched = set(self._start_reads(self._to_prefetch))
             self._to_prefetch = []
@@ -283,8 +301,9 @@ class ExpertCache:
         one layer of a prompt would flush the cache.
         """
         layer = keys[0][0]
-        empty, unpinned = self.policy.count_available(layer)
-        return len(keys) > empty and (len(keys) > unpinned or len(self._in_use) >= self._max_in_flight)
+        if len(keys) <= self.policy.count_empty(layer):
+            return False
+        return len(self._in_use) >= self._max_in_flight or len(keys) > self.policy.count_unpinned(layer)
 
     def _start_reads(self, keys: list[Key]) -> list[Key]:
         """Submits reads for as many of `keys` as can be given a slot, and returns those keys."""
@@ -308,11 +327,12 @@ class ExpertCache:
             self._awaited.discard(key)
             del self._in_flight[key]
             if read.offsets is not None:
-                self._contents[read.slot] = key, read.offsets
+                self._contents[read.slot] = self._locate(read, read.offsets)
                 self.stats.bytes_read += read.size
-                self.policy.pinned[read.slot] = awaited
                 if awaited:
                     self._ready.append(read.slot)
+                else:
+                    self.policy.pinned.discard(read.slot)
                 continue
             # The read failed or was skipped. For a prefetch, that is no error until the expert is needed.
             self.policy.clear(read.slot)

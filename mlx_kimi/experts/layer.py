@@ -1,5 +1,6 @@
 """One layer's routed experts, as a module that holds no weights and gets them from the expert cache."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,7 +28,7 @@ def await_routes(x: mx.array, routes: mx.array, *others: mx.array | None) -> np.
         mx.async_eval(x)  # Start on `x` first, so that it is computed at the precision of the rest of the forward pass.
     with gpu.full_float32():
         mx.eval(x, routes, others)
-    return np.array(routes).astype(int)
+    return np.array(routes, int)
 
 
 class RoutedBlock(NamedTuple):
@@ -146,14 +147,12 @@ class StreamedExperts(nn.Module):
     def _multiply(self, x: mx.array, routes: np.ndarray, batches: Iterable[list[CachedExpert]]) -> mx.array:
         """Returns a row of output for each of the flat `routes`, filled where its expert is among `batches`."""
         out = memory.allocate((len(routes), self.width), mx.float32)
-        # Expert e fills the rows order[starts[e] : starts[e + 1]].
-        order = np.argsort(routes, kind="stable")
-        starts = np.searchsorted(routes[order], np.arange(self.count + 1))
-        layout = self._kernel_layer.layout
+        order = routes.argsort(kind="stable")  # the rows, grouped by expert
+        ranked = routes[order].tolist()
         for batch in batches:
             jobs = [
-                experts.Job(segment, layout.by_matrix(offsets), order[starts[expert] : starts[expert + 1]])
-                for expert, segment, offsets in batch
+                experts.Job(segment, offsets, order[bisect_left(ranked, expert) : bisect_right(ranked, expert)])
+                for _, expert, segment, offsets in batch
             ]
             out = self.kernels.experts(out, x, self._kernel_layer, self._cache.pool.segments, jobs)
             self._cache.pin_until_evaluated(out)

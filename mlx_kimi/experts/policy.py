@@ -42,6 +42,7 @@ class Policy:
         # Without this, NumPy would break ties differently on each processor.
         self._tie_breakers = 1e-12 * np.arange(num_experts, 0, -1)
         self._likelihood = np.zeros((len(expert_sizes), num_experts))
+        self._unblended: set[int] = set()  # the steps whose averages have changed since their likelihoods were computed
         # A cached expert's value is its likelihood divided by `_discounts[current step, its step]`. `waits` is how soon
         # its layer runs again, as a fraction of a token.
         steps = np.arange(len(expert_sizes))
@@ -53,7 +54,7 @@ class Policy:
         """Resets the slots to hold these (slot, key) pairs, with nothing pinned. The averages of past use are kept."""
         num_steps, num_experts = self._likelihood.shape
         self.slot_of: dict[Key, int] = {}
-        self.pinned = np.zeros(num_slots, bool)
+        self.pinned: set[int] = set()
         self._keys: list[Key | None] = [None] * num_slots
         self._class_counts = [self._class_of[:num_slots].count(i) for i in range(len(self._sizes))]
         # The slot of each expert, or -1, by [size class, step, expert].
@@ -82,14 +83,16 @@ class Policy:
             ages = np.arange(tokens)[::-1].repeat(top_k)
             for average, decay, gain in zip(averages, _DECAY, _GAIN, strict=True):
                 average += np.bincount(routes.ravel(), gain * decay**ages, len(average))
-        np.add(BLEND @ averages, self._tie_breakers, out=self._likelihood[step])
-        self._unsorted.add(step)
+        self._unblended.add(step)
 
-    def count_available(self, layer: int) -> tuple[int, int]:
-        """Counts the unpinned slots that are large enough for a layer's experts. Returns (empty ones, all of them)."""
+    def count_empty(self, layer: int) -> int:
+        """Counts the empty slots that are large enough for a layer's experts."""
+        return sum(map(len, self._empty[self._first_class[layer] :]))
+
+    def count_unpinned(self, layer: int) -> int:
+        """Counts the unpinned slots, empty or not, that are large enough for a layer's experts."""
         first = self._first_class[layer]
-        num_pinned = sum(self._class_of[slot] >= first for slot in np.flatnonzero(self.pinned).tolist())
-        return sum(map(len, self._empty[first:])), sum(self._class_counts[first:]) - num_pinned
+        return sum(self._class_counts[first:]) - sum(self._class_of[slot] >= first for slot in self.pinned)
 
     def claim(self, keys: Sequence[Key]) -> list[int]:
         """Assigns a slot to each of `keys`, evicting if need be, and returns those slots, pinned.
@@ -104,11 +107,12 @@ class Policy:
             slots += self._evict(layer, len(keys) - len(slots))
         for slot, key in zip(slots, keys, strict=False):
             self._assign(slot, key)
-        self.pinned[slots] = True
+        self.pinned.update(slots)
         return slots
 
     def likeliest_missing(self) -> Iterator[Key]:
         """Yields the experts that have been used lately but are not cached, the likeliest to be chosen first."""
+        self._blend()
         layers = list(self._step_of)
         ranked = np.argsort(-self._likelihood, axis=None, kind="stable")
         for index in ranked[(self._likelihood > self._tie_breakers).ravel()[ranked]].tolist():
@@ -122,7 +126,7 @@ class Policy:
             self._vacate(slot)
             self._unsorted.add(self._step_of[key[0]])
             heapq.heappush(self._empty[self._class_of[slot]], slot)
-        self.pinned[slot] = False
+        self.pinned.discard(slot)
 
     def _take_empty(self, layer: int, count: int) -> list[int]:
         """Takes up to `count` empty slots that are large enough for a layer's experts.
@@ -153,15 +157,23 @@ class Policy:
                 break
             slot = self._slots.item(size_class, step, self._queues[queue].pop())
             values[queue] = self._update_head(size_class, step) / discounts.item(step)
-            if self.pinned[slot]:
+            if slot in self.pinned:
                 self._unsorted.add(step)  # Sorting puts the expert back in its queue.
             else:
                 self._vacate(slot)
                 slots.append(slot)
         return slots
 
+    def _blend(self) -> None:
+        """Brings the likelihoods up to date. This is put off until they are needed, as hits never need them."""
+        for step in self._unblended:
+            self._likelihood[step] = BLEND @ self._averages[step] + self._tie_breakers
+        self._unsorted |= self._unblended
+        self._unblended.clear()
+
     def _sort_queues(self) -> None:
-        """Rebuilds the queues that are out of date. When decoding, they are those of the last layer or two."""
+        """Rebuilds the queues that are out of date: those of the layers that have run since the last eviction."""
+        self._blend()
         for step in self._unsorted:
             for size_class, slots in enumerate(self._slots[:, step]):
                 (experts,) = (slots >= 0).nonzero()

@@ -108,6 +108,8 @@ def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
     x = normal(2, 300, dtype=dtype)
     yield _case("rms_norm", "", dtype, x, normal(300), 1e-5)
     yield _case("add", "", dtype, x, normal(2, 300, dtype=dtype))
+    yield _case("split", "", dtype, normal(1, 2, 30, dtype=dtype), 20)
+    yield _case("join", "", dtype, normal(1, 2, 20, dtype=dtype), normal(1, 2, 10, dtype=dtype))
     yield _case("sigmoid_gate", "", dtype, x, normal(2, 300, dtype=dtype))
     yield _case("combine", "", mx.float32, normal(6, 300), normal(2, 3))
     sums, weights = np.array(normal(3, 300)), np.array(normal(4))

@@ -62,8 +62,8 @@ def query_blocks(offset: int, tokens: int, page_rows: int) -> list[slice]:
 
 def absorb(kernels: "Kernels", q: mx.array, projections: Projections) -> mx.array:
     """Projects the queries into the space of the latents, so that they can be scored against the cache directly."""
-    width = projections.key_width
-    return mx.concatenate([kernels.per_head(q[..., :width], *projections[:3]), q[..., width:]], axis=-1)
+    from_latent, shared = kernels.split(q, projections.key_width)
+    return kernels.join(kernels.per_head(from_latent, *projections[:3]), shared)
 
 
 def composed(
@@ -75,9 +75,11 @@ def composed(
     scale = q.shape[-1] ** -0.5
     outputs: list[mx.array] = []
     for block in query_blocks(offset, len(q), pages[0].rows):
-        if outputs:
-            mx.eval(outputs[-1])  # Evaluate now, so that only one block's temporaries are alive at a time.
-        absorbed = absorb(kernels, q[block], projections)
+        queries = q[block]
+        # The previous block's output is evaluated now, so that only one block's temporaries are alive at a time. The
+        # inputs share that trip through MLX's scheduler.
+        mx.eval(outputs[-1:], queries, pages[-1].parts)
+        absorbed = absorb(kernels, queries, projections)
         visible = offset + block.start + 1
         if chosen is None:
             out = _attend_to_all(kernels, absorbed, pages, rank, visible, scale)

@@ -152,6 +152,8 @@ def _other_workloads(samples: Samples, shrink: int) -> Iterator[Workload]:
     yield _fixed("sigmoid_gate", "", 3 * x.nbytes, x, x)
     yield _fixed("rms_norm", "", 3 * x.nbytes, x, weight, 1e-5)
     yield _fixed("add", "", 3 * x.nbytes, x, x)
+    yield _fixed("split", "", 2 * x.nbytes, x, width // 2)
+    yield _fixed("join", "", 4 * x.nbytes, x, x)
     yield _fixed("combine", "", 9 * x.nbytes, normal(16, width // 2), normal(1, 16))
     tokens = np.arange(64) % 48
     sums_and_outputs = normal(48, width // 2), normal(64, width // 2)

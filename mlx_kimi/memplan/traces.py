@@ -87,9 +87,9 @@ def hits(routes: np.ndarray, experts: int, slots: int) -> np.ndarray:
             policy.observe(layer, chosen[None])
             keys = [(layer, expert) for expert in dict.fromkeys(chosen.tolist())]
             hit_slots = [policy.slot_of[key] for key in keys if key in policy.slot_of]
-            policy.pinned[hit_slots] = True  # so that this layer's misses do not evict its hits
-            miss_slots = policy.claim([key for key in keys if key not in policy.slot_of])
-            policy.pinned[hit_slots + miss_slots] = False
+            policy.pinned.update(hit_slots)  # so that this layer's misses do not evict its hits
+            policy.claim([key for key in keys if key not in policy.slot_of])
+            policy.pinned.clear()
             num_hits[token] += len(hit_slots)
     return num_hits / routes[0].size
 

@@ -19,6 +19,7 @@ from mlx_kimi.model.kimi.moe import MoE
 from mlx_kimi.model.kimi.residuals import Residuals
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Embedding, FeedForward, Linear, RMSNorm, Weight
+from mlx_kimi.model.module import Module
 from mlx_kimi.model.network import Block, ImageEmbeddings, Network, OnProgress, part_of, take_rows
 from mlx_kimi.quants import Affine, Dense
 
@@ -32,7 +33,7 @@ def attention_residual_weights(config: KimiConfig) -> tuple[Weight | None, Weigh
     return Weight(config.hidden_size), Weight(1, config.hidden_size)
 
 
-class Layer(nn.Module):
+class Layer(Module):
     """A decoder layer: KDA or MLA attention, and then a mixture of experts or a dense MLP."""
 
     def __init__(self, config: KimiConfig, index: int, kernels: Kernels) -> None:
@@ -81,7 +82,7 @@ class Layer(nn.Module):
         return stream.read(self.mlp_res_norm, self.mlp_res_proj, self.post_attention_layernorm)
 
 
-class Transformer(nn.Module):
+class Transformer(Module):
     """The model without its output layer: from token ids to the final, normalized hidden states."""
 
     def __init__(self, config: KimiConfig, kernels: Kernels, dtype: mx.Dtype) -> None:

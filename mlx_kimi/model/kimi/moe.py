@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlx_kimi.configs.kimi import KimiConfig
 from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
+from mlx_kimi.model.module import Module
 from mlx_kimi.model.network import OnProgress
 
 
@@ -37,7 +37,7 @@ class Router(Linear):
         return self.kernels.route(logits, self.e_score_correction_bias, top_k, renormalize, factor)
 
 
-class MoE(nn.Module):
+class MoE(Module):
     """A mixture-of-experts sublayer: the router, the routed experts and the shared experts."""
 
     def __init__(self, config: KimiConfig, layer: int, kernels: Kernels) -> None:
