@@ -78,7 +78,7 @@ class StreamedExperts(nn.Module):
     def request(self, routes: np.ndarray, predicted: mx.array | np.ndarray | None = None) -> None:
         """Starts loading the experts of `routes`. `predicted` is the next layer's likely routes, [tokens, top_k]."""
         # Every token's best prediction comes first, then every token's second best, and so on.
-        self._predicted = () if predicted is None else tuple(np.array(predicted).T.ravel().astype(int).tolist())
+        self._predicted = () if predicted is None else tuple(np.array(predicted, int).T.ravel().tolist())
         self._cache.request(self.layer, routes, self._predicted)
 
     def read_ahead(self) -> None:

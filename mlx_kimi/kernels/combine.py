@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.kernels import native
+from mlx_kimi.utils.memory import from_numpy
 
 
 def reference(outputs: mx.array, weights: mx.array) -> mx.array:
@@ -15,6 +16,5 @@ def reference(outputs: mx.array, weights: mx.array) -> mx.array:
 
 def cpu(library: native.Library, outputs: mx.array, weights: mx.array) -> mx.array:
     """Sums in NumPy, which for one token is faster than a trip through MLX's scheduler."""
-    y, y_view = native.output(len(weights), outputs.shape[1])
-    np.einsum("tk,tkw->tw", native.floats(weights), native.floats(outputs).reshape(*weights.shape, -1), out=y_view)
-    return y
+    by_token = native.floats(outputs).reshape(*weights.shape, -1)
+    return from_numpy(np.einsum("tk,tkw->tw", native.floats(weights), by_token))

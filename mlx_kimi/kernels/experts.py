@@ -8,7 +8,7 @@ do not depend on which jobs share a call.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,25 +40,14 @@ class Layer:
     codebooks: Sequence[mx.array | None] = (None, None, None)
 
     @cached_property
-    def _float32_codebooks(self) -> list[np.ndarray | None]:
-        return [None if book is None else native.aligned_floats(book) for book in self.codebooks]
+    def fuses_gate_and_up(self) -> bool:
+        """Whether gate and up have the same encoding, so that one call of a kernel can multiply both."""
+        return self.layout.gate == self.layout.up
 
     @cached_property
-    def _parts_template(self) -> tuple[np.ndarray, np.ndarray]:
-        """An expert's three `Parts` structs with only their codebooks set, and the word that each part goes in."""
-        template = np.zeros((3, 4), np.int64)
-        template[:, 3] = [0 if book is None else memory.address(book) for book in self._float32_codebooks]
-        counts = [len(encoding.parts(rows, cols)) for encoding, rows, cols in self.layout.matrices]
-        return template.reshape(1, -1), np.flatnonzero(np.arange(4) < np.array(counts)[:, None])
-
-    def parts_structs(self, pools: Sequence[mx.array], jobs: Sequence["Job"]) -> np.ndarray:
-        """Returns the C structs `Parts` that point to each job's gate, up and down, as words [3, jobs, 4]."""
-        template, words = self._parts_template
-        bases = [memory.address(pool) for pool in pools]
-        addresses = [bases[job.pool] + offset for job in jobs for offsets in job.offsets for offset in offsets]
-        structs = template.repeat(len(jobs), axis=0)
-        structs[:, words] = np.array(addresses).reshape(len(jobs), len(words))
-        return structs.reshape(-1, 3, 4).swapaxes(0, 1)
+    def float32_codebooks(self) -> list[np.ndarray | None]:
+        """The codebooks as the C kernels take them."""
+        return [None if book is None else native.aligned_floats(book) for book in self.codebooks]
 
 
 class Job(NamedTuple):
@@ -98,26 +87,31 @@ def cpu(
     layout = layer.layout
     inputs = native.floats(x)
     results = np.asarray(out)
-    top_k = len(out) // len(x)
-    structs = [native.matrix_struct(*matrix, library.input_bits) for matrix in layout.matrices]
-    parts = layer.parts_structs(pools, jobs)
+    top_k = len(results) // len(inputs)
+    structs, max_matvec_rows = _cpu_settings(layout, library.variant, library.input_bits)
+    bases = list(map(memory.address, pools))
+
+    def parts(jobs: Sequence[Job], which: int) -> bytes:
+        matrices = [(bases[pool], offsets[which]) for pool, offsets, _ in jobs]
+        return native.parts_structs(matrices, layer.float32_codebooks[which])
 
     def activated(gate_up: np.ndarray) -> np.ndarray:
-        hidden = np.empty_like(gate_up[0])
-        library.call("activate", gate_up[0], gate_up[1], *hidden.shape, *layer.activation, hidden)
+        gate, up = gate_up
+        hidden = np.empty(gate.shape, np.float32)
+        library.call("activate", gate, up, *hidden.shape, *layer.activation, hidden)
         return hidden
 
-    def by_matvecs(indices: Sequence[int], rows: np.ndarray) -> None:
-        """Fills each of `rows` with matrix-vector products, for the job at the same place in `indices`."""
+    def by_matvecs(jobs: Sequence[Job], rows: np.ndarray) -> None:
+        """Fills each of `rows` with matrix-vector products, for the job at the same place in `jobs`."""
         count = len(rows)
-        gates, ups, downs = map(np.ndarray.tobytes, parts[:, indices])
+        gates, ups, downs = parts(jobs, 0), parts(jobs, 1), parts(jobs, 2)
         gate_up = np.empty((2, count, layout.inner), np.float32)
         y = np.empty((count, layout.width), np.float32)
         if len(inputs) == 1:  # Every expert reads the same token.
             row_inputs, stride = inputs, 0
         else:
             row_inputs, stride = inputs[np.tile(rows // top_k, 2)], layout.width
-        if layout.gate == layout.up:
+        if layer.fuses_gate_and_up:
             library.call("matvecs", structs[0], gates + ups, 2 * count, row_inputs, stride, gate_up)
         else:
             library.call("matvecs", structs[0], gates, count, row_inputs, stride, gate_up[0])
@@ -125,29 +119,31 @@ def cpu(
         library.call("matvecs", structs[2], downs, count, activated(gate_up), layout.inner, y)
         results[rows] = y
 
-    def by_matmul(job: Job, job_parts: np.ndarray) -> None:
+    def by_matmul(job: Job) -> None:
         """Fills all of one expert's rows, with matrix-matrix products."""
         row_inputs = inputs[job.rows // top_k]
         gate_up = np.empty((2, len(row_inputs), layout.inner), np.float32)
         y = np.empty_like(row_inputs)
         for which in range(2):
-            linear.multiply(library, structs[which], job_parts[which].tobytes(), row_inputs, gate_up[which])
-        linear.multiply(library, structs[2], job_parts[2].tobytes(), activated(gate_up), y)
+            linear.multiply(library, structs[which], parts([job], which), row_inputs, gate_up[which])
+        linear.multiply(library, structs[2], parts([job], 2), activated(gate_up), y)
         results[job.rows] = y
 
-    max_matvec_rows = _MAX_TABLE_ROWS if layout.down == VQ() and library.variant == "avx512" else 1
-    indices: list[int] = []
-    rows: list[int] = []
-    for i, job in enumerate(jobs):
+    vectors = [(job, row) for job in jobs if len(job.rows) <= max_matvec_rows for row in job.rows.tolist()]
+    for start in range(0, len(vectors), _MAX_VECTORS_PER_CALL):
+        call_jobs, rows = zip(*vectors[start : start + _MAX_VECTORS_PER_CALL], strict=True)
+        by_matvecs(call_jobs, np.array(rows))
+    for job in jobs:
         if len(job.rows) > max_matvec_rows:
-            by_matmul(job, parts[:, i])
-        else:
-            indices += [i] * len(job.rows)
-            rows += job.rows.tolist()
-    for start in range(0, len(rows), _MAX_VECTORS_PER_CALL):
-        call = slice(start, start + _MAX_VECTORS_PER_CALL)
-        by_matvecs(indices[call], np.array(rows[call]))
+            by_matmul(job)
     return out
+
+
+@cache
+def _cpu_settings(layout: ExpertLayout, variant: str, input_bits: int) -> tuple[list[bytes], int]:
+    """Returns the C structs that describe gate, up and down, and the most rows that an expert takes one at a time."""
+    structs = [native.matrix_struct(*matrix, input_bits) for matrix in layout.matrices]
+    return structs, _MAX_TABLE_ROWS if layout.down == VQ() and variant == "avx512" else 1
 
 
 def metal(
@@ -237,27 +233,9 @@ def _locations(job: Job, which: slice) -> list[Location]:
     return [(job.pool, offsets) for offsets in job.offsets[which]]
 
 
-def _hidden(
-    multiply: Callable[..., mx.array],
-    x: mx.array,
-    layer: Layer,
-    pools: Sequence[mx.array],
-    spans: Sequence[tuple[Job, int, int]],
-) -> mx.array:
-    """Returns activation(gate · x, up · x) for all spans, concatenated. A span is (job, first row of x, row count)."""
-    layout = layer.layout
-    width, inner = layout.width, layout.inner
-    *starts, total = accumulate([count for _, _, count in spans], initial=0)
-
-    def product(which: slice, activation: Activation | None) -> mx.array:
-        jobs = [
-            gpu_products.Job(count, inner, first * width, start * inner, inner, _locations(job, which))
-            for (job, first, count), start in zip(spans, starts, strict=True)
-        ]
-        weights = _weights(layer, pools, which)
-        return multiply(x, _operands(layout, which), weights, jobs, gpu.Output((total, inner)), activation)
-
-    if layout.gate == layout.up:
+def _hidden(layer: Layer, product: Callable[[slice, Activation | None], mx.array]) -> mx.array:
+    """Returns activation(gate · x, up · x). `product` multiplies x by the matrices that its slice selects."""
+    if layer.fuses_gate_and_up:
         return product(_GATE_AND_UP, layer.activation)
     return activate.metal(product(_GATE, None), product(_UP, None), layer.activation)
 
@@ -269,73 +247,55 @@ def _one_token(
 
     The down projection's dispatch also copies the other rows of `out`, so merging the results needs no extra dispatch.
     """
-    width, inner = layer.layout.width, layer.layout.inner
+    layout = layer.layout
     by_row = {row: job for job in jobs for row in job.rows.tolist()}
+    count = len(by_row)
 
-    def multiply(
-        inputs: mx.array,
-        operands: Operands,
-        weights: list[mx.array],
-        jobs: list[gpu_products.Job],
-        output: gpu.Output,
-        activation: Activation | None = None,
-        previous: mx.array | None = None,
-    ) -> mx.array:
-        product = _one_token_product(operands, len(by_row), inputs.dtype, output, activation, tables)
-        return product(inputs, weights, gpu_products.job_table(jobs), previous)
+    def job_table(which: slice, rows: int, x_stride: int, y_rows: Sequence[int]) -> mx.array:
+        first, last = which.start, which.stop - 1
+        matrices = [(pool, offsets[first], offsets[last]) for pool, offsets, _ in by_row.values()]
+        return gpu_products.vector_job_table(rows, x_stride, y_rows, matrices)
 
-    hidden = _hidden(multiply, x, layer, pools, [(job, 0, 1) for job in by_row.values()])
-    products = [
-        gpu_products.Job(1, width, i * inner, row * width, width, _locations(job, _DOWN))
-        for i, (row, job) in enumerate(by_row.items())
-    ]
-    anywhere = products[0].matrices
-    copies = [
-        gpu_products.Job(0, width, 0, row * width, width, anywhere) for row in range(len(out)) if row not in by_row
-    ]
-    weights = _weights(layer, pools, _DOWN)
-    return multiply(
-        hidden, _operands(layer.layout, _DOWN), weights, products + copies, gpu.Output(out.shape), None, out
-    )
+    def gate_or_up(which: slice, activation: Activation | None) -> mx.array:
+        product = _one_token_product(
+            _operands(layout, which), count, (count, layout.inner), x.dtype, activation, tables
+        )
+        return product(x, _weights(layer, pools, which), job_table(which, layout.inner, 0, range(count)))
+
+    hidden = _hidden(layer, gate_or_up)
+    out_rows = [*by_row, *[row for row in range(len(out)) if row not in by_row]]
+    down = _one_token_product(_operands(layout, _DOWN), count, out.shape, hidden.dtype, None, tables)
+    return down(hidden, _weights(layer, pools, _DOWN), job_table(_DOWN, layout.width, layout.inner, out_rows), out)
 
 
 @gpu.prepared
 def _one_token_product(
-    operands: Operands, count: int, dtype: mx.Dtype, output: gpu.Output, activation: Activation | None, tables: bool
+    operands: Operands, count: int, shape: tuple[int, ...], dtype: mx.Dtype, activation: Activation | None, tables: bool
 ) -> Product | TableProduct:
-    """Prepares a product that has a job for each row of `output`. The first `count` multiply, and the rest copy."""
-    num_jobs, rows = output.shape
+    """Prepares a product that has a job for each row of a result of `shape`. The first `count` multiply, the rest copy."""
+    num_jobs, rows = shape
     matrices = [(0, ())] * (1 if activation is None else 2)
     jobs = [gpu_products.Job(int(i < count), rows, 0, 0, rows, matrices) for i in range(num_jobs)]
-    return (TableProduct if tables else Product)(operands, jobs, dtype, output, activation)
+    return (TableProduct if tables else Product)(operands, jobs, dtype, gpu.Output(shape), activation)
 
 
 def grouped_outputs(
     x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job], kernel: ProductKernel
 ) -> mx.array:
     """Returns the outputs of several experts, which share their dispatches. x holds each job's input rows in turn."""
+    starts = list(accumulate((len(job.rows) for job in jobs), initial=0))
 
-    def multiply(
-        inputs: mx.array,
-        operands: Operands,
-        weights: list[mx.array],
-        jobs: list[gpu_products.Job],
-        output: gpu.Output,
-        activation: Activation | None = None,
-    ) -> mx.array:
-        return Product(operands, jobs, inputs.dtype, output, activation, kernel=kernel)(inputs, weights)
+    def multiply(inputs: mx.array, which: slice, activation: Activation | None) -> mx.array:
+        _, rows, cols = layer.layout.matrices[which.start]
+        products = [
+            gpu_products.Job(len(job.rows), rows, start * cols, start * rows, rows, _locations(job, which))
+            for job, start in zip(jobs, starts, strict=False)
+        ]
+        output = gpu.Output((len(x), rows))
+        product = Product(_operands(layer.layout, which), products, inputs.dtype, output, activation, kernel=kernel)
+        return product(inputs, _weights(layer, pools, which))
 
-    width, inner = layer.layout.width, layer.layout.inner
-    starts = accumulate((len(job.rows) for job in jobs), initial=0)
-    spans = [(job, start, len(job.rows)) for job, start in zip(jobs, starts, strict=False)]
-    products = [
-        gpu_products.Job(count, width, first * inner, first * width, width, _locations(job, _DOWN))
-        for job, first, count in spans
-    ]
-    hidden = _hidden(multiply, x, layer, pools, spans)
-    return multiply(
-        hidden, _operands(layer.layout, _DOWN), _weights(layer, pools, _DOWN), products, gpu.Output(x.shape)
-    )
+    return multiply(_hidden(layer, partial(multiply, x)), _DOWN, None)
 
 
 def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) -> mx.array:

@@ -5,8 +5,8 @@ sources, and the vectors to multiply by that matrix. A `Product` is prepared fro
 all matrices of one layout.
 """
 
-import array
 import functools
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -124,7 +124,28 @@ def job_table(jobs: Sequence[Job]) -> mx.array:
         words += job[:5]
         for source, offsets in (job.matrices[0], job.matrices[-1]):
             words += (source, *offsets, *_PADDING[len(offsets)])
-    return mx.array(memoryview(array.array("Q", words)))
+    return _as_array(words)
+
+
+def vector_job_table(
+    rows: int, x_stride: int, y_rows: Sequence[int], matrices: Sequence[tuple[int, Sequence[int], Sequence[int]]]
+) -> mx.array:
+    """Returns the `job_table` of jobs with one vector each, without the cost of making each `Job`.
+
+    Job i reads x from i · `x_stride` and fills row `y_rows[i]` of the result. `matrices[i]` is its source, and the
+    offsets there of its first and its last matrix. The jobs beyond the end of `matrices` copy.
+    """
+    padding = _PADDING[len(matrices[0][1])]
+    words: list[int] = []
+    for i, (source, first, last) in enumerate(matrices):
+        words += (1, rows, i * x_stride, y_rows[i] * rows, rows, source, *first, *padding, source, *last, *padding)
+    for y_row in y_rows[len(matrices) :]:
+        words += (0, rows, 0, y_row * rows, rows, 0, 0, 0, 0, 0, 0, 0, 0)
+    return _as_array(words)
+
+
+def _as_array(words: list[int]) -> mx.array:
+    return mx.array(memoryview(struct.pack(f"{len(words)}Q", *words)).cast("Q"))  # type: ignore[arg-type, unused-ignore]
 
 
 def bind(

@@ -56,10 +56,10 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
     if width != matrix.cols:
         raise ValueError(f"an input of width {width} cannot meet a matrix of {matrix.cols} columns")
     y = native.allocate(*tokens, matrix.rows)
-    packed = native.Packed(matrix)
-    if x.size == matrix.cols <= native.SCRATCH_FLOATS:  # One token needs no NumPy views, which are slow to make.
-        library.call("matvecs", packed.matrix_struct, packed.parts, 1, x, 0, y)
+    if x.size == width <= native.SCRATCH_FLOATS:
+        library.matvec(matrix, x, y)
     else:
+        packed = native.pack(matrix)
         inputs = native.floats(x).reshape(-1, matrix.cols)
         multiply(library, packed.matrix_struct, packed.parts, inputs, np.asarray(y).reshape(-1, matrix.rows))
     return y.astype(x.dtype)

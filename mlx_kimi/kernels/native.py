@@ -1,16 +1,18 @@
 """Calling the C kernels in `c/` through ctypes. The kernels read and write MLX's arrays in place, without the GIL."""
 
+import copy
 import ctypes
 import functools
 import importlib.util
 import struct
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, MatrixLayout, Mxfp4, ggml
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
 from mlx_kimi.utils import memory
 
 VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # The instruction sets, fastest first.
@@ -61,6 +63,7 @@ def _pointer_to_start(array: np.ndarray) -> Any:
         return array.ctypes.data_as(ctypes.POINTER(ctypes.c_char * 0)).contents
 
 
+_ZERO, _ONE = ctypes.c_long(0), ctypes.c_long(1)
 _TO_C: dict[type, Callable[[Any], Any]] = {
     mx.array: _pointer_to_floats,
     np.ndarray: _pointer_to_start,
@@ -84,6 +87,11 @@ class Library:
         An MLX array is first made contiguous float32, so one that the function fills must come from `allocate`.
         """
         self._function(name)(*[_TO_C[type(value)](value) for value in arguments])
+
+    def matvec(self, matrix: Matrix, x: mx.array, y: mx.array) -> None:
+        """Fills y, from `allocate`, with the product of a matrix and one vector. It is `call` for the commonest call."""
+        packed = pack(matrix)
+        self._function("matvecs")(packed.matrix_struct, packed.parts, _ONE, _pointer_to_floats(x), _ZERO, _pointer(y))
 
     def call_with_struct(self, name: str, arrays: Iterable[mx.array | np.ndarray], *numbers: float) -> None:
         """Calls a C function whose only argument points to a struct: pointers to `arrays`, and then `numbers`."""
@@ -150,21 +158,38 @@ def aligned_floats(array: mx.array) -> np.ndarray:
     return copy
 
 
-@functools.cache
-def _layout_struct(layout: MatrixLayout) -> bytes:
-    return matrix_struct(layout.encoding, layout.rows, layout.cols)
+def parts_structs(matrices: Sequence[tuple[int, Sequence[int]]], codebook: np.ndarray | None) -> bytes:
+    """Returns an array of the C struct `Parts`, which points to a matrix's codes, scales, biases and codebook.
+
+    The matrices have one encoding. Each is given as an address, and the offsets of its parts from there.
+    """
+    count = len(matrices[0][1])
+    book = 0 if codebook is None else memory.address(codebook)
+    words = []
+    for base, offsets in matrices:
+        for offset in offsets:
+            words.append(base + offset)
+        words.append(book)
+    return struct.pack(f"{count}q{8 * (3 - count)}xq" * len(matrices), *words)
 
 
 class Packed:
     """The two structs that pass a matrix to C. The pointers in `parts` are valid only while this object is alive."""
 
     def __init__(self, matrix: Matrix) -> None:
-        try:
-            self._pointers = list(map(_pointer, matrix.parts))
-        except TypeError:  # A part is not contiguous.
-            self._pointers = [_pointer(memory.raw(part)) for part in matrix.parts]
+        # A second handle keeps each part's memory in place, whatever happens to the first.
+        self._arrays = [memory.raw(copy.copy(part)) for part in matrix.parts]
         self._codebook = None if matrix.codebook is None else aligned_floats(matrix.codebook)
-        self.matrix_struct = _layout_struct(matrix.layout)
-        codes, scales, biases = (*map(ctypes.addressof, self._pointers), 0, 0)[:3]
-        book = 0 if self._codebook is None else memory.address(self._codebook)
-        self.parts = struct.pack("4q", codes, scales, biases, book)  # the C struct `Parts`
+        self.matrix_struct = matrix_struct(matrix.encoding, matrix.rows, matrix.cols)
+        self.parts = parts_structs([(0, list(map(memory.address, self._arrays)))], self._codebook)
+
+
+_packed = weakref.WeakKeyDictionary[Matrix, Packed]()
+
+
+def pack(matrix: Matrix) -> Packed:
+    """Returns a matrix's structs, which are built once and live as long as the matrix does."""
+    try:
+        return _packed[matrix]
+    except KeyError:
+        return _packed.setdefault(matrix, Packed(matrix))

@@ -31,7 +31,7 @@ def cpu(library: native.Library, x: mx.array, matrix: Matrix, rows: range, trans
         return reference(x, matrix, rows, transposed)
     tokens, heads, _ = x.shape
     y = native.allocate(tokens, heads, matrix.cols if transposed else len(rows))
-    packed = native.Packed(matrix)
+    packed = native.pack(matrix)
     sizes = tokens, heads, rows.start, len(rows), int(transposed)
     library.call("per_head", packed.matrix_struct, packed.parts, x, *sizes, y)
     return y.astype(x.dtype)

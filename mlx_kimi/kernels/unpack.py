@@ -12,7 +12,7 @@ def reference(matrix: Matrix) -> mx.array:
 
 def cpu(library: native.Library, matrix: Matrix) -> mx.array:
     y = native.allocate(matrix.rows, matrix.cols)
-    packed = native.Packed(matrix)
+    packed = native.pack(matrix)
     library.call("unpack", packed.matrix_struct, packed.parts, y)
     return y
 

@@ -58,7 +58,10 @@ _shared_layout = functools.cache(MatrixLayout)
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """An [out, in] weight matrix, held as the arrays that its encoding defines."""
+    """An [out, in] weight matrix, held as the arrays that its encoding defines.
+
+    Do not assign to those arrays' elements: the C kernels remember where they are, and would not see the change.
+    """
 
     encoding: Encoding
     rows: int
