@@ -8,16 +8,22 @@ allows that choice.
 
 \b
 policy  The cache policy alone, on random routes, with a full cache of each size.
-cpu     The whole forward pass on the C kernels.
+cpu     The whole forward pass on the C kernels, which are built only on Linux.
 metal   The whole forward pass through the Metal dispatch code and MLX's own `metal_kernel`. MLX only traces the graph,
         so no GPU is needed. Running the kernels, encoding their commands and waiting for the GPU are left out.
+
+A "cached layer" finds all its experts in the cache. It is "predicting" if it also runs the next layer's router, as a
+layer does while any expert of the last pass was missing. "A read" is what each missing expert adds, on all threads.
+The planner's `_OVERHEAD_SECONDS` for Metal come from those last two figures.
 """
 
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,6 +35,7 @@ import synthetic
 
 import mlx_kimi
 from mlx_kimi.engine.model import Model
+from mlx_kimi.experts import ExpertCache
 from mlx_kimi.experts.policy import Policy
 from mlx_kimi.kernels import OPERATIONS, gpu, metal_kernels
 from mlx_kimi.utils.memory import from_numpy
@@ -48,6 +55,7 @@ CONFIG = synthetic.text_config(
     moe_intermediate_size=32,
     routed_expert_hidden_size=64,
 )
+PARTS = ("policy", "cpu", "metal")
 SLOTS = (1500, 40000)  # the sizes of the expert cache that the policy is timed with
 TOKENS = 4  # the tokens of one round
 CONTEXT = 4  # the tokens that are decoded before those
@@ -96,8 +104,16 @@ def context_cache(model: Model) -> list[Any]:
     return cache
 
 
-def cpu_seconds(model: Model, rounds: int) -> float:
-    """Returns the time of one token on the C kernels. Each round decodes the same tokens, so no expert is missing."""
+def cached_seconds(backend: str, decode: Callable[[], None], num_layers: int, rounds: int) -> dict[str, float]:
+    """Returns a layer's time without and with prediction. `decode` must choose the same experts at every call."""
+    seconds = {f"{backend}, a cached layer": least_seconds(decode, rounds)}
+    with mock.patch.object(ExpertCache, "wants_prefetch", True):
+        seconds[f"{backend}, a cached layer, predicting"] = least_seconds(decode, rounds)
+    return {label: value / TOKENS / num_layers for label, value in seconds.items()}
+
+
+def cpu_seconds(model: Model, config: synthetic.Config, rounds: int) -> dict[str, float]:
+    """Times the forward pass on the C kernels."""
     context = context_cache(model)
 
     def decode() -> None:
@@ -105,44 +121,49 @@ def cpu_seconds(model: Model, rounds: int) -> float:
         for token in range(TOKENS):
             model.next_logits([token], cache)
 
-    return least_seconds(decode, rounds) / TOKENS
+    return cached_seconds("cpu", decode, config["num_hidden_layers"], rounds)
 
 
-def metal_seconds(model: Model, config: synthetic.Config, rounds: int) -> float:
-    """Returns the time to build one token's Metal graph with no expert missing. It leaves `model` unable to compute."""
+def metal_seconds(model: Model, config: synthetic.Config, rounds: int) -> dict[str, float]:
+    """Times building the forward pass's Metal graph. It leaves `model` unable to compute."""
     context = context_cache(model)
-    routes = [from_numpy(chosen[None].astype(np.uint32)) for chosen in random_routes(config, 1)[0]]
+    num_layers = config["num_hidden_layers"]
+    routes = random_routes(config, (1 + rounds) * TOKENS).astype(np.uint32)
+    biases = [model.network.model.layers[i].block_sparse_moe.gate.e_score_correction_bias for i in model.experts.uses]
+    tokens = [{id(bias): from_numpy(row[None]) for bias, row in zip(biases, token, strict=True)} for token in routes]
+    token = tokens[0]
     metal = metal_kernels()
-    for name in OPERATIONS:
-        setattr(model.kernels, name, getattr(metal, name))
-    upcoming: Iterator[mx.array] = iter(())
 
-    def known_route(*arguments: Any) -> tuple[mx.array, mx.array]:
-        """Stands in for the router's result, which no GPU computes. Predictions for prefetching get some routes too."""
-        _, weights = metal.route(*arguments)
-        return next(upcoming), weights
+    def known_route(logits: mx.array, bias: mx.array, *options: Any) -> tuple[mx.array, mx.array]:
+        """Replaces a router's choice, which no GPU computes, by a random one. Its bias tells which router it is."""
+        _, weights = metal.route(logits, bias, *options)
+        return token[id(bias)], weights
 
-    def decode() -> None:
-        nonlocal upcoming
-        for token in range(TOKENS):
-            upcoming = iter(routes * 2)
+    def decode(upcoming: Iterable[dict[int, mx.array]]) -> None:
+        nonlocal token
+        for token in islice(upcoming, TOKENS):  # noqa: B007
             with model.experts.one_pass():
-                model.network(mx.array([token]), [layer.prefix(CONTEXT) for layer in context], None)
+                model.network(mx.array([0]), [layer.prefix(CONTEXT) for layer in context], None)
 
-    seconds = []
+    seconds = {}
 
     def traced(x: mx.array) -> mx.array:
-        seconds.append(least_seconds(decode, rounds) / TOKENS)
+        seconds.update(cached_seconds("metal", partial(decode, tokens), num_layers, rounds))
+        model.experts.resize(min(SLOTS[0], len(model.experts.pool) // 8))
+        before = model.stats
+        streaming = least_seconds(partial(decode, iter(tokens)), rounds) / TOKENS
+        reads = (model.stats.missed + model.stats.prefetched - before.missed - before.prefetched) / len(tokens)
+        seconds["metal, a read"] = (streaming - num_layers * seconds["metal, a cached layer, predicting"]) / reads
         return x
 
-    model.kernels.route = known_route
+    vars(model.kernels).update({name: getattr(metal, name) for name in OPERATIONS}, route=known_route)
     mx.eval([gpu.unused(dtype) for dtype in (mx.float32, mx.float16, mx.uint32)])
     with ExitStack() as patches:
         patches.callback(gpu.compiled.cache_clear)  # These kernels count as checked, but have never run.
         for name in ("eval", "async_eval"):
             patches.enter_context(mock.patch.object(mx, name, lambda *_: None))
         mx.export_function(lambda _: None, traced, mx.zeros(1))  # type: ignore[call-overload, unused-ignore]
-    return seconds[0]
+    return seconds
 
 
 def measure(folder: Path, config: synthetic.Config, parts: list[str], rounds: int) -> dict[str, float]:
@@ -155,24 +176,22 @@ def measure(folder: Path, config: synthetic.Config, parts: list[str], rounds: in
             synthetic.write_container(folder / "depth.waste", config)
         model, _ = mlx_kimi.load(folder / "depth.waste")
         with model:
-            if "cpu" in parts:
-                seconds["cpu, a cached layer"] = cpu_seconds(model, rounds) / config["num_hidden_layers"]
+            if "cpu" in parts and model.backend == "cpu":
+                seconds |= cpu_seconds(model, config, rounds)
             if "metal" in parts:
-                seconds["metal, a cached layer"] = metal_seconds(model, config, rounds) / config["num_hidden_layers"]
+                seconds |= metal_seconds(model, config, rounds)
     return {label: 1000 * value for label, value in seconds.items()}
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--rounds", type=click.IntRange(1), default=5, help="How many times to repeat each measurement.")
-@click.option(
-    "--only", type=click.Choice(["policy", "cpu", "metal"]), multiple=True, help="Make only this measurement."
-)
+@click.option("--only", type=click.Choice(PARTS), multiple=True, help="Make only this measurement.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object of milliseconds.")
 def main(folder: Path, rounds: int, only: tuple[str, ...], as_json: bool) -> None:
     if hasattr(os, "sched_setaffinity"):  # Idle C threads spin, which would count as CPU time.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    results = measure(folder, CONFIG, list(only or ["policy", "cpu", "metal"]), rounds)
+    results = measure(folder, CONFIG, list(only or PARTS), rounds)
     print(json.dumps(results) if as_json else "\n".join(f"{label}: {ms:.2f} ms" for label, ms in results.items()))
 
 

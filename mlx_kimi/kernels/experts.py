@@ -257,9 +257,8 @@ def _one_token(
         return gpu_products.vector_job_table(rows, x_stride, y_rows, matrices)
 
     def gate_or_up(which: slice, activation: Activation | None) -> mx.array:
-        product = _one_token_product(
-            _operands(layout, which), count, (count, layout.inner), x.dtype, activation, tables
-        )
+        shape = count, layout.inner
+        product = _one_token_product(_operands(layout, which), count, shape, x.dtype, activation, tables)
         return product(x, _weights(layer, pools, which), job_table(which, layout.inner, 0, range(count)))
 
     hidden = _hidden(layer, gate_or_up)
@@ -272,7 +271,7 @@ def _one_token(
 def _one_token_product(
     operands: Operands, count: int, shape: tuple[int, ...], dtype: mx.Dtype, activation: Activation | None, tables: bool
 ) -> Product | TableProduct:
-    """Prepares a product that has a job for each row of a result of `shape`. The first `count` multiply, the rest copy."""
+    """Prepares a product with a job for each row of its result. The first `count` multiply, and the rest copy."""
     num_jobs, rows = shape
     matrices = [(0, ())] * (1 if activation is None else 2)
     jobs = [gpu_products.Job(int(i < count), rows, 0, 0, rows, matrices) for i in range(num_jobs)]

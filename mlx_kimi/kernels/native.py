@@ -89,7 +89,7 @@ class Library:
         self._function(name)(*[_TO_C[type(value)](value) for value in arguments])
 
     def matvec(self, matrix: Matrix, x: mx.array, y: mx.array) -> None:
-        """Fills y, from `allocate`, with the product of a matrix and one vector. It is `call` for the commonest call."""
+        """Fills y, which comes from `allocate`, with matrix · x. This is a faster `call` for the commonest case."""
         packed = pack(matrix)
         self._function("matvecs")(packed.matrix_struct, packed.parts, _ONE, _pointer_to_floats(x), _ZERO, _pointer(y))
 
