@@ -206,3 +206,18 @@ def test_ggufs_blocks(fast, name):
     if fast.backend == "cpu":
         rounding = kernels.cpu_kernels(fast.add.args[0].variant, exact=False)
         assert deviation(rounding, "experts", samples.experts(layout, SITU, np.array([[2, 0, 1]]))) < 3e-4
+
+
+def test_the_router_breaks_a_tie_for_the_lower_numbered_expert(fast):
+    logits = np.zeros((2, 896), np.float32)
+    logits[0, 700] = 1
+    logits[1] = np.arange(896) // 3 / 100
+    chosen, _ = fast.route(mx.array(logits), mx.zeros(896), 4, True, 1.0)
+    assert chosen.tolist() == [[700, 0, 1, 2], [894, 895, 891, 892]]
+
+
+def test_strided_inputs_and_weights_are_read_as_such(fast):
+    random = np.random.default_rng(0)
+    x, weights = random.standard_normal((1, 64), np.float32), random.standard_normal((32, 24), np.float32)
+    matrix = Dense(mx.float32).encode(mx.array(weights).T)
+    assert np.allclose(fast.linear(mx.array(x)[:, ::2], matrix), x[:, ::2] @ weights, atol=1e-5)

@@ -131,3 +131,14 @@ def test_prefetch_is_counted_separately_and_changes_no_output(tiny, load, monkey
         assert (stats.prefetched > 0) == (min_precision == 0)
         assert stats.bytes_read >= (stats.prefetched + stats.missed) * model.plan.footprint.expert_bytes
     assert np.array_equal(*results)
+
+
+def test_prediction_pauses_while_nothing_misses_and_resumes_with_a_miss(tiny, load):
+    model, _ = load(tiny("odd"))
+    for _ in range(2):
+        assert model.experts.wants_prefetch
+        logits(model, [1])
+    assert not model.experts.wants_prefetch
+    missed = model.stats.missed
+    logits(model, [2])
+    assert model.stats.missed > missed and model.experts.wants_prefetch

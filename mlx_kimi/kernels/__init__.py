@@ -4,7 +4,7 @@ In each file, `reference` defines the operation in ordinary MLX. `cpu` (C) and `
 where it has them. A fast implementation passes any shape that it does not support on to `reference`.
 
 An operation that is only a sequence of other operations is defined by `composed` instead, and exists so that Metal can
-fuse the sequence. Its `composed` and `metal` functions take the `Kernels` as their first argument.
+fuse the sequence. Each of its implementations takes the `Kernels` before the operation's own arguments.
 
 Every operation computes in float32 and returns its result in the dtype of its input.
 """
@@ -152,7 +152,8 @@ def cpu_kernels(variant: str, exact: bool = True) -> Kernels:
     library = native.Library(variant, input_bits=24 if exact else 16)
     for name, module in OPERATIONS.items():
         if hasattr(module, "cpu"):
-            kernels.use(name, partial(module.cpu, library))
+            leading = (library, kernels) if hasattr(module, "composed") else (library,)
+            kernels.use(name, partial(module.cpu, *leading))
     return kernels
 
 

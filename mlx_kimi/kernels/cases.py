@@ -121,6 +121,8 @@ def _elementwise_cases(samples: Samples, use: KernelUse) -> Iterator[Case]:
         mixing = AttentionResidualInputs(normal(2, 2, width, dtype=dtype), normal(width), normal(1, width) / width**0.5)
         yield _case("attention_residual", "", dtype, mixing.saved, terms[0], mixing.norm, mixing.proj, 1e-5)
         yield _case("residual_norm", "", dtype, terms, mixing, normal(width), 1e-5)
+        one_token = mixing._replace(saved=mixing.saved[:, :1])
+        yield _case("residual_norm", "", dtype, [term[:1] for term in terms], one_token, normal(width), 1e-5)
         yield _case("residual_norm", "", dtype, terms[:1], None, normal(width), 1e-5)
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def composed(kernels: "Kernels", x: mx.array, gate: Matrix, up: Matrix, activation: Activation) -> mx.array:
-    return kernels.activate(kernels.linear(x, gate), kernels.linear(x, up), activation)
+    return kernels.activate(*kernels.linears(x, [gate, up]), activation)
 
 
 def metal(kernels: "Kernels", x: mx.array, gate: Matrix, up: Matrix, activation: Activation) -> mx.array:

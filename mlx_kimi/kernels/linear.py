@@ -52,16 +52,14 @@ def multiply(library: native.Library, matrix_struct: bytes, parts: bytes, x: np.
 
 
 def cpu(library: native.Library, x: mx.array, matrix: Matrix) -> mx.array:
-    *tokens, width = x.shape
-    if width != matrix.cols:
-        raise ValueError(f"an input of width {width} cannot meet a matrix of {matrix.cols} columns")
-    y = native.allocate(*tokens, matrix.rows)
-    if x.size == width <= native.SCRATCH_FLOATS:
-        library.matvec(matrix, x, y)
-    else:
-        packed = native.pack(matrix)
-        inputs = native.floats(x).reshape(-1, matrix.cols)
-        multiply(library, packed.matrix_struct, packed.parts, inputs, np.asarray(y).reshape(-1, matrix.rows))
+    if x.shape[-1] != matrix.cols:
+        raise ValueError(f"an input of width {x.shape[-1]} cannot meet a matrix of {matrix.cols} columns")
+    if x.size == matrix.cols <= native.SCRATCH_FLOATS:
+        return library.matvecs(x, [matrix])[0]
+    y, y_view = native.output(*x.shape[:-1], matrix.rows)
+    packed = native.pack(matrix)
+    inputs = native.floats(x).reshape(-1, matrix.cols)
+    multiply(library, packed.matrix_struct, packed.parts, inputs, y_view.reshape(-1, matrix.rows))
     return y.astype(x.dtype)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
 
-from mlx_kimi.kernels import gpu, gpu_products, linear
+from mlx_kimi.kernels import gpu, gpu_products, linear, native
 from mlx_kimi.kernels.gpu_products import Product
 from mlx_kimi.quants import Encoding, Matrix, MatrixLayout
 
@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 
 def composed(kernels: "Kernels", x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:
     return [kernels.linear(x, matrix) for matrix in matrices]
+
+
+def cpu(library: native.Library, kernels: "Kernels", x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:
+    """Converts a single token for C only once."""
+    width = x.shape[-1]
+    is_one_token = x.size == width <= native.SCRATCH_FLOATS
+    if "linear" in kernels.fast and is_one_token and {matrix.cols for matrix in matrices} == {width}:
+        return library.matvecs(x, matrices)
+    return composed(kernels, x, matrices)
 
 
 def metal(kernels: "Kernels", x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:

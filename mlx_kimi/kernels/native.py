@@ -88,10 +88,17 @@ class Library:
         """
         self._function(name)(*[_TO_C[type(value)](value) for value in arguments])
 
-    def matvec(self, matrix: Matrix, x: mx.array, y: mx.array) -> None:
-        """Fills y, which comes from `allocate`, with matrix · x. This is a faster `call` for the commonest case."""
-        packed = pack(matrix)
-        self._function("matvecs")(packed.matrix_struct, packed.parts, _ONE, _pointer_to_floats(x), _ZERO, _pointer(y))
+    def matvecs(self, x: mx.array, matrices: Sequence[Matrix]) -> list[mx.array]:
+        """Returns one vector's product with each matrix. This commonest call skips the conversions of `call`."""
+        function, inputs, dtype = self._function("matvecs"), _pointer_to_floats(x), x.dtype
+        *ones, _ = x.shape
+        results = []
+        for matrix in matrices:
+            packed = pack(matrix)
+            y = memory.allocator((*ones, matrix.rows))()
+            function(packed.matrix_struct, packed.parts, _ONE, inputs, _ZERO, _pointer(y))
+            results.append(y)
+        return results if dtype == mx.float32 else [y.astype(dtype) for y in results]
 
     def call_with_struct(self, name: str, arrays: Iterable[mx.array | np.ndarray], *numbers: float) -> None:
         """Calls a C function whose only argument points to a struct: pointers to `arrays`, and then `numbers`."""

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_kimi.kernels import gpu
+from mlx_kimi.kernels import gpu, native
+from mlx_kimi.utils.memory import from_numpy
 
 if TYPE_CHECKING:
     from mlx_kimi.kernels import Kernels
@@ -29,6 +31,32 @@ def composed(
     total = kernels.add(*terms) if len(terms) == 2 else terms[0]
     average = kernels.attention_residual(mixing.saved, total, mixing.norm, mixing.proj, eps) if mixing else total
     return total, kernels.rms_norm(average, weight, eps)
+
+
+def cpu(
+    library: native.Library,
+    kernels: "Kernels",
+    terms: Sequence[mx.array],
+    mixing: AttentionResidualInputs | None,
+    weight: mx.array,
+    eps: float,
+) -> tuple[mx.array, mx.array]:
+    """Keeps one token's intermediate results in NumPy, which is faster than making MLX arrays of them."""
+    tokens, width = terms[0].shape
+    if tokens > 1 or terms[0].dtype != mx.float32:
+        return composed(kernels, terms, mixing, weight, eps)
+    total = terms[0]
+    values = native.floats(total)
+    if len(terms) == 2:
+        values = values + native.floats(terms[1])
+        total = from_numpy(values)
+    if mixing:
+        query = native.floats(mixing.norm) * native.floats(mixing.proj)
+        current, values = values, np.empty(width, np.float32)
+        library.call("attention_residual", mixing.saved, len(mixing.saved), current, query, 1, width, eps, values)
+    y = native.allocate(1, width)
+    library.call("rms_norm", values, weight, 1, width, eps, y)
+    return total, y
 
 
 def metal(

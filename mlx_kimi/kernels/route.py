@@ -28,13 +28,13 @@ def cpu(
     """Routes in NumPy, which for one token is faster than a trip through MLX's scheduler."""
     scores = 1 / (1 + np.exp(np.minimum(-native.floats(logits), 80)))
     keys = -(scores + native.floats(bias))
-    tokens = np.arange(len(scores))[:, None]
+    row_starts = np.arange(0, keys.size, keys.shape[1])[:, None]
     order = keys.argsort()[:, : top_k + 1]
-    best = keys[tokens, order]
-    if np.count_nonzero(best[:, :-1] == best[:, 1:]):  # Only a tie needs the stable sort, which is much slower.
+    # Only a tie among the best needs the stable sort, which is much slower.
+    if any(len(set(best)) < len(best) for best in keys.take(order + row_starts).tolist()):
         order = keys.argsort(kind="stable")
     chosen = order[:, :top_k]
-    weights = scores[tokens, chosen]
+    weights = scores.take(chosen + row_starts)
     total = weights.sum(axis=-1, keepdims=True) + 1e-20 if renormalize else 1
     return from_numpy(chosen.astype(np.uint32)), from_numpy(weights / total * factor)
 
