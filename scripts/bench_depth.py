@@ -14,7 +14,7 @@ metal   The whole forward pass through the Metal dispatch code and MLX's own `me
 
 A "cached layer" finds all its experts in the cache. It is "predicting" if it also runs the next layer's router, as a
 layer does while any expert of the last pass was missing. "A read" is what each missing expert adds, on all threads.
-The planner's `_OVERHEAD_SECONDS` for Metal come from those last two figures.
+The forecasts for Metal use those last two figures: see `memplan/speeds.py`.
 """
 
 import json
@@ -145,7 +145,7 @@ def metal_seconds(model: Model, config: synthetic.Config, rounds: int) -> dict[s
             with model.experts.one_pass():
                 model.network(mx.array([0]), [layer.prefix(CONTEXT) for layer in context], None)
 
-    seconds = {}
+    seconds: dict[str, float] = {}
 
     def traced(x: mx.array) -> mx.array:
         seconds.update(cached_seconds("metal", partial(decode, tokens), num_layers, rounds))

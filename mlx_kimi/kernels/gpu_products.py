@@ -152,7 +152,8 @@ def bind(
     encoding: Encoding, sources: Sequence[Sequence[mx.array]], codebooks: Sequence[mx.array | None] = (None,)
 ) -> list[mx.array]:
     """Returns the weights of a product as kernel inputs. `codebooks` are its matrix's, or those of its gate and up."""
-    books = _fixed_codebook(encoding) if codebooks[0] is None else [codebooks[0], codebooks[-1]]
+    first, last = codebooks[0], codebooks[-1]
+    books = _fixed_codebook(encoding) if first is None or last is None else [first, last]
     return books + gpu.bind_sources(sources)
 
 
@@ -242,7 +243,7 @@ class TransposedProduct:
         self, operands: Operands, jobs: Sequence[Job], x_dtype: mx.Dtype, output: gpu.Output, x_stride: int
     ) -> None:
         groups = jobs[0].vectors * ceil_div(operands.cols, 4 * decoder(operands.encoding).block_weights), len(jobs)
-        constants = {"x_stride": x_stride, "jobs": job_table(jobs)}
+        constants: gpu.Inputs = {"x_stride": x_stride, "jobs": job_table(jobs)}
         defines = gpu.dtype_defines(x_dtype, output.dtype)
         self._dispatch = _dispatch(
             "matvec_transposed", operands, defines, ["x"], constants, output, groups, gpu.SIMD_LANES

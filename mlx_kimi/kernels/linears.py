@@ -66,6 +66,6 @@ def _split(y: mx.array, splits: list[int]) -> list[mx.array]:
         return [y]
     tokens = y.size // y.shape[-1]
     if tokens == 1:
-        return mx.split(y, splits, axis=-1)
+        return list(mx.split(y, splits, axis=-1))
     pieces = mx.split(y.flatten(), [tokens * rows for rows in splits])
     return [piece.reshape(*y.shape[:-1], -1) for piece in pieces]

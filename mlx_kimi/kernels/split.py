@@ -7,7 +7,7 @@ from mlx_kimi.utils.memory import from_numpy
 
 
 def reference(x: mx.array, width: int) -> list[mx.array]:
-    return mx.split(x, [width], axis=-1)
+    return list(mx.split(x, [width], axis=-1))
 
 
 def cpu(library: native.Library, x: mx.array, width: int) -> list[mx.array]:

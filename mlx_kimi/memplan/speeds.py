@@ -32,9 +32,24 @@ _FALLBACK_DISK_SPEED = 3 * GB  # assumed if no drive can be measured
 _BANDWIDTH_SHARE = 0.75
 _CYCLE_SHARE = 0.7
 
+# The host's time on the Metal dispatch path, as scripts/bench_depth.py measured it on a shared core of a 2 GHz Xeon:
+# Python and the building of MLX's graph, with no kernel run. It has not been measured on a Mac.
+_MEASURED_LAYER_SECONDS = 1.9e-3  # for a layer that has all its experts, and predicts the next layer's
+_MEASURED_READ_SECONDS = 0.31e-3  # more, for each expert that is read
+_MAC_CORE_SPEEDUP = 2.5  # how many times as fast a Mac's core is assumed to run that code
+# What that benchmark leaves out of a layer is assumed: one wait for the GPU, and the encoding of some 25 dispatches.
+_ASSUMED_GPU_SECONDS = 0.2e-3 + 25 * 10e-6
+
 # The seconds spent outside the kernels: (for each layer, for each expert that is read). The CPU's were measured on
-# Granite. Metal's are guesses, which assume a wait of 0.2 ms for the GPU and some 25 dispatches in each layer.
-_OVERHEAD_SECONDS = {"cpu": (2.0e-3, 0.3e-3), "ops": (10e-3, 0.3e-3), "metal": (1e-3, 0.1e-3)}
+# Granite.
+_OVERHEAD_SECONDS = {
+    "cpu": (2.0e-3, 0.3e-3),
+    "ops": (10e-3, 0.3e-3),
+    "metal": (
+        _MEASURED_LAYER_SECONDS / _MAC_CORE_SPEEDUP + _ASSUMED_GPU_SECONDS,
+        _MEASURED_READ_SECONDS / _MAC_CORE_SPEEDUP,
+    ),
+}
 
 
 class Speeds(NamedTuple):

@@ -47,7 +47,7 @@ class Linear(Module):
         return Matrix(self.encoding, self.rows, self.cols, tuple(self[name] for name in PART_NAMES if name in self))
 
     def _items_changed(self) -> None:
-        vars(self).pop("matrix", None)
+        self.__dict__.pop("matrix", None)
 
     def __call__(self, x: mx.array) -> mx.array:
         y = self.kernels.linear(x, self.matrix)

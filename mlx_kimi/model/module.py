@@ -14,13 +14,13 @@ class Module(nn.Module):
 
     def __setitem__(self, name: str, value: Any) -> None:
         super().__setitem__(name, value)
-        vars(self)[name] = value
+        self.__dict__[name] = value
         self._items_changed()
 
     def __delitem__(self, name: str) -> None:
         value = super().pop(name)
-        if vars(self).get(name) is value:  # Otherwise `nn.Module` is replacing the item by an ordinary attribute.
-            del vars(self)[name]
+        if self.__dict__.get(name) is value:  # Otherwise `nn.Module` is replacing the item by an ordinary attribute.
+            del self.__dict__[name]
         self._items_changed()
 
     def pop(self, name: str, *default: Any) -> Any:

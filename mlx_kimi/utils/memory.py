@@ -63,7 +63,8 @@ def allocator(shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> Callable[
     """Returns a function that allocates such arrays, as unsigned integers of the same size unless they are float32."""
     kind = "<f4" if dtype == mx.float32 else f"<u{dtype.size}"
     if math.prod(shape) * dtype.size < _SMALL_ARRAY_BYTES:
-        return functools.partial(mx.array, np.ndarray(shape, kind, _ZEROS).data)
+        zeros: Any = np.ndarray(shape, kind, _ZEROS).data
+        return functools.partial(mx.array, zeros)
     return functools.partial(_allocate_unwritten, shape, kind)
 
 
