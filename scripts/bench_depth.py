@@ -168,7 +168,7 @@ def metal_seconds(model: Model, config: synthetic.Config, rounds: int) -> dict[s
 
 def measure(folder: Path, config: synthetic.Config, parts: list[str], rounds: int) -> dict[str, float]:
     """Returns the milliseconds of each measurement in `parts`, by a label that says what they are for."""
-    seconds = {}
+    seconds: dict[str, float] = {}
     if "policy" in parts:
         seconds |= {f"policy, {slots:,} slots, a token": policy_seconds(config, slots, rounds) for slots in SLOTS}
     if "cpu" in parts or "metal" in parts:
