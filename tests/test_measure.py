@@ -40,7 +40,13 @@ def test_doctor_covers_every_kernel(backend, small_doctor, tmp_path):
     assert report["ok"] and report["backend"] == backend and report["disk_bytes_per_second"] > 0
     assert {row["operation"] for row in report["speeds"]} == set(kernels.OPERATIONS)
     assert list(tmp_path.iterdir()) == []
-    assert {row["operation"] for row in report["speeds"] if row["tokens"] > 16} == {"linear", "experts", "kda", "mla"}
+    assert {row["operation"] for row in report["speeds"] if row["tokens"] > 16} == {
+        "linear",
+        "experts",
+        "kda",
+        "mla",
+        "accumulate",
+    }
     assert all((row["mlx_seconds"] is not None) == (backend == "metal") for row in report["speeds"])
     assert report["after_idling"]["idle_token_seconds"] > 0
 

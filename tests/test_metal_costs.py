@@ -61,8 +61,10 @@ def test_a_prompt_waits_once_and_stays_within_the_plan(kind, tokens):
 def test_a_sweep_stays_within_the_plan_and_waits_only_to_free_temporaries(kind):
     tokens = 4096
     census = take_census(kind, tokens, streaming=False)
-    num_blocks, num_groups = tokens / gpu_census.BLOCK_ROWS, 1.05 * tokens * 16 / GROUP_ROWS
-    assert census.host_waits <= 3 * num_blocks + num_groups + 1
+    num_blocks, num_groups = tokens // gpu_census.BLOCK_ROWS, census.expert_batches
+    assert num_groups <= 1.05 * tokens * 16 / GROUP_ROWS
+    # Three for each block, one for each group, and one each to join the inputs and to free the last slots.
+    assert census.host_waits == 3 * num_blocks + num_groups + 2
     assert census.expert_weight_reads <= 1 + tokens * 16 / 896 / 64
     plan = mlx_kimi.plan("kimi-k3", ram="64GB", experts="vq3r").for_run(tokens, gpu_census.CONTEXT)
     saved_residuals = 3 * tokens * 4 * 7168  # K3 has eight, and the census five at most
