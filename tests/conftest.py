@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import re
 import shutil
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,25 @@ from mlx_kimi.engine.speculative import draft_models
 from mlx_kimi.engine.speculative.length_controller import DraftLengthController, Guess
 from mlx_kimi.kernels import native
 from mlx_kimi.measure import doctor
+
+# These combinations are costly, and another case of the same test covers their back end or their model.
+SLOW_CASES = re.compile(
+    r"""
+      test_logits_and_experts\[(metal|ops)-.*-by\ token
+    | test_placement_is_bit_identical\[(metal|ops)-(k3|linear)\]
+    | test_each_kind_of_reuse\[metal
+    | test_a_low_precision_latent_cache\[metal-16
+    | test_the_fixtures\[ops-k3-gguf-llamacpp
+    """,
+    re.VERBOSE,
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects tests by their marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_CASES.match(item.name):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

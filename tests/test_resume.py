@@ -96,7 +96,8 @@ def run_until_fault(arguments, names, number):
 @pytest.mark.parametrize(
     ("names", "stride"),
     [
-        (("replace", "unlink"), 1),
+        (("replace", "unlink"), 3),
+        pytest.param(("replace", "unlink"), 1, marks=pytest.mark.slow),
         (("pwrite", "fsync"), 23),
         pytest.param(("pwrite", "fsync"), 1, marks=pytest.mark.slow),
     ],

@@ -10,7 +10,7 @@ import time
 from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -20,11 +20,9 @@ from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.prefetch import MAX_SWEEP_EVICTION, MIN_SWEEP_SHARE, Prefetcher
 from mlx_kimi.experts.readers import THREADS, Read, Readers
+from mlx_kimi.experts.remote import RemoteExperts
 from mlx_kimi.experts.stats import Stats
 from mlx_kimi.experts.store import slot_bytes
-
-if TYPE_CHECKING:
-    from mlx_kimi.experts.layer import StreamedExperts
 
 # The reads in flight at once during a prompt. Each evicts an expert, so a small number keeps a prompt from flushing the
 # cache. More are allowed with several drives, and when decoding one token.
@@ -40,25 +38,6 @@ class CachedExpert(NamedTuple):
     expert: int
     segment: int  # the index of the pool's segment that holds it
     offsets: Sequence[Sequence[int]]  # for gate, up and down: the byte offsets of its parts in that segment
-
-
-class RemoteExperts(Protocol):
-    """The experts that other machines hold, when a model is spread over several Macs."""
-
-    stats: list[Stats]  # each other machine's counters
-
-    def submit(
-        self, layer: "StreamedExperts", x: mx.array, routes: np.ndarray, predicted: Sequence[int]
-    ) -> Callable[[mx.array], mx.array]:
-        """Starts computing a layer's remote experts. Returns a function that fills in their rows of the output."""
-
-    def submit_sums(
-        self, layer: "StreamedExperts", x: mx.array, routes: np.ndarray, weights: np.ndarray
-    ) -> Callable[[mx.array], mx.array]:
-        """Starts computing the weighted sums of a layer's remote experts. Returns a function that adds those."""
-
-    def close(self) -> None:
-        """Tells the other machines to stop."""
 
 
 class ExpertCache:
@@ -219,7 +198,7 @@ class ExpertCache:
         if num_slots == len(self.pool):
             return
         self._needs_reset = True
-        self._reset()  # nothing may still read or write the memory that is freed
+        self._reset()  # so that nothing still reads or writes the memory that is freed
         self._needs_reset = True
         num_kept = self.pool.slots_kept_by(num_slots)
         self._contents = {slot: entry for slot, entry in self._contents.items() if slot < num_kept}
