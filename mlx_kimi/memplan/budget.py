@@ -26,7 +26,7 @@ TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the bu
 
 # The shares of the memory above the floor that may go to something other than the expert cache.
 CONTEXT_SHARE = 1 / 20  # to a longer default context
-AGENT_CONTEXT_SHARE = 1 / 5  # to a default context of up to AGENT_CONTEXT
+AGENT_CONTEXT_SHARE = 1 / 5  # to a default context of AGENT_CONTEXT
 PREFIX_CACHE_SHARE = 1 / 8
 # The share for longer blocks, and their most rows. In a sweep, longer blocks only make a GPU's products a little more
 # efficient. Without sweeps a block is a whole forward pass, and each further pass of a prompt reads the experts again.
@@ -63,11 +63,8 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
         for_experts = (1 - CONTEXT_SHARE - block_share - PREFIX_CACHE_SHARE) * spare
         surplus = max(0, for_experts - footprint.cache_bytes(footprint.max_slots))
         max_context = min(footprint.longest_context or AGENT_CONTEXT, MAX_CONTEXT)
-        choices = [
-            _grow(floor, ["context"], max_context, CONTEXT_SHARE * spare + surplus / 4),
-            _grow(floor, ["context"], min(max_context, AGENT_CONTEXT), AGENT_CONTEXT_SHARE * spare),
-        ]
-        sizes, for_context = max(choices, key=lambda choice: choice[1])
+        allowance = max(CONTEXT_SHARE * spare + surplus / 4, _agent_context_allowance(floor, max_context, spare))
+        sizes, for_context = _grow(floor, ["context"], max_context, allowance)
     max_rows = min(sizes.context, max_block_rows)
     sizes, for_rows = _grow(sizes, ["block_rows", "pass_rows"], max_rows, block_share * spare)
     for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
@@ -109,6 +106,16 @@ def longest_pass(sizes: Sizes) -> int:
     limit = max(sizes.block_rows, min(sizes.context, MAX_PASS_ROWS))
     lengths = [*range(sizes.block_rows, limit, MIN_ROWS), limit]
     return lengths[bisect_right(lengths, room, key=without_cache.sweep_bytes) - 1]
+
+
+def _agent_context_allowance(floor: Sizes, max_context: int, spare: int) -> float:
+    """Returns what AGENT_CONTEXT costs, if that is within its share of the `spare` bytes.
+
+    With fewer spare bytes the allowance falls to nothing over a short range. If it fell at once, a larger budget could
+    give a smaller expert cache.
+    """
+    cost = replace(floor, context=min(max_context, AGENT_CONTEXT)).peak_bytes - floor.peak_bytes
+    return cost - 0.7 * max(0, cost / AGENT_CONTEXT_SHARE - spare)
 
 
 def _with_expert_cache(sizes: Sizes, remaining_bytes: int) -> Sizes:

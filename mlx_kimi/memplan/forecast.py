@@ -28,6 +28,10 @@ _EQUIVALENT_INDEPENDENT_TOKENS = (1, 4, 57, 84, 110, 190, 470)
 _HOP_SECONDS = 0.15e-3
 _NETWORK_BYTES_PER_SECOND = 1.2e9
 
+# On a CPU, a prompt's elementwise work (gathering, weighting and summing the experts' outputs, and the norms) takes as
+# long as this many operations of a matrix product, for each value that an expert outputs. It was fitted on Granite.
+_CPU_FLOPS_PER_OUTPUT_VALUE = 800
+
 # The spread of a layer's experts over machines and drives is worked out exactly up to this many, and then scaled.
 _MAX_EXACT_EXPERTS = 64
 
@@ -177,6 +181,8 @@ def forecast_prompt(sizes: Sizes, speeds: Speeds, tokens: int) -> PromptForecast
     slots = sizes.slots_during(rows)
     trunk = (tokens * footprint.trunk_flops + footprint.costs.attention_flops_up_to(tokens)) / speeds.flops
     trunk += blocks * (sizes.trunk_bytes / speeds.trunk + footprint.layers * speeds.layer_overhead)
+    if sizes.machine.backend != "metal":
+        trunk += tokens * footprint.token_experts * footprint.layout.width * _CPU_FLOPS_PER_OUTPUT_VALUE / speeds.flops
 
     needed = _distinct_experts(footprint, rows) / footprint.machines  # by one machine in one pass
     experts = tokens * footprint.expert_flops / footprint.machines / speeds.flops
