@@ -23,6 +23,7 @@ TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocab
 # What the process gains after the plan is made: threads and their scratch space, mapped parts of files, and the
 # allocator's slack.
 _LATER_GROWTH_BYTES = 32 * MiB
+_MAX_SWEEP_SLACK_BYTES = 32 * MiB  # for the gaps that freed temporaries leave between a sweep's lasting arrays
 _ROUTE_BYTES = 64  # for each chosen expert of each row of a sweep: its number and weight, and their sorted copies
 
 
@@ -112,8 +113,9 @@ class Sizes:
         footprint = self.footprint
         image_embedding = footprint.tower.row if self.image_tokens else 0
         per_row = footprint.costs.per_sweep_row + image_embedding + _ROUTE_BYTES * footprint.top_k
+        slack = min(rows * per_row // 4, _MAX_SWEEP_SLACK_BYTES)
         # While a group of experts runs, no block's temporaries exist, so it has their memory.
-        return rows * per_row + max(0, group_bytes(footprint.layout) - self.activation_bytes)
+        return rows * per_row + slack + max(0, group_bytes(footprint.layout) - self.activation_bytes)
 
     def slots_during(self, rows: int) -> int:
         """Returns the expert cache's slots during a forward pass of this many rows.
