@@ -12,6 +12,10 @@ class Error(Exception):
 class InputError(Error, ValueError):
     """An argument, a prompt or a message that cannot be used."""
 
+    def __init__(self, *args: object, option: str | None = None) -> None:
+        super().__init__(*args)
+        self.option = option  # the name of the option at fault, by which the server names the request's field
+
 
 class ContextError(InputError):
     """A prompt that is longer than the context."""

@@ -22,5 +22,7 @@ class Request:
     chat_options: Mapping[str, Any] | None = None
     # The first tokens of a reply that was cut short. They become the first steps, without being sampled again.
     resumed_tokens: Sequence[int] = ()
+    # Whether it shares no forward pass. Sharing changes rounding, and so could change a reply that must be repeatable.
+    runs_alone: bool = False
     store: Store | None = None  # where on disk the sequence's state is restored from, and saved to
     on_progress: Progress | None = None  # called with the prompt tokens computed so far, and the number to compute
