@@ -20,6 +20,17 @@ class InputError(Error, ValueError):
 class ContextError(InputError):
     """A prompt that is longer than the context."""
 
+    tokens = 0  # how many the prompt has, or at least has if it was too long to be tokenized
+
+    @classmethod
+    def for_prompt(cls, size: str, tokens: int, context: int) -> "ContextError":
+        error = cls(
+            f"The prompt {size}, but the context is {context} tokens. "
+            "Shorten it, or load the model with a larger context."
+        )
+        error.tokens = tokens
+        return error
+
 
 class CheckpointError(Error):
     """A model file that is missing, damaged or unreadable."""

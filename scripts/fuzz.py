@@ -30,9 +30,14 @@ from fuzz_damage import VALUES, changed_json, damaged
 import mlx_kimi
 from mlx_kimi.cli import main as command
 from mlx_kimi.engine.sampler import Sampler
-from mlx_kimi.server import parsing
+from mlx_kimi.server.anthropic.request import parse_message
+from mlx_kimi.server.openai.request import parse_chat
+from mlx_kimi.server.requests import Served
+from mlx_kimi.server.responses.request import parse_response
+from mlx_kimi.server.responses.store import ResponseStore
 from mlx_kimi.text import linear_format
-from mlx_kimi.text.reply_parsers import LinearParser
+from mlx_kimi.text.parsers.linear import LinearParser
+from mlx_kimi.text.prompt import ReplyStart
 from mlx_kimi.utils import units
 
 # The valid model config, chat and request options that the targets start from.
@@ -50,6 +55,34 @@ MESSAGES: Any = [
 OPTIONS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 2}
 OPTIONS |= {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}, "thinking": True, "stop": ["x"]}
 OPTIONS |= {"seed": 1, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "max_thinking_tokens": 1}
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"$ref": "#/$defs/a"}, "b": {"anyOf": [{"enum": ["c"]}, {"pattern": "d", "maxLength": 2}]}},
+    "required": ["a"],
+    "$defs": {"a": {"type": "array", "items": {"type": "integer"}}},
+}
+ANTHROPIC_BODY = {
+    "max_tokens": 2,
+    "system": [{"type": "text", "text": "s"}],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"a": [1]}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "t"}]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA, "strict": True}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
+}
+RESPONSES_BODY = {
+    "input": [
+        {"type": "reasoning", "summary": [], "encrypted_content": "mlx_kimi.1:cg=="},
+        {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "t"},
+        {"role": "user", "content": [{"type": "input_text", "text": "u"}]},
+    ],
+    "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+    "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "f"}]},
+    "text": {"format": {"type": "json_schema", "name": "n", "schema": SCHEMA}},
+}
 
 
 def run(*arguments: object) -> None:
@@ -166,11 +199,17 @@ class Targets:
             uses[name]()
 
     def requests(self, random: Random) -> None:
-        """Damages the body of a chat request to the server, then parses it and samples one token."""
-        body = {"messages": MESSAGES, **OPTIONS, "temperature": 1, "logprobs": True, "reasoning": {"effort": "low"}}
+        """Damages the body of a request to the server, then parses it and samples one token."""
+        chat = {"messages": MESSAGES, **OPTIONS, "temperature": 1, "logprobs": True, "reasoning": {"effort": "low"}}
+        parsers: list[tuple[Any, Any]] = [
+            (parse_chat, chat | {"logit_bias": {"1": 2}, "n": 2, "chat_template_kwargs": {"clear_thinking": False}}),
+            (parse_message, ANTHROPIC_BODY),
+            (lambda *arguments: parse_response(arguments[0], arguments[1], ResponseStore()), RESPONSES_BODY),
+        ]
+        parse, body = random.choice(parsers)
         model, tokenizer = self._loaded
-        parsed = parsing.parse(json.dumps(changed_json(body, random)).encode(), True, model, tokenizer, {})
-        Sampler(parsed.request.sampling)(model.next_logits([1], model.make_cache()), [1])
+        parsed = parse(json.dumps(changed_json(body, random)).encode(), Served(model, tokenizer, {}))
+        Sampler(parsed.choices[0].sampling)(model.next_logits([1], model.make_cache()), [1])
 
     def messages(self, random: Random) -> None:
         """Damages the messages or the options that are given to `stream_generate`."""
@@ -187,7 +226,7 @@ class Targets:
         words = [f"<|{side}|>{tag}<|sep|>" for side in ("open", "close") for tag in tags]
         words += ['"', "1", "你", "<|open|>"] * 4
         ids = tokenizer.encode("".join(random.choices(words, k=30)), allow_special_tokens=True)
-        parser = tokenizer.reply_parser({})
+        parser = tokenizer.reply_parser({}, ReplyStart(is_reasoning=True))
         if random.random() < 0.3:  # Use Kimi-Linear's format instead, with its markers as the tokens 0 to 3.
             markers = [
                 linear_format.CALLS_BEGIN,

@@ -67,14 +67,14 @@ def poisoned(monkeypatch):
     """Makes any forward pass that holds POISON fail halfway, when some layers' caches have been advanced."""
     run_pass = ModelRunner.run_pass
 
-    def failing_pass(runner, batch, on_layer=None):
+    def failing_pass(runner, batch, on_layer=None, num_scored=0):
         def fail_halfway(share_done):
             if on_layer:
                 on_layer(share_done)
             if share_done > 0 and any(POISON in entry.ids for entry in batch):
                 raise mlx_kimi.CheckpointError("a damaged expert")
 
-        return run_pass(runner, batch, fail_halfway)
+        return run_pass(runner, batch, fail_halfway, num_scored)
 
     monkeypatch.setattr(ModelRunner, "run_pass", failing_pass)
 
@@ -267,7 +267,7 @@ def test_a_batch_gives_back_the_memory_that_it_borrowed(tiny, load):
     before = model.plan
     steps = mlx_kimi.stream_batch(*loaded, PROMPTS, 3)
     next(steps)
-    assert model.plan.options.batch == 8
+    assert model.plan.batch == 8
     steps.close()
     entries = model.prefix_cache.entries
     kv_caches = len({entry.sequence_id for entry in entries}) * before.kv_bytes(256)
@@ -281,8 +281,8 @@ def test_batch_memory_stays_while_another_engine_uses_it(tiny, load):
     model, _ = loaded = load(tiny("brief"), context=256)
     with Engine(*loaded, max_batch=4):
         Engine(*loaded, max_batch=2).close()
-        assert model.plan.options.batch == 4
-    assert model.plan.options.batch == 1
+        assert model.plan.batch == 4
+    assert model.plan.batch == 1
 
 
 def test_a_new_prompt_never_makes_a_decoding_request_wait(tiny, load):
@@ -303,7 +303,7 @@ def test_a_request_that_was_preempted_is_saved_when_the_engine_closes(tiny, load
         results = defaultdict(list)
         run_steps(engine, results, 3)
         plan = model.plan
-        model.governor.adopt(replace(plan, options=replace(plan.options, batch=1), prefix_entries=0))
+        model.governor.adopt(replace(plan, batch=1, prefix_entries=0))
         kept = model.prefix_cache.entries
         assert second not in {request_id for request_id, _ in engine.step()}
         model.prefix_cache.entries = kept  # as if there had been room for its entry

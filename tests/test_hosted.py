@@ -12,6 +12,7 @@ from support import IDS, TOLERANCE, edit_json, error, in_blocks, logits, reporte
 
 import mlx_kimi
 from mlx_kimi.kernels import mla
+from mlx_kimi.text.prompt import ReplyStart
 
 
 @pytest.mark.parametrize("layout", ["published", "stacked", "affine", "mxfp4"])
@@ -105,7 +106,7 @@ def test_markers_in_a_users_text_stay_text(tmp_path):
     ids = tokenizer.apply_chat_template([{"role": "user", "content": text}])
     assert [i for i in ids if i >= 256] == [257, 256, 257]
     assert tokenizer.decode(ids) == f"<|turn|>user:{text}<|end|><|turn|>assistant:"
-    reader = tokenizer.reply_parser({})
+    reader = tokenizer.reply_parser({}, ReplyStart())
     reply = [*tokenizer.encode("é"), 257, *tokenizer.encode("x")]
     assert [reader.add(token)[1] for token in reply] == ["", "é", "", "x"]
 

@@ -48,12 +48,13 @@ def test_a_new_option_needs_only_its_declaration_and_its_use(tmp_path):
     program = """
 import mlx_kimi
 from mlx_kimi.cli import main
-from mlx_kimi.server.parsing import parse
+from mlx_kimi.server.openai.request import parse_text
+from mlx_kimi.server.requests import Served
 
 main(["generate", "-p", "a", "-m", "2", "--always", "7", "--json", "--greeting", "ahoy"], standalone_mode=False)
 main(["generate", "--batch-file", "batch", "-m", "2"], standalone_mode=False)
 loaded = mlx_kimi.load("demo")
-print(parse(b'{"prompt": "a", "always": 9}', False, *loaded, {}).request.sampling.always)
+print(parse_text(b'{"prompt": "a", "always": 9}', Served(*loaded, {})).choices[0].sampling.always)
 print(next(mlx_kimi.stream_generate(*loaded, "a", always=10)).token)
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from mlx_lm.generate import generate_step
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
-from support import IDS, error, logits, passes, scripted
+from support import IDS, error, in_blocks, logits, passes, refusal, reported, scripted
 
 import mlx_kimi
-from mlx_kimi.text.tokenizer import Delta
+from mlx_kimi.text.parsers.base import Delta
+from mlx_kimi.text.prompt import ReplyStart
 
 USER = [{"role": "user", "content": "the rain"}]
 ARGUMENTS = '{"q": "<|close|> é \\"x\\"", "a&\\"b": [1,2], "n": 1e2, "z": null}'
@@ -25,7 +26,7 @@ REPLY = {"role": "assistant", "reasoning_content": "hm 世界", "content": "<|se
 
 def read(tokenizer, ids):
     """Parses a reply's tokens into its reasoning, its text and its tool calls."""
-    parser = tokenizer.reply_parser({})
+    parser = tokenizer.reply_parser({}, ReplyStart(is_reasoning=True))
     whole = reduce(Delta.then, [*map(parser.add, ids), parser.finish()])
     return whole.reasoning, whole.text, [call["function"] for call in whole.tool_calls]
 
@@ -119,8 +120,41 @@ def test_mlx_lms_samplers_and_logits_processors(name, tiny, load):
         ours = list(mlx_kimi.stream_generate(model, tokenizer, IDS, 12, logprobs=True, **options))
         assert [step.token for step in ours] == [token for token, _ in theirs]
         assert max(error(step.logprobs, wanted) for step, (_, wanted) in zip(ours, theirs, strict=True)) < 1e-5
+    penalties = {"logit_bias": {7: 2.0}, "repetition_penalty": 1.8, "frequency_penalty": 1.0, "presence_penalty": -0.5}
+    penalties |= {"repetition_context_size": 3, "frequency_context_size": 0}
+    by_name, by_hand = (
+        [np.array(step.logprobs) for step in mlx_kimi.stream_generate(model, tokenizer, IDS, 6, logprobs=True, **given)]
+        for given in (penalties, {"logits_processors": make_logits_processors(**penalties)})
+    )
+    assert np.array_equal(by_name, by_hand)
     (plain,) = mlx_kimi.stream_generate(model, tokenizer, IDS, 1, logprobs=True)
     last = logits(model, IDS)[-1]
     assert error(plain.logprobs, last - np.log(np.exp(last).sum())) < 1e-5
     with pytest.raises(mlx_kimi.InputError, match="replaces temp"):
         mlx_kimi.generate(model, tokenizer, IDS, 1, temp=1.0, **options)
+
+
+def test_a_prompts_log_probabilities_over_several_passes(tiny, load):
+    model, tokenizer = load(tiny("brief"))
+    scores = logits(model, IDS).astype(np.float64)
+    scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    with passes(in_blocks(model, 8)) as rows:
+        step, _ = mlx_kimi.stream_generate(model, tokenizer, IDS, 2, prompt_logprobs=2)
+    assert rows == [8, 8, 5, 1] and step.token == scores[-1].argmax()
+    assert [each.token for each in step.prompt_logprobs] == IDS[1:]
+    assert np.allclose([each.logprob for each in step.prompt_logprobs], scores[range(20), IDS[1:]], atol=1e-4)
+    assert [list(each.top_logprobs) for each in step.prompt_logprobs] == np.argsort(-scores)[:20, :2].tolist()
+    plan = mlx_kimi.plan("kimi-k3", ram="64GiB")
+    lent = plan.expert_cache_bytes - plan.footprint.cache_bytes(plan.slots_during(1024, 1024))
+    assert plan.scored_rows == 1024 and plan.peak_bytes + 1024 * 163840 * 4 - lent < plan.budget_bytes
+
+
+def test_the_commands_flags_for_markers_and_a_begun_answer():
+    raw = ["generate", "-p", "<|open|>", "-m", "1", "--ignore-chat-template"]
+    assert reported(*raw)["prompt_tokens"] > reported(*raw, "--allow-special-tokens")["prompt_tokens"] == 1
+    assert "--ignore-chat-template" in refusal(*raw[:-1], "--allow-special-tokens")
+    chat = ["generate", "-p", "What is a river?"]
+    whole = reported(*chat)["text"]
+    start = whole[: whole.index(" ", 8)]
+    assert start + reported(*chat, "--prefill-response", start)["text"] == whole
+    assert reported(*chat, "-m", "2", "--logit-bias", '{"97": 100}')["tokens"] == [97, 97]

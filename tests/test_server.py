@@ -1,23 +1,20 @@
 """The server, through the official client."""
 
-import base64
-import http.client
-import io
 import json
 import random
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
+import anthropic
+import numpy as np
 import openai
 import psutil
 import pytest
 import tiny_k3
-from PIL import Image
-from serving import ask, said, serving, until, user
-from support import refusal
+from serving import ask, idle, image_at, picture, raw, said, serving, until, user
+from support import logits, refusal
 
 import mlx_kimi
 from mlx_kimi.text.prompt import common_prefix_length
@@ -40,28 +37,8 @@ def demo():
 
 @pytest.fixture(scope="module")
 def scripted():
-    with serving("--queue", "1", scripted=True) as server:
+    with serving("--queue", "1", "--batch", "1", scripted=True) as server:
         yield server
-
-
-def raw(server, method="POST", path="/v1/chat/completions", body=None, **headers):
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-        connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
-        response = connection.getresponse()
-        return response.status, response.read(), response.headers
-
-
-def idle(server):
-    until(lambda: json.loads(raw(server, "GET", "/health")[1]) == {"status": "ok", "busy": False, "waiting": 0})
-
-
-def picture(size=(40, 30)):
-    Image.new("1", size).save(file := io.BytesIO(), "PNG")
-    return image_at(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")
-
-
-def image_at(url):
-    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def test_streamed_whole_and_the_librarys_reply_are_the_same(demo, load):
@@ -93,6 +70,68 @@ def test_seeds_stops_and_limits(demo):
     assert [(item.id, item.context_length) for item in demo.client.models.list()] == [("demo", 512)]
 
 
+def test_several_choices_and_prompts(demo):
+    reply = ask(demo, "Say a word.", n=3, seed=7, temperature=1.5, max_tokens=6)
+    alone = [ask(demo, "Say a word.", seed=seed, temperature=1.5, max_tokens=6) for seed in (7, 8, 9)]
+    assert [choice.message for choice in reply.choices] == [each.choices[0].message for each in alone]
+    assert reply.usage.prompt_tokens == alone[0].usage.prompt_tokens
+    assert reply.usage.completion_tokens == sum(each.usage.completion_tokens for each in alone)
+    options = {"model": "demo", "max_tokens": 4}
+    texts = ["", "", "", ""]
+    for chunk in demo.client.completions.create(prompt=["A dog", "The sea is"], n=2, stream=True, **options):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    dog, sea = (
+        demo.client.completions.create(prompt=text, **options).choices[0].text for text in ("A dog", "The sea is")
+    )
+    assert texts == [dog, dog, sea, sea]
+
+
+def test_an_echo_has_the_prompts_log_probabilities(demo, load):
+    model, tokenizer = load("demo")
+    text = "A river 🦀 runs to the sea."
+    ids = tokenizer.encode(text)
+    scores = logits(model, ids).astype(np.float64)
+    scores -= np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    for max_tokens in (0, 1, 1):  # the last finds the prompt in the prefix cache
+        reply = demo.client.completions.create(
+            model="demo", prompt=[ids, ids[:1]], echo=True, logprobs=2, max_tokens=max_tokens
+        )
+        choice, got = reply.choices[0], reply.choices[0].logprobs
+        assert choice.text.startswith(text) and len(got.tokens) == len(ids) + max_tokens
+        assert got.token_logprobs[0] is None and reply.usage.completion_tokens == 2 * max_tokens
+        assert np.allclose(got.token_logprobs[1 : len(ids)], scores[range(len(ids) - 1), ids[1:]], atol=1e-3)
+        assert np.allclose(
+            [max(top.values()) for top in got.top_logprobs[1:]], scores.max(1)[: len(got.tokens) - 1], atol=1e-3
+        )
+        assert got.text_offset[len(ids) - 1] == len(text) - 1
+        assert len(reply.choices[1].logprobs.tokens) == 1 + max_tokens
+
+
+def test_penalties_markers_and_a_continued_message(demo, load):
+    loaded = load("demo")
+    for options in (
+        {"frequency_penalty": 50},
+        {"presence_penalty": -50},
+        {"repetition_penalty": 50},
+        {"logit_bias": {"97": 100}},
+    ):
+        reply = said(demo, max_tokens=20, extra_body=options)
+        assert said(demo, max_tokens=20) != reply == mlx_kimi.generate(*loaded, user("What is a river?"), 20, **options)
+    sizes = [
+        demo.client.completions.create(
+            model="demo", prompt="<|open|>", max_tokens=1, extra_body=extra
+        ).usage.prompt_tokens
+        for extra in ({}, {"allow_special_tokens": True})
+    ]
+    assert sizes[0] > sizes[1] == 1
+    whole = said(demo)
+    start = whole[: whole.index(" ", 8)]
+    assert (
+        start + said(demo, [*user("What is a river?"), {"role": "assistant", "content": start, "prefix": True}])
+        == whole
+    )
+
+
 def test_further_questions_about_a_document_are_cached(demo):
     document = " A river runs to the sea." * 40
     usages = [ask(demo, document + word, max_tokens=1).usage for word in ("", " Why?", " How?", " Is it?")]
@@ -118,9 +157,17 @@ def test_a_second_turn_and_a_shared_system_prompt_are_cached(demo):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"n": 2}, "n"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"n": 0}, "n"),
+        ({"best_of": 2}, "best_of"),
+        ({"frequency_penalty": "high"}, "frequency_penalty"),
+        ({"logit_bias": {"river": 5}}, "logit_bias"),
+        ({"logit_bias": {"99999": 5}}, "logit_bias"),
+        ({"allow_special_tokens": True}, "allow_special_tokens"),
+        ({"continue_final_message": True}, "messages"),
+        ({"reasoning": {"exclude": True}}, "reasoning.exclude"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}, "response_format"),
+        ({"messages": [{"role": "user", "content": "a", "images": [__file__]}]}, "messages[0].images"),
+        ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
         ({"mirostat": 2}, "mirostat"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
@@ -161,6 +208,7 @@ def test_other_errors(demo):
     harmless = {
         "n": 1,
         "user": "me",
+        "keep_alive": "5m",
         "store": False,
         "presence_penalty": 0.0,
         "stop": None,
@@ -197,6 +245,9 @@ def test_a_key_and_states_across_restarts(tmp_path):
     with serving(*flags, key="sesame") as server:
         with pytest.raises(openai.AuthenticationError):
             ask(server, client=server.client.with_options(api_key="barley"))
+        with pytest.raises(anthropic.AuthenticationError):
+            server.anthropic.with_options(api_key="barley").messages.count_tokens(model="demo", messages=user("a"))
+        assert server.anthropic.messages.count_tokens(model="demo", messages=user("a")).input_tokens
         first = ask(server)
         assert "already using" in refusal("server", "--port", "0", *flags)
     (state,) = set(tmp_path.iterdir()) - {tmp_path / "notes.state"}
@@ -214,8 +265,14 @@ def test_a_key_and_states_across_restarts(tmp_path):
 def test_an_image(tmp_path, load):
     folder, content = tiny_k3.write(tmp_path), [picture(), {"type": "text", "text": "a"}]
     wanted = mlx_kimi.generate(*load(folder), user(content), 5, thinking=False)
+    url = content[0]["image_url"]["url"]
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "a"}]
     with serving("--model", folder) as server:
         assert said(server, user(content), max_tokens=5, reasoning_effort="none") == wanted
+        message = server.anthropic.messages.create(model="k3", messages=user([block, content[1]]), max_tokens=5)
+        response = server.client.responses.create(input=user(parts), max_output_tokens=5, reasoning={"effort": "none"})
+        assert message.content[0].text == response.output_text == wanted
 
 
 def test_twenty_clients_at_once(demo):

@@ -10,6 +10,7 @@ from support import shared
 import mlx_kimi
 from mlx_kimi.engine.stop_strings import Stops
 from mlx_kimi.text import kimi
+from mlx_kimi.text.prompt import ReplyStart
 
 USER = [{"role": "user", "content": "hi"}]
 
@@ -95,7 +96,7 @@ def test_bad_messages(messages, small):
 
 
 def parse_reply(tokenizer, text, options):
-    parser = tokenizer.reply_parser(options)
+    parser = tokenizer.reply_parser(options, ReplyStart(is_reasoning=options == {}))
     pieces = [*map(parser.add, tokenizer.encode(text, allow_special_tokens=True)), parser.finish()]
     return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces)
 
@@ -109,7 +110,7 @@ def test_a_reply_is_split_and_has_no_markers(small):
 
 
 def test_text_comes_in_whole_characters(small):
-    parser = small.reply_parser(None)
+    parser = small.reply_parser(None, ReplyStart())
     assert [parser.add(token)[1] for token in small.encode("🙂é")] == ["", "", "", "🙂", "", "é"]
     assert (parser.add(0xF0).text, parser.finish().text) == ("", "\ufffd")
 
@@ -123,7 +124,7 @@ def test_stop_strings_however_the_text_is_cut():
         stops = Stops(wanted)
         got = "".join(stops.add(text[a:b], last=b == 12) for a, b in pairwise(cuts))
         first = min((text.find(stop) for stop in wanted if stop in text), default=None)
-        assert (got, stops.found) == (text[:first], first is not None)
+        assert (got, bool(stops.found)) == (text[:first], first is not None)
 
 
 def test_a_model_without_a_tokenizer_takes_ids(scratch_copy, load):

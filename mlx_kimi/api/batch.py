@@ -14,9 +14,10 @@ from mlx_kimi.engine.outputs import Completion, Step
 from mlx_kimi.engine.request import Request
 from mlx_kimi.errors import CheckpointError, GPUError, InputError, RankError
 from mlx_kimi.experts import Stats
-from mlx_kimi.memplan.options import MemoryOptions
+from mlx_kimi.memplan.options import MAX_BATCH
 from mlx_kimi.text.tokenizer import Tokenizer
 from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.options import number
 
 DEFAULT_BATCH = 8
 # When this many requests in a row fail in the model, with no token in between, the model or its drive is at fault.
@@ -72,7 +73,7 @@ def stream_batch(
         options.setdefault("draft", "off")  # such a model cannot draft, so a batch ignores the load's drafter
     if batch is None:
         batch = model.governor.loaded_batch if model.governor.loaded_batch > 1 else DEFAULT_BATCH
-    max_batch = min(MemoryOptions(batch=batch).batch, len(prompts))
+    max_batch = min(number(1, MAX_BATCH, whole=True)(batch, "batch"), len(prompts))
 
     requests = []
     for index, (prompt, limit, overrides) in enumerate(zip(prompts, limits, each, strict=True)):

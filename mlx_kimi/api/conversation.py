@@ -19,6 +19,7 @@ from mlx_kimi.engine.prefix_cache.state_file import StateFile
 from mlx_kimi.engine.request import Request
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.experts import Stats
+from mlx_kimi.text.chat_options import THINKING_OPTIONS, as_schema
 from mlx_kimi.text.tokenizer import Tokenizer, as_ids, checked_messages
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
@@ -27,7 +28,11 @@ from mlx_kimi.utils.units import GB
 FORMAT_VERSION = 1
 _KIND = "mlx_kimi conversation"
 # These options decide the prompt, or how a reply's tokens are read. A resumed reply keeps its first values of them.
-_FIXED_OPTIONS = ("thinking", "thinking_effort", "tools", "tool_choice", "response_format", "stop", "max_image_tokens")
+_FIXED_OPTIONS = (
+    *THINKING_OPTIONS,
+    *("chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
+    *("stop", "max_image_tokens"),
+)
 
 Message = dict[str, Any]
 
@@ -87,7 +92,7 @@ class Conversation:
         if self.tokens is None or self.cut_by is None:
             raise InputError("There is no reply that was cut.")
         for name in _FIXED_OPTIONS:
-            if name in options and options[name] != self._fixed_options.get(name):
+            if name in options and as_schema(options[name]) != self._fixed_options.get(name):
                 raise InputError(f"A reply goes on as it began, so {name} cannot change. Leave it out, or retry.")
         return self._reply(self.messages[:-1], self._last_options | options, len(self.tokens), self.tokens)
 
@@ -153,7 +158,7 @@ class Conversation:
             if settings.get("max_tokens") not in (None, -1):  # the limit counts only the new tokens
                 settings["max_tokens"] += len(resumed_tokens)
         request = make_request(self.model, self.tokenizer, history, begun=resumed_tokens, **settings)
-        fixed_options = {name: settings[name] for name in _FIXED_OPTIONS if name in settings}
+        fixed_options = {name: as_schema(settings[name]) for name in _FIXED_OPTIONS if name in settings}
         turn = _Turn(history, request, options, fixed_options, min_tokens)
         return self._record(turn, stream_request(self.model, self.tokenizer, request))
 

@@ -1,7 +1,7 @@
 """`generate`, `stream_generate` and `size_prompt`: one reply, as a batch of one."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,15 @@ def stream_generate(
     prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_progress_callback: Progress | None = None,
     prompt_cache_size: str | int | None = None,
+    repetition_penalty: float | None = None,
+    repetition_context_size: int = 20,
+    presence_penalty: float | None = None,
+    presence_context_size: int = 20,
+    frequency_penalty: float | None = None,
+    frequency_context_size: int = 20,
+    logit_bias: Mapping[int, float] | None = None,
+    prompt_logprobs: int | None = None,
+    allow_special_tokens: bool = False,
     **chat_options: Any,
 ) -> Generator[Step, None, None]:
     """Yields a `Step` for each token of the reply. The start of the prompt is taken from the prefix cache if it can be.
@@ -72,7 +81,14 @@ def stream_generate(
         prompt_progress_callback: Called with the number of prompt tokens computed so far, and the number to compute.
         prompt_cache_size: The size up to which that file keeps earlier prompts, such as "50GB". The file remembers it.
             A new file's is 20 GB.
-        chat_options: Options for the chat template, such as `thinking=False` or `tools`.
+        repetition_penalty: Makes recent tokens less likely, as do `presence_penalty` and `frequency_penalty`. They are
+            mlx-lm's, and each looks at as many of the last tokens as its `_context_size` says. 0 means all.
+        logit_bias: Numbers to add to the logits, by token id.
+        prompt_logprobs: The steps carry the log-probability of each of the prompt's tokens, with those of this many of
+            the likeliest tokens. The whole prompt is then computed, whatever the prefix cache has.
+        allow_special_tokens: Whether a marker's name in a prompt of raw text, such as `<|open|>`, becomes that token.
+        chat_options: Options for the chat template, such as `thinking=False` or `tools`. `response_format`, which may
+            be a JSON schema or a pydantic class, and `tool_choice` are enforced.
     """
     options = dict(locals())
     for name in ("model", "tokenizer", "prompt", "chat_options"):
@@ -138,11 +154,12 @@ def size_prompt(
     *,
     images: Sequence[object] | None = None,
     max_image_tokens: int | None = None,
+    allow_special_tokens: bool = False,
     **chat_options: Any,
 ) -> PromptSize:
     """Counts a prompt's tokens and forecasts its time. With a `Plan` and `load_tokenizer`, no model need be loaded."""
     plan = model if isinstance(model, Plan) else model.plan
-    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
+    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options, allow_special_tokens)
     num_tokens = len(encoded.ids)
     image_tokens = tuple(image.tokens for image in encoded.images.values())
     seconds = plan.prompt_seconds(num_tokens, image_tokens)

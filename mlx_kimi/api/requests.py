@@ -1,24 +1,28 @@
 """Turning a user's prompt and keyword options into a `Request`. The engine checks memory and drafts later."""
 
+import importlib.util
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mlx_kimi.checkpoint.files import MAX_JSON_DEPTH
+from mlx_kimi.engine.constraint import Grammar, compile_grammar
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.prefix_cache.prompt_cache_file import PromptCacheFile
 from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
-from mlx_kimi.errors import ContextError, InputError
+from mlx_kimi.errors import ContextError, InputError, UnsupportedError
+from mlx_kimi.text.chat_options import OutputRules, is_openai_format
 from mlx_kimi.text.documents import with_documents
-from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.text.prompt import Prompt, ReplyStart
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 from mlx_kimi.utils.options import number
 from mlx_kimi.utils.paths import expanded
-from mlx_kimi.utils.units import Progress, parse_size
+from mlx_kimi.utils.units import Progress, ceil_div, parse_size
 
 PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
 MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
@@ -36,6 +40,7 @@ def make_request(
     prompt_cache_file: str | os.PathLike[str] | None = None,
     prompt_cache_size: str | int | None = None,
     prompt_progress_callback: Progress | None = None,
+    allow_special_tokens: bool = False,
     **options: Any,
 ) -> Request:
     """Validates and tokenizes what `stream_generate` takes.
@@ -47,14 +52,11 @@ def make_request(
     declared = {*SamplingParams.names(), *DraftParams.names()}
     chat_options = {name: value for name, value in options.items() if name not in declared}
 
-    context = model.plan.context
-    num_characters = _count_characters([prompt, chat_options])
-    if num_characters > MAX_CHARACTERS_PER_TOKEN * context:
-        raise ContextError(
-            f"The prompt has {num_characters:,} characters, but the context is {context} tokens. "
-            "Shorten it, or load the model with a larger context."
-        )
-    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options)
+    if max(sampling.logit_bias or [0]) >= model.vocab_size:
+        raise InputError(f"The token ids of logit_bias must be below {model.vocab_size:,}.", option="logit_bias")
+    require_plausible_length([prompt, chat_options], model.plan.context)
+    rules = OutputRules.parse(chat_options)
+    encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options, allow_special_tokens)
     model.runner.check_tokens(np.array(encoded.ids))
     if encoded.images:
         model.plan.footprint.require_vision()
@@ -70,6 +72,8 @@ def make_request(
         sampling,
         drafts,
         chat_options=chat_options if _is_chat(prompt) else None,
+        grammar=_grammar(rules, tokenizer, encoded.reply_start if _is_chat(prompt) else None, chat_options),
+        max_tool_calls=rules.max_calls,
         resumed_tokens=resumed_tokens,
         store=None if prompt_cache_file is None else PromptCacheFile(model, expanded(prompt_cache_file), max_bytes),
         on_progress=prompt_progress_callback,
@@ -82,6 +86,7 @@ def encode_prompt(
     images: Sequence[object] | None,
     max_image_tokens: int | None,
     chat_options: Mapping[str, Any],
+    allow_special_tokens: bool = False,
 ) -> Prompt:
     """Tokenizes any kind of prompt. Messages go through the model's chat template."""
     if max_image_tokens is not None:
@@ -89,11 +94,39 @@ def encode_prompt(
     if not isinstance(images, list | tuple | None):
         raise InputError("images must be a list, even of one.")
     if _is_chat(prompt):
+        if allow_special_tokens:
+            raise InputError("allow_special_tokens is only for a prompt of raw text.", option="allow_special_tokens")
         return tokenizer.chat_prompt(prompt, chat_options, images, max_image_tokens)
-    if chat_options:
-        raise InputError(f"{next(iter(chat_options))} is not an option for a prompt of text or ids.")
-    ids = tokenizer.encode(prompt) if isinstance(prompt, str) else as_ids(prompt)
+    if unusable := [name for name in chat_options if name != "response_format"]:
+        raise InputError(f"{unusable[0]} is not an option for a prompt of text or ids.")
+    is_text = isinstance(prompt, str)
+    ids = tokenizer.encode(prompt, allow_special_tokens=allow_special_tokens) if is_text else as_ids(prompt)
     return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
+
+
+def require_plausible_length(prompt_and_options: object, context: int) -> None:
+    """Refuses text that is far too long for the context, before time goes into tokenizing it."""
+    num_characters = _count_characters(prompt_and_options)
+    if num_characters > MAX_CHARACTERS_PER_TOKEN * context:
+        min_tokens = ceil_div(num_characters, MAX_CHARACTERS_PER_TOKEN)
+        raise ContextError.for_prompt(f"has {num_characters:,} characters", min_tokens, context)
+
+
+def _grammar(
+    rules: OutputRules, tokenizer: Tokenizer, start: ReplyStart | None, options: Mapping[str, Any]
+) -> Grammar | None:
+    """Compiles what a reply must follow, if anything. Version 0.1's options still work without llguidance."""
+    bans_calls = bool(rules.functions and rules.max_calls == 0 and tokenizer.reply_format.calls)  # it answers instead
+    if not (rules.needs_grammar or bans_calls):
+        return None
+    if importlib.util.find_spec("llguidance"):
+        return compile_grammar(rules, tokenizer, start)
+    way_out = "Install mlx-kimi[server], which has llguidance."
+    if rules.schema is not None and not (start and is_openai_format(options["response_format"])):
+        raise UnsupportedError(f"A schema cannot be enforced. {way_out}")
+    if rules.needs_grammar:
+        warnings.warn(f"The reply's format is not enforced. {way_out}", stacklevel=2)
+    return None
 
 
 def _is_chat(prompt: PromptInput) -> bool:

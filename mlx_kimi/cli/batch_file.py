@@ -38,9 +38,12 @@ _KEYS = (
     *TEMPLATE_OPTIONS,
     "tools",
     "tool_choice",
+    "parallel_tool_calls",
     "response_format",
+    "reasoning_effort",
+    "continue_final_message",
 )
-_SINGLE_PROMPT_FLAGS = ("dry_run", "trace", "prompt", "prompt_file", "image")
+_SINGLE_PROMPT_FLAGS = ("dry_run", "trace", "prompt", "prompt_file", "image", "prefill_response")
 
 
 def run(path: Path, output: Path | None, resume: bool, flags: dict[str, Any]) -> None:
@@ -117,7 +120,10 @@ def _take_settings(flags: dict[str, Any]) -> dict[str, Any]:
         raise click.UsageError("--system-prompt needs the chat format. Leave out --ignore-chat-template.")
     if settings.get("max_tokens") == 0:
         raise click.UsageError("With --batch-file, --max-tokens must be at least 1.")
-    return settings | {name: flags[name] for name in ("system_prompt", "ignore_chat_template") if flags[name]}
+    if flags["allow_special_tokens"] and not flags["ignore_chat_template"]:
+        raise click.UsageError("--allow-special-tokens needs --ignore-chat-template.")
+    names = ("system_prompt", "ignore_chat_template", "allow_special_tokens")
+    return settings | {name: flags[name] for name in names if flags[name]}
 
 
 def _read_lines(path: Path) -> list[Line]:
@@ -165,6 +171,7 @@ def _prompt_and_options(line: Line, settings: dict[str, Any], index: int) -> tup
     if is_raw and text is not None:
         drop_thinking_options(options)
         return text, options
+    options.pop("allow_special_tokens", None)
     return with_system_prompt(messages, system), options
 
 

@@ -50,6 +50,12 @@ if TYPE_CHECKING:
     help="An image to put before the prompt. Repeat it for several.",
 )
 @click.option("--ignore-chat-template", is_flag=True, help="Continue the prompt as raw text, not as a chat message.")
+@click.option(
+    "--allow-special-tokens",
+    is_flag=True,
+    help="With --ignore-chat-template, make a marker's name in the prompt, such as <|open|>, that token.",
+)
+@click.option("--prefill-response", metavar="TEXT", help="Have the answer go on from this text.")
 @reply_flags
 @click.option(
     "--output",

@@ -24,7 +24,7 @@ model_flags = together(
         metavar="PATH|ID",
         help="A model's folder, a GGUF file, a Hugging Face id, or demo for a tiny built-in model.",
     ),
-    flags_for(LoadOptions, leave_out=["batch"]),  # only `generate --batch-file` runs a batch
+    flags_for(LoadOptions, leave_out=["batch"]),  # the commands that run a batch have their own default
     yes_option,
 )
 

@@ -37,6 +37,8 @@ def take_prompt_flags(flags: dict[str, Any], is_resuming: bool) -> dict[str, Any
         "prompt": text,
         "system_prompt": flags.pop("system_prompt"),
         "ignore_chat_template": is_raw or None,
+        "allow_special_tokens": flags.pop("allow_special_tokens") or None,
+        "prefill_response": flags.pop("prefill_response"),
         "image": [str(expanded(image).absolute()) for image in flags.pop("image")] or None,
     }
     return {name: value for name, value in given.items() if value is not None}
@@ -47,15 +49,22 @@ def take_prompt(settings: dict[str, Any]) -> Any:
     text = settings.pop("prompt")
     system = settings.pop("system_prompt", None)
     images = settings.pop("image", [])
+    prefill = settings.pop("prefill_response", None)
     if settings.pop("ignore_chat_template", False):
-        if system is not None or images:
+        if system is not None or images or prefill is not None:
             raise click.UsageError(
-                "--system-prompt and --image need the chat format. Leave out --ignore-chat-template."
+                "--system-prompt, --image and --prefill-response need the chat format. "
+                "Leave out --ignore-chat-template."
             )
         drop_thinking_options(settings)
         return text
+    if settings.get("allow_special_tokens"):
+        raise click.UsageError("--allow-special-tokens needs --ignore-chat-template.")
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-    return with_system_prompt([{"role": "user", "content": parts}], system)
+    messages: list[dict[str, Any]] = [{"role": "user", "content": parts}]
+    if prefill is not None:
+        messages.append({"role": "assistant", "content": prefill, "partial": True})
+    return with_system_prompt(messages, system)
 
 
 def with_system_prompt(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
@@ -80,7 +89,9 @@ def check_images(paths: list[str]) -> list[str]:
 
 
 def template_options(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings[name] for name in TEMPLATE_OPTIONS if name in settings}
+    """Returns the settings that change a prompt's tokens."""
+    names = (*TEMPLATE_OPTIONS, "response_format", "allow_special_tokens")
+    return {name: settings[name] for name in names if name in settings}
 
 
 def print_size(prompt: Any, settings: dict[str, Any], choice: ModelChoice, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """What `generate`, `chat` and `server` share: the flags that control a reply, and how a reply is printed."""
 
+import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.utils.durable import check_output_path
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.text_files import read_text
 from mlx_kimi.utils.units import parse_size
 
 if TYPE_CHECKING:
@@ -18,8 +20,22 @@ if TYPE_CHECKING:
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
+
+def _json_object(_context: click.Context, _parameter: click.Parameter, value: str | None) -> dict[str, Any] | None:
+    """Reads a flag's JSON object, from the flag itself or from the file that it names."""
+    if value is None:
+        return None
+    try:
+        parsed = json.loads(value if value.lstrip().startswith("{") else read_text(Path(value)))
+    except (ValueError, RecursionError) as error:  # an InputError is a ValueError
+        raise click.BadParameter(str(error)) from error
+    if not isinstance(parsed, dict):
+        raise click.BadParameter("It must be a JSON object.")
+    return parsed
+
+
 # The options that decide how messages become a prompt.
-TEMPLATE_OPTIONS = ("thinking", "thinking_effort", "max_image_tokens")
+TEMPLATE_OPTIONS = ("thinking", "thinking_effort", "chat_template_kwargs", "max_image_tokens")
 template_flags = together(
     click.option(
         "--thinking/--no-thinking",
@@ -29,7 +45,13 @@ template_flags = together(
     click.option(
         "--thinking-effort",
         type=click.Choice(["low", "high", "max"]),
-        help="How much reasoning K3 is asked for.  [default: max]",
+        help="How much reasoning the model is asked for.  [default: the model's choice; K3's is max]",
+    ),
+    click.option(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        callback=_json_object,
+        help='Further variables for the chat template, such as {"clear_thinking": false}.',
     ),
     click.option(
         "--max-image-tokens", type=POSITIVE, help="Scale an image down if it would take more tokens than this."
@@ -38,6 +60,13 @@ template_flags = together(
 reply_flags = together(
     click.option("--system-prompt", help="A system message to put before the conversation."),
     template_flags,
+    click.option(
+        "--json-schema",
+        "response_format",
+        metavar="FILE|JSON",
+        callback=_json_object,
+        help="Make the answer follow this JSON schema, given as a file or as its text.",
+    ),
     flags_for(SamplingParams),
     flags_for(DraftParams),
     click.option(
@@ -59,7 +88,7 @@ def take_reply_options(flags: dict[str, Any]) -> dict[str, Any]:
 
     They are validated now, so that a mistake does not wait for the model to load.
     """
-    given = take_given(flags, [*SamplingParams.flags(), *DraftParams.flags(), *TEMPLATE_OPTIONS])
+    given = take_given(flags, [*SamplingParams.flags(), *DraftParams.flags(), *TEMPLATE_OPTIONS, "response_format"])
     SamplingParams.pick(given)
     DraftParams.pick(given)
     if flags.get("prompt_cache_file"):

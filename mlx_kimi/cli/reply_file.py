@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mlx_kimi.engine.outputs import Step
 
 FORMAT_VERSION = 1
+_FLAGS = {"response_format": "--json-schema"}  # those that are not named like their option
 _MAY_CHANGE = ("max_tokens", "max_thinking_tokens", "image")  # an image may move, since its content is compared
 
 
@@ -50,7 +51,9 @@ class ResumeLog:
         recorded = self.header["request"]
         for name, value in given.items():
             if name not in may_change and recorded.get(name) != value:
-                raise InputError(f"{self._path} was begun with another {flag_name(name)}. Leave it out.")
+                raise InputError(
+                    f"{self._path} was begun with another {_FLAGS.get(name) or flag_name(name)}. Leave it out."
+                )
         return recorded | given
 
     def require_same(self, **facts: object) -> None:

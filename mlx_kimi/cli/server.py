@@ -42,6 +42,13 @@ from mlx_kimi.utils.units import parse_size
     "--queue", type=click.IntRange(min=0), default=16, help="How many requests may wait. Further ones are refused."
 )
 @click.option(
+    "--batch",
+    default="auto",
+    metavar="N|auto",
+    help="How many replies to generate at once. They share each read of an expert, which changes rounding, so 1 runs "
+    "them singly. auto takes as many as cost the expert cache little, up to 8.",
+)
+@click.option(
     "--state-dir",
     type=Path,
     metavar="FOLDER",
@@ -49,6 +56,11 @@ from mlx_kimi.utils.units import parse_size
 )
 @click.option("--state-dir-size", default="20GB", metavar="SIZE", help="The most disk space that --state-dir may use.")
 @click.option("--log-prompts", is_flag=True, help="Write the text of each prompt to the log.")
+@click.option(
+    "--allow-special-tokens",
+    is_flag=True,
+    help="In the raw prompt of a text completion, make a marker's name that token, unless the request says otherwise.",
+)
 @template_flags
 @flags_for(SamplingParams, leave_out=["seed", "stop"])
 @model_flags
@@ -62,9 +74,10 @@ def server(
     state_dir: Path | None,
     state_dir_size: str,
     log_prompts: bool,
+    allow_special_tokens: bool,
     **flags: Any,
 ) -> None:
-    """Serve a model over an OpenAI-compatible HTTP API. The sampling flags are defaults, which a request overrides."""
+    """Serve a model over OpenAI's and Anthropic's APIs. The sampling flags are defaults, which a request overrides."""
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise UnsupportedError("The server needs FastAPI and uvicorn. Install mlx-kimi[server].")
     from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
@@ -79,7 +92,7 @@ def server(
     hosts = {name.lower() for name in allow_host}
     origins = {origin.rstrip("/") for origin in allow_origin}
     access = Access(api_key, is_loopback(host), hosts, origins)
-    defaults = take_reply_options(flags)
+    defaults = take_reply_options(flags) | {"allow_special_tokens": allow_special_tokens}
     choice = ModelChoice.take(flags)
     max_state_bytes = parse_size(state_dir_size, "state_dir_size")
     if defaults.get("max_tokens") == 0:
@@ -98,7 +111,8 @@ def server(
         running = Server(make_app(worker, access, queue, defaults), worker)
         _listen(listener)
         address = f"[{host}]" if ":" in host else host
-        note(f"{model.plan.summary()}\nServing at http://{address}:{listener.getsockname()[1]}/v1")
+        batch = f" Up to {worker.max_batch} replies are generated at once." if worker.max_batch > 1 else ""
+        note(f"{model.plan.summary()}{batch}\nServing at http://{address}:{listener.getsockname()[1]}/v1")
         running.run([listener])
 
 

@@ -28,7 +28,7 @@ from mlx_kimi.text.tokenizer import Tokenizer
 
 
 class _AbandonedError(Exception):
-    """Ends a forward pass whose requests have all been aborted."""
+    """Ends a forward pass that is no longer worth finishing, because of requests that were aborted."""
 
 
 class Engine:
@@ -39,14 +39,17 @@ class Engine:
     a model, and take turns at its forward passes.
     """
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, max_batch: int = 1) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, max_batch: int = 1, keeps_conversations: bool = False
+    ) -> None:
+        """With `keeps_conversations`, a request waits rather than join a batch that would evict one's latest state."""
         if max_batch > 1 and not model.runner.can_batch:
             warnings.warn("This model's kind of cache cannot be batched, so the prompts run one by one.", stacklevel=2)
             max_batch = 1
         self.max_batch = max_batch
         self._model = model
         self._tokenizer = tokenizer
-        self._scheduler = Scheduler(model, max_batch)
+        self._scheduler = Scheduler(model, max_batch, keeps_conversations)
         self._request_ids = count()
         self._outputs: list[Output] = []  # of the step that is running
         if max_batch > 1:
@@ -73,7 +76,8 @@ class Engine:
     def abort(self, request_id: int) -> None:
         """Ends a request, which then gives no more tokens. An id that has already ended is ignored.
 
-        A callback may call this during a step. The forward pass then stops early, unless another request needs it.
+        A callback may call this during a step. The forward pass then stops early, unless that would cost the others
+        more than it saves.
         """
         for generation in [*self._scheduler.running, *self._scheduler.waiting]:
             if generation.id == request_id:
@@ -113,7 +117,7 @@ class Engine:
             if self.max_batch > 1:
                 with self._model.lock:
                     self._model.governor.return_batch_memory(self)
-                    self._model.prefix_cache.evict()
+                    self._scheduler.trim_prefix_cache()
         for _, result in self._outputs:
             if isinstance(result, Exception):  # a state could not be saved
                 raise result
@@ -131,6 +135,8 @@ class Engine:
             model.runner.require_open()
             generation.draft_controller = model.drafters.make_controller(request.drafts, self._tokenizer)
             model.governor.reserve_for_images(request.prompt)
+            if request.grammar:
+                model.governor.reserve_for_grammars()
             if not self._scheduler.running:
                 model.governor.prepare_run(len(request.prompt.ids), request.sampling.max_tokens)
             if request.store:
@@ -193,11 +199,12 @@ class Engine:
         def on_progress(share_done: float) -> None:
             for item in batch:
                 self._report_progress(item.generation, int(share_done * item.num_tokens))
-            if all(item.generation.is_aborted for item in batch):
+            if self._scheduler.should_abandon(batch, share_done):
                 raise _AbandonedError
 
+        num_scored = sum(item.num_rows for item in batch if item.generation.sequence.is_scoring)
         try:
-            logits = self._model.runner.run_pass(list(entries.values()), on_progress)
+            logits = self._model.runner.run_pass(list(entries.values()), on_progress, num_scored)
         except BaseException as error:
             for item in batch:
                 item.generation.sequence.abandon_pass()
@@ -212,7 +219,7 @@ class Engine:
 
     def _recover_from(self, error: Exception, batch: list[GenerationState]) -> None:
         """Handles a failed forward pass. If it was shared, each request is tried alone, to see which fail."""
-        if all(generation.is_aborted for generation in batch):
+        if isinstance(error, _AbandonedError) or all(generation.is_aborted for generation in batch):
             return
         if len(batch) == 1:
             self._fail(batch[0], error)

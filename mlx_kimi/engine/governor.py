@@ -23,7 +23,7 @@ class MemoryGovernor:
         self._experts = experts
         self._lock = lock
         self._paging = PagingWatch(plan.machine.ram)
-        self.loaded_batch = plan.options.batch  # the batch size that the load reserved memory for
+        self.loaded_batch = plan.batch  # the batch size that the load reserved memory for
         self._batch_borrowers = weakref.WeakSet[object]()
 
     @property
@@ -36,10 +36,10 @@ class MemoryGovernor:
             self._experts.resize(min(len(self._experts.pool), plan.slots))
             self._plan = plan
 
-    def fit_expert_cache(self, num_rows: int) -> None:
+    def fit_expert_cache(self, num_rows: int, num_scored: int = 0) -> None:
         """Lends the expert cache's memory to a forward pass of this many rows, or takes back what it does not need."""
         with self._lock:
-            self._experts.resize(self._plan.slots_during(num_rows))
+            self._experts.resize(self._plan.slots_during(num_rows, num_scored))
 
     def prepare_run(self, prompt_tokens: int, max_tokens: int | None) -> None:
         """Takes from the system the expert cache memory that a reply may fill, so that a shortage shows before it."""
@@ -65,11 +65,16 @@ class MemoryGovernor:
             options = replace(options, drafts=True, draft_model_bytes=max(draft_model_bytes, options.draft_model_bytes))
             self._make_room(replace(self._plan, options=options), "drafts", "Give the draft option to load")
 
+    def reserve_for_grammars(self) -> None:
+        """Makes room for llguidance's copy of the vocabulary."""
+        if not self._plan.has_grammars:
+            self._make_room(replace(self._plan, has_grammars=True), "enforced output", "Leave out the schema")
+
     def borrow_for_batch(self, borrower: object, size: int) -> None:
         """Plans for as many of `size` sequences as the budget has room to spare for. No cache gives up anything."""
         with self._lock:
             self._batch_borrowers.add(borrower)
-            larger_plans = (self._with_batch(batch) for batch in range(size, self._plan.options.batch, -1))
+            larger_plans = (replace(self._plan, batch=batch) for batch in range(size, self._plan.batch, -1))
             self.adopt(next((plan for plan in larger_plans if plan.fits), self._plan))
             self.prepare_run(self._plan.context, None)
 
@@ -77,7 +82,7 @@ class MemoryGovernor:
         """Goes back to the batch size that the model was loaded with, unless another engine still runs a batch."""
         self._batch_borrowers.discard(borrower)
         if not self._batch_borrowers:
-            self.adopt(self._with_batch(self.loaded_batch))
+            self.adopt(replace(self._plan, batch=self.loaded_batch))
 
     def relieve_paging(self) -> None:
         """Gives back a segment of the expert cache if the system has begun to page, which is far slower."""
@@ -94,9 +99,6 @@ class MemoryGovernor:
         return [
             slots for slots in self._experts.pool.sizes() if self._plan.footprint.min_slots <= slots < self._plan.slots
         ]
-
-    def _with_batch(self, size: int) -> Plan:
-        return replace(self._plan, options=replace(self._plan.options, batch=size))
 
     def _make_room(self, wanted: Plan, need: str, way_out: str) -> None:
         """Adopts a plan that has more in it. What the budget lacks comes from the prefix cache or the expert cache."""

@@ -8,6 +8,14 @@ import mlx.core as mx
 ToolCall = dict[str, Any]  # in the shape of OpenAI's API
 
 
+class TokenLogprobs(NamedTuple):
+    """A token's log-probability where it stands, and those of the likeliest tokens there, the best first."""
+
+    token: int
+    logprob: float
+    top_logprobs: dict[int, float]
+
+
 @dataclass(frozen=True)
 class Step:
     """One generated token. An end-of-sequence token is a step too, with only the text that was still held back."""
@@ -18,7 +26,7 @@ class Step:
     tool_calls: tuple[ToolCall, ...]  # the tool calls that this token completed
     finish_reason: str | None  # "stop" or "length" on the last step, and None before it
     limit: Literal["max_tokens", "context"] | None  # the limit that cut the reply, if the reason is "length"
-    logprobs: mx.array | None  # [vocabulary], if they were asked for and the token was sampled
+    logprobs: mx.array | None  # [vocabulary], if they were asked for. Resumed and inserted tokens have none
     prompt_tokens: int
     cached_tokens: int  # the prompt tokens that came from the prefix cache
     prompt_tps: float  # tokens a second, over the prompt tokens that were computed
@@ -27,6 +35,9 @@ class Step:
     from_draft: bool  # whether speculative decoding had guessed this token
     in_answer: bool  # whether the token is part of the answer's text, and not a marker, reasoning or a tool call
     tool_call_parts: tuple[dict[str, Any], ...]  # new fragments of tool calls, as OpenAI streams them
+    reasoning_tokens: int = 0  # how many of `generation_tokens` are reasoning
+    stop_string: str | None = None  # the one that ended the reply, if one did
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # if they were asked for: of each prompt token but the first
 
 
 class Output(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlx_kimi.engine.constraint import Grammar
 from mlx_kimi.engine.prefix_cache.cache import Store
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
@@ -20,6 +21,8 @@ class Request:
     drafts: DraftParams = field(default_factory=DraftParams)
     # The chat template's options, which decide how the reply is parsed. None means that the prompt is raw text.
     chat_options: Mapping[str, Any] | None = None
+    grammar: Grammar | None = None  # which the reply must follow
+    max_tool_calls: int | None = None  # 1 ends the reply with its first tool call, and 0 ends it before that call
     # The first tokens of a reply that was cut short. They become the first steps, without being sampled again.
     resumed_tokens: Sequence[int] = ()
     # Whether it shares no forward pass. Sharing changes rounding, and so could change a reply that must be repeatable.

@@ -86,19 +86,19 @@ class ModelRunner:
             raise InputError("This cache was left half-updated by an interrupt or an error. Make a new one.")
         needed = max(cached_lengths, default=0) + len(ids)
         if needed > plan.context:
-            raise ContextError(
-                f"The prompt needs {needed:,} tokens, but the context is {plan.context}. "
-                "Shorten it, or load the model with a larger context."
-            )
+            raise ContextError.for_prompt(f"needs {needed:,} tokens", needed, plan.context)
 
     def pass_ends(self, num_tokens: int) -> list[int]:
         """Splits tokens into as few equal forward passes as the plan allows, since each reads the experts again."""
         return even_ends(num_tokens, self._governor.plan.pass_rows)
 
-    def run_pass(self, batch: Sequence[BatchEntry], progress: OnProgress = lambda _: None) -> list[mx.array]:
+    def run_pass(
+        self, batch: Sequence[BatchEntry], progress: OnProgress = lambda _: None, num_scored: int = 0
+    ) -> list[mx.array]:
         """Runs one forward pass. Returns each entry's logits, [num_logits, vocabulary].
 
         `progress` is called now and then with the share of the pass that is done. It may raise to end the pass.
+        `num_scored` is the number of prompt rows whose logits the plan must make room for.
         """
         ids = [token for entry in batch for token in entry.ids]
         routes: Routes = {}
@@ -109,7 +109,7 @@ class ModelRunner:
         with self.lock:
             network = self.require_open().network
             self._governor.relieve_paging()
-            self._governor.fit_expert_cache(len(ids))
+            self._governor.fit_expert_cache(len(ids), num_scored)
             with self.observing(remember), self._device_settings(len(ids)), self._experts.one_pass():
                 if all(len(entry.ids) <= MAX_PREFETCH_TOKENS for entry in batch):  # decoding, perhaps with drafts
                     self._experts.warm()

@@ -1,4 +1,4 @@
-"""Choosing a token from logits. The filters are mlx-lm's, applied in its order."""
+"""Choosing a token from logits. The penalties and the filters are mlx-lm's, applied in its order."""
 
 import math
 import secrets
@@ -6,7 +6,8 @@ import secrets
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.engine.outputs import TokenLogprobs
+from mlx_kimi.engine.sampling_params import LogitsProcessor, SamplingParams
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
 from mlx_kimi.utils.memory import from_numpy
@@ -15,6 +16,22 @@ from mlx_kimi.utils.memory import from_numpy
 def log_softmax(scores: np.ndarray) -> np.ndarray:
     shifted = scores - scores.max()
     return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def token_logprobs(logprobs: np.ndarray, token: int, num_top: int) -> TokenLogprobs:
+    """Picks a token's log-probability out of the whole vocabulary's, with those of the `num_top` likeliest tokens."""
+    top = np.argpartition(-logprobs, min(num_top, len(logprobs) - 1))[:num_top].tolist()
+    top.sort(key=lambda other: -logprobs[other])
+    return TokenLogprobs(token, float(logprobs[token]), {other: float(logprobs[other]) for other in top})
+
+
+def _penalties(params: SamplingParams) -> list[LogitsProcessor]:
+    if not (params.logit_bias or params.repetition_penalty or params.presence_penalty or params.frequency_penalty):
+        return []
+    from mlx_lm.sample_utils import make_logits_processors  # importing it takes a second
+
+    names = [name for name in params.names() if name.endswith(("_penalty", "_context_size"))]
+    return make_logits_processors(params.logit_bias, **{name: getattr(params, name) for name in names})
 
 
 class Sampler:
@@ -27,19 +44,28 @@ class Sampler:
     def __init__(self, params: SamplingParams) -> None:
         self._params = params
         self._seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._processors = [*_penalties(params), *params.logits_processors]
 
-    def __call__(self, logits: mx.array, ids: list[int]) -> tuple[int, mx.array | None]:
+    def __call__(
+        self, logits: mx.array, ids: list[int], allowed: np.ndarray | None = None
+    ) -> tuple[int, mx.array | None]:
         """Returns the token after `ids`, from logits [1, vocabulary], and log-probabilities if they were asked for.
 
-        As in mlx-lm, the log-probabilities are taken after the logits processors, and before the temperature.
+        As in mlx-lm, the log-probabilities are taken after the logits processors, and before the temperature. A
+        grammar's `allowed` tokens count as the last processor.
         """
         params = self._params
         scores = native.floats(logits)[0]
-        for process in params.logits_processors:
-            # Processors write into their input, so they get a copy: the prefix cache holds the original.
-            scores = native.floats(process(mx.array(ids), from_numpy(scores)[None])).ravel()
-            if not math.isfinite(scores.max()):
-                raise InputError("A logits processor left no token with a finite logit.")
+        if self._processors:
+            tokens = from_numpy(np.array(ids, np.int32))
+            processed = from_numpy(scores)[None]  # a copy to write into: the prefix cache holds the original
+            for process in self._processors:
+                processed = process(tokens, processed.reshape(1, -1))
+            scores = native.floats(processed).ravel()
+        if allowed is not None:
+            scores = np.where(allowed, scores, np.float32(-np.inf))
+        if not math.isfinite(scores.max()):
+            raise InputError("A logits processor or logit_bias left no possible token with a finite logit.")
         if params.sampler:
             token = int(np.array(params.sampler(from_numpy(log_softmax(scores))[None])).item())
         else:

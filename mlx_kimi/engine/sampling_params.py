@@ -5,7 +5,9 @@ signature. If it has a flag, the commands, batch files and the server then accep
 light, since `--help` imports it.
 """
 
-from collections.abc import Callable, Sequence
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ CustomSampler = Callable[["mx.array"], "mx.array"]
 LogitsProcessor = Callable[["mx.array", "mx.array"], "mx.array"]
 
 _count = number(0, whole=True)
+_bias = number(-math.inf, 1e30)
 
 
 def _max_tokens(value: Any, name: str) -> int | None:
@@ -34,6 +37,24 @@ def _stop_strings(value: Any, name: str) -> tuple[str, ...]:
     if not all(isinstance(stop, str) and stop for stop in stops):
         raise InputError(f"{name} must be a non-empty string or a list of them, not {value!r}.")
     return stops
+
+
+def _logit_bias(value: Any, name: str) -> dict[int, float] | None:
+    """Takes a mapping or its JSON text. JSON's keys are strings, so a token id may be one."""
+    try:
+        pairs = (json.loads(value) if isinstance(value, str) else value).items()
+        return {_count(int(str(token)), name): float(_bias(bias, name)) for token, bias in pairs} or None
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise InputError(f'{name} must map token ids to numbers, such as {{"42": -100}}.', option=name) from error
+
+
+def _penalty(low: float, description: str) -> Any:
+    return option(None, number(low, 100), Flag(description, float))
+
+
+def _context_size(penalty: str) -> Any:
+    description = f"How many of the last tokens the {penalty} penalty looks at. 0 means all.  [default: 20]"
+    return option(20, _count, Flag(description, int))
 
 
 def _logits_processors(value: Any, name: str) -> tuple[LogitsProcessor, ...]:
@@ -68,7 +89,17 @@ class SamplingParams(OptionSet):
     stop: Sequence[str] = option(
         (), _stop_strings, Flag("End the answer before this text. Repeat it for several.", multiple=True)
     )
+    repetition_penalty: float | None = _penalty(0, "Make recent tokens less likely by this factor, such as 1.1.")
+    repetition_context_size: int = _context_size("repetition")
+    presence_penalty: float | None = _penalty(-100, "Subtract this from the logit of each recent token.")
+    presence_context_size: int = _context_size("presence")
+    frequency_penalty: float | None = _penalty(-100, "Subtract this from a token's logit for each recent use of it.")
+    frequency_context_size: int = _context_size("frequency")
+    logit_bias: Mapping[int, float] | None = option(
+        None, _logit_bias, Flag('Add to the logits of these token ids, such as {"42": -100}.', metavar="JSON")
+    )
     logprobs: bool = False  # whether each step carries the log-probabilities of the whole vocabulary
+    prompt_logprobs: int | None = option(None, _count)  # the alternatives to give for each of the prompt's tokens
     sampler: CustomSampler | None = None
     logits_processors: Sequence[LogitsProcessor] = option((), _logits_processors)
 

@@ -4,16 +4,22 @@ from collections import deque
 from contextlib import suppress
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.engine.blocks import BatchEntry
+from mlx_kimi.engine.outputs import TokenLogprobs
 from mlx_kimi.engine.prefix_cache.cache import PrefixCache
 from mlx_kimi.engine.prefix_cache.checkpoints import UNRANKED, Ranks, rank_checkpoints
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span, capture, new_sequence_id
 from mlx_kimi.engine.recording import record
 from mlx_kimi.engine.runner import ModelRunner
+from mlx_kimi.engine.sampler import log_softmax, token_logprobs
+from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.kernels import native
 from mlx_kimi.model.cache import LayerCache, TruncatableCache
 from mlx_kimi.model.network import ImageEmbeddings
 from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.utils.memory import from_numpy
 
 
 class Sequence:
@@ -24,13 +30,14 @@ class Sequence:
     """
 
     def __init__(
-        self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache, is_prepared: bool = False
+        self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache, sampling: SamplingParams
     ) -> None:
-        """`is_prepared` means that the prompt gets no reply, and is computed for later prompts to continue from."""
         self._runner = runner
         self._prefix_cache = prefix_cache
         self._prompt = prompt
-        self._is_prepared = is_prepared
+        self._is_prepared = sampling.max_tokens == 0  # it gets no reply, and is computed for later prompts' sake
+        self._num_top_logprobs = sampling.prompt_logprobs
+        self.prompt_logprobs: tuple[TokenLogprobs, ...] = ()
         self._checkpoints: Ranks = {}
         self.stored_fork = 0  # the most tokens that the prompt shares with a sequence on disk
         self.token_ids = list(prompt.ids)
@@ -59,6 +66,11 @@ class Sequence:
         """The logits [1, vocabulary] for the token after `token_ids`."""
         return self._logits[0]
 
+    @property
+    def is_scoring(self) -> bool:
+        """Whether log-probabilities of the prompt are still wanted, which takes logits for every row of a pass."""
+        return self._num_top_logprobs is not None and len(self.prompt_logprobs) < len(self._prompt.ids) - 1
+
     def accepts(self, token: int) -> bool:
         """Whether `token` is the draft's next one, so that appending it needs no forward pass."""
         return self.num_computed == len(self.token_ids) and bool(self._draft) and self._draft[0] == token
@@ -82,10 +94,13 @@ class Sequence:
         self._draft = deque(draft)
         self._recording = record(self.cache, checkpoints, may_truncate=bool(draft)) if draft or checkpoints else []
         ids = self.token_ids[self.num_computed : end] + draft
-        return BatchEntry(ids, self._recording or self.cache, 1 + len(draft), self._images_before(end))
+        num_logits = len(ids) if self.is_scoring else 1 + len(draft)
+        return BatchEntry(ids, self._recording or self.cache, num_logits, self._images_before(end))
 
     def end_pass(self, num_tokens: int, checkpoints: list[int], logits: mx.array) -> None:
         """Takes the logits of the pass that `begin_pass` described, and gives the new states to the prefix cache."""
+        if self.is_scoring:
+            logits = self._score(native.floats(logits))
         self.num_computed += num_tokens
         self._logits = deque(mx.split(logits, len(logits)) if self._draft else [logits])
         mx.eval(*self._logits)  # MLX cannot evaluate a lazy array from another thread
@@ -120,11 +135,20 @@ class Sequence:
         """Whether the cache can be cut back to any token, so that it needs no checkpoints inside a pass."""
         return self._runner.can_restore_cache and not any(layer.is_recurrent for layer in self.cache)
 
+    def _score(self, logits: np.ndarray) -> mx.array:
+        """Adds to `prompt_logprobs` from the logits of a pass's rows. Returns a copy of the last row's."""
+        first = len(self.prompt_logprobs)  # a sequence that was released computes some rows again
+        pairs = zip(logits[first - self.num_computed :], self._prompt.ids[first + 1 :], strict=False)
+        num_top = self._num_top_logprobs or 0
+        self.prompt_logprobs += tuple(token_logprobs(log_softmax(row), token, num_top) for row, token in pairs)
+        return from_numpy(logits[-1:])
+
     def _open_cache(self) -> None:
+        key = [] if self.is_scoring else self.cache_key  # the prefix cache has no logits for the tokens that it skips
         with self._runner.lock:
-            match = self._prefix_cache.match(self.cache_key, self.stored_fork)
+            match = self._prefix_cache.match(key, self.stored_fork)
             self._checkpoints = rank_checkpoints(self._prompt, match, self._is_prepared)
-            if entry := self._prefix_cache.lookup(self._id, self.cache_key, self._checkpoints):
+            if entry := self._prefix_cache.lookup(self._id, key, self._checkpoints):
                 self.cache = entry.layers
                 self.num_computed = entry.length
                 self._logits = deque([] if entry.logits is None else [entry.logits])

@@ -9,17 +9,16 @@ class Stops:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, text: str, last: bool = False) -> str:
         """Takes the next piece, and returns the text that is now safe to show. The `last` piece holds nothing back."""
         if self.found:
             return ""
         text = self._held + text
-        starts = [text.find(stop) for stop in self._stops if stop in text]
-        if starts:
-            self.found = True
-            return text[: min(starts)]
+        self.found = min((stop for stop in self._stops if stop in text), key=text.find, default=None)
+        if self.found:
+            return text[: text.find(self.found)]
         safe_length = len(text) if last else len(text) - self._longest_partial_match(text)
         self._held = text[safe_length:]
         return text[:safe_length]

@@ -29,7 +29,7 @@ def load(
     mirror: PathLike | Sequence[PathLike] | None = (),
     draft: str | None = None,
     draft_model: PathLike | None = None,
-    batch: int = 1,
+    batch: int | str = 1,
     confirm: hub.Confirm = hub.ask_at_terminal,
     progress: Progress | None = None,
 ) -> tuple[Model, Tokenizer]:
@@ -57,6 +57,7 @@ def load(
         draft: "ngram" turns speculative decoding on, for every request that does not say otherwise.
         draft_model: Turns it on with a small model that mlx-lm runs, given by its folder or Hub id.
         batch: Reserves memory for this many replies of `batch_generate` at once, each with a full context.
+            "auto" reserves what costs the expert cache little, for up to eight replies that share it.
         confirm: Called with a question before a download of more than 20 GB. It returns whether to go on.
         progress: Called with the trunk's bytes read so far, and their total.
     """
@@ -81,7 +82,7 @@ def plan(
     dtype: str = "auto",
     draft: str | None = None,
     draft_model: PathLike | None = None,
-    batch: int = 1,
+    batch: int | str = 1,
     trace: PathLike | None = None,
     prompt_tokens: str | int | None = None,
 ) -> Plan:

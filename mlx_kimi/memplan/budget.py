@@ -21,6 +21,8 @@ from mlx_kimi.utils.units import GiB, format_size
 MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
 AGENT_CONTEXT = 32768  # Coding agents need this much, so the default context reaches it unless that is very costly.
 MAX_PASS_ROWS = 131072  # Beyond this, reading the experts again is a tiny part of a pass, and an interrupt loses more.
+AUTO_BATCH = 8  # the largest that batch="auto" chooses
+SHORT_SEQUENCE = 1024  # It has room for at least this many tokens of each sequence.
 IMAGE_TOKENS = 4096  # the size of the image that the `vision` option reserves memory for
 TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the budget than this is quantized.
 
@@ -28,6 +30,7 @@ TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the bu
 CONTEXT_SHARE = 1 / 20  # to a longer default context
 AGENT_CONTEXT_SHARE = 1 / 5  # to a default context of AGENT_CONTEXT
 PREFIX_CACHE_SHARE = 1 / 8
+BATCH_SHARE = 1 / 11  # of what would otherwise be the expert cache
 # The share for longer blocks, and their most rows. In a sweep, longer blocks only make a GPU's products a little more
 # efficient. Without sweeps a block is a whole forward pass, and each further pass of a prompt reads the experts again.
 SWEEP_BLOCKS = 1 / 20, 2048
@@ -51,6 +54,7 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
         block_rows=min(MIN_ROWS, context),
         slots=footprint.min_slots,
         image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0,
+        batch=1 if options.batch == "auto" else options.batch,
     )
     floor = _choose_trunk_bits(floor)
     spare = max(0, budget - floor.peak_bytes)
@@ -69,7 +73,11 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
     sizes, for_rows = _grow(sizes, ["block_rows", "pass_rows"], max_rows, block_share * spare)
     for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
     sizes = replace(sizes, prefix_entries=for_prefix_cache // footprint.prefix_entry_bytes)
-    sizes = _with_expert_cache(sizes, spare - for_context - for_rows - for_prefix_cache)
+    remaining = spare - for_context - for_rows - for_prefix_cache
+    if options.batch == "auto":
+        sizes, for_batch = _with_batch(sizes, remaining)
+        remaining -= for_batch
+    sizes = _with_expert_cache(sizes, remaining)
     return replace(sizes, pass_rows=longest_pass(sizes))
 
 
@@ -116,6 +124,18 @@ def _agent_context_allowance(floor: Sizes, max_context: int, spare: int) -> floa
     """
     cost = replace(floor, context=min(max_context, AGENT_CONTEXT)).peak_bytes - floor.peak_bytes
     return cost - 0.7 * max(0, cost / AGENT_CONTEXT_SHARE - spare)
+
+
+def _with_batch(sizes: Sizes, remaining_bytes: int) -> tuple[Sizes, int]:
+    """Chooses a batch that takes little of the bytes that the expert cache would get. Returns those that it takes.
+
+    Its sequences share that memory, so it need not hold a full context for each.
+    """
+    surplus = max(0, remaining_bytes - sizes.footprint.cache_bytes(sizes.footprint.max_slots))
+    allowance = int(max(BATCH_SHARE * remaining_bytes, surplus))
+    affordable = 1 + allowance // sizes.sequence_bytes(min(sizes.context, SHORT_SEQUENCE))
+    largest = replace(sizes, batch=AUTO_BATCH, batch_limit=allowance)
+    return replace(largest, batch=min(AUTO_BATCH, affordable)), largest.batch_bytes
 
 
 def _with_expert_cache(sizes: Sizes, remaining_bytes: int) -> Sizes:
@@ -194,14 +214,11 @@ def ways_to_fit(sizes: Sizes) -> str:
     """Returns a sentence that lists the changes, each enough alone, that would make a plan fit."""
     footprint, options = sizes.footprint, sizes.options
     costs_at_8_bits = footprint.costs._replace(per_token=footprint.costs.per_token_at_8_bits)
-    smaller_batches = range(options.batch - 1, 0, -1)
+    smaller_batches = range(sizes.batch - 1, 0, -1)
     shorter_contexts = [context for context in (2**19, 2**17, 2**15, 4096, 1024, 256) if context < sizes.context]
     # One dictionary for each option, from the mildest change of that option to the harshest.
     changes_by_option = [
-        {
-            f"the option batch {batch}": replace(sizes, options=replace(options, batch=batch))
-            for batch in smaller_batches
-        },
+        {f"the option batch {batch}": replace(sizes, batch=batch) for batch in smaller_batches},
         {"speculative decoding turned off": replace(sizes, options=replace(options, drafts=False))},
         {"the option kv_bits 8": replace(sizes, footprint=replace(footprint, costs=costs_at_8_bits))},
         {f"the option trunk_bits {bits}": replace(sizes, trunk_bits=bits) for bits in TRUNK_BITS},

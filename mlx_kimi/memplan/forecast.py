@@ -116,7 +116,7 @@ def _token_seconds(sizes: Sizes, speeds: Speeds, hit_rates: list[float], positio
     `hit_rates` has one rate for each machine. With a batch, the time of a forward pass is divided among its tokens.
     """
     footprint, costs = sizes.footprint, sizes.footprint.costs
-    batch = sizes.options.batch
+    batch = sizes.batch
     miss_rates = [1 - min(rate, 1) for rate in hit_rates]
     # A single token is bound by the bytes that it multiplies. Only a batch can be bound by arithmetic instead.
     seconds_per_flop = batch / speeds.flops if batch > 1 else 0.0
@@ -267,7 +267,7 @@ def forecast(sizes: Sizes) -> Forecast:
         load_seconds=1 + footprint.trunk_bytes(None) / speeds.disk + quantizing_seconds,
         first_token_seconds=first_token_seconds,
         prompts=list(prompts.values()),
-        answer_seconds=first_token_seconds + ANSWER_TOKENS * sizes.options.batch / mid_answer_tps,
+        answer_seconds=first_token_seconds + ANSWER_TOKENS * sizes.batch / mid_answer_tps,
         token_seconds=token_seconds,
         limited_by=max(token_seconds, key=token_seconds.__getitem__),
         disk_bytes_per_second=speeds.disk,

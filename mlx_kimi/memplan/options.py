@@ -25,6 +25,12 @@ def _trunk_bits(value: Any, name: str) -> object:
     return one_of("auto", "stored", *TRUNK_BITS)(value, name)
 
 
+def _batch(value: Any, name: str) -> object:
+    if value == "auto":
+        return value
+    return number(1, MAX_BATCH, whole=True)(int(value) if isinstance(value, str) and value.isdecimal() else value, name)
+
+
 def uses_drafts(draft: object, draft_model: object) -> bool:
     """Validates the two options that choose a drafter. Returns whether they turn speculative decoding on."""
     if draft not in (None, "off", "ngram"):
@@ -78,10 +84,14 @@ class MemoryOptions(OptionSet):
         False,
         flag=Flag("Reserve memory for images from the start, so that the first one does not shrink a cache.", bool),
     )
-    batch: int = option(
+    batch: int | Literal["auto"] = option(
         1,
-        number(1, MAX_BATCH, whole=True),
-        Flag("Reserve memory for generating this many replies at once.  [default: 1]", int),
+        _batch,
+        Flag(
+            "Reserve memory for generating this many replies at once. auto, as in the server, reserves what costs the "
+            "expert cache little.  [default: 1]",
+            metavar="N|auto",
+        ),
     )
 
 

@@ -68,7 +68,7 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
         "cached_experts": sizes.slots,
         "machines": footprint.machines,
         "helper_expert_cache_bytes": _helper_cache_bytes(sizes) if footprint.machines > 1 else None,
-        "batch": sizes.options.batch,
+        "batch": sizes.batch,
         "mirror_bytes_per_second": sizes.machine.mirror_speeds,
         "trunk_bits": sizes.trunk_bits or "stored",
         "converting_disk_bytes": footprint.source_bytes + footprint.disk_bytes,
@@ -87,7 +87,8 @@ def _memory_notes(sizes: Sizes) -> dict[str, str]:
         "KDA state": "the fixed-size state of recurrent layers",
         "latent cache": f"the KV cache, for a context of {sizes.context:,} tokens",
         "index keys": "the keys with which sparse attention searches the context",
-        "batch": f"state and context for {options.batch - 1} more replies at once",
+        "batch": f"state and context for {sizes.batch - 1} more replies at once",
+        "grammars": "for enforcing schemas and tool calls",
         "drafts": "for speculative decoding, whose gain in speed is not forecast",
         "mirrors": "buffers for reading from the other drives",
         "snapshots": f"{sizes.prefix_entries} saved states, so that a chat need not be read again each turn",
@@ -168,7 +169,7 @@ def _wait_for(prompt: PromptForecast) -> str:
 
 def _forecast_rows(sizes: Sizes, forecast: Forecast) -> list[tuple[str, str]]:
     """Returns the rows of the forecast's table, as (name, text)."""
-    writing = "writing a reply" if sizes.options.batch == 1 else f"in all, writing {sizes.options.batch} replies"
+    writing = "writing a reply" if sizes.batch == 1 else f"in all, writing {sizes.batch} replies"
     slowest, fastest = forecast.decode_tps_range
     decode = (
         f"{forecast.decode_tps:.3g} tokens/s {writing} (could be {slowest:.2g} to {fastest:.2g}); "

@@ -24,6 +24,7 @@ TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocab
 # allocator's slack.
 _LATER_GROWTH_BYTES = 32 * MiB
 _MAX_SWEEP_SLACK_BYTES = 32 * MiB  # for the gaps that freed temporaries leave between a sweep's lasting arrays
+_GRAMMAR_BYTES_PER_TOKEN = 450  # of the vocabulary: llguidance's tries, as measured with K3's
 _ROUTE_BYTES = 64  # for each chosen expert of each row of a sweep: its number and weight, and their sorted copies
 
 
@@ -48,6 +49,9 @@ class Sizes:
     image_tokens: int = 0  # the tokens of the largest image. With 0, no memory is reserved for the vision tower.
     run: tuple[int, int] | None = None  # the (prompt, reply) tokens that the peak is for. None means a full context.
     block_rows: int = MIN_ROWS  # the most rows that go through a layer at a time. A longer forward pass is a sweep.
+    batch: int = 1  # the number of sequences that memory is reserved for
+    batch_limit: int | None = None  # the most bytes for all of them but the first. None gives each a full context.
+    has_grammars: bool = False  # whether memory is reserved for enforced output
 
     def for_run(self, prompt_tokens: int, max_tokens: int | None) -> Self:
         """Returns the same plan, with its peak memory worked out for one prompt and reply and not a full context."""
@@ -117,12 +121,23 @@ class Sizes:
         # While a group of experts runs, no block's temporaries exist, so it has their memory.
         return rows * per_row + slack + max(0, group_bytes(footprint.layout) - self.activation_bytes)
 
-    def slots_during(self, rows: int) -> int:
-        """Returns the expert cache's slots during a forward pass of this many rows.
+    @property
+    def scored_rows(self) -> int:
+        """The most prompt rows whose logits a forward pass may keep. The expert cache's size plays no part."""
+        room = self.budget_bytes - sum(replace(self, slots=self.footprint.min_slots, run=None)._lasting_lines.values())
+        return min(self.block_rows, max(1 + MAX_DRAFT_TOKENS, room // 2 // self._logit_bytes))
 
-        A sweep first takes any of the budget that nothing else claims, and borrows the rest from the cache.
+    @property
+    def _logit_bytes(self) -> int:
+        """The memory of one row's logits, with one copy."""
+        return 2 * FLOAT32_BYTES * self.footprint.vocab_size
+
+    def slots_during(self, rows: int, scored_rows: int = 0) -> int:
+        """Returns the expert cache's slots during a forward pass of this many rows, some of which keep their logits.
+
+        Those logits and a sweep first take any of the budget that nothing else claims, and borrow the rest.
         """
-        needed = self.sweep_bytes(rows)
+        needed = self.sweep_bytes(rows) + scored_rows * self._logit_bytes
         if not needed:
             return self.slots
         unclaimed = max(0, self.budget_bytes - sum(replace(self, run=None)._lasting_lines.values()))
@@ -147,15 +162,23 @@ class Sizes:
         """Returns the memory of one sequence of this many tokens: its recurrent state, logits and KV cache."""
         return self.footprint.prefix_entry_bytes + self.kv_bytes(tokens)
 
+    @property
+    def batch_bytes(self) -> int:
+        """The memory for the sequences of a batch, other than the first."""
+        full = (self.batch - 1) * self.sequence_bytes(self.context)
+        return full if self.batch_limit is None else min(full, self.batch_limit)
+
     def prefix_cache_room(self, *tokens: int) -> int:
         """Returns the bytes that are left for the prefix cache while sequences of these lengths are running.
 
         The prefix cache and the running sequences share their memory, so either can use what the other does not need
-        yet. The result is negative if the sequences alone need more than both were given.
+        yet. But the batch's memory is only for further sequences and an entry of each, so that they find it free. The
+        result is negative if the sequences alone need more than there is.
         """
-        for_entries = self.prefix_entries * self.footprint.prefix_entry_bytes
-        for_sequences = self.options.batch * self.sequence_bytes(self.context)
-        return for_entries + for_sequences - sum(map(self.sequence_bytes, tokens))
+        entry_bytes = self.footprint.prefix_entry_bytes
+        sequences = sorted(map(self.sequence_bytes, tokens))
+        for_batch = min(self.batch_bytes, sum(size + entry_bytes for size in sequences[:-1]))
+        return self.prefix_entries * entry_bytes + self.sequence_bytes(self.context) + for_batch - sum(sequences)
 
     @property
     def draft_bytes(self) -> int:
@@ -167,7 +190,7 @@ class Sizes:
         if not self.options.drafts:
             return 0
         costs = self.footprint.costs
-        per_token = costs.per_draft_row + 2 * FLOAT32_BYTES * self.footprint.vocab_size
+        per_token = costs.per_draft_row + self._logit_bytes
         return costs.state + (1 + MAX_DRAFT_TOKENS) * per_token + self.options.draft_model_bytes
 
     @property
@@ -194,13 +217,13 @@ class Sizes:
         """All of `lines` but what a sweep takes while it runs."""
         footprint = self.footprint
         cached_tokens = round_up(self._sequence_tokens, CACHE_STEP)
-        other_sequences = (self.options.batch - 1) * self.sequence_bytes(self.context)
-        prefix_cache_room = self.prefix_cache_room(self._sequence_tokens) - other_sequences
+        prefix_cache_room = self.prefix_cache_room(self._sequence_tokens)
         is_short = self.run and self.run[0] < MIN_DOCUMENT_TOKENS
         max_entries = MAX_PREFIX_ENTRIES if is_short else MAX_KEPT_ENTRIES
         optional = {
             "index keys": cached_tokens * footprint.costs.index_per_token,
-            "batch": other_sequences,
+            "batch": self.batch_bytes,
+            "grammars": _GRAMMAR_BYTES_PER_TOKEN * footprint.vocab_size if self.has_grammars else 0,
             "drafts": self.draft_bytes,
             "mirrors": self.options.mirrors * THREADS * footprint.slot_bytes,
         }
@@ -228,7 +251,7 @@ class Sizes:
         smallest = replace(
             self, pass_rows=rows, block_rows=rows, slots=self.footprint.min_slots, prefix_entries=0, run=None
         )
-        return smallest.peak_bytes
+        return (replace(smallest, batch=1) if self.options.batch == "auto" else smallest).peak_bytes
 
     @property
     def fits(self) -> bool:

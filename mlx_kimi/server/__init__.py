@@ -1,5 +1,6 @@
-"""An OpenAI-compatible HTTP server for one loaded model.
+"""An HTTP server for one loaded model, with OpenAI's and Anthropic's APIs.
 
-A request passes `guard.py`, is routed in `app.py`, becomes an engine `Request` in `parsing.py`, and waits for the
-model's thread in `worker.py`. `responding.py` sends its tokens back, in the shapes that `openai_format.py` makes.
+A request passes `guard.py` and is routed in `app.py`. Its dialect (`openai/`, `responses/` or `anthropic/`) turns it
+into engine requests, which the model's thread in `worker.py` runs in a batch. Their tokens become the one stream of
+events in `events.py`. The dialect's writer puts those in its own shapes, and `responding.py` sends them.
 """

@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -15,50 +17,79 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from mlx_kimi.errors import Error
-from mlx_kimi.server import parsing
-from mlx_kimi.server.errors import ApiError
+from mlx_kimi.server.anthropic.request import count_tokens, parse_message
+from mlx_kimi.server.errors import ApiError, PromptTooLongError
 from mlx_kimi.server.guard import Access, Guard
-from mlx_kimi.server.responding import QueuedResponse
+from mlx_kimi.server.openai.request import parse_chat, parse_text
+from mlx_kimi.server.requests import ApiRequest, Served
+from mlx_kimi.server.responding import QueuedResponse, json_response
+from mlx_kimi.server.responses.request import parse_response
+from mlx_kimi.server.responses.store import ResponseStore
+from mlx_kimi.server.validation import Json
 from mlx_kimi.server.worker import Worker, log
 
+Parser = Callable[[bytes, Served], ApiRequest | Json]  # JSON is an answer that needs no generation
 MAX_BODY_BYTES = 32 * 2**20
 _RETRY_AFTER_SECONDS = 10
 
 
 def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, Any]) -> FastAPI:
     """Builds the application. Up to `queue` requests may wait, and `defaults` fill in what a request leaves out."""
-    name = parsing.public_name(worker.model)
+    served = Served(worker.model, worker.tokenizer, defaults)
+    store = ResponseStore()
     started = int(time.time())
     # One thread parses, so that images are decoded for one request at a time, and never in the event loop.
-    parser = ThreadPoolExecutor(1, "mlx_kimi parser")
+    parser_thread = ThreadPoolExecutor(1, "mlx_kimi parser")
     num_accepted = 0  # requests that are being parsed, are waiting or are running
 
     app = FastAPI(openapi_url=None)
 
-    def model_card() -> dict[str, Any]:
-        lengths = dict.fromkeys(("context_length", "max_model_len"), worker.model.plan.context)
-        return {"id": name, "object": "model", "created": started, "owned_by": "mlx_kimi", **lengths}
+    def model_card() -> Json:
+        """The fields of OpenAI's API, and then those of Anthropic's."""
+        lengths = dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), worker.model.plan.context)
+        card = {"id": served.name, "object": "model", "created": started, "owned_by": "mlx_kimi", **lengths}
+        created_at = datetime.fromtimestamp(started, UTC).isoformat()
+        return card | {"type": "model", "display_name": served.name, "created_at": created_at, "lifecycle": "active"}
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "busy": worker.current is not None, "waiting": len(worker.waiting)}
+        waiting = sum(not (job.has_started or job.client_left) for job in worker.jobs)
+        return {"status": "ok", "busy": worker.is_busy, "waiting": waiting}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model_card()]}
+        page = {"has_more": False, "first_id": served.name, "last_id": served.name}
+        return {"object": "list", "data": [model_card()], **page}
 
     @app.get("/v1/models/{wanted:path}")
     async def model(wanted: str) -> dict[str, Any]:
-        parsing.check_name(worker.model, wanted)
+        served.check_name(wanted)
         return model_card()
 
-    async def complete(request: Request) -> Response:
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str) -> Response:
+        return json_response(store.get(response_id).response)
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> dict[str, Any]:
+        store.delete(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    parsers: dict[str, Parser] = {
+        "/v1/chat/completions": parse_chat,
+        "/v1/completions": parse_text,
+        "/v1/responses": partial(parse_response, store=store),
+        "/v1/messages": parse_message,
+        "/v1/messages/count_tokens": count_tokens,
+    }
+
+    async def answer(request: Request) -> Response:
         nonlocal num_accepted
+        path = request.scope["path"]
         data = await _read_body(request)
-        is_chat = "chat" in request.url.path
-        if num_accepted > queue:
+        if num_accepted >= worker.max_batch + queue:
             problem = ApiError(f"{queue} requests are waiting already. Try again later.", status=429, code="queue_full")
-            return problem.response({"Retry-After": str(_RETRY_AFTER_SECONDS)})
+            return problem.response(path, {"Retry-After": str(_RETRY_AFTER_SECONDS)})
 
         def on_end() -> None:
             nonlocal num_accepted
@@ -66,15 +97,17 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
 
         num_accepted += 1
         try:
-            arguments = data, is_chat, worker.model, worker.tokenizer, defaults
-            api_request = await asyncio.get_running_loop().run_in_executor(parser, parsing.parse, *arguments)
+            parsed = await asyncio.get_running_loop().run_in_executor(parser_thread, parsers[path], data, served)
         except BaseException:
             on_end()
             raise
-        return QueuedResponse(worker, api_request, hashlib.sha256(b"%d" % is_chat + data).digest(), name, on_end)
+        if isinstance(parsed, ApiRequest):
+            return QueuedResponse(worker, parsed, hashlib.sha256(path.encode() + b" " + data).digest(), on_end)
+        on_end()
+        return json_response(parsed)
 
-    for path in ("/v1/chat/completions", "/v1/completions"):
-        app.post(path)(complete)
+    for path in parsers:
+        app.post(path)(answer)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -83,13 +116,16 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
             error = ApiError("The client left.", status=499)
         api_error = ApiError.from_exception(error)
         cause = f", because of its field {api_error.param!r}" if api_error.param else ""
+        if isinstance(error, PromptTooLongError):
+            cause = f": its prompt has {error.tokens:,} tokens, and the context is {error.context:,}. Raise --context"
         log.info("Refused a request with status %d%s.", api_error.status, cause)
-        return api_error.response()
+        return api_error.response(request.scope["path"])
 
     for kind in (Error, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(Guard, access=access)
-    allowed: Any = {"allow_origins": list(access.origins), "allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
+    methods = ["GET", "POST", "DELETE"]
+    allowed: Any = {"allow_origins": list(access.origins), "allow_methods": methods, "allow_headers": ["*"]}
     app.add_middleware(CORSMiddleware, **allowed, expose_headers=["Retry-After"])
     return app
 
@@ -107,7 +143,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 class Server(uvicorn.Server):
-    """A uvicorn server that, when it stops, tells its clients and saves the running request's state."""
+    """A uvicorn server that, when it stops, tells its clients and saves the running requests' states."""
 
     def __init__(self, app: FastAPI, worker: Worker) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""HTTP errors, with bodies in the shape of OpenAI's."""
+"""HTTP errors, with bodies in the shapes of OpenAI's and Anthropic's."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ from starlette.responses import JSONResponse
 
 from mlx_kimi.errors import DoesNotFitError, Error, InputError, UnsupportedError
 
-_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_SHARED_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(Error):
@@ -28,9 +29,32 @@ class ApiError(Error):
             return cls(str(error))
         return cls(str(error) if isinstance(error, Error) else "The server failed. Its log says how.", status=500)
 
-    def body(self) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+    def openai_body(self) -> dict[str, Any]:
+        kind = _SHARED_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self, headers: dict[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, headers)
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str, headers: dict[str, str] | None = None) -> JSONResponse:
+        """Returns the error in the dialect of the route at `path`."""
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.openai_body()
+        return JSONResponse(body, self.status, headers)
+
+
+class PromptTooLongError(ApiError):
+    """An agent shortens its conversation only if it gets this error in its own API's exact words."""
+
+    def __init__(self, tokens: int, context: int, param: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens. However, your request has {tokens} input "
+            "tokens. Shorten it, or start the server with a larger --context.",
+            param,
+            code="context_length_exceeded",
+        )
+        self.tokens = tokens
+        self.context = context
+
+    def anthropic_body(self) -> dict[str, Any]:
+        return ApiError(f"prompt is too long: {self.tokens} tokens > {self.context} maximum").anthropic_body()

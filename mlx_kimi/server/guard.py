@@ -41,7 +41,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         access, headers = self._access, Headers(scope=scope)
@@ -52,10 +52,11 @@ class Guard:
         is_same_origin = access.local and origin == f"http://{host}"
         if origin is not None and not (is_same_origin or origin in access.origins or "*" in access.origins):
             return ApiError(f"The Origin {origin!r} is not allowed. Give the server --allow-origin.", status=403)
-        scheme, _, key = headers.get("authorization", "").partition(" ")
         if access.api_key is None or scope["path"] == "/health":
             return None
-        if scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), access.api_key.encode()):
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if any(hmac.compare_digest(key.strip().encode("latin-1"), access.api_key.encode()) for key in keys):
             return None
-        message = "The API key is missing or wrong. Send the server's --api-key as a Bearer token."
+        message = "The API key is missing or wrong. Send the server's --api-key as a Bearer token, or as x-api-key."
         return ApiError(message, status=401, code="invalid_api_key")

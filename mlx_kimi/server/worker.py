@@ -3,58 +3,47 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import count
+from dataclasses import replace
 from queue import SimpleQueue
+
+import numpy as np
 
 from mlx_kimi.engine.engine import Engine
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Step
 from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
+from mlx_kimi.engine.sampler import token_logprobs
 from mlx_kimi.errors import Error
 from mlx_kimi.server.errors import ApiError
-from mlx_kimi.server.openai_format import Json, TokenEvent, format_logprobs
-from mlx_kimi.server.parsing import ApiRequest
+from mlx_kimi.server.events import Token
+from mlx_kimi.server.jobs import Choice, Generated, Job
 from mlx_kimi.text import Tokenizer
-from mlx_kimi.text.prompt import Prompt, common_prefix_length
+from mlx_kimi.text.prompt import common_prefix_length
 from mlx_kimi.utils.awake import awake
 
-# A prompt whose client has left may keep other requests waiting this long, in case that client retries.
+# A prompt whose client has left may hold other requests up for this long, in case that client retries.
 GRACE_SECONDS = 15.0
-_MAX_UNFINISHED_REPLIES = 4  # that are kept for a retry
+_MAX_UNFINISHED_JOBS = 4  # whose tokens are kept for a retry
+_MIN_SHARED_TOKENS = 256  # a request waits for a prompt that is being computed, if that saves it this many tokens
 
 log = logging.getLogger("mlx_kimi.server")
-Generated = tuple[int, Json | None]  # a token, and its log-probabilities
-Event = TokenEvent | ApiError | None  # None ends a reply
-
-
-@dataclass(eq=False)
-class Job:
-    """One HTTP request, from the time that it is queued until its reply ends."""
-
-    api_request: ApiRequest
-    digest: bytes  # a hash of the request's body, by which a retry is recognized
-    send: Callable[[Event], object]  # called from the worker's thread
-    client_left: bool = False
-    number: int = field(default_factory=count(1).__next__)  # for the log
-    generated: list[Generated] = field(default_factory=list)
-    is_done: bool = False  # whether the client has been sent the end of the reply, or an error
 
 
 class Worker:
-    """Runs one request at a time, in the order of arrival."""
+    """Runs up to `max_batch` replies at a time. They start in the order of their requests' arrival."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer, states: StateFolder | None, log_prompts: bool) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.waiting: list[Job] = []  # replaced and never changed in place, so that any thread can read it
-        self.current: Job | None = None
+        self.max_batch = model.plan.batch if model.runner.can_batch else 1
+        self.jobs: list[Job] = []  # replaced and never changed in place, so that any thread can read it
+        self.is_busy = False
+        self._running: dict[int, Choice] = {}  # by their ids in the engine
         self._states = states
         self._log_prompts = log_prompts
         self._closing = False
-        self._unfinished: dict[bytes, list[Generated]] = {}  # the tokens of replies whose clients gave up, by digest
+        self._unfinished: dict[bytes, list[Generated]] = {}  # the replies of jobs whose clients gave up, by digest
         self._wake_up: SimpleQueue[None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="mlx_kimi model", daemon=True)
@@ -62,28 +51,20 @@ class Worker:
 
     def submit(self, job: Job) -> None:
         with self._lock:
-            self.waiting = [*self.waiting, job]
+            self.jobs = [*self.jobs, job]
         self._wake_up.put(None)
         if self._closing:
             self.stop()
 
-    def withdraw(self, job: Job) -> None:
-        """Notes that a job's client has gone. A waiting job is dropped, and a running one ends soon."""
-        job.client_left = True
-        with self._lock:
-            self.waiting = [other for other in self.waiting if other is not job]
-
     def stop(self) -> None:
         """Tells every client that the server is stopping."""
-        with self._lock:
-            self._closing = True
-            jobs = [self.current, *self.waiting]
-        for job in filter(None, jobs):
+        self._closing = True
+        for job in self.jobs:
             job.send(ApiError("The server is stopping.", status=503))
         self._wake_up.put(None)
 
     def close(self) -> None:
-        """Ends the thread, once the running request's state has been saved."""
+        """Ends the thread, once the running requests' states have been saved."""
         self._closing = True
         self._wake_up.put(None)
         self._thread.join()
@@ -91,110 +72,147 @@ class Worker:
     def _serve(self) -> None:
         while not self._closing:
             self._wake_up.get()
-            with self._lock:
-                self.current = job = self.waiting[0] if self.waiting else None
-                self.waiting = self.waiting[1:]
-            if job:
-                try:
-                    self._run(job)
-                except BaseException as error:  # the thread must outlive any one request
-                    self._send_error(job, error)
-            self.current = None
+            if not self.jobs:
+                continue
+            self.is_busy = True
+            try:
+                with awake(), Engine(self.model, self.tokenizer, self.max_batch, keeps_conversations=True) as engine:
+                    self._run(engine)
+            except BaseException as error:  # the thread must outlive any failure
+                _log_failure("The engine", error)
+                for job in [job for job in self.jobs if job.has_started] or self.jobs[:1]:
+                    self._end(job, None, ApiError.from_exception(error.with_traceback(None)))
+                self._wake_up.put(None)
+            self.is_busy = False
 
-    def _run(self, job: Job) -> None:
-        job.generated = self._unfinished.pop(job.digest, [])
-        resumed_tokens = [token for token, _ in job.generated]
-        request = replace(job.api_request.request, resumed_tokens=resumed_tokens, store=self._states)
-        with awake(), Engine(self.model, self.tokenizer) as engine:
-            request_id = engine.add(request)
-            self._log_prompt(job, request.prompt)
-            is_abandoned = self._abandonment_check(job)
+    def _run(self, engine: Engine) -> None:
+        """Generates until no job is left."""
+        with self.model.observing(lambda *_: self._drop_abandoned(engine)):  # at each layer: a pass can take minutes
+            while self.jobs or engine.has_unfinished:
+                self._drop_abandoned(engine)
+                while len(self._running) < self.max_batch and (choice := self._next_choice()):
+                    self._start(choice, engine)
+                for request_id, result in engine.step():
+                    choice = self._running.get(request_id)
+                    if isinstance(result, Exception):
+                        self._fail(choice.job if choice else None, engine, result)
+                    elif choice:
+                        self._on_step(request_id, choice, result)
 
-            def abort_if_abandoned(*_: object) -> None:
-                if is_abandoned():
-                    engine.abort(request_id)
+    def _next_choice(self) -> Choice | None:
+        """Returns the reply to start now. A job with many replies takes turns with the other jobs."""
+        running = list(self._running.values())
+        in_prompt = [choice for choice in running if not choice.has_computed_prompt]
 
-            with self.model.observing(abort_if_abandoned):  # called at each layer, since a pass can take minutes
-                while engine.has_unfinished:
-                    for _, result in engine.step():
-                        if isinstance(result, Exception):
-                            raise result
-                        if not job.is_done:
-                            self._record(job, result)
-                            if not is_abandoned():
-                                self._send_step(job, result)
-                    if job.is_done or is_abandoned():
-                        engine.abort(request_id)
-        if not job.is_done:
-            self._keep_for_a_retry(job)
+        def finds_it_cached_later(choice: Choice) -> bool:
+            shared = max((choice.shared_length(other) for other in in_prompt), default=0)
+            can_use_cache = choice.request.sampling.prompt_logprobs is None
+            return can_use_cache and shared >= min(_MIN_SHARED_TOKENS, len(choice.cache_key))
 
-    def _abandonment_check(self, job: Job) -> Callable[[], bool]:
-        """Returns a function that says whether to stop working on a job.
+        for job in sorted(self.jobs, key=lambda job: sum(choice.job is job for choice in running)):
+            choice = next((choice for choice in job.choices if not choice.has_started), None)
+            if choice and not (job.client_left or self._closing or finds_it_cached_later(choice)):
+                return choice
+        return None
 
-        Decoding stops as soon as the client has left. A prompt goes on, so that a retry finds it in the prefix cache,
-        unless other requests that have no use for it have waited for too long.
-        """
-        key = job.api_request.request.prompt.cache_key()
-        num_resumed = len(job.generated)
-        last_wanted = time.monotonic()
+    def _start(self, choice: Choice, engine: Engine) -> None:
+        job = choice.job
+        if not job.has_started:
+            for each, generated in zip(job.choices, self._unfinished.pop(job.digest, ()), strict=False):
+                each.generated = generated
+        choice.has_started = True
+        resumed_tokens = [token for token, _ in choice.generated]
+        try:
+            self._running[engine.add(replace(choice.request, resumed_tokens=resumed_tokens, store=self._states))] = (
+                choice
+            )
+            if choice.index == 0:
+                self._log_prompt(choice)
+        except Exception as error:
+            self._fail(job, engine, error)
 
-        def shares_the_prompt(other: Job) -> bool:
-            return 2 * common_prefix_length(key, other.api_request.request.prompt.cache_key()) > len(key)
-
-        def is_abandoned() -> bool:
-            nonlocal last_wanted
-            if self._closing or (job.client_left and len(job.generated) > num_resumed):
-                return True
-            waiting = self.waiting
-            if not job.client_left or any(map(shares_the_prompt, waiting)):
-                last_wanted = time.monotonic()
-                return False
-            return bool(waiting) and time.monotonic() - last_wanted > GRACE_SECONDS
-
-        return is_abandoned
-
-    def _record(self, job: Job, step: Step) -> None:
-        if step.generation_tokens > len(job.generated):  # a resumed token was recorded in the first attempt
-            job.generated.append((step.token, format_logprobs(step, job.api_request.top_logprobs, self.tokenizer)))
-
-    def _send_step(self, job: Job, step: Step) -> None:
-        """Sends a token to the client, and after it the end of the reply if that is the last token it wants."""
-        max_tool_calls = job.api_request.max_tool_calls
-        starts_forbidden_call = max_tool_calls == 0 and bool(step.tool_call_parts)
-        sent = replace(step, logprobs=None, tool_call_parts=() if starts_forbidden_call else step.tool_call_parts)
-        job.send(TokenEvent(sent, job.generated[step.generation_tokens - 1][1]))
-        if step.finish_reason or starts_forbidden_call or (max_tool_calls == 1 and step.tool_calls):
+    def _on_step(self, request_id: int, choice: Choice, step: Step) -> None:
+        """Sends a token to its client, and after a job's last token the end of its replies."""
+        job, num_top = choice.job, choice.job.api_request.top_logprobs
+        if step.generation_tokens > len(choice.generated):  # a resumed token was recorded in the first attempt
+            has_logprobs = step.logprobs is not None and num_top is not None
+            logprobs = token_logprobs(np.array(step.logprobs), step.token, num_top or 0) if has_logprobs else None
+            choice.generated.append((step.token, logprobs))
+            # Tokens that a grammar forces can come before the prompt is computed.
+            choice.has_computed_prompt = bool(step.prompt_tps) or step.cached_tokens == step.prompt_tokens
+        if job.client_left:
+            return
+        job.send(Token(choice.index, replace(step, logprobs=None), choice.generated[step.generation_tokens - 1][1]))
+        if step.finish_reason:
             message = "Request %d: generated %d tokens at %.2f tok/s. The prompt was computed at %.2f tok/s."
             log.info(message, job.number, step.generation_tokens, step.generation_tps, step.prompt_tps)
-            job.is_done = True
-            job.send(None)
+            choice.is_done = True
+            del self._running[request_id]
+            if all(each.is_done for each in job.choices):
+                self._end(job, None, None)
 
-    def _send_error(self, job: Job, error: BaseException) -> None:
-        log.error("Request %d failed: %s", job.number, error, exc_info=not isinstance(error, Error))
-        with suppress(RuntimeError):  # the event loop has ended
-            job.send(ApiError.from_exception(error.with_traceback(None)))
+    def _fail(self, job: Job | None, engine: Engine, error: Exception) -> None:
+        """Ends a job with an error. There is no job if it had ended, and then its state could not be saved."""
+        _log_failure(f"Request {job.number}" if job else "Saving a state", error)
+        if job:
+            self._end(job, engine, ApiError.from_exception(error.with_traceback(None)))
 
-    def _keep_for_a_retry(self, job: Job) -> None:
-        """Remembers the tokens of an abandoned reply, so that a client with a short timeout gains by retrying."""
-        why = "the server is stopping" if self._closing else "its client left"
-        log.info("Request %d: stopped because %s, after %d tokens.", job.number, why, len(job.generated))
-        if job.generated and not job.api_request.stream:
-            replies = [*self._unfinished.items(), (job.digest, job.generated)]
-            self._unfinished = dict(replies[-_MAX_UNFINISHED_REPLIES:])
+    def _end(self, job: Job, engine: Engine | None, message: ApiError | None) -> None:
+        """Forgets a job, stops its replies, and sends its client this last message."""
+        with self._lock:
+            self.jobs = [other for other in self.jobs if other is not job]
+        for request_id in [request_id for request_id, choice in self._running.items() if choice.job is job]:
+            del self._running[request_id]
+            if engine:
+                engine.abort(request_id)
+        if not (job.client_left or self._closing):
+            with suppress(RuntimeError):  # the event loop has ended
+                job.send(message)
 
-    def _log_prompt(self, job: Job, prompt: Prompt) -> None:
+    def _drop_abandoned(self, engine: Engine) -> None:
+        """Ends the jobs that are no longer wanted. Their tokens are remembered, so that a client gains by retrying."""
+        for job in self.jobs:
+            if not (job.client_left or self._closing):
+                job.last_wanted = time.monotonic()
+            elif self._closing or not self._is_worth_finishing_prompt(job):
+                self._end(job, engine, None)
+                replies = [choice.generated for choice in job.choices]
+                why = "the server is stopping" if self._closing else "its client left"
+                log.info("Request %d: stopped because %s, after %d tokens.", job.number, why, sum(map(len, replies)))
+                is_scored = job.choices[0].request.sampling.prompt_logprobs is not None
+                if any(replies) and not (job.api_request.stream or is_scored):
+                    self._unfinished = dict([*self._unfinished.items(), (job.digest, replies)][-_MAX_UNFINISHED_JOBS:])
+
+    def _is_worth_finishing_prompt(self, job: Job) -> bool:
+        """Whether a job whose client has left goes on, so that a retry finds its prompt in the prefix cache.
+
+        It does until the prompt is computed, unless other requests that have no use for it are held up for too long.
+        """
+        running = [choice for choice in self._running.values() if choice.job is job]
+        if not running or any(choice.has_computed_prompt for choice in running):
+            return False
+        others = [other for other in self.jobs if not other.client_left]
+        if any(running[0].shared_length(other.choices[0]) for other in others):
+            job.last_wanted = time.monotonic()
+        return not others or time.monotonic() - job.last_wanted <= GRACE_SECONDS
+
+    def _log_prompt(self, choice: Choice) -> None:
         """Logs how much of a prompt is cached, and where it first differs from the most similar earlier one."""
-        key = prompt.cache_key()
+        key, number, ids = choice.cache_key, choice.job.number, choice.request.prompt.ids
         prefix_cache = self.model.prefix_cache
         earlier_keys = [entry.key for entry in prefix_cache.entries]
         if self._states:
             earlier_keys += self._states.cache_keys()
         matches = [(common_prefix_length(key, earlier), len(earlier)) for earlier in earlier_keys]
         common = max((length for length, _ in matches), default=0)
-        message = f"Request {job.number}: {len(key):,} prompt tokens, {prefix_cache.match_length(key):,} cached."
+        message = f"Request {number}: {len(key):,} prompt tokens, {prefix_cache.match_length(key):,} cached."
         if 0 < common < len(key) and (common, common) not in matches:  # neither one simply continues the other
             message += f" It differs from the most similar earlier prompt at token {common:,}."
         log.info("%s", message)
         if self._log_prompts:
-            seen, new = self.tokenizer.decode(prompt.ids[:common]), self.tokenizer.decode(prompt.ids[common:])
-            log.info("Request %d: seen before: %r; new: %r", job.number, seen, new)
+            seen, new = self.tokenizer.decode(ids[:common]), self.tokenizer.decode(ids[common:])
+            log.info("Request %d: seen before: %r; new: %r", number, seen, new)
+
+
+def _log_failure(subject: str, error: BaseException) -> None:
+    log.error("%s failed: %s", subject, error, exc_info=None if isinstance(error, Error) else error)

@@ -11,6 +11,7 @@ from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from mlx_kimi.errors import InputError
+from mlx_kimi.text.chat_options import KEEPS_REASONING, NEAREST_EFFORTS, standard_response_format, unknown_effort_error
 from mlx_kimi.text.tokenizer import Message, as_text, leading_message_counts
 
 
@@ -37,19 +38,27 @@ class Options:
     add_generation_prompt: bool = True
     tools: Sequence[Any] | None = None
     tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
     response_format: Mapping[str, Any] | None = None
     image_sizes: Sequence[tuple[int, int]] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Build the options from keyword arguments. An unknown name is refused, unless its value is None or []."""
+        values = dict(given)
         known = [field.name for field in fields(cls)]
-        if unknown := [name for name, value in given.items() if name not in known and value not in (None, [])]:
-            raise InputError(f"The option {unknown[0]} is not supported. Chat options are {', '.join(known)}.")
-        options = cls(**{name: value for name, value in given.items() if name in known})
-        if not isinstance(options.response_format, Mapping | None):
-            raise InputError('response_format must be an object, such as {"type": "json_object"}.')
-        return options
+        if "reasoning_effort" in values:
+            if values["reasoning_effort"] not in NEAREST_EFFORTS:
+                raise unknown_effort_error()
+            values["thinking_effort"] = NEAREST_EFFORTS[values.pop("reasoning_effort")]
+        for name, value in values.pop("chat_template_kwargs", {}).items():
+            if KEEPS_REASONING.get(name) is not value:  # which both formats always do
+                values[f"chat_template_kwargs.{name}"] = value
+        if unknown := [name for name, value in values.items() if name not in known and value not in (None, [])]:
+            message = f"The option {unknown[0]:.80} is not supported. Chat options are {', '.join(known)}."
+            raise InputError(message, option=f"{unknown[0]:.80}")
+        values["response_format"] = standard_response_format(values.get("response_format"))
+        return cls(**{name: value for name, value in values.items() if name in known})
 
 
 class ToolCall(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.text import kimi
+from mlx_kimi.text.tokenizer import byte_level_bytes
 
 _ORDINARY, _CONTROL, _ADDED = 1, 3, 4  # values of `tokenizer.ggml.token_type`
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,10 +23,6 @@ _GPT_2 = [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\
 # The pre-tokenization patterns for each value of `tokenizer.ggml.pre`. They split the text one after another.
 _SPLITS = {"glm4": _GPT_4, "chatglm-bpe": _GPT_4, "joyai-llm": _DEEPSEEK, "deepseek-v3": _DEEPSEEK, "gpt-2": _GPT_2}
 
-# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-
 
 def kimi_vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[bytes, int], dict[int, str]]:
     """A Kimi model's BPE ranks, and its special tokens' names by id.
@@ -37,7 +34,7 @@ def kimi_vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[bytes, int], dict
         return ranks, {len(ranks) + i: name for i, name in kimi.K3_SPECIALS.items()}
     tokens = metadata["ggml.tokens"]
     first_special = next((i for i, kind in enumerate(metadata["ggml.token_type"]) if kind != _ORDINARY), len(tokens))
-    ranks = {token.translate(_BYTES).encode("latin-1"): i for i, token in enumerate(tokens[:first_special])}
+    ranks = {byte_level_bytes(token): i for i, token in enumerate(tokens[:first_special])}
     names = dict(enumerate(tokens[first_special : first_special + kimi.SPECIAL_TOKENS], first_special))
     return kimi.checked_ranks(ranks), names
 

@@ -6,7 +6,6 @@ No code from the model's folder is run.
 import json
 import os
 import re
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,19 +13,35 @@ from typing import Any
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, Error, InputError
+from mlx_kimi.text.chat_options import reasoning_of, split_continued
+from mlx_kimi.text.grammar import ReplyFormat
+from mlx_kimi.text.jinja_template import ChatTemplate
+from mlx_kimi.text.parsers.base import ReplyParser
+from mlx_kimi.text.parsers.hosted import THINK_END, THINK_START, HostedParser
+from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, common_prefix_length
 from mlx_kimi.text.tokenizer import (
-    DecodingParser,
-    Delta,
     Message,
-    ReplyParser,
     Tokenizer,
     as_ids,
     as_text,
+    byte_level_bytes,
     checked_messages,
+    leading_message_counts,
     text_parts,
     wrong_tokenizer_error,
 )
+from mlx_kimi.text.tools.reading import MARK, BlockReader
 from mlx_kimi.utils.text_files import as_plain_utf8
+
+# Made-up next turns, which show what a chat template does to a prompt when the conversation goes on.
+_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
+_USER_TURN = ({"role": "assistant", "content": "."}, {"role": "user", "content": "."})
+_TOOL_TURN = (
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": "."},
+)
+_TAG = re.compile(r"<.+>|\[.+\]|｜.+｜")  # an added token that looks like this is a marker, even if it is not special
+_GENERATION_PROMPT_TOKENS = 4  # a think tag among a prompt's last so many tokens is the new reply's
 
 
 def from_folder(folder: Path) -> Any:
@@ -56,14 +71,15 @@ class HostedTokenizer(Tokenizer):
         self._folder = folder
         added = self._inner.added_tokens_decoder.items()
         self._special = {i for i, token in added if token.special}
-        # Markers are the special tokens, and any other added token that looks like a tag, such as <think>.
-        self._markers = {
-            token.content: i for i, token in added if token.special or re.fullmatch(r"<.+>|\[.+\]", token.content)
-        }
+        self._added = {i: token.content for i, token in added}
+        self._markers = {token.content: i for i, token in added if token.special or _TAG.fullmatch(token.content)}
         self.marker_ids = set(self._markers.values())
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) never matches.
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
+        self.vocab_size = max(len(self._inner), max(self._added, default=0) + 1)
+        self._template = ChatTemplate(self._inner, self._marker_pattern)
+        self.takes_tools = self._template.reads("tools")
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
         """Raise if the tokenizer's size is far from the model's vocabulary size.
@@ -82,88 +98,124 @@ class HostedTokenizer(Tokenizer):
         spec = json.loads(self._inner.backend_tokenizer.to_str())
         return Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))
 
-    def encode(self, text: str) -> list[int]:
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return "ByteLevel" in repr(self._inner.backend_tokenizer.decoder)
+
+    def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
         text = as_text(text)
-        if self._marker_pattern.search(text):
+        if self._marker_pattern.search(text) and not allow_special_tokens:
             return self._without_markers.encode(text).ids
-        return self._inner.encode(text, verbose=False)
+        has_bos = bool(self._inner.bos_token) and text.startswith(self._inner.bos_token)
+        return self._inner.encode(text, add_special_tokens=not has_bos, verbose=False)
+
+    def encode_piece(self, text: str) -> list[int]:
+        def encode(piece: str) -> list[int]:
+            tokenizer = self._without_markers if self._marker_pattern.search(piece) else self._inner.backend_tokenizer
+            return tokenizer.encode(piece, add_special_tokens=False).ids
+
+        if self._is_byte_level:
+            return encode(text)
+        return encode("\x02" + text)[len(encode("\x02")) :]  # SentencePiece would put a space before the text
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._inner.decode(as_ids(ids), clean_up_tokenization_spaces=False)
 
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        piece = self._inner.backend_tokenizer.id_to_token(token) or ""  # a model's padding has no text
+        if self._is_byte_level:
+            return byte_level_bytes(piece)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("▁", " ").encode()
+
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        """The token ids of a chat. The template receives `options`, with `thinking` also as `enable_thinking`."""
-        if not self._inner.chat_template:
-            raise InputError("This model has no chat template. Continue raw text with --ignore-chat-template.")
-        options = {"add_generation_prompt": True, **self.chat_defaults, **options, "tokenize": False}
-        if "thinking" in options:
-            options.setdefault("enable_thinking", options["thinking"])
-        # A random word is inserted into every marker name in the messages, so that only the markers that the template
-        # writes are found in its output. The word is removed again before the text is encoded.
-        guard = secrets.token_hex(16)
+        """The token ids of a chat. The template receives `options`, each under the name that it reads."""
+        return self._render(messages, self._template.variables(self.chat_defaults, options))[0]
 
-        def guarded(value: Any) -> Any:
-            if isinstance(value, str):
-                return self._marker_pattern.sub(lambda match: match[0][0] + guard + match[0][1:], as_text(value))
-            if isinstance(value, Mapping):
-                return {guarded(key): guarded(item) for key, item in value.items()}
-            return [guarded(item) for item in value] if isinstance(value, list | tuple) else value
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        options: Mapping[str, Any],
+        images: Sequence[object] | None,
+        max_image_tokens: int | None,
+    ) -> Prompt:
+        """The prompt for a chat, with the positions that the prefix cache needs.
 
-        flattened = [
-            {**message, "content": "".join(text_parts(message.get("content")))}
-            for message in checked_messages(messages)
-        ]
-        try:
-            prompt = self._inner.apply_chat_template(guarded(flattened), **guarded(options))
-        except Exception as error:  # A template can raise any type of exception.
-            raise InputError(f"The model's chat template refuses these messages: {error}") from error
-        if guard not in prompt:
-            return self._inner.encode(prompt, add_special_tokens=False, verbose=False)
+        A template does not say where a message ends. So each position is found by rendering fewer or more messages,
+        and counting the tokens that this shares with the prompt.
+        """
+        variables = self._template.variables(self.chat_defaults, options)
+        ids, reply_start = self._render(messages, variables)
+        if images:
+            return self.with_images(ids, images, max_image_tokens)
+        history, _ = split_continued(messages, variables)
+
+        def shared_with(others: Sequence[Message], if_refused: int) -> int:
+            try:
+                rendered = self._encode_chat(others, variables | {"add_generation_prompt": False})
+            except InputError:  # A template may refuse tool calls, or a conversation that has no user message.
+                return if_refused
+            return common_prefix_length(rendered, ids)
+
+        system_count, count_before_last_user = leading_message_counts(history)
+        system_end = shared_with(history[:system_count], 0)
+        last_user_start = shared_with(history[:count_before_last_user], system_end)
+        messages_end = shared_with(history, len(ids))
+        next_user_turn = shared_with([*history, *_USER_TURN], messages_end)
+        next_turn = next_user_turn
+        if options.get("tools") or messages[-1]["role"] == "tool":
+            next_turn = shared_with([*history, *_TOOL_TURN], messages_end)
+        positions = ChatPositions(system_end, last_user_start, messages_end, next_turn, next_user_turn)
+        return Prompt(ids, positions, reply_start=reply_start)
+
+    def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
+        if options is None:
+            return super().reply_parser(options, start)
+        reader = None
+        if options.get("tools") and self._template.call_syntax:
+            reader = BlockReader(self._template.call_syntax, options["tools"], self._marked)
+        names = {token: name for name, token in self._markers.items()}
+        return HostedParser(self.decode, names, self._special, reader, start.is_reasoning)
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        return ReplyFormat(self._markers, self._template.call_syntax, THINK_START, THINK_END)
+
+    def _marked(self, text: str) -> str:
+        return self._marker_pattern.sub(lambda marker: MARK + marker[0], text)
+
+    def _render(self, messages: Sequence[Message], given: Mapping[str, Any]) -> tuple[list[int], ReplyStart]:
+        """The token ids of a chat, which may end inside a last message that is to be continued."""
+        variables = dict(given)
+        history, continued = split_continued(checked_messages(messages), variables)
+        ids = self._encode_chat(history, variables)
+        answer = "".join(text_parts((continued or {}).get("content")))
+        if not {THINK_START, THINK_END} <= self._markers.keys():
+            return ids + self.encode_piece(answer), ReplyStart(answer=answer)
+
+        start, end = self._markers[THINK_START], self._markers[THINK_END]
+        tags = [token for token in ids[-_GENERATION_PROMPT_TOKENS:] if token in (start, end)]
+        is_reasoning = tags[-1:] == [start]
+        reasoning = "".join(text_parts(reasoning_of(continued or {})))
+        if reasoning and end not in tags:
+            ids += ([] if is_reasoning else [start]) + self.encode_piece(reasoning)
+            is_reasoning = True
+        if answer:
+            return ids + ([end] if is_reasoning else []) + self.encode_piece(answer), ReplyStart(answer=answer)
+        may_reason = not (tags or is_reasoning) and self._template.mentions(THINK_START)
+        return ids, ReplyStart(is_reasoning, may_reason)
+
+    def _encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
+        text, guard = self._template.render(messages, variables)
+        if guard not in text:
+            return self._inner.encode(text, add_special_tokens=False, verbose=False)
         ids: list[int] = []
-        for i, piece in enumerate(re.split(f"({self._marker_pattern.pattern})", prompt)):
+        for i, piece in enumerate(re.split(f"({self._marker_pattern.pattern})", text)):
             if i % 2:  # `split` puts the markers at the odd indices.
                 ids.append(self._markers[piece])
             else:
                 ids += self._without_markers.encode(piece.replace(guard, ""), add_special_tokens=False).ids
         return ids
-
-    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
-        if options is None:
-            return DecodingParser(self)
-        if not {"<think>", "</think>"} <= self._markers.keys():
-            return DecodingParser(self, self._special)
-        start, end = self._markers["<think>"], self._markers["</think>"]
-        # Some templates open the reasoning themselves. Render a short chat to see whether it ends inside <think>.
-        prompt = self.apply_chat_template([{"role": "user", "content": "."}], **options)
-        final_tags = [token for token in prompt[-4:] if token in (start, end)]
-        return ThinkingParser(self, self._special, start, end, thinking=final_tags[-1:] == [start])
-
-
-class ThinkingParser(DecodingParser):
-    """A reply parser for a model that puts its reasoning between a `start` token and an `end` token.
-
-    Pass `thinking=True` if the chat template has already written the `start` token.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int], start: int, end: int, thinking: bool) -> None:
-        super().__init__(tokenizer, {*hidden, start, end})
-        self._start, self._end = start, end
-        self._thinking = thinking
-
-    @property
-    def thinking(self) -> bool:
-        return self._thinking
-
-    def end_of_thinking(self) -> list[int]:
-        return [self._end] if self._thinking else []
-
-    def add(self, token: int) -> Delta:
-        if token not in (self._start, self._end):
-            return super().add(token)
-        flushed = self.finish()
-        self._thinking = token == self._start
-        return flushed
-
-    def finish(self) -> Delta:
-        flushed = super().finish()
-        return Delta(reasoning=flushed.text) if self._thinking else flushed

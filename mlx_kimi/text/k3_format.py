@@ -21,7 +21,9 @@ from mlx_kimi.text.chat import (
     tool_calls_of,
     tools_json,
 )
+from mlx_kimi.text.chat_options import reasoning_of
 from mlx_kimi.text.tokenizer import Message, as_text, text_parts
+from mlx_kimi.text.tools.schemas import json_type
 
 OPEN = Marker("<|open|>")
 CLOSE = Marker("<|close|>")
@@ -55,15 +57,18 @@ _FORMAT = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional formatting."
 )
 _SCHEMA = "\nThe JSON data must match the following schema:\n```json\n{}\n```"
-_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", type(None): "null", list: "array"}
 _SPACE = re.compile(r"[ \t\n\r]*")
+
+
+def escape(attribute: str) -> str:
+    return attribute.replace("&", "&amp;").replace('"', "&quot;")
 
 
 def opening(tag: str, **attributes: object) -> list[Piece]:
     """The pieces of an opening tag, with its attributes' values escaped."""
     pieces: list[Piece] = [OPEN, tag]
     for key, value in attributes.items():
-        pieces += [f" {key}", '="', as_text(value).replace("&", "&amp;").replace('"', "&quot;"), '"']
+        pieces += [f" {key}", '="', escape(as_text(value)), '"']
     return [*pieces, SEP]
 
 
@@ -141,7 +146,7 @@ def _arguments(arguments: object, options: Options) -> list[Piece]:
     pieces: list[Piece] = []
     for key, value, source in members:
         body = _content(value if isinstance(value, str) else source, options)
-        pieces += _element("argument", body, key=key, type=_TYPES.get(type(value), "object"))
+        pieces += _element("argument", body, key=key, type=json_type(value))
     return pieces
 
 
@@ -154,7 +159,7 @@ def _turn(message: Message, options: Options) -> list[Piece]:
         return _notice("tool-declare", _MORE_TOOLS.format(tools_json(message["tools"])))
     body = _content(message.get("content"), options)
     if role == "assistant":
-        reasoning = _content(message.get("reasoning_content") or message.get("reasoning"), options)
+        reasoning = _content(reasoning_of(message), options)
         body = _element("response", body)
         if options.thinking:
             body = _element("think", reasoning) + body
@@ -226,6 +231,13 @@ def render(messages: Sequence[Message], options: Options) -> list[Piece]:
     if notices := _last_notices(options):  # In the next turn they move to its end, so it keeps only the messages.
         return [*pieces, None, *notices, *reply_start]
     return [*pieces, *reply_start, None]
+
+
+def continuation(reasoning: str, answer: str, options: Options) -> list[Piece]:
+    """Render the start of a reply, to follow the generation prompt. With no answer yet, the reasoning stays open."""
+    if not options.thinking:
+        return [answer]
+    return [reasoning, *closing("think"), *opening("response"), answer] if answer else [reasoning]
 
 
 def _last_notices(options: Options) -> list[Piece]:

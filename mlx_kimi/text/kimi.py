@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from operator import index
 from pathlib import Path
@@ -14,18 +15,23 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.text import chat, k3_format, linear_format
+from mlx_kimi.text.chat_options import reasoning_of, split_continued, with_standard_thinking
+from mlx_kimi.text.grammar import ReplyFormat
 from mlx_kimi.text.images import Preprocessor, PromptImage
-from mlx_kimi.text.prompt import ChatPositions, Prompt
-from mlx_kimi.text.reply_parsers import K3Parser, LinearParser, TextParser
+from mlx_kimi.text.parsers.base import ReplyParser, TextParser
+from mlx_kimi.text.parsers.k3 import K3Parser
+from mlx_kimi.text.parsers.linear import LinearParser
+from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart
 from mlx_kimi.text.tokenizer import (
     Message,
-    ReplyParser,
     Tokenizer,
     as_ids,
     as_text,
     checked_messages,
+    text_parts,
     wrong_tokenizer_error,
 )
+from mlx_kimi.text.tools import syntax
 
 RANK_FILES = ("tiktoken.model", "tokenizer.model")  # the vocabulary file's name in a release, and in a container
 SPECIAL_TOKENS = 256
@@ -123,6 +129,8 @@ class Vocabulary(NamedTuple):
 class KimiTokenizer(Tokenizer):
     """The tokenizer and chat template of Kimi K3 or Kimi-Linear. The special tokens' names decide which it is."""
 
+    takes_tools = True
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -147,7 +155,6 @@ class KimiTokenizer(Tokenizer):
         self.marker_ids = {i for name, i in self.special_tokens.items() if not name.startswith("<|media_")}
         self._marker_pattern = re.compile(f"({'|'.join(map(re.escape, self.special_tokens))})")
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
-        self.supported_options = {"tools", "tool_choice", "response_format"} if self._is_k3 else {"tools"}
         ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
 
@@ -199,7 +206,7 @@ class KimiTokenizer(Tokenizer):
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
         """The token ids of a chat, with one pad token for each image. The options are the fields of `chat.Options`."""
-        pieces = self._render(messages, options)
+        pieces, _ = self._render(messages, options)
         sizes = options.get("image_sizes")
         if sizes is None:
             sizes = [self._preprocessor(piece.source).size for piece in pieces if isinstance(piece, chat.Image)]
@@ -214,26 +221,39 @@ class KimiTokenizer(Tokenizer):
     ) -> Prompt:
         """The prompt for a chat. Its images are `images` if any are given, and otherwise those in the messages."""
         processed = [self._preprocessor(image, max_image_tokens) for image in images or ()]
-        pieces = self._render(messages, {**options, "image_sizes": [image.size for image in processed]})
+        pieces, reply_start = self._render(messages, {**options, "image_sizes": [image.size for image in processed]})
         if not processed:
             sources = [piece.source for piece in pieces if isinstance(piece, chat.Image)]
             processed = [self._preprocessor(source, max_image_tokens) for source in sources]
         ids, positions = self._encode_pieces(pieces, [image.size for image in processed])
         system_end, last_user_start, messages_end, next_turn = positions  # Neither format rewrites earlier turns.
         chat_positions = ChatPositions(system_end, last_user_start, messages_end, next_turn, next_turn)
-        return self._insert_images(ids, chat_positions, processed)
+        return replace(self._insert_images(ids, chat_positions, processed), reply_start=reply_start)
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         return self._insert_images(ids, None, [self._preprocessor(image, max_image_tokens) for image in images])
 
-    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
+    def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
         if options is None:
             return TextParser(self.token_bytes)
         markers = {i: name for name, i in self.special_tokens.items()}
         if not self._is_k3:
             return LinearParser(self.token_bytes, markers)
         end_of_thinking, _ = self._encode_pieces(k3_format.closing("think") + k3_format.opening("response"), [])
-        return K3Parser(self.token_bytes, markers, self._options(options).thinking, end_of_thinking)
+        return K3Parser(self.token_bytes, markers, start.is_reasoning, end_of_thinking)
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        if not self._is_k3:
+            return ReplyFormat(self.special_tokens, syntax.KIMI_K2)
+        return ReplyFormat(
+            self.special_tokens,
+            syntax.K3,
+            reasoning_end=k3_format.CLOSE,
+            after_reasoning="think<|sep|><|open|>response<|sep|>",
+            answer_end="<|close|>response<|sep|>",
+            reply_end="<|close|>message<|sep|>",
+        )
 
     @property
     def _is_k3(self) -> bool:
@@ -248,19 +268,22 @@ class KimiTokenizer(Tokenizer):
     def _preprocessor(self) -> Preprocessor:
         return self._make_preprocessor()
 
-    def _options(self, options: Mapping[str, Any]) -> chat.Options:
-        """The caller's chat options merged over the model's defaults. `thinking=None` counts as not given."""
-        given = {name: value for name, value in options.items() if (name, value) != ("thinking", None)}
-        return chat.Options.parse({**self.chat_defaults, **given})
-
-    def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[chat.Piece]:
+    def _render(self, messages: Sequence[Message], given: Mapping[str, Any]) -> tuple[list[chat.Piece], ReplyStart]:
         if not self._has_chat_markers:
             raise CheckpointError(
                 f"{self._names_file} is missing or names no chat markers. Copy it from the model's release, "
                 "or continue raw text with --ignore-chat-template."
             )
         chat_format = k3_format if self._is_k3 else linear_format
-        return chat_format.render(checked_messages(messages), self._options(options))
+        values = {**self.chat_defaults, **with_standard_thinking(given)}
+        history, continued = split_continued(checked_messages(messages), values)
+        options = chat.Options.parse(values)
+        answer = "".join(text_parts((continued or {}).get("content")))
+        reasoning = "".join(text_parts(reasoning_of(continued or {})))
+        pieces = chat_format.render(history, options)
+        if continued:
+            pieces += chat_format.continuation(reasoning, answer, options)
+        return pieces, ReplyStart(is_reasoning=self._is_k3 and bool(options.thinking) and not answer, answer=answer)
 
     def _encode_pieces(self, pieces: Sequence[chat.Piece], image_sizes: Any) -> tuple[list[int], list[int]]:
         """The token ids of a rendered chat, and the position of each piece that is None."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from mlx_kimi.errors import InputError
 from mlx_kimi.text.chat import Marker, Options, Piece, as_json, join_messages, tool_calls_of, tools_json
 from mlx_kimi.text.tokenizer import Message, as_text, text_parts
 
@@ -23,8 +22,6 @@ def _turn_header(role: str, label: object) -> list[Piece]:
 
 def render(messages: Sequence[Message], options: Options) -> list[Piece]:
     """Render a whole chat in Kimi-Linear's format."""
-    if options.tool_choice not in (None, "auto") or (options.response_format or {}).get("type") not in (None, "text"):
-        raise InputError("Kimi-Linear's chat format has no tool_choice and no response_format. Ask in the message.")
     turns = []
     call_count = 0  # Tool calls are numbered across the whole chat.
     for message in messages:
@@ -48,3 +45,8 @@ def render(messages: Sequence[Message], options: Options) -> list[Piece]:
     if options.add_generation_prompt:
         pieces += _turn_header("assistant", "assistant")
     return [*pieces, None]  # The next turn keeps all of it.
+
+
+def continuation(reasoning: str, answer: str, options: Options) -> list[Piece]:
+    """Render the start of a reply, to follow the generation prompt."""
+    return [answer]

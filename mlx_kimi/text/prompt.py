@@ -21,6 +21,14 @@ class ChatPositions(NamedTuple):
     next_user_turn: int  # what is unchanged once a user message is added, at which some templates rewrite earlier turns
 
 
+class ReplyStart(NamedTuple):
+    """Where in its reply a chat's prompt leaves the model."""
+
+    is_reasoning: bool = False
+    may_reason: bool = False  # whether it is left to the model to begin reasoning
+    answer: str = ""  # the text of a last message that the reply continues
+
+
 class Document(NamedTuple):
     """The tokens [start, end) of a long text, which may end with a question."""
 
@@ -42,6 +50,7 @@ class Prompt:
     images: dict[int, PromptImage] = field(default_factory=dict)  # images, keyed by the position of their first pad
     document: Document | None = None  # the last message, if that is long and is the user's
     other_document: Document | None = None  # the longest of the other messages after the system prompt
+    reply_start: ReplyStart = field(default_factory=ReplyStart)
 
     @classmethod
     def expand_images(cls, ids: list[int], chat: ChatPositions | None, images: dict[int, PromptImage]) -> "Prompt":

@@ -1,81 +1,49 @@
-"""The interfaces of tokenizers and reply parsers, and the input checks that their implementations share.
+"""The interface of tokenizers, and the input checks that its implementations share.
 
 A marker is a special token that gives a chat its structure, such as `<|im_end|>`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import cached_property
 from itertools import takewhile
-from operator import add
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlx_kimi.errors import CheckpointError, InputError
-from mlx_kimi.text.prompt import ChatPositions, Prompt, common_prefix_length
+from mlx_kimi.text.parsers.base import DecodingParser, ReplyParser
+from mlx_kimi.text.prompt import Prompt, ReplyStart
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+    from mlx_kimi.text.grammar import ReplyFormat
 
 Message = Mapping[str, Any]
 
-# Made-up next turns, which show what a chat template does to a prompt when the conversation goes on.
-_CALL = {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {}}}
-_USER_TURN = ({"role": "assistant", "content": "."}, {"role": "user", "content": "."})
-_TOOL_TURN = (
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": "."},
-)
-
-
-class Delta(NamedTuple):
-    """The output that one or more new tokens add to a reply."""
-
-    reasoning: str = ""
-    text: str = ""
-    tool_calls: tuple[dict[str, Any], ...] = ()  # the tool calls that these tokens completed
-    tool_call_parts: tuple[dict[str, Any], ...] = ()  # fragments of tool calls, as OpenAI's API streams them
-
-    def then(self, later: "Delta") -> "Delta":
-        """This delta and `later`, concatenated field by field."""
-        return Delta(*map(add, self, later))
-
-
-class ReplyParser(ABC):
-    """Splits a stream of generated tokens into reasoning, answer text and tool calls, in whole characters."""
-
-    @abstractmethod
-    def add(self, token: int) -> Delta:
-        """Consume the next token, and return the output that it adds to the reply."""
-
-    @abstractmethod
-    def finish(self) -> Delta:
-        """Flush and return any buffered output, such as an incomplete character."""
-
-    @property
-    def thinking(self) -> bool:
-        """Whether the reply is currently inside its reasoning section."""
-        return False
-
-    def in_answer(self, token: int) -> bool:
-        """Whether `token`, if it came next, would be part of the answer's text."""
-        return not self.thinking
-
-    def end_of_thinking(self) -> list[int]:
-        """The tokens that would close the reasoning and begin the answer. Empty if the model is not reasoning."""
-        return []
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Tokenizer(ABC):
     """Converts between text and token ids, and applies the model's chat template."""
 
     eos_token_ids: set[int]
+    vocab_size: int  # with the markers. A model may pad its own vocabulary beyond it
     marker_ids: Set[int] = frozenset()  # of the markers that begin and end messages, and their parts
-    # The chat options, among tools, tool_choice and response_format, that the template supports as OpenAI's API does.
-    supported_options: Set[str] = frozenset()
+    takes_tools = False  # whether the chat template shows tools to the model
     chat_defaults: Mapping[str, Any]  # the model's defaults for chat options that the caller leaves out
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]:
-        """The token ids of `text`. The name of a special token in `text` is encoded as ordinary text."""
+    def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
+        """The token ids of `text`. A marker's name in it is ordinary text, unless `allow_special_tokens` is set."""
+
+    def encode_piece(self, text: str) -> list[int]:
+        """The token ids of ordinary text in the middle of a sequence, where nothing may be added before it."""
+        return self.encode(text)
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
@@ -84,7 +52,7 @@ class Tokenizer(ABC):
         """Raise if this tokenizer clearly does not belong to the model with this config and vocabulary size."""
 
     def token_bytes(self, token: int) -> bytes:
-        """The UTF-8 bytes of one token's text."""
+        """The bytes of one token's text, which may be only a part of a character's UTF-8."""
         return self.decode([token]).encode()
 
     @abstractmethod
@@ -98,44 +66,53 @@ class Tokenizer(ABC):
         images: Sequence[object] | None,
         max_image_tokens: int | None,
     ) -> Prompt:
-        """The prompt for a chat: its token ids, its images, and the positions that the prefix cache needs.
-
-        A template does not say where a message ends. So each position is found by rendering fewer or more messages,
-        and counting the tokens that this shares with the prompt.
-        """
-        ids = self.apply_chat_template(messages, **options)
-        if images:
-            return self.with_images(ids, images, max_image_tokens)
-
-        def shared_with(others: Sequence[Message], if_refused: int) -> int:
-            try:
-                rendered = self.apply_chat_template(others, **{**options, "add_generation_prompt": False})
-            except InputError:  # A template may refuse tool calls, or a conversation that has no user message.
-                return if_refused
-            return common_prefix_length(rendered, ids)
-
-        system_count, count_before_last_user = leading_message_counts(messages)
-        system_end = shared_with(messages[:system_count], 0)
-        last_user_start = shared_with(messages[:count_before_last_user], system_end)
-        messages_end = shared_with(messages, len(ids))
-        next_user_turn = shared_with([*messages, *_USER_TURN], messages_end)
-        next_turn = next_user_turn
-        if options.get("tools") or messages[-1]["role"] == "tool":
-            next_turn = shared_with([*messages, *_TOOL_TURN], messages_end)
-        return Prompt(ids, ChatPositions(system_end, last_user_start, messages_end, next_turn, next_user_turn))
+        """The prompt for a chat: its token ids, its images, and the positions that the prefix cache needs."""
+        return Prompt(self.apply_chat_template(messages, **options))
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         """A prompt made of `images` and of token ids that hold one pad token for each image."""
         raise InputError("This model takes no images. Only Kimi K3 does.")
 
-    @abstractmethod
-    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
+    def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
         """A new parser for the reply to a chat with these options. With None, it parses a continuation of raw text."""
+        return DecodingParser(self.decode)
+
+    @property
+    @abstractmethod
+    def reply_format(self) -> "ReplyFormat":
+        """The markup of a chat's replies, from which a grammar is made."""
+
+    @cached_property
+    def grammar_vocabulary(self) -> "LLTokenizer":
+        """The vocabulary as llguidance needs it. Building it takes about a second."""
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        tokens = [self.token_bytes(token) for token in range(self.vocab_size)]
+        eos_tokens = sorted(token for token in self.eos_token_ids if 0 <= token < self.vocab_size)
+        if not eos_tokens:
+            raise InputError("This model has no end-of-sequence token, so a reply's format cannot be enforced.")
+        special = {*self.reply_format.markers.values(), *eos_tokens, *(i for i, text in enumerate(tokens) if not text)}
+
+        def encode(text: bytes) -> list[int]:
+            return self.encode_piece(text.decode())
+
+        tokens = [text or b"<unused>" for text in tokens]
+        vars(encode).update(
+            tokens=tokens, special_token_ids=list(special), eos_token_id=eos_tokens[0], bos_token_id=None
+        )
+        vocabulary = LLTokenizer(TokenizerWrapper(encode), eos_token=eos_tokens)
+        tokens.clear()  # llguidance has copied them
+        return vocabulary
 
 
 def wrong_tokenizer_error(path: Path, evidence: str) -> CheckpointError:
     """The error for a tokenizer file that belongs to another model."""
     return CheckpointError(f"{path} is another model's tokenizer: {evidence}. Copy it from the model's release.")
+
+
+def byte_level_bytes(token: str) -> bytes:
+    """The bytes of a token, given as a byte-level BPE vocabulary spells it."""
+    return token.translate(_BYTES).encode("latin-1", "replace")
 
 
 def as_ids(ids: Iterable[int]) -> list[int]:
@@ -196,43 +173,18 @@ class IdsOnly(Tokenizer):
         self.reason = reason  # a sentence for the user that says which file is missing
         self.eos_token_ids = eos_token_ids
 
-    def encode(self, text: str) -> list[int]:
-        raise CheckpointError(f"{self.reason} Copy it from the model's release, or give the prompt as token ids.")
+    def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
+        raise self._error()
 
     def decode(self, ids: Iterable[int]) -> str:
         return "".join(f"<{i}>" for i in as_ids(ids))
 
     def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
-        return self.encode("")
+        raise self._error()
 
-    def reply_parser(self, options: Mapping[str, Any] | None) -> ReplyParser:
-        return DecodingParser(self)
+    @property
+    def reply_format(self) -> "ReplyFormat":
+        raise self._error()
 
-
-class DecodingParser(ReplyParser):
-    """A reply parser that works with any tokenizer, and leaves the tokens in `hidden` out of the text.
-
-    A token's text can depend on its neighbour, so new tokens are decoded together with the ones just before them.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, hidden: Iterable[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._hidden = set(hidden)
-        self._previous: list[int] = []  # the tokens whose text was returned last
-        self._pending: list[int] = []  # tokens that do not end in a whole character yet
-
-    def in_answer(self, token: int) -> bool:
-        return token not in self._hidden and not self.thinking
-
-    def add(self, token: int) -> Delta:
-        if token in self._hidden:
-            return Delta()
-        self._pending.append(token)
-        unfinished = self._tokenizer.decode(self._previous + self._pending).endswith("\ufffd")
-        return Delta() if unfinished else self.finish()
-
-    def finish(self) -> Delta:
-        before = self._tokenizer.decode(self._previous)
-        after = self._tokenizer.decode(self._previous + self._pending)
-        self._previous, self._pending = self._pending, []
-        return Delta(text=after[len(before) :])
+    def _error(self) -> CheckpointError:
+        return CheckpointError(f"{self.reason} Copy it from the model's release, or give the prompt as token ids.")

@@ -2,14 +2,14 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 import mlx.core as mx
 
 from mlx_kimi.engine.governor import MemoryGovernor
-from mlx_kimi.engine.prefix_cache.checkpoints import LATEST_RANK, UNRANKED, Match, Ranks
+from mlx_kimi.engine.prefix_cache.checkpoints import FIRST_SPARE_RANK, LATEST_RANK, UNRANKED, Match, Ranks
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span
 from mlx_kimi.memplan.sizes import MAX_KEPT_ENTRIES
 from mlx_kimi.text.prompt import common_prefix_length
@@ -88,13 +88,39 @@ class PrefixCache:
 
         self.entries = [*(entry for entry in self.entries if not is_replaced(entry)), new]
 
+    def latest_states(self, running_ids: Collection[int]) -> list[Entry]:
+        """Returns what idle conversations' next turns would continue from. Long and recent ones come first.
+
+        That is the latest checkpoint of each, and then the end of each one's reply, which a client may not send back.
+        """
+        by_sequence = defaultdict(list)
+        for entry in reversed(self.entries):
+            if entry.sequence_id not in running_ids:
+                by_sequence[entry.sequence_id].append(entry)
+        weighted = list(enumerate(by_sequence.values(), _IDLE_WEIGHT))
+        weighted.sort(key=lambda pair: pair[0] / max(entry.length for entry in pair[1]))
+        checkpoints = [_latest_checkpoint(entries) for _, entries in weighted]
+        reply_ends = [max(entries, key=lambda entry: entry.length) for _, entries in weighted]
+        return list(dict.fromkeys(checkpoints + reply_ends))[:MAX_KEPT_ENTRIES]
+
+    def bytes_of(self, entries: Sequence[Entry]) -> int:
+        """Returns the memory of idle sequences' entries. A sequence's KV cache counts once."""
+        plan = self._governor.plan
+        lengths = {entry.sequence_id: len(entry.key) for entry in entries}
+        return len(entries) * plan.footprint.prefix_entry_bytes + sum(map(plan.kv_bytes, lengths.values()))
+
     def evict(
-        self, running: Sequence[Span] = (), reserved_bytes: int = 0, next_key: list[int] | None = None
+        self,
+        running: Sequence[Span] = (),
+        reserved_bytes: int = 0,
+        next_key: list[int] | None = None,
+        protected: Sequence[Entry] = (),
     ) -> dict[int, list[int]]:
         """Drops entries until the rest fit beside the running sequences and `reserved_bytes`.
 
         The checkpoints inside the coming forward pass compete for the room too. Returns the positions of those that
-        won, by sequence id. `next_key` is the cache key of the request that will start next.
+        won, by sequence id. `next_key` is the cache key of the request that will start next. The `protected` entries
+        give way only to the first running sequence's latest checkpoint.
         """
         spans = {span.sequence_id: span for span in running}
         planned = _planned_entries(running)
@@ -102,7 +128,12 @@ class PrefixCache:
         room = self._governor.plan.prefix_cache_room(*(span.end for span in running)) - reserved_bytes
         kept = self._first_that_fit(candidates, spans, room)
         if len(kept) < len(candidates):
-            kept = self._first_that_fit(_by_value(self.entries, planned, spans, next_key), spans, room)
+            ordered = _by_value(self.entries, planned, spans, next_key)
+            if protected:
+                by_sequence = ([entry for entry in ordered if entry.sequence_id == each] for each in spans)
+                own = [_latest_checkpoint(entries) for entries in by_sequence if entries]
+                ordered = list(dict.fromkeys([*own[:1], *protected, *own, *ordered]))
+            kept = self._first_that_fit(ordered, spans, room)
         self.entries = [entry for entry in self.entries if entry in kept]
         positions = defaultdict(list)
         for entry in planned:
@@ -164,6 +195,11 @@ class PrefixCache:
                 paid_for.add(entry.sequence_id)
                 kept.add(entry)
         return kept
+
+
+def _latest_checkpoint(entries: list[Entry]) -> Entry:
+    """Returns the one of a sequence's entries that its next turn is sure to be able to use."""
+    return max(entries, key=lambda entry: (entry.rank < FIRST_SPARE_RANK, entry.length))
 
 
 def _planned_entries(running: Sequence[Span]) -> list[Entry]:

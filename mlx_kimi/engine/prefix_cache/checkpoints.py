@@ -14,7 +14,7 @@ Ranks = dict[int, int]  # the rank of each checkpoint, by its position. Rank 1 i
 
 LATEST_RANK = 4  # at worst, of a sequence's longest entry: the end of a reply, or where an interrupt goes back to
 UNRANKED = 10_000  # of an entry that is at no checkpoint, such as an earlier turn's
-_FIRST_SPARE_RANK = 8
+FIRST_SPARE_RANK = 8
 
 # Nothing says where a document ends and its question begins. So a long message gets a series of checkpoints, each at
 # this share of the one after it. Wherever the question begins, one of them then holds at least that share of the
@@ -81,7 +81,7 @@ def rank_checkpoints(prompt: Prompt, match: Match, is_prepared: bool) -> Ranks:
     spare.append(chat.messages_end)
 
     ranks: Ranks = {}
-    for positions, best_rank in ((main, 1), (spare, _FIRST_SPARE_RANK)):
+    for positions, best_rank in ((main, 1), (spare, FIRST_SPARE_RANK)):
         possible = [at for at in positions if at not in ranks and (match.start < at <= end or at in match.lengths)]
         ranks |= {position: rank for rank, position in enumerate(dict.fromkeys(possible), best_rank)}
     return ranks
