@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("dialects")
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("--context", "2048", scripted=True) as server:
+    with serving("--context", "8192", scripted=True) as server:
         yield server
 
 
@@ -198,15 +198,15 @@ def test_a_named_tool_leaves_the_prompt_as_it_is(server):
 
 
 def test_a_prompt_that_is_too_long(server):
-    for text in ("river " * 3000, "river " * 30000):
-        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 2048 maximum"):
+    for text in ("river " * 9000, "river " * 90000):
+        with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 8192 maximum"):
             message(server, user(text), stream=True)
         for send in (ask, lambda server, text: server.client.responses.create(input=text)):
-            with pytest.raises(openai.BadRequestError, match="maximum context length is 2048") as raised:
+            with pytest.raises(openai.BadRequestError, match="maximum context length is 8192") as raised:
                 send(server, text)
             assert raised.value.code == "context_length_exceeded"
-    assert "tokens, and the context is 2,048" in server.log() and "river" not in server.log()
-    assert server.anthropic.messages.count_tokens(model="demo", messages=user("river " * 3000)).input_tokens > 3000
+    assert "tokens, and the context is 8,192" in server.log() and "river" not in server.log()
+    assert server.anthropic.messages.count_tokens(model="demo", messages=user("river " * 9000)).input_tokens > 9000
 
 
 def block(**source):

@@ -136,6 +136,10 @@ def test_the_grammar_allows_what_a_model_writes(name, has_markers, tiny):
     assert not accepts(tokenizer, bare, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
     assert not accepts(tokenizer, calls.replace("[345, 678]", "345"), tools=strict)
     assert not accepts(tokenizer, calls.replace("now", "then"), tools=strict)
+    spelled = calls.replace("<|tool_call|>", "<tool_call>")  # as Granite 3.1 does
+    assert accepts(tokenizer, spelled, tools=strict) and not accepts(
+        tokenizer, spelled.replace("now", "x"), tools=strict
+    )
     only_now = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
     assert not accepts(tokenizer, calls, tools=TOOLS, tool_choice=only_now)
 

@@ -137,6 +137,13 @@ def test_an_arguments_type_comes_from_its_schema(schema, text, value):
         assert calls_of(parse(tokenizer, marked(tokenizer, call), tools=tools)[1]) == [("f", {"k": value})], name
 
 
+def test_granite_3_1_spells_its_own_start_of_a_call():
+    tokenizer = tokenizer_for("granite")
+    reply = tokenizer.encode('<tool_call>[{"arguments": {"text": "a"}, "name": "edit"}] Done.')
+    _, whole = parse(tokenizer, reply, tools=TOOLS)
+    assert (whole.text, calls_of(whole)) == (" Done.", [("edit", {"text": "a"})])
+
+
 def test_another_of_mlx_lms_parsers():
     tokenizer = tokenizer_with("{{ tools }}[TOOL_CALLS]" + TURNS, ["[TOOL_CALLS]", "[ARGS]"])
     _, whole = parse(tokenizer, marked(tokenizer, 'So.[TOOL_CALLS]edit[ARGS]{"text": "a"}'), tools=TOOLS)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from mlx_kimi.text.parsers.base import longest_partial_match
+
 
 class Stops:
     """Lets text through up to the first stop string. Text that may be the start of one is held back."""
@@ -19,11 +21,6 @@ class Stops:
         self.found = min((stop for stop in self._stops if stop in text), key=text.find, default=None)
         if self.found:
             return text[: text.find(self.found)]
-        safe_length = len(text) if last else len(text) - self._longest_partial_match(text)
+        safe_length = len(text) if last else len(text) - longest_partial_match(text, self._stops)
         self._held = text[safe_length:]
         return text[:safe_length]
-
-    def _longest_partial_match(self, text: str) -> int:
-        """Returns the length of the longest start of a stop string that `text` ends with."""
-        starts = (stop[:length] for stop in self._stops for length in range(1, min(len(stop), len(text) + 1)))
-        return max((len(start) for start in starts if text.endswith(start)), default=0)

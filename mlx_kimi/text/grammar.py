@@ -68,10 +68,9 @@ def reply_grammar(
     writer = _Writer(reply_format.markers, any_spacing=continues_answer)
     syntax, answer_end = reply_format.calls, reply_format.answer_end
     options: list[str] = []
+    text = writer.without(_ANY_TEXT, syntax.starts if syntax else ())
     if not rules.must_call and rules.schema is None:
-        options.append(
-            writer.text_until(_ANY_TEXT, answer_end, without="" if answer_end or not syntax else syntax.start)
-        )
+        options.append(writer.text_until(text, answer_end))
     elif not rules.must_call:
         options.append(f"{writer.json(rules.schema)} {writer.fill(answer_end)}")
 
@@ -82,7 +81,7 @@ def reply_grammar(
             is_enforced = function.get("strict") or (rules.must_call and _can_enforce(schema, reply_format, compiles))
             arguments.append((function["name"], writer.arguments(syntax, schema if is_enforced else {})))
         if rules.schema is None and (continues_answer or not rules.must_call):
-            start = writer.text_until(_ANY_TEXT, answer_end + syntax.start)
+            start = writer.either([writer.text_until(text, answer_end + each) for each in syntax.starts])
         else:
             start = writer.fill(answer_end + syntax.start)
         options.append(f"{start} {writer.calls(syntax, arguments, rules.max_calls)}")
@@ -133,16 +132,20 @@ class _Writer:
             expressions += run if is_rule else [_literal("".join(run))]
         return Rule(" ".join(expressions))
 
-    def text_until(self, text: str, closer: str, without: str = "") -> Rule:
+    def without(self, text: str, strings: Sequence[str]) -> str:
+        """A terminal that matches what `text` does, unless it has one of `strings`. No text has a marker anyway."""
+        for string in strings:
+            if string and not self._marker_pattern.search(string):
+                text = f"({text} & ~({_ANY_TEXT} {_literal(string.strip())} {_ANY_TEXT}))"
+        return text
+
+    def text_until(self, text: str, closer: str) -> Rule:
         """The expression for text that matches the terminal `text`, and then for `closer`.
 
         The lexer never backtracks, so the text and the closer's first ordinary characters have to be one terminal.
         """
         parts = self._split(closer)
         lead = parts.pop(0) if parts and not isinstance(parts[0], Rule) else ""
-        for banned in ((lead if not parts else ""), without):
-            if banned and not self._marker_pattern.search(banned):
-                text = f"({text} & ~({_ANY_TEXT} {_literal(banned.strip())} {_ANY_TEXT}))"
         terminal = self._define("TEXT", f"{text} {_literal(lead)}" if lead else text)
         return Rule(" ".join([terminal, *(part if isinstance(part, Rule) else _literal(part) for part in parts)]))
 
@@ -196,7 +199,7 @@ class _Writer:
         options = []
         for rules in alternatives(schema, root):
             if rules["type"] == "string":
-                value: str = self.text_until(_string_terminal(rules), closer)
+                value: str = self.text_until(self.without(_string_terminal(rules), [closer]), closer)
             else:
                 value = f"{self.json(detached(rules, root))} {self.fill(closer)}"
             options.append(

@@ -116,3 +116,9 @@ class ToolCallStream:
         """Return the last fragment of the current call, and the call itself."""
         function = self._header["function"] | {"arguments": arguments}
         return self.update(arguments).then(Delta(tool_calls=(self._header | {"function": function},)))
+
+
+def longest_partial_match(text: str, strings: Iterable[str]) -> int:
+    """The length of the longest start of one of `strings`, short of its whole, that `text` ends with."""
+    starts = (string[:length] for string in strings for length in range(1, min(len(string), len(text) + 1)))
+    return max((len(start) for start in starts if text.endswith(start)), default=0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Set
 
-from mlx_kimi.text.parsers.base import DecodingParser, Delta, ReplyParser, ToolCallStream
+from mlx_kimi.text.parsers.base import DecodingParser, Delta, ReplyParser, ToolCallStream, longest_partial_match
 from mlx_kimi.text.tools.reading import MARK, BlockReader, unmarked
 
 THINK_START, THINK_END = "<think>", "</think>"
@@ -32,7 +32,7 @@ class HostedParser(ReplyParser):
             self._think_tags = {}
         self._reader = reader
         self._calls = ToolCallStream()
-        self._held = ""  # text that may be the start of a block, or the whitespace before one
+        self._held = ""  # what is or may become the start of a block, with the whitespace before it
         self._block: str | None = None  # the text of the open block
         self._follows_call = False  # whether nothing but whitespace has come since a call
 
@@ -53,7 +53,9 @@ class HostedParser(ReplyParser):
             flushed = self._on_text(self._decoder.finish().text)
             self.thinking = False  # a model may begin a call without closing its reasoning
             if self._block is None and self._reader and not self._held.endswith("<"):
-                self._held += self._reader.start.partition(MARK)[0]  # that "<" came in the reasoning, or was dropped
+                self._held += self._reader.starts[0].partition(MARK)[
+                    0
+                ]  # that "<" came in the reasoning, or was dropped
             return flushed.then(self._on_text(MARK + name))
         if token in self._hidden:
             return Delta()
@@ -67,7 +69,8 @@ class HostedParser(ReplyParser):
         return delta if self._follows_call and not held.strip() else delta.then(Delta(text=unmarked(held)))
 
     def _opens_block(self, token: int) -> bool:
-        return self._reader is not None and token in self._markers and MARK + self._markers[token] in self._reader.start
+        starts = self._reader.starts if self._reader and token in self._markers else ()
+        return any(MARK + self._markers[token] in start for start in starts)
 
     def _on_text(self, text: str) -> Delta:
         reader = self._reader
@@ -82,26 +85,27 @@ class HostedParser(ReplyParser):
             self._block, _, after = self._block.partition(reader.end)
             return self._end_block(reader, reader.end, is_finished=True).then(self._on_text(after))
 
-        before, start, after = (self._held + text).partition(reader.start)
-        if not start:
-            partial = max(length for length in range(len(reader.start)) if before.endswith(reader.start[:length]))
-            shown = before[: len(before) - partial].rstrip()
-        else:
+        text = self._held + text
+        start = min((start for start in reader.starts if start in text), key=text.find, default="")
+        before, _, after = text.partition(start) if start else (text, "", "")
+        if start:
             shown = before.rstrip()
             self._block = ""
-        self._held = before[len(shown) :]
+        else:
+            shown = text[: len(text) - longest_partial_match(text, reader.starts)].rstrip()
+        self._held = (before + start)[len(shown) :]
         self._follows_call = self._follows_call and not shown
         delta = Delta(text=unmarked(shown))
         return delta.then(self._on_text(after)) if start else delta
 
     def _end_block(self, reader: BlockReader, end: str, is_finished: bool) -> Delta:
-        """Returns the open block's calls. If it has none, its text is returned, with the whitespace before it."""
-        block, whitespace = self._block or "", self._held
+        """Returns the open block's calls. If it has none, its text is returned."""
+        block, start = self._block or "", self._held
         self._block = None
         self._held = ""
         calls, rest = reader.read(block) if is_finished else ([], "")
         self._follows_call = bool(calls)
-        delta = Delta(text=rest if calls else unmarked(whitespace + reader.start + block + end))
+        delta = Delta(text=rest if calls else unmarked(start + block + end))
         for call in calls:
             delta = delta.then(self._calls.begin(call.name, call.id)).then(self._calls.end(call.arguments))
         return delta

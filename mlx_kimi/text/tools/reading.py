@@ -35,7 +35,7 @@ class BlockReader:
     """Reads blocks of one syntax. `mark` puts `MARK` before each of the tokenizer's markers in a string."""
 
     def __init__(self, syntax: CallSyntax, tools: Sequence[Any], mark: Callable[[str], str]) -> None:
-        self.start = mark(syntax.start)
+        self.starts = tuple(map(mark, syntax.starts))
         self.end = mark(syntax.end)
         self._syntax = syntax
         self._tools = tools

@@ -28,6 +28,11 @@ class CallSyntax:
     escape: Callable[[str], str] = str  # of a name or a key
     type_name: Callable[[str], str] = str  # what an argument's {type} says, given the JSON type of its value
     mlx_lm_parser: str | None = None  # a module of `mlx_lm.tool_parsers`
+    other_starts: tuple[str, ...] = ()  # that models write in place of the one that their template asks for
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.start, *self.other_starts
 
 
 def _json_escape(text: str) -> str:
@@ -77,7 +82,15 @@ QWEN_CODER = replace(  # also Qwen3.5's
     escape=str,
     mlx_lm_parser="qwen3_coder",
 )
-GRANITE_3 = replace(HERMES, start="<|tool_call|>", end="", calls="[{calls}]", between=", ", mlx_lm_parser=None)
+GRANITE_3 = replace(
+    HERMES,
+    start="<|tool_call|>",
+    end="",
+    calls="[{calls}]",
+    between=", ",
+    mlx_lm_parser=None,
+    other_starts=("<tool_call>",),  # Granite 3.1 always does, in ordinary tokens
+)
 DEEPSEEK_V4 = CallSyntax(
     start="<｜DSML｜tool_calls>",
     end="</｜DSML｜tool_calls>",
