@@ -17,6 +17,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import CacheList
 
 from mlx_kimi.model.cache import State
+from mlx_kimi.model.hosted.projections import SharedRows
 from mlx_kimi.model.hosted.recurrent import Opener
 from mlx_kimi.model.network import OnProgress
 
@@ -41,6 +42,7 @@ class CurrentPass:
 
     sweep: Sweep | None = None
     part: int = 0  # the index of the part that a mixer is running
+    shared: SharedRows | None = None  # set while a mixer runs for several parts, other than in a sweep
     chosen: dict[int, mx.array | None] = field(default_factory=dict)  # an indexer's latest positions, by part
 
 
@@ -106,34 +108,41 @@ def split_by_part(mixer: nn.Module, current: CurrentPass) -> None:
             options = mask.options if isinstance(mask, _MaskOptions) else {}
             original = super().__call__
 
-            def run(rows: mx.array, cache: Any, offset: int) -> mx.array:
+            def run(rows: slice, cache: Any, offset: int) -> mx.array:
+                part = x[:, rows]
+                if current.shared:
+                    current.shared.part, current.shared.rows = part, rows
                 masking = cache[0] if isinstance(cache, CacheList) else cache
-                values = {"mask": masking.make_mask(rows.shape[1], **options), "cache": cache, "offset": offset}
-                return original(rows, *(values[name] for name in names))
+                values = {"mask": masking.make_mask(part.shape[1], **options), "cache": cache, "offset": offset}
+                return original(part, *(values[name] for name in names))
 
             progress = next(current.sweep.steps) if current.sweep else None
+            parts = given["cache"].parts
+            shared = current.shared = SharedRows(x) if len(parts) > 1 and not current.sweep else None
             outputs = []
-            for current.part, (rows, cache) in enumerate(given["cache"].parts):
-                chunks = _run_part(run, x[:, rows], cache, given["cache"].opener)
+            for current.part, (rows, cache) in enumerate(parts):
+                chunks = _run_part(run, rows, cache, given["cache"].opener)
                 outputs += chunks
                 if progress:
                     mx.eval(chunks)  # so that this part's temporaries are freed before the next part runs
                     progress(rows.stop / x.shape[1])
-            return mx.concatenate(outputs, axis=1)
+            current.shared = None
+            output = mx.concatenate(outputs, axis=1)
+            return shared.finish(output) if shared and shared.finish else output
 
     object.__setattr__(mixer, "__class__", SplitMixer)
 
 
 def _run_part(
-    run: Callable[[mx.array, Any, int], mx.array], x: mx.array, cache: Any, opener: Opener | None
+    run: Callable[[slice, Any, int], mx.array], rows: slice, cache: Any, opener: Opener | None
 ) -> list[mx.array]:
     """Returns a mixer's output for one part, in the chunks that a recurrent cache's `scan` divides it into."""
     first = cache.offset
     if opener is None:
-        return [run(x, cache, first)]
+        return [run(rows, cache, first)]
 
     def recurrence(state: State, start: int, end: int) -> tuple[mx.array, State]:
         working = opener(state, first + start)
-        return run(x[:, start:end], working, first + start), working.next_state()
+        return run(slice(rows.start + start, rows.start + end), working, first + start), working.next_state()
 
-    return cache.scan(recurrence, x.shape[1])
+    return cache.scan(recurrence, rows.stop - rows.start)

@@ -24,7 +24,8 @@ from mlx_kimi.model.cache import LayerCache, RecurrentCache
 from mlx_kimi.model.hosted import mla
 from mlx_kimi.model.hosted.caches import as_append_only
 from mlx_kimi.model.hosted.feed_forwards import can_sweep, find_feed_forwards, run_in_blocks, weighted_sum
-from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, Sweep, can_split, find_mixers, split_by_part
+from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, Sweep, can_split, find_mixers, parameter_names, split_by_part
+from mlx_kimi.model.hosted.projections import Projection, output_projection_name
 from mlx_kimi.model.hosted.recurrent import opener_for
 from mlx_kimi.model.hosted.shared_indexers import ReusingIndexer, record_choices
 from mlx_kimi.model.layers import Embedding, Linear
@@ -85,6 +86,9 @@ class Hosted(Network):
                 if indexer_type == "shared":
                     layer.self_attn.indexer = ReusingIndexer(self.current)
         self.mixers = tuple(find_mixers(self.inner))
+        kinds = {type(mixer): mixer for mixer in reversed(self.mixers)}
+        names = {kind: output_projection_name(mixer, len(parameter_names(mixer)) - 1) for kind, mixer in kinds.items()}
+        self.output_projections = tuple(mixer[name] for mixer in self.mixers if (name := names[type(mixer)]))
         self.mla_modules = tuple(filter(mla.is_supported, self.mixers))
         indexers = (attention.indexer for attention in self.mla_modules if "indexer" in attention)
         self.indexers = tuple(indexer for indexer in indexers if not isinstance(indexer, ReusingIndexer))
@@ -135,7 +139,7 @@ class Hosted(Network):
         try:
             logits = self.inner(ids[None], cache=cache)[0]
         finally:  # Neither may keep this pass's arrays alive.
-            self.current.sweep = None
+            self.current.sweep = self.current.shared = None
             self.current.chosen.clear()
         return logits if self.heads else take_rows(logits, logit_rows)  # mlx-lm's own output layer computes every row.
 
@@ -168,6 +172,9 @@ class Hosted(Network):
         modules = dict(self.inner.named_modules())
         is_tied = not any(path.endswith("lm_head") for path in modules)
         expert_counts = {module.gate_proj.num_experts for module in modules.values() if isinstance(module, SwitchGLU)}
+        in_mixers = {id(module) for mixer in self.mixers for module in mixer.modules()}
+        outputs = set(map(id, self.output_projections))
+        current = self.current
         for path, module in modules.items():
             new: nn.Module
             if isinstance(module, SwitchGLU):
@@ -184,7 +191,11 @@ class Hosted(Network):
                     new = Head(cols, rows, kernels, min_bits=8)
                 else:
                     is_router = rows in expert_counts
-                    new = Linear(cols, rows, kernels, min_bits=8 if is_router else 4)
+                    kind = Projection if id(module) in in_mixers else Linear
+                    new = kind(cols, rows, kernels, min_bits=8 if is_router else 4)
+                if isinstance(new, Projection):
+                    new.shared = lambda: current.shared
+                    new.is_output = id(module) in outputs
                 if "bias" in module:
                     new.bias = module.bias
             elif is_tied:
@@ -193,6 +204,7 @@ class Hosted(Network):
             else:
                 new = Embedding(len(module.weight), module.weight.shape[1], dtype)
             self.replace(path, new)
+        self.output_projections = ()  # mlx-lm's, which are now replaced
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
         if not self.heads:  # mlx-lm's own output layer would compute logits for every row of a sweep.
             self.can_sweep = False
