@@ -3,7 +3,7 @@
 
 #if defined(IS_IQ1_M)
 #define SCALES 4
-#elif defined(IS_IQ2_XS)
+#elif defined(IS_IQ2_XS) || defined(IS_IQ2_S)
 #define SCALES 2
 #else
 #define SCALES 1
@@ -49,9 +49,11 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
 #else
 #define HAS_OFFSETS 0
 
-// Decodes eight magnitudes and their signs. Seven bits give all eight signs, because an even number are negative.
-inline void signed_run(thread half* codes, uint first_four, uint last_four, uint seven) {
-  const uint eight = seven + (popcount(seven) << 7);
+// Returns eight signs, given the first seven and that an even number are negative.
+inline uint with_parity(uint seven) { return seven + (popcount(seven) << 7); }
+
+// Decodes eight magnitudes, with a sign from each of the low bits of `eight`.
+inline void signed_run(thread half* codes, uint first_four, uint last_four, uint eight) {
   const uint signs = (eight & 0xffu) * 0x4001u;  // the signs of weights j and j + 2 are now 16 bits apart
   UNROLL for (uint j = 0; j < 8; j += j % 2 ? 3 : 1) {
     const uint magnitudes = (j < 4 ? first_four : last_four) >> j % 2 * 8 & 0x00ff00ffu;
@@ -69,23 +71,36 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
   const uint fields = word_at(entries + 4);
   UNROLL for (uint run = 0; run < 4; run++) {
     const uint2 entry = grid_entry(book, entries[run]);
-    signed_run(block.codes + 8 * run, entry.x, entry.y, fields >> 7 * run & 127u);
+    signed_run(block.codes + 8 * run, entry.x, entry.y, with_parity(fields >> 7 * run & 127u));
   }
   block.scales[0] = half_at(b) * 0.125f * small_integer(fields >> 27 | 1u);
-#elif defined(IS_IQ2_XS)
+#elif defined(IS_IQ2_XS) || defined(IS_IQ2_S)
   UNROLL for (uint run = 0; run < 4; run++) {
-    const uint fields = short_at(entries + 2 * run);
-    const uint2 entry = grid_entry(book, fields & 511u);
-    signed_run(block.codes + 8 * run, entry.x, entry.y, fields >> 9);
+#if defined(IS_IQ2_XS)
+    const uint fields = short_at(entries + 2 * run), number = fields & 511u, signs = with_parity(fields >> 9);
+#else
+    const uint number = b[2 + 4 * part + run] | (uint(b[66 + part]) << (8 - 2 * run) & 0x300u);
+    const uint signs = b[34 + 4 * part + run];
+#endif
+    const uint2 entry = grid_entry(book, number);
+    signed_run(block.codes + 8 * run, entry.x, entry.y, signs);
   }
-  const uint factors = b[66 + part];
+  const uint factors = b[STRUCT_BYTES - 8 + part];
   block.scales[0] = half_at(b) * 0.125f * small_integer((factors << 1 & 30u) | 1u);
   block.scales[1] = half_at(b) * 0.125f * small_integer(factors >> 3 | 1u);
+#elif defined(IS_IQ3_S)
+  const BOOK_SPACE uint* fours = (const BOOK_SPACE uint*)book;
+  const uint ninth_bits = b[66 + part];
+  UNROLL for (uint k = 0; k < 8; k += 2)
+    signed_run(block.codes + 4 * k, fours[entries[k] | (ninth_bits << (8 - k) & 256u)],
+               fours[entries[k + 1] | (ninth_bits << (7 - k) & 256u)], b[74 + 4 * part + k / 2]);
+  block.scales[0] = half_at(b) * small_integer((uint(b[106 + part / 2]) << 1 >> part % 2 * 4 & 30u) | 1u);
 #else
   const BOOK_SPACE uint* fours = (const BOOK_SPACE uint*)book;
   const uint fields = word_at(b + 66 + 4 * part);
   UNROLL for (uint run = 0; run < 4; run++)
-    signed_run(block.codes + 8 * run, fours[entries[2 * run]], fours[entries[2 * run + 1]], fields >> 7 * run & 127u);
+    signed_run(block.codes + 8 * run, fours[entries[2 * run]], fours[entries[2 * run + 1]],
+               with_parity(fields >> 7 * run & 127u));
   block.scales[0] = half_at(b) * 0.25f * small_integer(fields >> 27 | 1u);
 #endif
 }

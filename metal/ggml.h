@@ -4,9 +4,9 @@
 
 // A code that shares its byte with others is masked where it lies, this many bits up, in these encodings.
 inline uint code_shift(uint i) {
-#if defined(IS_Q4_0) || defined(IS_Q4_K)
+#if defined(IS_Q4_0) || defined(IS_Q4_1) || defined(IS_Q4_K)
   return i / 16 * 4;
-#elif defined(IS_Q2_K) || defined(IS_Q3_K)
+#elif defined(IS_Q2_K) || defined(IS_Q3_K) || defined(IS_TQ2_0)
   return i / 8 * 2;
 #else
   return 0;

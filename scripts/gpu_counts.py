@@ -31,7 +31,7 @@ from mlx_kimi.kernels.residual_norm import AttentionResidualInputs
 from mlx_kimi.kernels.samples import SITU, Samples
 from mlx_kimi.kernels.tuning import Designs
 from mlx_kimi.memplan import gpu_cycles
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertLayout, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, Encoding, ExpertLayout, Mxfp4, Mxfp8, Nvfp4
 from mlx_kimi.utils import user_cache
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -42,6 +42,8 @@ ENCODINGS = [
     *(Affine(bits, 128) for bits in (2, 3, 4, 5, 6, 8)),
     *(Dense(dtype) for dtype in (mx.bfloat16, mx.float16, mx.float32)),
     Mxfp4(),
+    Mxfp8(),
+    Nvfp4(),
     VQ(),
     VQ(2),
     VQ(4, 64, 6),

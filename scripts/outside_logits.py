@@ -1,9 +1,11 @@
-"""Writes tests/data/transformers.npz: the logits that transformers gives for the tests' tiny GLM-5.2 and DeepSeek-V4.
+"""Writes the logits that transformers gives for the tests' tiny GLM-5.2 and DeepSeek-V4, into tests/data.
 
-It needs PyTorch, which mlx_kimi does not depend on: run it in an environment with torch, transformers and gguf.
+It needs PyTorch, which mlx_kimi does not depend on: run it in an environment with torch, transformers, pillow and gguf.
 """
 
+import math
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ import numpy as np
 import synthetic_gguf
 import torch
 import transformers
+from PIL import Image
+from transformers.models.kimi_k25 import modeling_kimi_k25
 
 IDS = np.random.RandomState(0).randint(0, 256, 70)
 HAS_INDEXER = (True, False, True, False)  # for each GLM layer; a layer without an indexer shares an earlier one
@@ -69,9 +73,23 @@ _DEEPSEEK_RENAMES = [
     ("attn_compressor", "self_attn.compressor"),
 ]
 
+_VISION_RENAMES = [
+    (r"^v.patch_embd", "patch_embed.proj"),
+    (r"^v.position_embd.weight", "patch_embed.pos_emb.position_embeddings"),
+    (r"^v.post_ln", "final_layernorm"),
+    (r"^v.blk", "layers"),
+    (r"\.ln(\d)", r".norm\1"),
+    ("attn_out", "attn.proj"),
+    ("ffn_up", "mlp.fc1"),
+    ("ffn_down", "mlp.fc2"),
+    ("mm.input_norm", "pre_norm"),
+    ("mm.1", "in_proj"),
+    ("mm.2", "out_proj"),
+]
 
-def logits(config: Any, table: synthetic_gguf.Table, renames: list[tuple[str, str]]) -> np.ndarray:
-    """Loads a synthetic GGUF model's weights into transformers, and returns every eighth logit for each of `IDS`."""
+
+def load(config: Any, table: synthetic_gguf.Table, renames: list[tuple[str, str]]) -> Any:
+    """Loads a synthetic GGUF model's weights into transformers."""
     stored = synthetic_gguf.weights(table)
     # GGUF keeps apart some pairs of matrices that transformers stores as one.
     for block in (f"blk.{i}" for i in range(4)):
@@ -88,7 +106,53 @@ def logits(config: Any, table: synthetic_gguf.Table, renames: list[tuple[str, st
         weights[name] = torch.tensor(array)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    return model
+
+
+def logits(model: Any) -> np.ndarray:
+    """Returns every eighth logit for each of `IDS`."""
     return model(torch.tensor(IDS)[None]).logits[0, :, ::8].detach().numpy()
+
+
+def image_patches() -> tuple[torch.Tensor, int, int]:
+    """Preprocesses the test image as Kimi K2.5 does, with Pillow's filter. Returns patches, rows and columns."""
+    with tempfile.TemporaryDirectory() as folder:
+        image = Image.open(synthetic_gguf.write_image(Path(folder, "a.png"))).convert("RGB")
+    scale = math.sqrt(40 / (image.width // 14 * (image.height // 14)))
+    image = image.resize((int(image.width * scale), int(image.height * scale)), Image.Resampling.BICUBIC)
+    pixels = torch.tensor(np.array(image)).permute(2, 0, 1)
+    pixels = torch.nn.functional.pad(pixels, (0, -image.width % 28, 0, -image.height % 28)) / 127.5 - 1
+    grid = pixels.unfold(1, 14, 14).unfold(2, 14, 14).permute(1, 2, 0, 3, 4)
+    return grid.flatten(0, 1), grid.shape[0], grid.shape[1]
+
+
+def image_embeddings() -> torch.Tensor:
+    """Runs transformers' Kimi K2.5 tower and projector, with the synthetic projector's weights, on the test image."""
+    sizes = {"hidden_size": 144, "intermediate_size": 112, "num_attention_heads": 2, "num_hidden_layers": 2}
+    vision = transformers.Kimi_K25VisionConfig(**sizes, pos_emb_height=5, pos_emb_width=5, attn_implementation="eager")
+    config = transformers.Kimi_K25Config(
+        vision_config=vision, text_config={"hidden_size": 256}, projection_hidden_size=144
+    )
+    # For the frequency i, the axis a and the member b of a pair, a head's row in the GGUF is 36 a + 2 i + b. In
+    # transformers it is 36 b + 2 i + a.
+    order = [36 * a + 2 * i + b for b in range(2) for i in range(18) for a in range(2)]
+    weights = {}
+    for name, array in synthetic_gguf.weights(synthetic_gguf.kimik25_projector()[2]).items():
+        for pattern, new in _VISION_RENAMES:
+            name = re.sub(pattern, new, name)
+        if "attn_qkv" not in name:
+            weights[name] = torch.tensor(array)
+            continue
+        for letter, part in zip("qkv", np.split(array, 3), strict=True):
+            rows = range(144) if letter == "v" else [72 * head + row for head in range(2) for row in order]
+            weights[name.replace("attn_qkv", f"attn.{letter}_proj")] = torch.tensor(part[list(rows)])
+    tower = modeling_kimi_k25.Kimi_K25VisionModel(vision).eval()
+    projector = modeling_kimi_k25.Kimi_K25MultimodalProjection(config)
+    for module in (tower, projector):
+        module.load_state_dict({name: weights.pop(name) for name in module.state_dict()})
+    assert not weights
+    patches, *grid = image_patches()
+    return projector(tower(patches, torch.tensor([[1, *grid]])).pooler_output).flatten(0, -2)
 
 
 def main() -> None:
@@ -116,13 +180,18 @@ def main() -> None:
         num_hash_layers=1,
         rope_parameters={"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 1024},
     )
+    data = Path(__file__).parents[1] / "tests/data"
+    glm_model = load(glm, synthetic_gguf.glm(HAS_INDEXER)[2], _GLM_RENAMES)
+    deepseek_model = load(deepseek, synthetic_gguf.deepseek4()[2], _DEEPSEEK_RENAMES)
     np.savez(
-        Path(__file__).parents[1] / "tests/data/transformers.npz",
-        format_version=1,
-        ids=IDS,
-        glm=logits(glm, synthetic_gguf.glm(HAS_INDEXER)[2], _GLM_RENAMES),
-        deepseek4=logits(deepseek, synthetic_gguf.deepseek4()[2], _DEEPSEEK_RENAMES),
+        data / "transformers.npz", format_version=1, ids=IDS, glm=logits(glm_model), deepseek4=logits(deepseek_model)
     )
+
+    # The prompt is "<s><|user|>A", the image, and "?<|assistant|><think>".
+    embed, image = glm_model.get_input_embeddings(), image_embeddings()
+    before, after = torch.tensor([260, 262, 32, 257]), torch.tensor([259, 30, 263, 264])
+    last = glm_model(inputs_embeds=torch.cat([embed(before), image, embed(after)])[None]).logits[0, -1]
+    np.savez(data / "transformers_vision.npz", format_version=1, image=image.detach(), logits=last.detach())
 
 
 if __name__ == "__main__":

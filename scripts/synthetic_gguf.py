@@ -1,4 +1,4 @@
-"""Writes GGUF builds with random weights for tests: K3 in antirez's layout, GLM and DeepSeek-V4.
+"""Writes GGUF builds with random weights for tests: K3 in antirez's layout, and the others in llama.cpp's.
 
 The gguf package does the writing and the dequantizing, so both are independent of mlx_kimi.
 """
@@ -6,6 +6,7 @@ The gguf package does the writing and the dequantizing, so both are independent 
 import base64
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,9 @@ def data(name: str, kind: str, shape: tuple[int, ...]) -> np.ndarray:
         values: np.ndarray = np.resize(
             random.uniform(-(3**0.5), 3**0.5, min(math.prod(shape), 2**22 + 1)).astype(np.float32), shape
         )
-        if "norm.weight" in name:
+        if name.endswith("ssm_a"):  # It is -exp(A_log).
+            values = -np.exp(values)
+        elif "norm.weight" in name or re.search(r"ln\d?\.weight$", name):
             values = 1 + values / 8
         elif "embd" not in name:
             values = values / shape[-1] ** 0.5
@@ -70,8 +73,9 @@ def write(path: Path, model: Model, sparse: bool = False) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
-        name = key if key.startswith(("tokenizer.", "general.")) else f"{architecture}.{key}"
-        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+        name = key if key.startswith(("tokenizer.", "general.", "clip.")) else f"{architecture}.{key}"
+        is_count = type(value) is int and value >= 0  # llama.cpp insists that those are unsigned.
+        writer.add_key_value(name, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value))
     for name, (kind, shape) in table.items():
         writer.add_tensor_info(name, shape, np.dtype("f4"), nbytes(kind, shape), gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
@@ -174,7 +178,10 @@ def _mixture(layer: int, kinds: tuple[str, str, str]) -> Table:
 
 
 def _with_weight_suffix(table: Table) -> Table:
-    return {name if name.endswith((".bias", ".weight")) else f"{name}.weight": value for name, value in table.items()}
+    return {
+        name if name.endswith((".bias", ".weight", "ssm_a")) else f"{name}.weight": value
+        for name, value in table.items()
+    }
 
 
 _EXPERT_TYPES = ("IQ2_XXS", "IQ2_XXS", "Q2_K"), ("MXFP4",) * 3, ("Q4_K",) * 3, ("Q2_K",) * 3
@@ -206,9 +213,12 @@ def glm(indexers: tuple[bool, ...] = (True,) * 4) -> Model:
     return "glm-dsa", keys, _with_weight_suffix(table | {"blk.4.nextn.eh_proj": ("Q8_0", (256, 512))})
 
 
-def deepseek4() -> Model:
-    """Describes a tiny DeepSeek-V4 build. Its SwiGLU limit is low enough that activations really are clipped."""
-    ratios = [0, 4, 16, 4]
+def deepseek4(high_ratio: int = 16, head_dim: int = 64) -> Model:
+    """Describes a tiny DeepSeek-V4 build. Its SwiGLU limit is low enough that activations really are clipped.
+
+    With a `head_dim` of 80, 64 channels have no RoPE, and the model rounds its activations.
+    """
+    ratios = [0, 4, high_ratio, 4]
     keys, table = _common_parts("joyai-llm", 4)
 
     def mixer(name: str, outputs: int, scales: int) -> Table:
@@ -220,11 +230,12 @@ def deepseek4() -> Model:
 
     for i, ratio in enumerate(ratios):
         block = mixer("hc_attn", 24, 3) | mixer("hc_ffn", 24, 3) | {"attn_sinks": ("F32", (4,))}
-        block |= {"attn_q_b": ("Q8_0", (4 * 64, 64)), "attn_kv": ("Q8_0", (64, 256)), "attn_kv_a_norm": ("F32", (64,))}
-        block |= {"attn_output_a": ("Q8_0", (2 * 32, 128)), "attn_output_b": ("Q8_0", (256, 64))}
+        block |= {"attn_q_b": ("Q8_0", (4 * head_dim, 64)), "attn_kv": ("Q8_0", (head_dim, 256))}
+        block["attn_kv_a_norm"] = "F32", (head_dim,)
+        block |= {"attn_output_a": ("Q8_0", (2 * 32, 2 * head_dim)), "attn_output_b": ("Q8_0", (256, 64))}
         compressors = {}
         if ratio > 0:
-            compressors["attn"] = 64
+            compressors["attn"] = head_dim
         if ratio == 4:
             compressors["indexer"] = 32
         for name, size in compressors.items():
@@ -240,7 +251,7 @@ def deepseek4() -> Model:
         "block_count": 4,
         "hash_layer_count": 1,
         "swiglu_clamp_exp": [1.5] * 4,
-        "attention.key_length": 64,
+        "attention.key_length": head_dim,
         "attention.output_group_count": 2,
         "attention.output_lora_rank": 32,
         "attention.sliding_window": 9,
@@ -253,3 +264,97 @@ def deepseek4() -> Model:
         "hyper_connection.sinkhorn_iterations": 20,
     }
     return "deepseek4", keys, _with_weight_suffix(table | mixer("output_hc", 4, 1))
+
+
+def _latent_attention() -> Table:
+    shapes = {"attn_output": (256, 4 * 64), "attn_kv_a_mqa": (80, 256), "attn_kv_a_norm": (64,)}
+    return {
+        name: ("F32", shape) for name, shape in (shapes | {"attn_k_b": (4, 64, 32), "attn_v_b": (4, 64, 64)}).items()
+    }
+
+
+def _in_float32(architecture: str, keys: dict[str, Any], table: Table) -> Model:
+    """Completes a model of three layers with latent attention, which llama.cpp can run without rounding."""
+    table |= {f"blk.0.ffn_{role}": ("F32", (256, 256)) for role in ("gate", "up", "down")}
+    for layer in (1, 2):
+        table |= _mixture(layer, ("F32",) * 3)
+    keys = {key: value for key, value in keys.items() if "indexer" not in key} | {
+        "block_count": 3,
+        "leading_dense_block_count": 1,
+        "feed_forward_length": 256,
+        "expert_feed_forward_length": 256,
+        "expert_gating_func": 2,
+        "expert_weights_norm": True,
+        "attention.kv_lora_rank": 64,
+        "attention.key_length": 80,
+        "attention.value_length": 64,
+        "attention.key_length_mla": 48,
+        "attention.value_length_mla": 64,
+    }
+    return architecture, keys, _with_weight_suffix({name: ("F32", shape) for name, (_, shape) in table.items()})
+
+
+def deepseek2() -> Model:
+    """Describes a tiny Kimi K2 build, with YaRN."""
+    keys, table = _common_parts("kimi-k2", 3)
+    for i in range(3):
+        block = _latent_attention() | {"attn_q_b": ("F32", (4 * 48, 64))}
+        table |= {f"blk.{i}.{name}": value for name, value in block.items()}
+    yarn = {"type": "yarn", "factor": 32.0, "original_context_length": 128, "yarn_log_multiplier": 0.1}
+    keys |= {"attention.head_count_kv": 1} | {f"rope.scaling.{key}": value for key, value in yarn.items()}
+    return _in_float32("deepseek2", keys, table)
+
+
+def kimi_linear() -> Model:
+    """Describes a tiny Kimi-Linear build, whose second layer has latent attention and whose others have KDA."""
+    keys, table = _common_parts("kimi-k2", 3)
+    table = {name: value for name, value in table.items() if "attn_q_a" not in name}
+    del keys["attention.q_lora_rank"]
+    shapes: dict[str, tuple[int, ...]] = {"ssm_beta": (4, 256), "ssm_a": (1, 1, 4, 1), "ssm_dt.bias": (128,)}
+    shapes |= {"ssm_norm": (32,), "attn_output": (256, 128)}
+    for letter in "qkv":
+        shapes |= {f"attn_{letter}": (128, 256), f"ssm_conv1d_{letter}": (1, 128, 1, 4)}
+    for gate in "fg":
+        shapes |= {f"ssm_{gate}_a": (32, 256), f"ssm_{gate}_b": (128, 32)}
+    kda: Table = {name: ("F32", shape) for name, shape in shapes.items()}
+    for i, block in enumerate((kda, _latent_attention() | {"attn_q": ("F32", (4 * 48, 256))}, kda)):
+        table |= {f"blk.{i}.{name}": value for name, value in block.items()}
+    keys |= {"attention.head_count_kv": [0, 1, 0], "ssm.conv_kernel": 4, "kda.head_dim": 32}
+    keys["tokenizer.ggml.bos_token_id"] = keys["tokenizer.ggml.eos_token_id"] = 261
+    return _in_float32("kimi-linear", keys, table)
+
+
+IMAGE_MARKERS = ("<|begin_of_image|>", "<|image|>", "<|end_of_image|>")
+
+
+def glm_with_image_markers() -> Model:
+    """Describes the tiny GLM-5.2, with the image's markers in the place of its tokens 257 to 259."""
+    architecture, keys, table = glm((True, False, True, False))
+    keys["tokenizer.ggml.tokens"][257:260] = IMAGE_MARKERS
+    keys["tokenizer.ggml.token_type"][257:260] = [3] * 3
+    return architecture, keys | {"tokenizer.ggml.merges": ["1 2"]}, table
+
+
+def kimik25_projector() -> Model:
+    """Describes a tiny projector for that model. Its two heads have the real tower's width, of 72."""
+    width = 144
+    layers: dict[str, tuple[int, ...]] = {"v.patch_embd": (width, 3, 14, 14), "v.post_ln": (width,)}
+    layers |= {"mm.input_norm": (width,), "mm.1": (4 * width, 4 * width), "mm.2": (256, 4 * width)}
+    block = {"ln1": (width,), "ln2": (width,), "attn_qkv": (3 * width, width), "attn_out": (width, width)}
+    block |= {"ffn_up": (112, width), "ffn_down": (width, 112)}
+    layers |= {f"v.blk.{i}.{name}": shape for i in range(2) for name, shape in block.items()}
+    table: Table = {"v.position_embd.weight": ("F32", (5, 5, width))}
+    for name, shape in layers.items():
+        table |= {f"{name}.weight": ("F16" if len(shape) > 1 else "F32", shape), f"{name}.bias": ("F32", shape[:1])}
+    vision = {"block_count": 2, "attention.head_count": 2, "patch_size": 14, "projector.scale_factor": 2}
+    vision["image_max_pixels"] = 40 * 14**2
+    keys = {"clip.projector_type": "kimik25"} | {f"clip.vision.{key}": value for key, value in vision.items()}
+    return "clip", keys, table
+
+
+def write_image(path: Path) -> Path:
+    """Writes an image with transparency, which that projector must both scale down and pad."""
+    from PIL import Image
+
+    Image.fromarray(np.random.RandomState(0).randint(0, 256, (75, 150, 4), np.uint8)).save(path)
+    return path

@@ -25,6 +25,8 @@ SLOW_CASES = re.compile(
     | test_placement_is_bit_identical\[(metal|ops)-(k3|linear)\]
     | test_each_kind_of_reuse\[metal
     | test_a_low_precision_latent_cache\[metal-16
+    | test_quantizations\[(metal|ops)
+    | test_ggufs_blocks\[metal.*-(Q4_1|Q5_1|IQ4_NL|TQ1_0|TQ2_0)
     | test_the_fixtures\[ops-k3-gguf-llamacpp
     """,
     re.VERBOSE,

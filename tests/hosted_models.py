@@ -6,6 +6,7 @@ import json
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
+from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 COMMON = {
@@ -107,6 +108,10 @@ _OTHERS = {
     "exaone_moe": _SLIDING | {"is_moe_layer": [False, True, True]},
     "glm4_moe": {},
     "glm4_moe_lite": _MLA | {"q_lora_rank": None},
+    "glm_moe_dsa": _MLA
+    | {"index_n_heads": 24, "index_head_dim": 32, "index_topk": 7, "moe_layer_freq": 1, "topk_method": "noaux_tc"}
+    | {"scoring_func": "sigmoid", "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
+    "gpt_oss": _SLIDING,
     "granitemoehybrid": CONFIGS["granitemoe"]
     | _MAMBA
     | {"layer_types": ["mamba", "attention", "mamba"], "mamba_n_heads": 4, "mamba_d_head": 32, "mamba_n_groups": 1},
@@ -159,9 +164,37 @@ _OTHERS = {
     "qwen3_5_moe": _DELTA_NET,
     "qwen3_next": _DELTA_NET,
     "solar_open": {},
-    "step3p5": _SLIDING | {"num_attention_groups": 2, "moe_top_k": 2, "share_expert_dim": 32},
+    "step3p5": _SLIDING
+    | {"num_attention_groups": 2, "moe_top_k": 2, "share_expert_dim": 32, "swiglu_limits": [0, 0, 0.5]},
 }
 OTHERS = {name: _MOE | config for name, config in _OTHERS.items()}
+_GEMMA = _SLIDING | {"enable_moe_block": True, "top_k_experts": 2, "num_kv_shared_layers": 1, "global_head_dim": 32}
+_GEMMA |= {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 32, "tie_word_embeddings": True}
+_MUSE = _SLIDING | {"post_norm_eps": 1e-6, "layer_rope_theta": [1e4, 0, 1e4], "moe_hidden_size": 32}
+_MUSE |= {"rope_parameters": {"rope_theta": 1e4}, "final_logit_softcapping": 20.0, "output_multiplier": 1.0}
+_MUSE |= {"num_shared_experts": 0}
+_TEXT_MODELS = {  # of the architectures whose config has them under "text_config"
+    "gemma4": _GEMMA,
+    "kimi_k25": _MLA,
+    "kimi_vl": _MLA,
+    "llama4": {"attention_chunk_size": 8, "interleave_moe_layer_step": 1, "intermediate_size_mlp": 64}
+    | {"num_experts_per_tok": 1, "num_hidden_layers": 4},
+    "minimax_m3_vl": {"dense_intermediate_size": 64, "moe_layer_freq": [0, 1, 1]},
+    "muse_spark": _MUSE,
+    "qwen3_5": _DELTA_NET,
+    "qwen3_vl_moe": {},
+}
+# These are only compared with mlx-lm in a plain run.
+MORE = {name: {"text_config": COMMON | _MOE | text | {"model_type": name}} for name, text in _TEXT_MODELS.items()}
+MORE["gemma4_text"] = _MOE | _GEMMA
+MORE["deepseek_v41"] = _MOE | {
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+}
+MORE["deepseek_v41"] |= {"sliding_window": 5, "compress_ratios": [0, 0, 0]}
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endfor %}<|turn|>assistant:"
 
 
@@ -185,9 +218,12 @@ def as_published(name, weights):
     return out
 
 
-def write(folder, name, layout="published", **changes):
-    """Writes a model of architecture `name`. `layout` is "published", or mlx-lm's "stacked", "affine" or "mxfp4"."""
-    config = COMMON | (CONFIGS | OTHERS)[name] | {"model_type": name} | changes
+def write(folder, name, layout="published", rewrite=dict, quantize=None, **changes):
+    """Writes a model of architecture `name`. `layout` is "published", or mlx-lm's "stacked", "affine" or "mxfp4".
+
+    `quantize` has options for mlx-lm's `quantize_model`, and `rewrite` changes the weights before they are stored.
+    """
+    config = COMMON | (CONFIGS | OTHERS | MORE)[name] | {"model_type": name} | changes
     architecture = importlib.import_module(f"mlx_lm.models.{name}")
     mx.random.seed(0)
     model = architecture.Model(architecture.ModelArgs.from_dict(config))
@@ -195,7 +231,9 @@ def write(folder, name, layout="published", **changes):
     if layout in ("affine", "mxfp4"):
         config["quantization"] = {"group_size": 32, "bits": 4, "mode": layout}
         nn.quantize(model, **config["quantization"])
-    weights = dict(tree_flatten(model.parameters()))
+    if quantize:
+        model, config = quantize_model(model, config, **{"group_size": None, "bits": None} | quantize)
+    weights = rewrite(dict(tree_flatten(model.parameters())))
     mx.save_safetensors(
         str(folder / "model.safetensors"), as_published(name, weights) if layout == "published" else weights
     )

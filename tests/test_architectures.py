@@ -140,7 +140,9 @@ def test_a_template_cannot_leave_its_sandbox(tmp_path):
         tokenizer.apply_chat_template([{"role": "user", "content": "hi"}])
 
 
-@pytest.mark.parametrize(("name", "billions"), [("glm-5.2", 744), ("deepseek-v4", 284)])
+@pytest.mark.parametrize(
+    ("name", "billions"), [("glm-5.2", 744), ("deepseek-v4", 284), ("DeepSeek-V4-Pro", 1573), ("kimi-k2", 1026)]
+)
 def test_presets_have_the_published_sizes(name, billions):
     footprint = mlx_kimi.plan(name, ram="128GB").footprint
     weights = (

@@ -186,12 +186,14 @@ def test_an_agent_loop_with_a_notice_reads_no_message_twice(count, options, with
         ids = tokenizer.apply_chat_template(messages, **plain, **options)
         before = len(tokenizer.apply_chat_template(messages, **plain, add_generation_prompt=False))
         add_round(messages, number)
+    steps, _ = run(*loaded, ids, 2)  # As token ids, the same prompt has no grammar to change the reply.
+    assert steps[0].cached_tokens >= before
     assert_as_fresh(model, ids, steps)
 
 
 # As Qwen3's does, it opens the reasoning of a new reply, and drops that of the replies before the last user message.
 REWRITING_TEMPLATE = (
-    "{% for m in messages %}<|turn|>{{ m.role }}:"
+    "{{ tools | length }}{% for m in messages %}<|turn|>{{ m.role }}:"
     "{% if m.role == 'assistant' and not messages[loop.index:] | selectattr('role', '==', 'user') | list %}"
     "[{{ m.reasoning_content }}]{% endif %}{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant:<think>{% endif %}"

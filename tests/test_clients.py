@@ -34,7 +34,8 @@ class City(BaseModel):
     country: str
 
 for model in ("openai:granite", "openai-chat:granite", "anthropic:granite"):
-    print(Agent(model, output_type=City).run_sync("Paris is the capital of France. Name that city.").output.model_dump_json())
+    result = Agent(model, output_type=City).run_sync("Paris is the capital of France. Name that city.")
+    print(result.output.model_dump_json())
 """
 
 

@@ -10,7 +10,7 @@ from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import check, kda, native
 from mlx_kimi.kernels.cases import KernelUse, attention_cases, conversion_cases, model_cases
 from mlx_kimi.kernels.samples import SITU, Samples
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4, Mxfp8, Nvfp4
 
 BOUND = 1e-5
 TRUNK = [
@@ -21,7 +21,7 @@ TRUNK = [
     Affine(4, 32),
 ]
 TRUNK += [Affine(8, 128, centered=True), Affine(8, 64, mx.bfloat16), Affine(3, 128, centered=True)]
-TRUNK += [Affine(2, 64), Affine(5, 128), Affine(6, 32, mx.float32), Mxfp4()]
+TRUNK += [Affine(2, 64), Affine(5, 128), Affine(6, 32, mx.float32), Mxfp4(), Mxfp8(), Nvfp4()]
 EXPERTS = [
     VQ(),
     VQ(2),

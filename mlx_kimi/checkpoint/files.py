@@ -22,6 +22,8 @@ from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import MiB, round_up
 
 REDOWNLOAD = "Download or copy it again."  # the advice that ends an error about a damaged file
+# The advice about files that are each sound, but do not fit together. Downloading them again would change nothing.
+MISMATCH = "Check that the config and all the weights are from one build, or choose another build."
 LEDGER = ".reclaimed"  # the file that lists the shards that `convert --reclaim` has deleted
 _LFS_POINTER = b"version https://git-lfs"
 MAX_TEXT_BYTES = 2**28  # the size limit for a file that is read whole; K3's safetensors index is 60 MB

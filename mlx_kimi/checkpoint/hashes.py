@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.ranges import Checkpoint, Extent
+from mlx_kimi.configs.kimi import is_kimi
 
 RECORD = ".download.json"  # the file in which `mlx_kimi.download` records the commit and each file's hash
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
+_PROJECTOR_KEYS = ("vision_config", "media_proc_cfg", "projector")
 _BLOCK_BYTES = 2**24
 _MAX_UNSAMPLED_BYTES = 2**25  # The fingerprint of a larger file covers only samples of it.
 _SAMPLE_COUNT = 256
@@ -97,5 +100,12 @@ def of_files(paths: Iterable[Path], *extra: str) -> str:
 
 def of_model(source: Checkpoint) -> str:
     """Returns a fingerprint of a model's config and weight files, and caches it on `source`. Paths do not affect it."""
-    source.fingerprint = source.fingerprint or of_files(source.files(), json.dumps(source.config, sort_keys=True))
+    if source.fingerprint is None:
+        whole = source
+        if source.entry and not is_kimi(
+            source.config
+        ):  # A projector may be added later, and saved state must stay valid.
+            config = {key: value for key, value in source.config.items() if key not in _PROJECTOR_KEYS}
+            whole = replace(source, config=config, vision={})
+        source.fingerprint = of_files(whole.files(), json.dumps(whole.config, sort_keys=True))
     return source.fingerprint

@@ -136,8 +136,7 @@ def _describe_gguf(build: gguf_build.Build) -> tuple[dict[str, Any], list[Item]]
         listed_bytes += sum(round_up(entry.size, header.alignment) for entry in header.tensors.values())
     optional_padding = sum(header.alignment for header in headers)  # A file's last tensor need not be padded.
     architecture = str(keys.get("general.architecture"))
-    width = keys.get(f"{architecture}.embedding_length", 0)
-    projector_config = projector.find(build.paths[0].parent, width)[0] if architecture.startswith("kimi") else {}
+    projector_config, _ = projector.find(build)
     imatrix = {key.split(".", 2)[2]: str(value) for key, value in keys.items() if key.startswith("quantize.imatrix.")}
     facts = {
         "format": "GGUF",

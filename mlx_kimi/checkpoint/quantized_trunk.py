@@ -81,7 +81,7 @@ def _saved_tensor(entry: dict[str, Any], original: Tensor, path: Path, file_size
         end += part.nbytes
     if end > file_size:
         raise files.too_short(path, file_size, end)
-    return Tensor(original.shape, encoding, tuple(extents))
+    return replace(original, encoding=encoding, extents=tuple(extents))  # Its rows keep the order that they had.
 
 
 def remember(folder: Path) -> None:

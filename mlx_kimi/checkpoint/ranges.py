@@ -43,6 +43,18 @@ class Tensor:
     def cols(self) -> int:
         return self.shape[-1] if self.shape else 1
 
+    def split_rows(self, count: int) -> list["Tensor"]:
+        """Cuts the tensor into `count` matrices of equal size."""
+        if self.rows % count:
+            raise CheckpointError(f"{self.extents[0].path}: {self.rows} rows cannot be {count} matrices of one size.")
+        shape = self.rows // count, self.cols
+        return [
+            Tensor(
+                shape, self.encoding, tuple(Extent(p, at + i * (n // count), n // count) for p, at, n in self.extents)
+            )
+            for i in range(count)
+        ]
+
 
 class Record(NamedTuple):
     """The location of one expert on disk: the byte ranges to read, and where each of its arrays lies in them."""
@@ -108,6 +120,9 @@ class Checkpoint:
     share: Share | None = None  # set if the files hold only one rank's experts, with holes for the others
     fingerprint: str | None = None  # the whole model's fingerprint, once it is known
     config_file: str = "config.json"  # the file that the config came from, for error messages
+    # The names and shapes that the routed experts have in a safetensors source. A "*" in a name stands for an expert's
+    # number, and the shape then begins with their count.
+    expert_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @contextmanager
     def naming_config_in_errors(self) -> Iterator[None]:

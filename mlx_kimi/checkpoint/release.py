@@ -4,27 +4,37 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.checkpoint import files, saved_index
+from mlx_kimi.checkpoint import files, mlx_layout, quantized_parts, saved_index
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
-from mlx_kimi.checkpoint.tensor_table import EXPERTS, Entry, TensorTable
+from mlx_kimi.checkpoint.tensor_table import EXPERTS, TensorTable
+from mlx_kimi.configs.common import text_config
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
-from mlx_kimi.quants import Affine, Dense, Encoding, ExpertLayout, Mxfp4
-from mlx_kimi.quants.affine import GROUPS
+from mlx_kimi.quants import ExpertLayout
 
 CONFIG = "config.json"
-_FLOATS = (mx.float32, mx.float16, mx.bfloat16)
-# An expert matrix's "role" is its position in `ExpertLayout.matrices`: 0 for gate, 1 for up and 2 for down.
-_ROLES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1, "w2": 2, "down_proj": 2}
-# Experts are stored as a tensor per matrix, stacked per layer, or (in Granite) stacked with gate and up fused.
-_SEPARATE = re.compile(rf"layers\.(\d+)\.\w+\.experts\.(\d+)\.({'|'.join(_ROLES)})\.weight$")
-_STACKED = re.compile(r"layers\.(\d+)\.\w+\.(?:switch_mlp|experts)\.((?:gate|up|down)_proj)\.weight$")
-_FUSED = re.compile(r"layers\.(\d+)\.block_sparse_moe\.(input|output)_linear\.weight$")
+# An expert matrix's "role" is its position in `ExpertLayout.matrices`: 0 for gate, 1 for up and 2 for down. These are
+# the roles of the matrices that a tensor of each name holds for an expert.
+_ROLES = {
+    **dict.fromkeys(("w1", "gate_proj"), (0,)),
+    **dict.fromkeys(("w3", "up_proj"), (1,)),
+    **dict.fromkeys(("w2", "down_proj", "output_linear"), (2,)),
+    **dict.fromkeys(("gate_up_proj", "input_linear"), (0, 1)),
+}
+# How the name of every tensor in a layer of the text model begins. These patterns must match a whole name.
+LAYER_PREFIX = r"(?:language_model\.model|model\.language_model|model)\.layers\.(\d{1,4})\."
+_MOE_PREFIX = LAYER_PREFIX + r"(?:(?:mlp|block_sparse_moe|feed_forward|moe)\.)?"
+_ROLE = f"({'|'.join(_ROLES)})"
+# Experts are stored as a tensor for each matrix, or as a stack of a layer's matrices.
+_SEPARATE_PREFIX = re.compile(_MOE_PREFIX + r"experts\.")
+_SEPARATE = re.compile(rf"{_SEPARATE_PREFIX.pattern}(0|[1-9]\d{{0,8}})\.{_ROLE}\.weight")
+_STACKED = re.compile(rf"{_MOE_PREFIX}(?:(?:switch_mlp|experts|experts\.switch_(?:glu|mlp))\.)?{_ROLE}(?:\.weight)?")
 _Matrices = dict[tuple[int, int], tuple[str, Tensor]]  # one layer's experts, as {(expert, role): (name, matrix)}
 
 
@@ -75,7 +85,13 @@ class ShardBank(UncheckedBank):
 
 def read(folder: Path) -> Checkpoint:
     """Opens the safetensors checkpoint in `folder`."""
-    return assemble(folder, files.read_json(folder / CONFIG), saved_index.tensor_table(folder))
+    config = files.read_json(folder / CONFIG)
+    try:
+        return assemble(folder, config, saved_index.tensor_table(folder))
+    except UnsupportedError as error:
+        if "quantization" in config or not (kind := quantized_parts.describe(config)):
+            raise
+        raise UnsupportedError(f"The model is quantized in {kind}. {error}") from error
 
 
 def assemble(folder: Path, config: dict[str, Any], table: TensorTable) -> Checkpoint:
@@ -83,7 +99,8 @@ def assemble(folder: Path, config: dict[str, Any], table: TensorTable) -> Checkp
     quantization = config.get("quantization") or {}
     # The config can give single experts their own quantization, and then their layer is not uniform.
     overridden = {key.rpartition(EXPERTS)[0] + EXPERTS for key in quantization} if type(quantization) is dict else ()
-    uniform = [indices for prefix, indices in table.uniform_layers().items() if prefix not in overridden]
+    layers = table.uniform_layers().items()
+    uniform = [rows for prefix, rows in layers if _SEPARATE_PREFIX.fullmatch(prefix) and prefix not in overridden]
     return _assemble(folder, config, table, uniform)
 
 
@@ -93,13 +110,15 @@ def _assemble(folder: Path, config: dict[str, Any], table: TensorTable, uniform:
     for indices in uniform:
         examined[indices[1:]] = False
     with files.parsing(folder / CONFIG):
-        tensors = _join_parts(table.entries(table.rows[examined]), config.get("quantization") or {})
+        tensors = quantized_parts.join(table.entries(table.rows[examined]), config.get("quantization") or {})
     experts: dict[int, _Matrices] = defaultdict(dict)
     others = {}
     for name, tensor in tensors.items():
         pieces = _as_experts(name, tensor)
         for layer, expert, role, piece in pieces:
-            experts[layer][expert, role] = name, piece
+            other_name, other = experts[layer].setdefault((expert, role), (name, piece))
+            if other is not piece:
+                raise CheckpointError(f"{folder} has {other_name} and {name} for the same weights. {files.MISMATCH}")
         if not pieces:
             others[name] = tensor
 
@@ -118,89 +137,31 @@ def _assemble(folder: Path, config: dict[str, Any], table: TensorTable, uniform:
     for layer in sorted(experts):
         bank = _bank(layer, experts[layer])
         banks[layer] = _with_all_experts(bank, table, uniform_rows[layer]) if layer in uniform_rows else bank
-    return Checkpoint(folder, config, *Checkpoint.divide(others), banks)
-
-
-def _join_parts(entries: dict[str, Entry], quantization: dict[str, Any]) -> dict[str, Tensor]:
-    """Combines each quantized matrix's codes, scales and biases into one tensor named `….weight`.
-
-    The entries' names decide which of them are quantized.
-    """
-    tensors = {}
-    for name in list(entries):
-        stem, _, suffix = name.rpartition(".")
-        if suffix == "weight_packed":
-            names = [name, f"{stem}.weight_scale"]
-        elif suffix == "weight" and f"{stem}.scales" in entries:
-            names = [part for part in (name, f"{stem}.scales", f"{stem}.biases") if part in entries]
-        else:
-            continue
-        if names[1] not in entries:
-            raise CheckpointError(f"{entries[name].extent.path} has {name} but no {names[1]}. {files.REDOWNLOAD}")
-        override = quantization.get(stem)
-        settings = override if isinstance(override, dict) else quantization
-        tensors[f"{stem}.weight"] = _quantized_tensor(name, [entries.pop(part) for part in names], settings)
-    for name, (dtype, shape, extent) in entries.items():
-        if dtype not in _FLOATS:
-            raise _unknown_encoding(name, extent.path)
-        tensors[name] = Tensor(shape, Dense(dtype), (extent,))
-    return tensors
-
-
-def _quantized_tensor(name: str, parts: list[Entry], settings: dict[str, Any]) -> Tensor:
-    """Infers the encoding (MXFP4 or affine) of a matrix's codes, scales and biases, and checks their shapes."""
-    codes, scales = parts[:2]
-    encoding: Encoding
-    if len(parts) == 2 and scales.dtype == mx.uint8 and settings.get("mode", "mxfp4") == "mxfp4":
-        encoding = Mxfp4()
-        group = 32
-    elif len(parts) == 3 and scales.dtype in _FLOATS and settings.get("group_size") in GROUPS:
-        group = settings["group_size"]
-        bits = 32 * codes.shape[-1] // (scales.shape[-1] * group)
-        if bits not in (2, 3, 4, 5, 6, 8):
-            raise _unknown_encoding(name, codes.extent.path)
-        encoding = Affine(bits, group, scales.dtype)
-    else:
-        raise _unknown_encoding(name, codes.extent.path)
-    tensor = Tensor((*scales.shape[:-1], scales.shape[-1] * group), encoding, tuple(part.extent for part in parts))
-    sizes = [part.nbytes for part in encoding.parts(tensor.rows, tensor.cols)]
-    if codes.shape[:-1] != scales.shape[:-1] or sizes != [extent.size for extent in tensor.extents]:
-        raise CheckpointError(
-            f"{codes.extent.path}: {name} has the shape {list(codes.shape)}, which does not match "
-            f"its scales, {list(scales.shape)}. {files.REDOWNLOAD}"
-        )
-    return tensor
-
-
-def _unknown_encoding(name: str, path: Path) -> UnsupportedError:
-    return UnsupportedError(
-        f"{path} stores {name} in an encoding that mlx_kimi does not know. "
-        "It reads floating-point weights, MXFP4 and MLX's affine quantization."
-    )
+    trunk, vision = Checkpoint.divide(others)
+    if is_kimi(config):
+        trunk = mlx_layout.as_released(trunk, banks)
+        if any(name.endswith(".self_attn.k_b_proj.weight") for name in trunk):
+            text = {**text_config(config), "split_kv_b": True}
+            config = config | {"text_config": text} if config.get("text_config") else text
+    shapes = {}
+    for layer, matrices in experts.items():
+        for name, _ in (matrices[0, role] for role in range(3)):
+            count = () if len(tensors[name].shape) == 3 else (banks[layer].count,)
+            shapes[name.replace(f"{EXPERTS}0.", f"{EXPERTS}*.")] = *count, *tensors[name].shape
+    return Checkpoint(folder, config, trunk, vision, banks, expert_shapes=shapes)
 
 
 def _as_experts(name: str, tensor: Tensor) -> list[tuple[int, int, int, Tensor]]:
     """Returns (layer, expert, role, matrix) for each routed expert matrix in a tensor; [] if it holds none."""
-    if match := _SEPARATE.search(name):
-        return [(int(match[1]), int(match[2]), _ROLES[match[3]], tensor)]
-    if len(tensor.shape) != 3:
-        return []
-    if match := _STACKED.search(name):
-        roles = [_ROLES[match[2]]]
-    elif match := _FUSED.search(name):
-        roles = [0, 1] if match[2] == "input" else [2]
+    if len(tensor.shape) == 2 and (match := _SEPARATE.fullmatch(name)):
+        experts = range(int(match[2]), int(match[2]) + 1)
+    elif len(tensor.shape) == 3 and (match := _STACKED.fullmatch(name)):
+        experts = range(tensor.shape[0])
     else:
         return []
-    count = tensor.shape[0] * len(roles)
-    shape = (tensor.shape[1] // len(roles), tensor.shape[2])
-    pieces = []
-    for i in range(count):
-        expert, role_index = divmod(i, len(roles))
-        extents = tuple(
-            Extent(path, start + i * (size // count), size // count) for path, start, size in tensor.extents
-        )
-        pieces.append((int(match[1]), expert, roles[role_index], Tensor(shape, tensor.encoding, extents)))
-    return pieces
+    places = list(product(experts, _ROLES[match.groups()[-1]]))
+    matrices = tensor.split_rows(len(places))
+    return [(int(match[1]), *place, matrix) for place, matrix in zip(places, matrices, strict=True)]
 
 
 def _extents(matrices: _Matrices) -> list[Extent]:
@@ -214,16 +175,20 @@ def _bank(layer: int, matrices: _Matrices) -> ShardBank:
     if len(matrices) != 3 * count:
         expert = next(number for number in range(count) if any((number, role) not in matrices for role in range(3)))
         path = next(iter(matrices.values()))[1].extents[0].path
-        raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.REDOWNLOAD}")
-    gate, down = matrices[0, 0][1], matrices[0, 2][1]
-    layout = ExpertLayout(gate.cols, gate.rows, gate.encoding, gate.encoding, down.encoding)
+        raise CheckpointError(f"Expert {expert} of layer {layer} is incomplete in or near {path}. {files.MISMATCH}")
+    (gate_name, gate), (up_name, up), (_, down) = (matrices[0, role] for role in range(3))
+    if gate_name == up_name and (2 * down.rows, down.cols) == (gate.cols, 2 * gate.rows):
+        raise UnsupportedError(
+            f"{gate.extents[0].path} stores {gate_name} transposed, which mlx_kimi cannot multiply in place. "
+            "Use an MLX build of this model, or make one with mlx_lm.convert."
+        )
+    layout = ExpertLayout(gate.cols, gate.rows, gate.encoding, up.encoding, down.encoding)
     wanted = layout.matrices
     for (_, role), (name, tensor) in matrices.items():
         if (tensor.encoding, *tensor.shape) != wanted[role]:
             raise CheckpointError(
                 f"{tensor.extents[0].path}: {name} has the shape {list(tensor.shape)} in {tensor.encoding.name}, "
-                f"but {matrices[0, 0][0]} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. "
-                + files.REDOWNLOAD
+                f"but {gate_name} calls for {list(wanted[role][1:])} in {wanted[role][0].name}. {files.MISMATCH}"
             )
     paths: dict[Path, int] = {}
     table = np.array([(paths.setdefault(path, len(paths)), offset, size) for path, offset, size in _extents(matrices)])

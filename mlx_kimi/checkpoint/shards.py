@@ -5,7 +5,7 @@ The safetensors package maps a whole file and gives no offsets, so the header is
 
 import hashlib
 import math
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatch
 from functools import partial
@@ -21,57 +21,49 @@ from mlx_kimi.errors import CheckpointError, UnsupportedError
 INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the limit that the safetensors format sets
 _SHARDS = "model*.safetensors"
+_NUMBERED_SHARD = re.compile(r"model(?:-\d+-of-(\d+))?\.safetensors")
 _hasher = partial(hashlib.blake2b, digest_size=16)
 
 
 def entries(
     folder: Path, known: Mapping[Path, tuple[bytes, int]] | None = None, digests: dict[Path, str] | None = None
 ) -> TensorTable:
-    """Returns the header entries of all of a checkpoint's shards, checked against the index.
+    """Returns the header entries of all of a checkpoint's shards.
 
     `known` maps shards to their `header_text` results. If it is given, the shards need not be on disk. `digests` is
     filled with digests of the very bytes that were parsed, by file, for `are_unchanged`.
     """
-    return TensorTable.from_headers(_checked_headers(folder, known or {}, {} if digests is None else digests))
+    table = TensorTable.from_headers(_headers(folder, known or {}, {} if digests is None else digests))
+    _require_distinct_names(table)
+    return table
 
 
-def _checked_headers(
-    folder: Path, known: Mapping[Path, tuple[bytes, int]], digests: dict[Path, str]
-) -> Iterator[Header]:
-    """Yields each shard's header, once it is known to agree with the index and with the shards before it."""
+def _headers(folder: Path, known: Mapping[Path, tuple[bytes, int]], digests: dict[Path, str]) -> Iterator[Header]:
+    """Yields each shard's header. The index only names the shards: converters often leave its other contents stale."""
 
     def read_index(path: Path) -> bytes:
         text = files.read_small(path)
         digests[path] = digest(text)
         return text
 
-    indexed_names = listed(folder, [path.name for path in known], read_index)
-    shard_of: dict[str, Path] = {}
     tensor_count = 0
-    for path in list(indexed_names):
+    for path in listed(folder, [path.name for path in known], read_index):
         text, file_size = known[path] if known else header_text(path)
         digests[path] = _header_digest(text, file_size)
         header = parse_header(path, text, file_size)
-        if indexed := indexed_names.pop(path):  # The index gives a name one shard, so this rules out duplicates too.
-            _require_as_indexed(header, indexed)
-        elif duplicates := [name for name in header.names if shard_of.setdefault(name, path) is not path]:
-            raise CheckpointError(
-                f"{shard_of[duplicates[0]]} and {path} both have {duplicates[0]}. Remove the one that is stale."
-            )
         tensor_count += len(header.names)
         if tensor_count > files.MAX_VALUES:
             raise CheckpointError(f"With {path}, the model has more than the limit of {files.MAX_VALUES:,} tensors.")
         yield header
 
 
-def _require_as_indexed(header: Header, indexed: list[str]) -> None:
-    """Raises unless a shard has exactly the tensors that the index assigns to it."""
-    names = set(header.names)
-    if absent := [name for name in indexed if name not in names]:
-        raise CheckpointError(f"{header.path} lacks {absent[0]}, which {INDEX} places there. {files.REDOWNLOAD}")
-    if len(names) > len(indexed):
-        unlisted = min(names.difference(indexed))
-        raise CheckpointError(f"{header.path} has {unlisted}, which {INDEX} does not place there. {files.REDOWNLOAD}")
+def _require_distinct_names(table: TensorTable) -> None:
+    names = table.rows["prefix"].astype(np.int64) << 32 | table.rows["suffix"]
+    order = names.argsort(kind="stable")
+    for first in np.flatnonzero(np.diff(names[order]) == 0)[:1]:
+        rows = table.rows[order[first : first + 2]]
+        paths = " and ".join(str(table.paths[path]) for path in rows["path"])
+        raise CheckpointError(f"{paths} both have {next(iter(table.entries(rows)))}. Remove the one that is stale.")
 
 
 def are_unchanged(folder: Path, index_digest: str | None, header_digests: Mapping[Path, str]) -> bool:
@@ -79,7 +71,7 @@ def are_unchanged(folder: Path, index_digest: str | None, header_digests: Mappin
     if (folder / INDEX).exists():
         same_shards = _file_digest(folder / INDEX) == index_digest
     else:
-        same_shards = index_digest is None and list(listed(folder, ())) == list(header_digests)
+        same_shards = index_digest is None and listed(folder, ()) == list(header_digests)
     return same_shards and all(_header_digest(*header_text(path)) == old for path, old in header_digests.items())
 
 
@@ -103,23 +95,32 @@ def _header_digest(text: bytes, file_size: int) -> str:
 
 def listed(
     folder: Path, elsewhere: Iterable[str], read_index: Callable[[Path], bytes] = files.read_small
-) -> dict[Path, list[str]]:
-    """Returns each shard's path, with the tensor names that the index assigns to that shard.
+) -> list[Path]:
+    """Returns the shards that the index names.
 
-    Without an index, the shards are found by file name, in `folder` and among the names in `elsewhere`, and their lists
-    of tensors are empty.
+    Without an index, they are found by file name, in `folder` and among the names in `elsewhere`. So they are if the
+    index is another build's: it names files that are not there, and those that are there are a whole set.
     """
     index = folder / INDEX
+    found = sorted({*folder.glob(_SHARDS), *(folder / name for name in elsewhere if fnmatch(name, _SHARDS))})
     if not index.exists():
-        found = {*folder.glob(_SHARDS), *(folder / name for name in elsewhere if fnmatch(name, _SHARDS))}
         if not found:
             raise CheckpointError(f"{folder} has no model.safetensors and no {INDEX}. Finish the download.")
-        return {path: [] for path in sorted(found)}
-    shards: dict[str, list[str]] = defaultdict(list)
+        if (count := _stated_count(found)) > len(found):
+            raise CheckpointError(f"{folder} has {len(found)} of its {count} shards. Finish the download.")
+        return found
     with files.parsing(index):
-        for name, shard in files.read_json(index, dict, read_index)["weight_map"].items():
-            shards[shard].append(name)
-        return {files.inside(folder, shard, index): shards[shard] for shard in sorted(shards)}
+        names = sorted(set(files.read_json(index, dict, read_index)["weight_map"].values()))
+        indexed = [files.inside(folder, name, index) for name in names]
+    is_stale = 0 < _stated_count(found) == len(found) and not any(path in found or path.exists() for path in indexed)
+    return found if is_stale else indexed
+
+
+def _stated_count(shards: list[Path]) -> int:
+    """Returns the number of shards in the set, if all their names agree on it, and otherwise 0."""
+    matches = [_NUMBERED_SHARD.fullmatch(path.name) for path in shards]
+    counts = {int(match[1] or 1) if match else 0 for match in matches}
+    return counts.pop() if len(counts) == 1 else 0
 
 
 def header_length(path: Path, start: bytes, size: int) -> int:
@@ -155,7 +156,7 @@ def parse_header(path: Path, text: bytes, size: int) -> Header:
             if dtype not in DTYPES:
                 raise UnsupportedError(
                     f"{path} stores {name} as {dtype}, an encoding that mlx_kimi does not read. "
-                    "Use a bfloat16, MXFP4 or MLX-quantized checkpoint."
+                    "Use a bfloat16, MLX or GGUF build of this model, or make one with mlx_lm.convert."
                 )
             shape = tuple(entry["shape"])
             begin, end = entry["data_offsets"]

@@ -75,7 +75,13 @@ def read(folder: Path) -> Checkpoint:
         banks = {
             int(layer): _bank(int(layer), entry, layout(entry), path) for layer, entry in manifest["layers"].items()
         }
-        return Checkpoint(folder, config, *Checkpoint.divide(tensors), banks, has_checksums=True, config_file=MANIFEST)
+        shapes = {name: tuple(map(_non_negative, shape)) for name, shape in manifest.get("expert_shapes", {}).items()}
+        if any(shape[0] not in {bank.count for bank in banks.values()} for shape in shapes.values()):
+            raise ValueError("its expert_shapes are not those of its layers")
+        trunk, vision = Checkpoint.divide(tensors)
+        return Checkpoint(
+            folder, config, trunk, vision, banks, has_checksums=True, config_file=MANIFEST, expert_shapes=shapes
+        )
 
 
 def release_config(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from mlx_kimi.configs.common import Keys
 from mlx_kimi.errors import CheckpointError
 
 INDEXED_RATIO = 4  # A layer with this KV compression ratio has overlapping groups and an indexer.
+FP8_BLOCK, FP4_BLOCK = 64, 32  # the channels that share a scale when activations are rounded
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,13 @@ class DeepseekV4Config:
     num_hash_layers: int = 3
     swiglu_limits: tuple[float, ...] = (10.0,) * 43
 
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the official graph's rounding is defined for these sizes, as it is for every published model's."""
+        unrotated = self.head_dim - self.qk_rope_head_dim
+        has_hadamard = self.index_head_dim.bit_count() == 1 and self.index_head_dim >= FP4_BLOCK
+        return unrotated > 0 and unrotated % FP8_BLOCK == 0 and has_hadamard
+
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "DeepseekV4Config":
         """Reads and validates a config. Absent keys take their defaults."""
@@ -82,4 +90,4 @@ class DeepseekV4Config:
             "num_experts_per_tok": self.num_experts_per_tok <= self.n_routed_experts,
         }
         if invalid := [name for name, valid in is_valid.items() if not valid]:
-            raise CheckpointError(f"The model's config has unusable {invalid[0]}. Download the model again.")
+            raise CheckpointError(f"The model's config has unusable {invalid[0]}. Choose another build.")

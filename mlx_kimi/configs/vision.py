@@ -1,4 +1,4 @@
-"""The hyperparameters of K3's vision tower and projector."""
+"""The hyperparameters of the vision tower and projector, in K3's design or in Kimi K2.5's, which GLM-5.2 has."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -39,6 +39,7 @@ class VisionConfig:
     vt_intermediate_size: int = 4096
     text_hidden_size: int = 7168
     projector_ln_eps: float = 1e-5
+    is_k25: bool = False
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any]) -> "VisionConfig":
@@ -48,8 +49,6 @@ class VisionConfig:
         if unsupported:
             listed = ", ".join(f"{key} = {keys.values[key]!r}" for key in unsupported)
             raise UnsupportedError(f"The vision_config asks for {listed}, which mlx_kimi does not compute.")
-        values = {}
-        for field in fields(cls):
-            read = keys.count if field.type is int else keys.number
-            values[field.name] = read(field.name, field.default)
-        return cls(**values)
+        readers: dict[Any, Any] = {int: keys.count, float: keys.number}
+        sizes = {each.name: readers[each.type](each.name, each.default) for each in fields(cls) if each.type in readers}
+        return cls(**sizes, is_k25=keys.get("design", str, "k3") == "k25")

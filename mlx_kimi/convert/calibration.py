@@ -127,7 +127,8 @@ def _recording(model: Model, experts: StreamedExperts, latent: bool, sums: dict[
         squares = {}
         if latent:
             squares["inputs"] = np.square(rows).sum(axis=0)
-        if not (experts.activation.up_cap or experts.activation.limit):  # The activation is linear in up.
+        is_linear_in_up = not (experts.activation.up_cap or experts.activation.limit or experts.custom_hidden)
+        if is_linear_in_up:
             extra = np.arange(len(rows)) % max(1, len(rows) // _EXTRA_TOKENS) == 1
             squares["hidden"] = np.array(
                 [hidden_squares(i, rows[(routes == i).any(1) | extra]) for i in range(bank.count)]

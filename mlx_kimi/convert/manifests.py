@@ -35,8 +35,9 @@ def _trunk_entries(steps: Sequence[Step], journal: Journal) -> Iterator[tuple[Tr
 
 def is_waste_compatible(source: Checkpoint, settings: Settings) -> bool:
     """Whether WASTE's engine can run a container that is made from `source` with these settings."""
-    # WASTE would ignore the indexer of a model that has sparse attention.
-    supported_model = is_kimi(source.config) and not text_config(source.config).get("dsa_config")
+    # WASTE would ignore the indexer of a model that has sparse attention, and does not know kv_b_proj in halves.
+    text = text_config(source.config)
+    supported_model = is_kimi(source.config) and not (text.get("dsa_config") or text.get("split_kv_b"))
     return supported_model and settings.experts == "vq3r" and settings.bits in (4, 8)
 
 
@@ -73,6 +74,8 @@ def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], jou
         "trunk": sorted(trunk, key=lambda entry: entry["name"]),
         "converted_with": settings.as_dict(),
     }
+    if not is_kimi(source.config):  # mlx-lm's `sanitize` needs them to tell how the trunk is stored
+        manifest["expert_shapes"] = source.expert_shapes
     if "chat_defaults" in source.config:
         manifest["chat_defaults"] = source.config["chat_defaults"]
     return manifest

@@ -92,6 +92,7 @@ class GenerationState:
         token = constraint.forced_token if constraint else None
         if constraint is None or token is None or self.sequence.is_scoring:  # every step has the prompt's scores
             return None
+        self.sequence.num_pending()  # This looks the prompt up, so that even the first step has its `cached_tokens`.
         if not sampling.logprobs:
             return token, None
         logprobs = np.full_like(constraint.allowed, -np.inf, np.float32)

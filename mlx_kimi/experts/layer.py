@@ -46,6 +46,8 @@ class StreamedExperts(nn.Module):
     A sweep calls `weighted_sums` instead, which never holds all of a token's outputs.
     """
 
+    custom_hidden: experts.CustomHidden | None = None
+
     def __init__(
         self, layer: int, count: int, width: int, inner: int, activation: Activation, kernels: Kernels
     ) -> None:
@@ -62,7 +64,7 @@ class StreamedExperts(nn.Module):
         bank = cache.store.banks[self.layer]
         codebooks = [memory.from_numpy(book) for book in bank.codebooks] if bank.codebooks else (None, None, None)
         self._cache = cache
-        self._kernel_layer = experts.Layer(bank.layout, self.activation, codebooks)
+        self._kernel_layer = experts.Layer(bank.layout, self.activation, codebooks, self.custom_hidden)
 
     def __call__(self, x: mx.array, routes: mx.array) -> mx.array:
         """Returns each chosen expert's output, [..., top_k, width], for x [..., width] and routes [..., top_k]."""
@@ -151,7 +153,7 @@ class StreamedExperts(nn.Module):
         ranked = routes[order].tolist()
         for batch in batches:
             jobs = [
-                experts.Job(segment, offsets, order[bisect_left(ranked, expert) : bisect_right(ranked, expert)])
+                experts.Job(segment, offsets, order[bisect_left(ranked, expert) : bisect_right(ranked, expert)], expert)
                 for _, expert, segment, offsets in batch
             ]
             out = self.kernels.experts(out, x, self._kernel_layer, self._cache.pool.segments, jobs)

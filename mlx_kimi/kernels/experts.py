@@ -6,7 +6,7 @@ replaces it. How a row is computed depends only on how many rows its expert has 
 do not depend on which jobs share a call.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import accumulate
@@ -30,6 +30,9 @@ _GATE, _UP, _GATE_AND_UP, _DOWN = slice(0, 1), slice(1, 2), slice(0, 2), slice(2
 _MAX_TABLE_ROWS = 8  # With AVX-512, a VQ3R expert with up to this many rows takes them one at a time, by look-up table.
 _MAX_VECTORS_PER_CALL = 64
 
+# Returns the down projection's inputs, given the gate's and the up's outputs [rows, inner] and each row's expert.
+CustomHidden = Callable[[mx.array, mx.array, np.ndarray], mx.array]
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -38,6 +41,7 @@ class Layer:
     layout: ExpertLayout
     activation: Activation
     codebooks: Sequence[mx.array | None] = (None, None, None)
+    custom_hidden: CustomHidden | None = None  # replaces `activation`, for experts that have biases or another one
 
     @cached_property
     def fuses_gate_and_up(self) -> bool:
@@ -56,6 +60,12 @@ class Job(NamedTuple):
     pool: int  # The index in `pools` of the array that holds the expert.
     offsets: Sequence[Sequence[int]]  # For gate, up and down: the byte offsets of its codes, scales and biases.
     rows: np.ndarray
+    expert: int = 0  # Its number in the layer.
+
+
+def _row_experts(jobs: Iterable[Job]) -> np.ndarray:
+    """Returns the expert of each of the jobs' rows in turn."""
+    return np.concatenate([np.full(len(job.rows), job.expert) for job in jobs])
 
 
 def reference(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array], jobs: Sequence[Job]) -> mx.array:
@@ -71,7 +81,11 @@ def reference(out: mx.array, x: mx.array, layer: Layer, pools: Sequence[mx.array
     for job in jobs:
         top_k = len(out) // len(x)
         inputs = x[memory.from_numpy(job.rows // top_k)].astype(mx.float32)
-        hidden = activate.reference(product(inputs, job, 0), product(inputs, job, 1), layer.activation)
+        gate, up = product(inputs, job, 0), product(inputs, job, 1)
+        if layer.custom_hidden:
+            hidden = layer.custom_hidden(gate, up, _row_experts([job]))
+        else:
+            hidden = activate.reference(gate, up, layer.activation)
         out[memory.from_numpy(job.rows)] = product(hidden, job, 2)
     return out
 
@@ -92,11 +106,15 @@ def cpu(
     bases = list(map(memory.address, pools))
 
     def parts(jobs: Sequence[Job], which: int) -> bytes:
-        matrices = [(bases[pool], offsets[which]) for pool, offsets, _ in jobs]
+        matrices = [(bases[pool], offsets[which]) for pool, offsets, _, _ in jobs]
         return native.parts_structs(matrices, layer.float32_codebooks[which])
 
-    def activated(gate_up: np.ndarray) -> np.ndarray:
+    def activated(gate_up: np.ndarray, jobs: Sequence[Job]) -> np.ndarray:
+        """`jobs` has a job for each row, or one for all."""
         gate, up = gate_up
+        if layer.custom_hidden:
+            row_experts = np.resize([job.expert for job in jobs], len(gate))
+            return native.floats(layer.custom_hidden(mx.array(gate), mx.array(up), row_experts))
         hidden = np.empty(gate.shape, np.float32)
         library.call("activate", gate, up, *hidden.shape, *layer.activation, hidden)
         return hidden
@@ -116,7 +134,7 @@ def cpu(
         else:
             library.call("matvecs", structs[0], gates, count, row_inputs, stride, gate_up[0])
             library.call("matvecs", structs[1], ups, count, row_inputs, stride, gate_up[1])
-        library.call("matvecs", structs[2], downs, count, activated(gate_up), layout.inner, y)
+        library.call("matvecs", structs[2], downs, count, activated(gate_up, jobs), layout.inner, y)
         results[rows] = y
 
     def by_matmul(job: Job) -> None:
@@ -126,7 +144,7 @@ def cpu(
         y = np.empty_like(row_inputs)
         for which in range(2):
             linear.multiply(library, structs[which], parts([job], which), row_inputs, gate_up[which])
-        linear.multiply(library, structs[2], parts([job], 2), activated(gate_up), y)
+        linear.multiply(library, structs[2], parts([job], 2), activated(gate_up, [job]), y)
         results[job.rows] = y
 
     vectors = [(job, row) for job in jobs if len(job.rows) <= max_matvec_rows for row in job.rows.tolist()]
@@ -181,7 +199,7 @@ def metal(
         out[memory.from_numpy(rows)] = outputs
 
     for job in jobs:
-        if unpack and len(job.rows) >= MIN_UNPACKED_ROWS:
+        if unpack and not layer.custom_hidden and len(job.rows) >= MIN_UNPACKED_ROWS:
             compute(job.rows, partial(_unpacked, layer=layer, pools=pools, job=job))
         else:
             by_kernel.setdefault(gpu_products.kernel_for(len(job.rows)), []).append(job)
@@ -233,8 +251,10 @@ def _locations(job: Job, which: slice) -> list[Location]:
     return [(job.pool, offsets) for offsets in job.offsets[which]]
 
 
-def _hidden(layer: Layer, product: Callable[[slice, Activation | None], mx.array]) -> mx.array:
+def _hidden(layer: Layer, jobs: Sequence[Job], product: Callable[[slice, Activation | None], mx.array]) -> mx.array:
     """Returns activation(gate · x, up · x). `product` multiplies x by the matrices that its slice selects."""
+    if layer.custom_hidden:
+        return layer.custom_hidden(product(_GATE, None), product(_UP, None), _row_experts(jobs))
     if layer.fuses_gate_and_up:
         return product(_GATE_AND_UP, layer.activation)
     return activate.metal(product(_GATE, None), product(_UP, None), layer.activation)
@@ -253,7 +273,7 @@ def _one_token(
 
     def job_table(which: slice, rows: int, x_stride: int, y_rows: Sequence[int]) -> mx.array:
         first, last = which.start, which.stop - 1
-        matrices = [(pool, offsets[first], offsets[last]) for pool, offsets, _ in by_row.values()]
+        matrices = [(pool, offsets[first], offsets[last]) for pool, offsets, _, _ in by_row.values()]
         return gpu_products.vector_job_table(rows, x_stride, y_rows, matrices)
 
     def gate_or_up(which: slice, activation: Activation | None) -> mx.array:
@@ -261,7 +281,7 @@ def _one_token(
         product = _one_token_product(_operands(layout, which), count, shape, x.dtype, activation, tables)
         return product(x, _weights(layer, pools, which), job_table(which, layout.inner, 0, range(count)))
 
-    hidden = _hidden(layer, gate_or_up)
+    hidden = _hidden(layer, jobs, gate_or_up)
     out_rows = [*by_row, *[row for row in range(len(out)) if row not in by_row]]
     down = _one_token_product(_operands(layout, _DOWN), count, out.shape, hidden.dtype, None, tables)
     return down(hidden, _weights(layer, pools, _DOWN), job_table(_DOWN, layout.width, layout.inner, out_rows), out)
@@ -294,7 +314,7 @@ def grouped_outputs(
         product = Product(_operands(layer.layout, which), products, inputs.dtype, output, activation, kernel=kernel)
         return product(inputs, _weights(layer, pools, which))
 
-    return multiply(_hidden(layer, partial(multiply, x)), _DOWN, None)
+    return multiply(_hidden(layer, jobs, partial(multiply, x)), _DOWN, None)
 
 
 def _unpacked(x: mx.array, layer: Layer, pools: Sequence[mx.array], job: Job) -> mx.array:

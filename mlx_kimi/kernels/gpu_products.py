@@ -15,7 +15,7 @@ import mlx.core as mx
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import gpu
 from mlx_kimi.kernels.native import FLOAT_KINDS
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, MatrixLayout, Mxfp4
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, MatrixLayout, Mxfp4, Mxfp8, Nvfp4
 from mlx_kimi.utils.memory import from_numpy
 from mlx_kimi.utils.units import ceil_div
 
@@ -97,12 +97,16 @@ def decoder(encoding: Encoding) -> Decoder:
             return Decoder(("decode_affine.h",), defines, 32)
         case Mxfp4():
             return Decoder(("decode_mxfp4.h",), {}, 32)
+        case Mxfp8() | Nvfp4():
+            return Decoder(("decode_fp8.h",), {f"IS_{encoding.name.upper()}": 1}, 32)
         case VQ(stages, _, bits):
             return Decoder(("decode_vq.h",), {"STAGES": stages, "BITS": bits}, 8, stages << bits)
         case Ggml(label, _, weights, size):
             book_size = 0 if encoding.table is None else encoding.table.nbytes // 16
             if book_size:
-                family = "iq"
+                family = "iq4" if label.startswith("IQ4") else "iq"
+            elif label.startswith("TQ"):
+                family = "ternary"
             elif label.endswith("_K"):
                 family = "k"
             else:

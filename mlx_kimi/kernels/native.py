@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, ggml
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, Ggml, Matrix, Mxfp4, Mxfp8, Nvfp4, ggml
 from mlx_kimi.utils import memory
 
 VARIANTS: tuple[str, ...] = ("avx512", "avx2", "portable")  # The instruction sets, fastest first.
@@ -21,7 +21,7 @@ SCRATCH_FLOATS = 2**18  # The size of each C thread's scratch memory, as in comm
 
 # The values of `enum Kind` in common.h.
 FLOAT_KINDS = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
-_AFFINE, _MXFP4, _VQ, _GGML = 3, 4, 5, 6
+_AFFINE, _MXFP4, _VQ, _GGML, _MXFP8, _NVFP4 = range(3, 9)
 
 
 @functools.cache
@@ -145,6 +145,10 @@ def matrix_struct(encoding: Encoding, rows: int, cols: int, input_bits: int = 24
         case Mxfp4():
             kind = _MXFP4
             bits, group = 4, 32
+        case Mxfp8():
+            kind = _MXFP8
+        case Nvfp4():
+            kind = _NVFP4
         case VQ(vq_stages, _, index_bits):
             kind = _VQ
             bits, stages = index_bits, vq_stages

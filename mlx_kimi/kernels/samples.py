@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.kernels import experts, kda
-from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertLayout, Ggml, Matrix, Part
+from mlx_kimi.quants import VQ, Affine, Dense, Encoding, ExpertLayout, Ggml, Matrix, Mxfp8, Nvfp4, Part
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import ceil_div, round_up
 
@@ -48,8 +48,11 @@ class Samples:
             return mx.array(self._blocks(encoding, part.nbytes // encoding.size, cols).ravel())
         if index == 0 and not isinstance(encoding, Dense):
             return memory.from_bytes(np.frombuffer(self.random.bytes(part.nbytes), np.uint8), *part)
-        if part.dtype == mx.uint8:  # MXFP4's scales are exponents of two.
-            return mx.array(self.random.integers(0, 3, part.shape, np.uint8) + (124 - cols.bit_length() // 2))
+        if isinstance(encoding, Nvfp4):  # Its scales are 8-bit floats, and these are from 0 to 1/16.
+            return mx.array(self.random.integers(0, 24, part.shape, np.uint8))
+        if part.dtype == mx.uint8:  # The scales are exponents of two. MXFP8's codes are up to 2^6 times MXFP4's.
+            lowest = (118 if isinstance(encoding, Mxfp8) else 124) - cols.bit_length() // 2
+            return mx.array(self.random.integers(0, 3, part.shape, np.uint8) + lowest)
         levels = 2**encoding.bits if isinstance(encoding, Affine) and index == 1 else 1
         return (self.normal(*part.shape) / (levels * cols**0.5)).astype(part.dtype)
 

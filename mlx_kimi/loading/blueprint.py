@@ -51,6 +51,12 @@ class Blueprint(ABC):
         self._expert_layers = sorted(expert_layers, key=lambda module: module.layer)
         self._check_trunk()
         self.banks = {experts.layer: self._checked_bank(experts) for experts in self._expert_layers}
+        if unused := [layer for layer in checkpoint.banks if layer not in self.banks and not self._is_drafting(layer)]:
+            raise UnsupportedError(f"{checkpoint.folder} has experts in layer {unused[0]}, where its config has none.")
+
+    def _is_drafting(self, layer: int) -> bool:
+        """Whether a layer comes after the network's last, for multi-token prediction. Its experts are left out."""
+        return False
 
     @abstractmethod
     def costs(self) -> ActivationCosts:
@@ -213,8 +219,16 @@ class Blueprint(ABC):
         if not all(_is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
             raise _not_finite_error(self._tensors[name].extents, name)
 
+    def fill_experts(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
+        """Prepares only the layers of routed experts, for a machine that runs nothing else."""
+        within_experts = {id(module) for experts in self._expert_layers for module in experts.modules()}
+        for parameter in self._parameters:
+            if id(parameter.module) in within_experts:
+                self._read_parameter(parameter, None)
+        return self.attach(cache)
+
     def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
-        """Connects the layers of routed experts to `cache`, and returns them by layer index. It reads no trunk."""
+        """Connects the layers of routed experts to `cache`, and returns them by layer index."""
         for experts in self._expert_layers:
             experts.attach(cache)
         return {experts.layer: experts for experts in self._expert_layers}
@@ -231,14 +245,12 @@ class Blueprint(ABC):
         folder = self.checkpoint.folder
         for name, _, _, shape in self._parameters:
             if name not in self._tensors:
-                raise CheckpointError(
-                    f"{folder} lacks the tensor {name}, which its config calls for. {files.REDOWNLOAD}"
-                )
+                raise CheckpointError(f"{folder} lacks the tensor {name}, which its config calls for. {files.MISMATCH}")
             tensor = self._tensors[name]
             if tensor.shape != shape:
                 raise CheckpointError(
                     f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
-                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.REDOWNLOAD}"
+                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.MISMATCH}"
                 )
         if unused := sorted(self._tensors.keys() - {parameter.name for parameter in self._parameters}):
             raise UnsupportedError(
@@ -251,14 +263,14 @@ class Blueprint(ABC):
         bank = self.checkpoint.banks.get(experts.layer)
         if bank is None:
             raise CheckpointError(
-                f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.REDOWNLOAD}"
+                f"{self.checkpoint.folder} has no experts for layer {experts.layer}. {files.MISMATCH}"
             )
         found = (bank.count, bank.layout.inner, bank.layout.width)
         wanted = (experts.count, experts.inner, experts.width)
         if found != wanted:
             raise CheckpointError(
                 f"{bank.record(0).reads[0].path}: the experts of layer {experts.layer} have the shape {list(found)}, "
-                f"but the config calls for {list(wanted)}. {files.REDOWNLOAD}"
+                f"but the config calls for {list(wanted)}. {files.MISMATCH}"
             )
         return bank
 

@@ -75,7 +75,7 @@ def load_model(
             )
             plan, _ = _claim_memory(name, chosen_kernels.backend, divide_memory, undo)
             expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
-            layers = blueprint.attach(expert_cache)
+            layers = blueprint.fill_experts(expert_cache)
             start.serve_until_rank_zero_ends(link, expert_cache, layers, plan.pass_rows, plan.slots_during)
 
         # Plan the memory, and allocate the expert cache.

@@ -1,4 +1,4 @@
-"""Sizes K3's vision tower and its projector for the planner, and loads them from a checkpoint."""
+"""Sizes the vision tower and its projector for the planner, and loads them from a checkpoint."""
 
 import math
 import warnings
@@ -75,7 +75,7 @@ def load_vision_encoder(source: Checkpoint, kernels: Kernels, trunk_bits: int | 
     for name, module, attribute, shape in wanted:
         tensor = source.vision.get(name)
         if tensor is None or not _has_shape(tensor, shape, may_reshape=bool(attribute)):
-            raise CheckpointError(f"{source.folder} has no {name} of the shape {list(shape)}. {files.REDOWNLOAD}")
+            raise CheckpointError(f"{source.folder} has no {name} of the shape {list(shape)}. {files.MISMATCH}")
         if attribute:
             module[attribute] = mx.contiguous(trunk.read_array(tensor).reshape(shape))
             mx.eval(module[attribute])

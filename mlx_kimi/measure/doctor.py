@@ -26,13 +26,13 @@ from mlx_kimi.kernels.samples import Samples
 from mlx_kimi.measure.workloads import TRUNK, workloads
 from mlx_kimi.memplan import probes
 from mlx_kimi.memplan.machine import processor_name
-from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4
+from mlx_kimi.quants import GGML, VQ, Affine, Dense, ExpertLayout, Mxfp4, Mxfp8, Nvfp4
 from mlx_kimi.utils import macos
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import GiB, MiB
 
 FORMAT_VERSION = 1
-EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())
+EXPERTS = (VQ(), VQ(2), VQ(4, 64, 6), Mxfp4(), Mxfp8(), Nvfp4(), Dense(mx.bfloat16), Affine(4, 64), *GGML.values())
 EXPERT_BYTES = 12_406_784  # The size of one of K3's experts in the VQ3R encoding.
 IDLE_SECONDS = 3  # macOS 26 unwires a program's memory after one idle second, unless MLX keeps requesting it.
 _TEST_FILE_BYTES = 512 * MiB

@@ -62,19 +62,46 @@ def _signs(sign_codes: mx.array) -> mx.array:
 
 # The eight signs of each 7-bit sign code. The eighth sign is the parity of the other seven.
 SIGNS = np.array([[1 - 2 * ((s | s.bit_count() << 7) >> j & 1) for j in range(8)] for s in range(128)], np.int8)
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of each 4-bit code
 
 
 def _q8_0(blocks: Blocks, i: np.ndarray) -> mx.array:
     return blocks.half(0) * blocks.signed(2 + i)
 
 
+def _nibbles(blocks: Blocks, start: int, i: np.ndarray) -> mx.array:
+    """Returns each weight's 4-bit field. In every 16 bytes from `start`, byte j holds weights j and j + 16 of 32."""
+    return blocks.bits(start + i // 32 * 16 + i % 16, i // 16 % 2 * 4, 4)
+
+
 def _q4_0(blocks: Blocks, i: np.ndarray) -> mx.array:
-    return blocks.half(0) * (blocks.bits(2 + i % 16, i // 16 * 4, 4) - 8)
+    return blocks.half(0) * (_nibbles(blocks, 2, i) - 8)
+
+
+def _q4_1(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * _nibbles(blocks, 4, i) + blocks.half(2)
+
+
+def _q5_0(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * ((_nibbles(blocks, 6, i) | blocks.bits(2, i, 1) << 4) - 16)
+
+
+def _q5_1(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * (_nibbles(blocks, 8, i) | blocks.bits(4, i, 1) << 4) + blocks.half(2)
+
+
+def _iq4_nl(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(0) * mx.array(IQ4_VALUES)[_nibbles(blocks, 2, i)]
+
+
+def _iq4_xs(blocks: Blocks, i: np.ndarray) -> mx.array:
+    scale = blocks.bits(4, i // 32 * 4, 4) | blocks.bits(2, i // 32 * 2, 2) << 4
+    return blocks.half(0) * (scale - 32) * mx.array(IQ4_VALUES)[_nibbles(blocks, 8, i)]
 
 
 def _mxfp4(blocks: Blocks, i: np.ndarray) -> mx.array:
     values = mx.array([*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)])
-    return (blocks.bits(0) << 23).view(mx.float32) * values[blocks.bits(1 + i % 16, i // 16 * 4, 4)]
+    return (blocks.bits(0) << 23).view(mx.float32) * values[_nibbles(blocks, 1, i)]
 
 
 def _two_bits(blocks: Blocks, start: int, i: np.ndarray) -> mx.array:
@@ -143,6 +170,30 @@ def _iq3_xxs(blocks: Blocks, i: np.ndarray) -> mx.array:
     return scale * blocks.grid(blocks.bits(2 + i // 4), 4) * _signs(blocks.bits(offset, 7 * (i // 8 % 4), 7))
 
 
+def _iq2_s(blocks: Blocks, i: np.ndarray) -> mx.array:
+    scale = blocks.half(0) * (2 * blocks.bits(74, i // 16 * 4, 4) + 1) / 8
+    entry = blocks.bits(2 + i // 8) | blocks.bits(66, i // 8 * 2, 2) << 8
+    return scale * blocks.grid(entry) * (1 - 2 * blocks.bits(34, i, 1))
+
+
+def _iq3_s(blocks: Blocks, i: np.ndarray) -> mx.array:
+    scale = blocks.half(0) * (2 * blocks.bits(106, i // 32 * 4, 4) + 1)
+    entry = blocks.bits(2 + i // 4) | blocks.bits(66, i // 4, 1) << 8
+    return scale * blocks.grid(entry, 4) * (1 - 2 * blocks.bits(74, i, 1))
+
+
+def _tq1_0(blocks: Blocks, i: np.ndarray) -> mx.array:
+    """A byte is a fraction of 256, whose first digits in base 3 are codes. The bytes are in groups of 32, 16 and 4."""
+    groups = [i < 160, i < 240]
+    byte = np.select(groups, [i % 32, 32 + i % 16], 48 + i % 4)
+    digit = np.select(groups, [i // 32, (i - 160) // 16], (i - 240) // 4)
+    return blocks.half(52) * (((blocks.bits(byte) * from_numpy(3**digit) & 255) * 3 >> 8) - 1)
+
+
+def _tq2_0(blocks: Blocks, i: np.ndarray) -> mx.array:
+    return blocks.half(64) * (_two_bits(blocks, 0, i) - 1)
+
+
 def _ternary(blocks: Blocks, block_scale: mx.array, scale: mx.array, entry: mx.array, below: mx.array) -> mx.array:
     """Dequantizes IQ1 weights: a codebook value of -1, 0 or 1, plus 1/8 (minus if `below`), times the scales."""
     return block_scale * (2 * scale + 1) * ((blocks.grid(entry) - 8) / 8 + (1 - 2 * below) / 8)
@@ -183,8 +234,11 @@ class Ggml(Encoding):
     def table(self) -> np.ndarray | None:
         """The codebook of an IQ encoding as uint8 [n, 8], or None for other encodings.
 
-        IQ1's values -1, 0 and 1 are stored as 0, 8 and 16.
+        IQ1's values -1, 0 and 1 are stored as 0, 8 and 16. IQ4's has two float16 values for each byte of codes.
         """
+        if self.label.startswith("IQ4"):
+            high, low = np.divmod(np.arange(256), 16)
+            return np.array(IQ4_VALUES, np.float16)[np.stack([low, high], axis=1)].view(np.uint8).reshape(-1, 8)
         if not self.label.startswith("IQ"):
             return None
         from gguf import quants  # Imported late, because it takes half a second.
@@ -206,6 +260,9 @@ GGML = {
     encoding.label: encoding
     for encoding in (
         Ggml("Q4_0", 2, 32, 18, 4, (0,), _q4_0),
+        Ggml("Q4_1", 3, 32, 20, 4, (0, 2), _q4_1),
+        Ggml("Q5_0", 6, 32, 22, 5, (0,), _q5_0),
+        Ggml("Q5_1", 7, 32, 24, 5, (0, 2), _q5_1),
         Ggml("Q8_0", 8, 32, 34, 8, (0,), _q8_0),
         Ggml("Q2_K", 10, 256, 84, 2, (80, 82), _q2_k),
         Ggml("Q3_K", 11, 256, 110, 3, (108,), _q3_k),
@@ -216,7 +273,13 @@ GGML = {
         Ggml("IQ2_XS", 17, 256, 74, 2, (0,), _iq2_xs),
         Ggml("IQ3_XXS", 18, 256, 98, 3, (0,), _iq3_xxs),
         Ggml("IQ1_S", 19, 256, 50, 1, (0,), _iq1_s),
+        Ggml("IQ4_NL", 20, 32, 18, 4, (0,), _iq4_nl),
+        Ggml("IQ3_S", 21, 256, 110, 3, (0,), _iq3_s),
+        Ggml("IQ2_S", 22, 256, 82, 2, (0,), _iq2_s),
+        Ggml("IQ4_XS", 23, 256, 136, 4, (0,), _iq4_xs),
         Ggml("IQ1_M", 29, 256, 56, 1, (), _iq1_m),
+        Ggml("TQ1_0", 34, 256, 54, 2, (52,), _tq1_0),
+        Ggml("TQ2_0", 35, 256, 66, 2, (64,), _tq2_0),
         Ggml("MXFP4", 39, 32, 17, 4, (), _mxfp4),
     )
 }

@@ -96,11 +96,14 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
             num_accepted -= 1
 
         num_accepted += 1
+        worker.num_parsing += 1
         try:
             parsed = await asyncio.get_running_loop().run_in_executor(parser_thread, parsers[path], data, served)
         except BaseException:
             on_end()
             raise
+        finally:
+            worker.num_parsing -= 1
         if isinstance(parsed, ApiRequest):
             return QueuedResponse(worker, parsed, hashlib.sha256(path.encode() + b" " + data).digest(), on_end)
         on_end()

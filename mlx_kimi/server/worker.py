@@ -24,6 +24,7 @@ from mlx_kimi.utils.awake import awake
 
 # A prompt whose client has left may hold other requests up for this long, in case that client retries.
 GRACE_SECONDS = 15.0
+_GATHER_SECONDS = 0.25  # an idle server waits this long at most for requests that are still being parsed
 _MAX_UNFINISHED_JOBS = 4  # whose tokens are kept for a retry
 _MIN_SHARED_TOKENS = 256  # a request waits for a prompt that is being computed, if that saves it this many tokens
 
@@ -39,6 +40,7 @@ class Worker:
         self.max_batch = model.plan.batch if model.runner.can_batch else 1
         self.jobs: list[Job] = []  # replaced and never changed in place, so that any thread can read it
         self.is_busy = False
+        self.num_parsing = 0  # the requests that have arrived, and will soon be submitted
         self._running: dict[int, Choice] = {}  # by their ids in the engine
         self._states = states
         self._log_prompts = log_prompts
@@ -75,6 +77,7 @@ class Worker:
             if not self.jobs:
                 continue
             self.is_busy = True
+            self._gather()
             try:
                 with awake(), Engine(self.model, self.tokenizer, self.max_batch, keeps_conversations=True) as engine:
                     self._run(engine)
@@ -84,6 +87,12 @@ class Worker:
                     self._end(job, None, ApiError.from_exception(error.with_traceback(None)))
                 self._wake_up.put(None)
             self.is_busy = False
+
+    def _gather(self) -> None:
+        """Lets requests that arrived together share their first pass, which reads most of the experts."""
+        deadline = time.monotonic() + _GATHER_SECONDS
+        while self.num_parsing and len(self.jobs) < self.max_batch and time.monotonic() < deadline:
+            time.sleep(0.005)
 
     def _run(self, engine: Engine) -> None:
         """Generates until no job is left."""

@@ -9,7 +9,7 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError
-from mlx_kimi.text import from_gguf, kimi
+from mlx_kimi.text import from_gguf, from_tiktoken, kimi
 from mlx_kimi.text.images import Preprocessor
 from mlx_kimi.text.tokenizer import IdsOnly, Tokenizer
 
@@ -42,14 +42,15 @@ def _open_from_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | Non
     stop_ids = {token for token in config["eos_token_id"] if isinstance(token, int)}
     if not any(key.endswith(("tiktoken", "tokens")) for key in metadata) and vocab_size is not None:
         return IdsOnly(f"{path} has no tokenizer.", stop_ids)
+    make_preprocessor = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
     with files.parsing(path):
         if is_kimi(config):
             ranks, names = from_gguf.kimi_vocabulary(metadata)
-            make_preprocessor = partial(Preprocessor.from_dict, config.get("media_proc_cfg", {}), path)
             return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, make_preprocessor)
     from mlx_kimi.text.hosted import HostedTokenizer
 
-    return HostedTokenizer(partial(from_gguf.transformers_tokenizer, metadata, path), path, stop_ids)
+    preprocessor = make_preprocessor() if "projector" in config else None
+    return HostedTokenizer(partial(from_gguf.transformers_tokenizer, metadata, path), path, stop_ids, preprocessor)
 
 
 def _open_from_folder(folder: Path, config: Mapping[str, Any], vocab_size: int | None) -> Tokenizer:
@@ -59,7 +60,13 @@ def _open_from_folder(folder: Path, config: Mapping[str, Any], vocab_size: int |
         with files.parsing(ranks_file):
             ranks = kimi.parse_ranks(files.read_small(ranks_file))
             vocabulary = kimi.Vocabulary(ranks_file, ranks, *kimi.read_special_names(folder))
-        return kimi.KimiTokenizer(vocabulary, stop_ids, partial(Preprocessor.read, folder))
+        tokenizer = kimi.KimiTokenizer(vocabulary, stop_ids, partial(Preprocessor.read, folder))
+        if is_kimi(config) or not config or (template := from_tiktoken.read_template(folder)) is None:
+            return tokenizer
+        from mlx_kimi.text.hosted import HostedTokenizer
+
+        make = partial(from_tiktoken.transformers_tokenizer, tokenizer, ranks, template, folder)
+        return HostedTokenizer(make, folder, tokenizer.eos_token_ids)
     if not is_kimi(config) and any((folder / name).exists() for name in _TRANSFORMERS_FILES):
         from mlx_kimi.text.hosted import HostedTokenizer, from_folder  # Importing transformers takes seconds.
 

@@ -8,7 +8,7 @@ from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.text import kimi
 from mlx_kimi.text.tokenizer import byte_level_bytes
 
-_ORDINARY, _CONTROL, _ADDED = 1, 3, 4  # values of `tokenizer.ggml.token_type`
+ORDINARY, CONTROL, ADDED = 1, 3, 4  # values of `tokenizer.ggml.token_type`
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT_4 = [
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{{1,3}}|"
@@ -21,7 +21,13 @@ _DEEPSEEK = [
 ]
 _GPT_2 = [r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"]
 # The pre-tokenization patterns for each value of `tokenizer.ggml.pre`. They split the text one after another.
-_SPLITS = {"glm4": _GPT_4, "chatglm-bpe": _GPT_4, "joyai-llm": _DEEPSEEK, "deepseek-v3": _DEEPSEEK, "gpt-2": _GPT_2}
+_SPLITS = {
+    **dict.fromkeys(("glm4", "chatglm-bpe"), _GPT_4),
+    **dict.fromkeys(("joyai-llm", "deepseek-v3"), _DEEPSEEK),
+    **dict.fromkeys(("refact", "starcoder"), (r"\p{N}", *_GPT_2)),  # Granite's
+    "gpt-2": _GPT_2,
+    "kimi-k2": (kimi.PATTERN,),
+}
 
 
 def kimi_vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[bytes, int], dict[int, str]]:
@@ -33,7 +39,7 @@ def kimi_vocabulary(metadata: Mapping[str, Any]) -> tuple[dict[bytes, int], dict
         ranks = kimi.parse_ranks(blob.encode() if isinstance(blob, str) else bytes(blob))
         return ranks, {len(ranks) + i: name for i, name in kimi.K3_SPECIALS.items()}
     tokens = metadata["ggml.tokens"]
-    first_special = next((i for i, kind in enumerate(metadata["ggml.token_type"]) if kind != _ORDINARY), len(tokens))
+    first_special = next((i for i, kind in enumerate(metadata["ggml.token_type"]) if kind != ORDINARY), len(tokens))
     ranks = {byte_level_bytes(token): i for i, token in enumerate(tokens[:first_special])}
     names = dict(enumerate(tokens[first_special : first_special + kimi.SPECIAL_TOKENS], first_special))
     return kimi.checked_ranks(ranks), names
@@ -53,16 +59,16 @@ def transformers_tokenizer(metadata: Mapping[str, Any], path: Path) -> Any:
     patterns = _SPLITS[metadata["ggml.pre"]]
     merges = [tuple(merge.split(" ")) for merge in metadata.get("ggml.merges", ())]
     vocabulary = {token: i for i, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=patterns is _GPT_4))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=patterns is _GPT_4 or kind[1] == "kimi-k2"))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
     added = [
-        AddedToken(token, special=token_type == _CONTROL, normalized=False)
+        AddedToken(token, special=token_type == CONTROL, normalized=False)
         for token, token_type in zip(tokens, metadata["ggml.token_type"], strict=True)
-        if token_type in (_CONTROL, _ADDED)
+        if token_type in (CONTROL, ADDED)
     ]
     tokenizer.add_tokens(added)
     named = {}

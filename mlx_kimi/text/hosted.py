@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from mlx_kimi.checkpoint import files
 from mlx_kimi.errors import CheckpointError, Error, InputError
 from mlx_kimi.text.chat_options import reasoning_of, split_continued
 from mlx_kimi.text.grammar import ReplyFormat
-from mlx_kimi.text.jinja_template import ChatTemplate
+from mlx_kimi.text.images import Preprocessor
+from mlx_kimi.text.jinja_template import ChatTemplate, image_sources
 from mlx_kimi.text.parsers.base import ReplyParser
 from mlx_kimi.text.parsers.hosted import THINK_END, THINK_START, HostedParser
 from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, common_prefix_length
@@ -41,6 +43,7 @@ _TOOL_TURN = (
     {"role": "tool", "tool_call_id": _CALL["id"], "name": "f", "content": "."},
 )
 _TAG = re.compile(r"<.+>|\[.+\]|｜.+｜")  # an added token that looks like this is a marker, even if it is not special
+_IMAGE_MARKERS = _, _IMAGE_PAD, _ = "<|begin_of_image|>", "<|image|>", "<|end_of_image|>"  # GLM-5.2's
 _GENERATION_PROMPT_TOKENS = 4  # a think tag among a prompt's last so many tokens is the new reply's
 
 
@@ -57,7 +60,10 @@ def from_folder(folder: Path) -> Any:
 class HostedTokenizer(Tokenizer):
     """Wraps a transformers tokenizer so that a special token's name in a user's text stays ordinary text."""
 
-    def __init__(self, make: Callable[[], Any], folder: Path, eos_token_ids: set[int]) -> None:
+    def __init__(
+        self, make: Callable[[], Any], folder: Path, eos_token_ids: set[int], preprocessor: Preprocessor | None = None
+    ) -> None:
+        """`make` returns the transformers tokenizer. A model that takes images has a `preprocessor`."""
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Or transformers advises installing PyTorch.
         try:
             self._inner = make()
@@ -66,19 +72,23 @@ class HostedTokenizer(Tokenizer):
         except Exception as error:  # transformers raises many types of exception.
             reason = " ".join(str(error).split())[:200]
             raise CheckpointError(
-                f"Cannot read the tokenizer files in {folder} ({reason}). Download them again."
+                f"transformers cannot read the tokenizer files in {folder} ({reason}). Copy them from the model's "
+                "release, or choose another build."
             ) from error
         self._folder = folder
         added = self._inner.added_tokens_decoder.items()
         self._special = {i for i, token in added if token.special}
         self._added = {i: token.content for i, token in added}
         self._markers = {token.content: i for i, token in added if token.special or _TAG.fullmatch(token.content)}
-        self.marker_ids = set(self._markers.values())
+        # An image is a part of its message's content.
+        self.marker_ids = {i for name, i in self._markers.items() if name not in _IMAGE_MARKERS}
+        self._preprocessor = preprocessor if self._markers.keys() >= set(_IMAGE_MARKERS) else None
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) never matches.
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
         self.vocab_size = max(len(self._inner), max(self._added, default=0) + 1)
-        self._template = ChatTemplate(self._inner, self._marker_pattern)
+        image_markers = "".join(_IMAGE_MARKERS) if self._preprocessor else None
+        self._template = ChatTemplate(self._inner, self._marker_pattern, image_markers)
         self.takes_tools = self._template.reads("tools")
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
@@ -149,8 +159,6 @@ class HostedTokenizer(Tokenizer):
         """
         variables = self._template.variables(self.chat_defaults, options)
         ids, reply_start = self._render(messages, variables)
-        if images:
-            return self.with_images(ids, images, max_image_tokens)
         history, _ = split_continued(messages, variables)
 
         def shared_with(others: Sequence[Message], if_refused: int) -> int:
@@ -169,7 +177,20 @@ class HostedTokenizer(Tokenizer):
         if options.get("tools") or messages[-1]["role"] == "tool":
             next_turn = shared_with([*history, *_TOOL_TURN], messages_end)
         positions = ChatPositions(system_end, last_user_start, messages_end, next_turn, next_user_turn)
+        if sources := images or image_sources(messages):
+            return replace(self._insert_images(ids, positions, sources, max_image_tokens), reply_start=reply_start)
         return Prompt(ids, positions, reply_start=reply_start)
+
+    def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
+        return self._insert_images(ids, None, images, max_image_tokens)
+
+    def _insert_images(
+        self, ids: list[int], positions: ChatPositions | None, sources: Sequence[object], max_tokens: int | None
+    ) -> Prompt:
+        if self._preprocessor is None:
+            return super().with_images(ids, sources, max_tokens)
+        images = [self._preprocessor(source, max_tokens) for source in sources]
+        return Prompt.expand_images(ids, positions, self._markers[_IMAGE_PAD], images)
 
     def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
         if options is None:

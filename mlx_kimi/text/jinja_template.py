@@ -26,7 +26,9 @@ from mlx_kimi.text.tools.syntax import GRANITE_3, CallSyntax, find_syntax
 class ChatTemplate:
     """Renders through transformers, which runs the template in Jinja's sandbox."""
 
-    def __init__(self, tokenizer: Any, marker_pattern: re.Pattern[str]) -> None:
+    def __init__(self, tokenizer: Any, marker_pattern: re.Pattern[str], image_markers: str | None = None) -> None:
+        """`image_markers` is what stands for an image, if the model takes any. The template is shown it as text."""
+        self._image_markers = image_markers
         self._tokenizer = tokenizer
         self._marker_pattern = marker_pattern
         template = tokenizer.chat_template or ""
@@ -83,15 +85,19 @@ class ChatTemplate:
                 return {guarded(key): guarded(item) for key, item in value.items()}
             return [guarded(item) for item in value] if isinstance(value, list | tuple) else value
 
+        image_word = secrets.token_hex(16)
+        if self._image_markers:
+            messages = [_with_images_as(image_word, message) for message in messages]
         prepared = guarded([_prepared(message) for message in messages])
         if not self.reads("tool_calls") and self.mentions(GRANITE_3.start):
             for message in prepared:  # Granite 3's template expects past calls in the content, as the model wrote them
                 if calls := [call["function"] for call in message.get("tool_calls") or ()]:
                     message["content"] += GRANITE_3.start + as_json(calls)
         try:
-            return self._tokenizer.apply_chat_template(prepared, **guarded(variables) | {"tokenize": False}), guard
+            text = self._tokenizer.apply_chat_template(prepared, **guarded(variables) | {"tokenize": False})
         except Exception as error:  # A template can raise any type of exception.
             raise InputError(f"The model's chat template refuses these messages: {error}") from error
+        return text.replace(image_word, self._image_markers or ""), guard
 
     def _nearest_effort(self, effort: str) -> str:
         """A template tests for a few efforts, and takes any other as its default, which may be the opposite."""
@@ -112,6 +118,23 @@ class ChatTemplate:
             keeps = value == KEEPS_REASONING[name]
             spellings = {other: keeps == keeping for other, keeping in KEEPS_REASONING.items()}
         return {other: value for other, value in spellings.items() if self.reads(other)}
+
+
+def image_sources(messages: Sequence[Message]) -> list[object]:
+    """The path, URL or data of each image part, in order."""
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list | tuple))
+    return [part.get(part["type"]) for content in contents for part in content if _is_image(part)]
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _with_images_as(text: str, message: Message) -> Message:
+    if not isinstance(message.get("content"), list | tuple):
+        return message
+    parts = [{"type": "text", "text": text} if _is_image(part) else part for part in message["content"]]
+    return {**message, "content": parts}
 
 
 def _prepared(message: Message) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import tiktoken
 
 from mlx_kimi.checkpoint import files
 from mlx_kimi.configs.common import text_config
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.text import chat, k3_format, linear_format
 from mlx_kimi.text.chat_options import reasoning_of, split_continued, with_standard_thinking
@@ -21,7 +22,7 @@ from mlx_kimi.text.images import Preprocessor, PromptImage
 from mlx_kimi.text.parsers.base import ReplyParser, TextParser
 from mlx_kimi.text.parsers.k3 import K3Parser
 from mlx_kimi.text.parsers.linear import LinearParser
-from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart
+from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, check_image_count
 from mlx_kimi.text.tokenizer import (
     Message,
     Tokenizer,
@@ -173,7 +174,7 @@ class KimiTokenizer(Tokenizer):
             raise wrong_tokenizer_error(
                 self._ranks_file, f"it has {self.vocab_size:,} tokens, and the model {vocab_size:,}"
             )
-        model_is_k3 = config.get("model_type") != "kimi_linear"
+        model_is_k3 = is_kimi(config) and config.get("model_type") != "kimi_linear"
         if model_is_k3 != self._is_k3 and self._has_chat_markers:
             other = "Kimi-Linear" if model_is_k3 else "K3"
             raise wrong_tokenizer_error(self._names_file, f"it names the chat markers of {other}")
@@ -291,7 +292,7 @@ class KimiTokenizer(Tokenizer):
             images = [k3_format.image(*map(index, size)) for size in image_sizes]
         except TypeError as error:
             raise InputError("image_sizes must be a list of (width, height).") from error
-        _check_image_count(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
+        check_image_count(sum(isinstance(piece, chat.Image) for piece in pieces), len(images))
         ids: list[int] = []
         positions = []
         for piece in pieces:
@@ -310,12 +311,4 @@ class KimiTokenizer(Tokenizer):
 
     def _insert_images(self, ids: list[int], positions: ChatPositions | None, images: list[PromptImage]) -> Prompt:
         """A prompt in which `images` take the places of the pad tokens in `ids`, in order."""
-        pad = self.special_tokens.get(k3_format.MEDIA_PAD)
-        pads = [position for position, token in enumerate(ids) if token == pad]
-        _check_image_count(len(pads), len(images))
-        return Prompt.expand_images(ids, positions, dict(zip(pads, images, strict=True)))
-
-
-def _check_image_count(places: int, images: int) -> None:
-    if places != images:
-        raise InputError(f"The prompt has places for {places} images, and {images} were given. Give one for each.")
+        return Prompt.expand_images(ids, positions, self.special_tokens.get(k3_format.MEDIA_PAD), images)

@@ -6,6 +6,7 @@ from itertools import takewhile
 from operator import eq
 from typing import NamedTuple
 
+from mlx_kimi.errors import InputError
 from mlx_kimi.text.images import PromptImage
 
 
@@ -53,14 +54,19 @@ class Prompt:
     reply_start: ReplyStart = field(default_factory=ReplyStart)
 
     @classmethod
-    def expand_images(cls, ids: list[int], chat: ChatPositions | None, images: dict[int, PromptImage]) -> "Prompt":
-        """Build a prompt by repeating each image's single pad token once for each of the image's embeddings.
+    def expand_images(
+        cls, ids: list[int], chat: ChatPositions | None, pad: int | None, in_order: Sequence[PromptImage]
+    ) -> "Prompt":
+        """Build a prompt by repeating each image's single `pad` token once for each of the image's embeddings.
 
-        The keys of `images` are the pads' positions in `ids`. They and the chat's positions are shifted to match.
+        The chat's positions are shifted to match.
         """
+        pads = [position for position, token in enumerate(ids) if token == pad]
+        check_image_count(len(pads), len(in_order))
+        images = dict(zip(pads, in_order, strict=True))
 
         def shifted(position: int) -> int:
-            return position + sum(image.tokens - 1 for pad, image in images.items() if pad < position)
+            return position + sum(image.tokens - 1 for at, image in images.items() if at < position)
 
         expanded: list[int] = []
         for position, token in enumerate(ids):
@@ -87,3 +93,8 @@ class Prompt:
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(takewhile(bool, map(eq, first, second)))
+
+
+def check_image_count(places: int, images: int) -> None:
+    if places != images:
+        raise InputError(f"The prompt has places for {places} images, and {images} were given. Give one for each.")

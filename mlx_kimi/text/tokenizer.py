@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 
 Message = Mapping[str, Any]
 
+_NO_IMAGES = "This model takes no images. Kimi K3 does, and so does a GLM-5.2 GGUF that has its projector beside it."
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_CHARACTERS = {byte: character for character, byte in _BYTES.items()}
 
 
 class Tokenizer(ABC):
@@ -71,7 +73,7 @@ class Tokenizer(ABC):
 
     def with_images(self, ids: list[int], images: Sequence[object], max_image_tokens: int | None) -> Prompt:
         """A prompt made of `images` and of token ids that hold one pad token for each image."""
-        raise InputError("This model takes no images. Only Kimi K3 does.")
+        raise InputError(_NO_IMAGES)
 
     def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
         """A new parser for the reply to a chat with these options. With None, it parses a continuation of raw text."""
@@ -113,6 +115,11 @@ def wrong_tokenizer_error(path: Path, evidence: str) -> CheckpointError:
 def byte_level_bytes(token: str) -> bytes:
     """The bytes of a token, given as a byte-level BPE vocabulary spells it."""
     return token.translate(_BYTES).encode("latin-1", "replace")
+
+
+def byte_level_token(data: bytes) -> str:
+    """The inverse of `byte_level_bytes`."""
+    return data.decode("latin-1").translate(_CHARACTERS)
 
 
 def as_ids(ids: Iterable[int]) -> list[int]:
@@ -161,7 +168,7 @@ def text_parts(content: object) -> list[str]:
         if not isinstance(part, Mapping) or part.get("type") != "text":
             kind = part.get("type") if isinstance(part, Mapping) else part
             if kind in ("image", "image_url"):
-                raise InputError("This model takes no images. Only Kimi K3 does.")
+                raise InputError(_NO_IMAGES)
             raise InputError(f'A content part of type {kind!r} is not supported. Use {{"type": "text", "text": …}}.')
     return [as_text(part.get("text")) for part in content]
 

@@ -6,13 +6,14 @@ The code that is specific to each model architecture is in `architectures/`.
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import files
 from mlx_kimi.checkpoint.gguf import common, projector
-from mlx_kimi.checkpoint.gguf.architectures import k3, readers
+from mlx_kimi.checkpoint.gguf.architectures import readers
 from mlx_kimi.checkpoint.gguf.build import Build
-from mlx_kimi.checkpoint.ranges import Checkpoint, Tensor
-from mlx_kimi.configs.kimi import is_kimi
+from mlx_kimi.checkpoint.ranges import Checkpoint
 from mlx_kimi.errors import InputError, UnsupportedError
+
+# The architectures that have a chat format of their own in mlx_kimi.
+_KIMI_TYPES = {"kimi-k3": "kimi_k3", "kimi-k31": "kimi_k3", "kimi-linear": "kimi_linear"}
 
 
 def _architecture(build: Build) -> str:
@@ -29,30 +30,25 @@ def _architecture(build: Build) -> str:
 
 def text_config(build: Build) -> dict[str, Any]:
     """Returns the config keys that a build's tokenizer needs. The first part and any vision projector suffice."""
-    config = _tokenizer_config(build)
-    if not is_kimi(config):
-        return config
-    width = build.keys.get(f"{_architecture(build)}.embedding_length", 0)
-    projector_config, _ = projector.find(build.paths[0].parent, width)
-    return config | projector_config
+    return _tokenizer_config(build) | projector.find(build)[0]
 
 
 def _tokenizer_config(build: Build) -> dict[str, Any]:
     tokenizer = {
         key.removeprefix("tokenizer."): value for key, value in build.keys.items() if key.startswith("tokenizer.")
     }
-    is_k3 = readers()[_architecture(build)] is k3
+    model_type = _KIMI_TYPES.get(_architecture(build))
     stop_ids = [tokenizer.get(f"ggml.{kind}_token_id") for kind in ("eos", "eot", "eom")]
-    return {"model_type": "kimi_k3" if is_k3 else None, "gguf_tokenizer": tokenizer, "eos_token_id": stop_ids}
+    return {"model_type": model_type, "gguf_tokenizer": tokenizer, "eos_token_id": stop_ids}
 
 
 def read(paths: list[Path], mmproj: Path | None = None) -> Checkpoint:
-    """Opens the GGUF build made of `paths`. For Kimi K3, `mmproj` overrides the search for a vision projector file."""
+    """Opens the GGUF build made of `paths`. `mmproj` overrides the search for a vision projector file."""
     build = Build(paths)
     build.require_whole()
     architecture = _architecture(build)
     folder = paths[0].parent
-    with files.parsing(paths[0]):
+    with common.interpreting(paths[0]):
         tensors = dict(build.tensors)
         banks = common.take_banks(tensors)
         if not banks:
@@ -60,12 +56,6 @@ def read(paths: list[Path], mmproj: Path | None = None) -> Checkpoint:
         config, trunk = readers()[architecture].read(common.Keys(build, architecture), tensors, banks)
     if architecture == "kimi-k31" and config["model_type"] != "kimi_k31":
         raise UnsupportedError(f"{paths[0]} is K3.1 without its indexer.attn_k tensors. Choose another build.")
-    if mmproj and not is_kimi(config):
-        raise InputError(f"{paths[0]} is not Kimi K3, and takes no projector. Leave out mmproj.")
-    projector_config: dict[str, Any] = {}
-    vision: dict[str, Tensor] = {}
-    if is_kimi(config):
-        width = config["text_config"]["hidden_size"]
-        projector_config, vision = projector.read(mmproj, width) if mmproj else projector.find(folder, width)
+    projector_config, vision = projector.read(mmproj, build) if mmproj else projector.find(build)
     config = _tokenizer_config(build) | config | projector_config
     return Checkpoint(folder, config, trunk, vision, banks, entry=paths[0])

@@ -1,7 +1,8 @@
 """Code that the GGUF architecture readers share: metadata look-up, tensor renaming and stacked experts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from mlx_kimi.checkpoint.release import UncheckedBank
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 from mlx_kimi.quants import ExpertLayout
 
+_OTHER_BUILD = "Its converter wrote it so. Choose another build."
 _BLOCK = re.compile(r"((?:v\.)?blk)\.(\d{1,4})\.(.+)")
 _STACK = re.compile(r"blk\.(\d{1,4})\.ffn_(gate|up|down)_exps\.weight")
 
@@ -59,13 +61,21 @@ def renamed(
     result = {}
     for name, tensor in tensors.items():
         number, rest = split_name(name)
-        stem = rest.removesuffix(".weight")
         table = outer if number is None else layer
+        stem = rest if rest in table else re.sub(r"\.(weight|bias)$", "", rest)
         if stem not in table:
             raise unknown(name, tensor)
         layer_prefix = "" if number is None else f"{prefix}.{number}."
         result[layer_prefix + table[stem] + rest.removeprefix(stem)] = tensor
     return result
+
+
+def without_whole_kv_b(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Leaves out each `attn_kv_b` whose two halves are stored too, as some converters do."""
+    repeated = {
+        name.replace(".attn_k_b.", ".attn_kv_b.") for name in tensors if split_name(name)[1] == "attn_k_b.weight"
+    }
+    return {name: tensor for name, tensor in tensors.items() if name not in repeated}
 
 
 def unknown(name: str, tensor: Tensor) -> UnsupportedError:
@@ -76,34 +86,45 @@ def unknown(name: str, tensor: Tensor) -> UnsupportedError:
     )
 
 
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Turns the errors from a sound header whose contents are not as expected into one that says so."""
+    try:
+        yield
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks {error}. {_OTHER_BUILD}") from error
+    except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        raise CheckpointError(f"{path} is not laid out as mlx_kimi expects ({error}). {_OTHER_BUILD}") from error
+
+
 class Keys:
     """Looks up GGUF metadata under one prefix, such as "kimi-k3", with errors that name the file and the key."""
 
     def __init__(self, build: Build, prefix: str) -> None:
         self._keys = build.keys
-        self._prefix = prefix
+        self.prefix = prefix
         self._path = build.paths[0]
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
-            raise CheckpointError(f"{self._path} lacks the key {self._prefix}.{key}. {files.REDOWNLOAD}")
+            raise CheckpointError(f"{self._path} lacks the key {self.prefix}.{key}. {_OTHER_BUILD}")
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._keys.get(f"{self._prefix}.{key}", default)
+        return self._keys.get(f"{self.prefix}.{key}", default)
 
     def count(self, key: str, maximum: int) -> int:
         """Returns the value of `key`, which must be an integer from 1 to `maximum`."""
         value = self[key]
         if type(value) is not int or not 0 < value <= maximum:
-            raise CheckpointError(f"{self._path} has an unusable {self._prefix}.{key}: {value!r}. {files.REDOWNLOAD}")
+            raise CheckpointError(f"{self._path} has an unusable {self.prefix}.{key}: {value!r}. {_OTHER_BUILD}")
         return value
 
     def require(self, key: str, *supported: object) -> None:
         """Raises if `key` is present and has a value that is not among the `supported` ones."""
         if (value := self.get(key)) not in (None, *supported):
             raise UnsupportedError(
-                f"{self._path} has {self._prefix}.{key} = {value!r}, which mlx_kimi does not compute."
+                f"{self._path} has {self.prefix}.{key} = {value!r}, which mlx_kimi does not compute."
             )
 
 
@@ -142,3 +163,16 @@ def take_banks(tensors: dict[str, Tensor]) -> dict[int, Bank]:
         layout = ExpertLayout(width, inner, gate.encoding, up.encoding, down.encoding)
         banks[layer] = StackedBank(layer, count, layout, tuple(stack.extents[0] for stack in stacks))
     return banks
+
+
+def count_layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank]) -> int:
+    """Returns the number of layers, without the final multi-token prediction layers, which a build may omit."""
+    blocks = keys.count("block_count", 1024)
+    numbered = {name: split_name(name)[0] or 0 for name in tensors}
+    for name, number in numbered.items():
+        if number >= blocks:
+            raise unknown(name, tensors[name])
+    layers = min((number for name, number in numbered.items() if ".nextn." in name), default=max(banks) + 1)
+    if not blocks - keys.get("nextn_predict_layers", 0) <= layers <= blocks:
+        raise ValueError(f"it has {layers} layers, and its block_count is {blocks}")
+    return layers

@@ -24,6 +24,7 @@ MAX_ITEMS = 2**21  # the limit on the items of all metadata arrays together
 # The encoding that each of GGUF's tensor type numbers stands for.
 TYPES: dict[int, Encoding] = {0: Dense(mx.float32), 1: Dense(mx.float16), 26: Dense(mx.int32), 30: Dense(mx.bfloat16)}
 TYPES |= {encoding.id: encoding for encoding in GGML.values()}
+_UNSLOTH_TYPES = {64: "IQ1_XS", 65: "IQ1_XXS", 66: "IQ1_XXXS"}
 # GGUF's type numbers for metadata values. `_SCALARS` maps the numeric ones to `struct` format codes.
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -159,6 +160,11 @@ def _entry(cursor: _Cursor, path: Path) -> tuple[str, Entry]:
     shape = cursor.numbers("Q", axes, name)[::-1]
     kind = cursor.number("I", name)
     offset = cursor.number("Q", name)
+    if kind in _UNSLOTH_TYPES:
+        raise UnsupportedError(
+            f"{path} stores {name} in {_UNSLOTH_TYPES[kind]} (type {kind}), which only Unsloth's fork of llama.cpp "
+            "reads. The nearest build that runs here is one in IQ1_S, such as UD-IQ1_S."
+        )
     if kind not in TYPES:
         from gguf import GGMLQuantizationType
 

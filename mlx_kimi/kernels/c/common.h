@@ -22,7 +22,7 @@ typedef float float4 __attribute__((vector_size(16), aligned(1)));
 typedef u8 bytes16 __attribute__((vector_size(16), aligned(1)));
 typedef u8 bytes32 __attribute__((vector_size(32), aligned(1)));
 
-enum Kind { F32, F16, BF16, AFFINE, MXFP4, VQ, GGML };
+enum Kind { F32, F16, BF16, AFFINE, MXFP4, VQ, GGML, MXFP8, NVFP4 };
 
 // Pointers to the arrays of one packed matrix.
 typedef struct {

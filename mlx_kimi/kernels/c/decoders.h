@@ -2,7 +2,8 @@
 
 // Each common encoding has a dedicated decoder, in which the sizes are compile-time constants.
 #define EACH_DECODER(X) \
-  X(D_F32) X(D_F16) X(D_BF16) X(D_AFFINE4_G128) X(D_AFFINE4) X(D_AFFINE8) X(D_AFFINE) X(D_MXFP4) X(D_VQ3R) X(D_VQ)
+  X(D_F32) X(D_F16) X(D_BF16) X(D_AFFINE4_G128) X(D_AFFINE4) X(D_AFFINE8) X(D_AFFINE) X(D_MXFP4) X(D_VQ3R) X(D_VQ) \
+  X(D_MXFP8) X(D_NVFP4)
 #define LISTED(decoder) decoder,
 enum Decoder { EACH_DECODER(LISTED) };
 
@@ -19,6 +20,8 @@ static enum Decoder decoder_of(const MatrixLayout *layout) {
     case F16: return D_F16;
     case BF16: return D_BF16;
     case MXFP4: return D_MXFP4;
+    case MXFP8: return D_MXFP8;
+    case NVFP4: return D_NVFP4;
     case VQ: return layout->stages == 3 && layout->bits == 8 ? D_VQ3R : D_VQ;
     default: break;
   }
@@ -36,7 +39,7 @@ INLINE long bits_of(enum Decoder d, const MatrixLayout *layout) {
   switch (d) {
     case D_F32: return 32;
     case D_F16: case D_BF16: return 16;
-    case D_AFFINE8: return 8;
+    case D_AFFINE8: case D_MXFP8: return 8;
     case D_AFFINE: return layout->bits;
     case D_VQ3R: return 3;
     case D_VQ: return layout->stages * layout->bits / 8;
@@ -47,7 +50,7 @@ INLINE long bits_of(enum Decoder d, const MatrixLayout *layout) {
 // Up to CHUNK columns of one row, ready to decode. Columns count from the start of the chunk.
 typedef struct {
   const u8 *codes;
-  float scale[CHUNK / SPAN], bias[CHUNK / SPAN];
+  float scale[CHUNK / SPAN], bias[CHUNK / SPAN];  // NVFP4 has the scale of a span's second half in `bias`.
 } Chunk;
 
 // Converts `count` F32, F16 or BF16 numbers to floats, starting with number `first`.
@@ -58,6 +61,20 @@ INLINE void to_floats(long kind, const u8 *numbers, long first, long count, floa
     store(out + i, kind == F32 ? load(p) : kind == F16 ? load_f16(p) : load_bf16(p));
   }
   for (; i < count; i++) out[i] = number_at(kind, numbers, first + i);
+}
+
+// Returns the float16 whose value is that of an 8-bit float (E4M3) over 256.
+INLINE uint16_t e4m3_as_half(u8 code) { return (code & 128) << 8 | (code & 127) << 7; }
+
+INLINE float e4m3_at(const u8 *p) {
+  const uint16_t half = e4m3_as_half(*p);
+  return 256 * half_at((const u8 *)&half);
+}
+
+INLINE vf load_e4m3(const u8 *p) {
+  uint16_t halves[LANES];
+  for (int i = 0; i < LANES; i++) halves[i] = e4m3_as_half(p[i]);
+  return load_f16((const u8 *)halves) * 256;
 }
 
 // Rounds a count of scales up to whole vectors, unless that would read past the end of the matrix.
@@ -79,7 +96,11 @@ INLINE void open_chunk(enum Decoder d, const MatrixLayout *layout, const Parts *
     to_floats(layout->scale_kind, p->scales, at >> shift, groups, c->scale);
     if (p->biases) to_floats(layout->scale_kind, p->biases, at >> shift, groups, c->bias);
     else for (long i = 0; i < groups; i += LANES) store(c->bias + i, load(c->scale + i) * (float)-(1 << (bits - 1)));
-  } else if (d == D_MXFP4) {
+  } else if (d == D_NVFP4) {
+    const u8 *scales = p->scales + at / 16;
+    for (long i = 0; i < count / SPAN; i++)
+      c->scale[i] = e4m3_at(scales + 2 * i), c->bias[i] = e4m3_at(scales + 2 * i + 1);
+  } else if (d == D_MXFP4 || d == D_MXFP8) {
     long i = 0, groups = padded(at / SPAN, count / SPAN, layout->rows * layout->cols / SPAN);
     for (; i + LANES <= groups; i += LANES) store(c->scale + i, load_powers(p->scales + at / SPAN + i));
     for (; i < groups; i++) c->scale[i] = from_bits((uint32_t)p->scales[at / SPAN + i] << 23);
@@ -98,8 +119,8 @@ INLINE const float *vq_vector(enum Decoder d, const MatrixLayout *layout, const 
 INLINE vf decode(enum Decoder d, const MatrixLayout *layout, const Parts *p, const Chunk *c, size_t start,
                  size_t within) {
   size_t group = d == D_AFFINE4_G128 ? start / 128
-                 : d == D_MXFP4      ? start / SPAN
-                                     : start >> __builtin_ctzl(layout->group);
+                 : is_affine(d)      ? start >> __builtin_ctzl(layout->group)
+                                     : start / SPAN;
   const u8 *codes = c->codes + start / 8 * bits_of(d, layout) + within * bits_of(d, layout) / 8;
   switch (d) {
     case D_F32: return load(codes);
@@ -110,6 +131,8 @@ INLINE vf decode(enum Decoder d, const MatrixLayout *layout, const Parts *p, con
     case D_AFFINE8: return load_u8(codes) * c->scale[group] + c->bias[group];
     case D_AFFINE: return load_codes(c->codes, start + within, layout->bits) * c->scale[group] + c->bias[group];
     case D_MXFP4: return load_mxfp4(codes, c->scale[group]);
+    case D_MXFP8: return load_e4m3(codes) * c->scale[group];
+    case D_NVFP4: return load_mxfp4(codes, within < 16 ? c->scale[group] : c->bias[group]);
     default: break;
   }
   size_t col = start + within, next = LANES > 8 ? col + 8 : col;

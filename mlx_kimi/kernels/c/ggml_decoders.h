@@ -8,7 +8,9 @@
 #define EACH_GGML(X)                                                                                         \
   X(Q4_0, 2, 32, 18) X(Q8_0, 8, 32, 34) X(Q2_K, 10, 256, 84) X(Q3_K, 11, 256, 110) X(Q4_K, 12, 256, 144)     \
   X(Q5_K, 13, 256, 176) X(Q6_K, 14, 256, 210) X(IQ2_XXS, 16, 256, 66) X(IQ2_XS, 17, 256, 74)                 \
-  X(IQ3_XXS, 18, 256, 98) X(IQ1_S, 19, 256, 50) X(IQ1_M, 29, 256, 56) X(GGML_MXFP4, 39, 32, 17)
+  X(IQ3_XXS, 18, 256, 98) X(IQ1_S, 19, 256, 50) X(IQ1_M, 29, 256, 56) X(GGML_MXFP4, 39, 32, 17)                \
+  X(Q4_1, 3, 32, 20) X(Q5_0, 6, 32, 22) X(Q5_1, 7, 32, 24) X(IQ4_NL, 20, 32, 18) X(IQ3_S, 21, 256, 110)      \
+  X(IQ2_S, 22, 256, 82) X(IQ4_XS, 23, 256, 136) X(TQ1_0, 34, 256, 54) X(TQ2_0, 35, 256, 66)
 #define NUMBERED(name, id, ...) name = id,
 enum Ggml { EACH_GGML(NUMBERED) };
 
@@ -59,7 +61,18 @@ INLINE BlockScales scales_of(enum Ggml type, const u8 *b) {
   const bytes16 ones = (bytes16){0} + 1;
   switch (type) {
     case Q4_0: return centered(half_at(b), ones, 8);
-    case Q8_0: return centered(half_at(b), ones, 128);
+    case Q5_0: return centered(half_at(b), ones, 16);
+    case Q4_1:
+    case Q5_1: return (BlockScales){ones, ones, half_at(b), -half_at(b + 2)};
+    case Q8_0:
+    case IQ4_NL: return centered(half_at(b), ones, 128);
+    case IQ4_XS:
+      return centered(half_at(b), EACH_SCALE((b[4 + s / 4] >> s / 2 % 2 * 4 & 15) |
+                                             (b[2 + s / 8] >> s / 2 % 4 * 2 & 3) << 4) - 32, 128);
+    case TQ1_0: return centered(half_at(b + 52), ones, 1);
+    case TQ2_0: return centered(half_at(b + 64), ones, 1);
+    case IQ2_S: return centered(half_at(b) / 8, EACH_SCALE(b[74 + s / 2] >> s % 2 * 4 & 15) * 2 + 1, GRID_ZERO);
+    case IQ3_S: return centered(half_at(b), EACH_SCALE(b[106 + s / 4] >> s / 2 % 2 * 4 & 15) * 2 + 1, GRID_ZERO);
     case GGML_MXFP4: return centered(from_bits((uint32_t)b[0] << 23) / 2, ones, 12);
     case Q2_K:
       return (BlockScales){*(const bytes16 *)b & 15, *(const bytes16 *)b >> 4, half_at(b + 80), half_at(b + 82)};
@@ -100,12 +113,48 @@ INLINE bytes32 with_signs(bytes32 magnitudes, bytes32 negative) {
   return (magnitudes ^ negative) - negative + GRID_ZERO;
 }
 
+// Returns a byte for each of the 32 bits at `p`: 255 where it is set, and 0 elsewhere.
+INLINE bytes32 masks_of(const u8 *p) {
+  return (bytes32)(EACH_OCTET(p[o] * 0x0101010101010101ul & 0x8040201008040201ul) != 0);
+}
+
+// Returns the values of 32 of IQ4's codes, plus 128.
+INLINE bytes32 iq4_codes(const u8 *p) {
+  return shuffled((bytes16){1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241}, nibbles_of(p));
+}
+
+// Returns the codes of weights 32 s to 32 s + 31 of a TQ1_0 block, which are digits in base 3.
+INLINE bytes32 ternary_digits(const u8 *b, int s) {
+  static const u8 powers[] = {1, 3, 9, 27, 81};
+  bytes32 codes;
+  for (int j = 0, i = 32 * s; j < 32; j++, i++) {
+    u8 rest = i < 160   ? b[j] * powers[s]
+              : i < 240 ? b[32 + i % 16] * powers[(i - 160) / 16]
+                        : b[48 + i % 4] * powers[(i - 240) / 4];
+    codes[j] = rest * 3 >> 8;
+  }
+  return codes;
+}
+
 // Returns the codes of weights 32 s to 32 s + 31 of the block at `b`.
 INLINE bytes32 codes_of(enum Ggml type, const u8 *b, int s, const uint64_t *table) {
   const uint64_t *grid = table + SIGN_ROWS, up = 0x0202020202020202;
   switch (type) {
     case Q4_0: return nibbles_of(b + 2);
+    case Q4_1: return nibbles_of(b + 4);
+    case Q5_0: return nibbles_of(b + 6) | (masks_of(b + 2) & 16);
+    case Q5_1: return nibbles_of(b + 8) | (masks_of(b + 4) & 16);
     case Q8_0: return *(const bytes32 *)(b + 2) ^ 128;
+    case IQ4_NL: return iq4_codes(b + 2);
+    case IQ4_XS: return iq4_codes(b + 8 + 16 * s);
+    case TQ1_0: return ternary_digits(b, s);
+    case TQ2_0: return fields(b + s / 4 * 32, s % 4 * 2, 2);
+    case IQ2_S:
+      return with_signs(EACH_OCTET(grid[b[2 + 4 * s + o] | (b[66 + s] >> 2 * o & 3) << 8]), masks_of(b + 34 + 4 * s));
+    case IQ3_S: {
+#define FOUR(k) word_at((const u8 *)grid + 4 * (b[2 + 8 * s + (k)] | (b[66 + s] >> (k) & 1) << 8), 4)
+      return with_signs(EACH_OCTET(FOUR(2 * o) | FOUR(2 * o + 1) << 32), masks_of(b + 74 + 4 * s));
+    }
     case GGML_MXFP4:
       return shuffled((bytes16){12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, nibbles_of(b + 1));
     case Q2_K: return fields(b + 16 + s / 4 * 32, s % 4 * 2, 2);

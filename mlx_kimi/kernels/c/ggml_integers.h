@@ -169,9 +169,12 @@ INLINE void integer_rows(enum Ggml type, int size, const int planes, const GgmlM
   }
 }
 
-// The integer kernel supports the encodings whose scales are never negative and whose codes cannot overflow the 16-bit
-// sum of two products.
-INLINE int has_integer_kernel(long type) { return type != Q4_0 && type != Q8_0 && type != Q3_K && type != Q6_K; }
+// The integer kernel is for encodings whose scales are never negative and whose codes cannot overflow the 16-bit sum of
+// two products.
+INLINE int has_integer_kernel(long type) {
+  return type == Q2_K || type == Q4_K || type == Q5_K || type == IQ2_XXS || type == IQ2_XS || type == IQ3_XXS ||
+         type == IQ1_S || type == IQ1_M || type == GGML_MXFP4;
+}
 
 static void ggml_integer_task(const void *job, long index) {
   const GgmlMatvecs *m = job;

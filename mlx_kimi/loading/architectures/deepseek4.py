@@ -16,6 +16,7 @@ from mlx_kimi.loading.blueprint import Blueprint, refuse_kv_bits
 from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ActivationCosts
 from mlx_kimi.model import sparse_attention
+from mlx_kimi.model.deepseek4 import rounding
 from mlx_kimi.model.deepseek4.model import DeepseekV4
 from mlx_kimi.model.latent_cache import PAGE
 from mlx_kimi.quants import GGML, Dense
@@ -29,7 +30,12 @@ class DeepseekV4Blueprint(Blueprint):
         self.config = DeepseekV4Config.from_dict(checkpoint.config)
         self._dtype = dtype
         network = DeepseekV4(self.config, kernels, dtype)
+        if self.config.rounds_activations:
+            kernels.network_arithmetic = rounding.ARITHMETIC
         super().__init__(checkpoint, network, network, checkpoint.trunk, kernels)
+
+    def _is_drafting(self, layer: int) -> bool:
+        return layer >= self.config.num_hidden_layers
 
     def read_array(self, name: str, tensor: Tensor) -> mx.array:
         array = super().read_array(name, tensor)
@@ -124,10 +130,26 @@ def matches(config: Mapping[str, Any]) -> bool:
     return config.get("model_type") == "deepseek4"
 
 
-def _flash_network(config: dict[str, Any]) -> DeepseekV4:
-    return DeepseekV4(DeepseekV4Config(), reference_kernels(), mx.float32)  # The config's defaults are V4 Flash's.
+def _network(config: dict[str, Any]) -> DeepseekV4:
+    return DeepseekV4(DeepseekV4Config.from_dict(config), reference_kernels(), mx.float32)
 
 
 blueprint = DeepseekV4Blueprint
-_FLASH_CONFIG = {"model_type": "deepseek4", "max_position_embeddings": 2**20}
-PRESETS = {"deepseek-v4": Preset(_FLASH_CONFIG, _flash_network, GGML["Q8_0"], TWO_BIT_EXPERTS)}
+_FLASH = {"model_type": "deepseek4", "max_position_embeddings": 2**20}  # The config's defaults are V4 Flash's.
+_PRO = _FLASH | {
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "o_groups": 16,
+    "compress_ratios": [128, *[128, 4] * 30],
+    "index_topk": 1024,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 3072,
+    "routed_scaling_factor": 2.5,
+    "swiglu_limits": [10.0] * 61,
+}
+PRESETS = {
+    "deepseek-v4": Preset(_FLASH, _network, GGML["Q8_0"], TWO_BIT_EXPERTS),
+    "deepseek-v4-pro": Preset(_PRO, _network, GGML["Q8_0"], TWO_BIT_EXPERTS),
+}

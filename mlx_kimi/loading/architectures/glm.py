@@ -3,11 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
-
-from mlx_kimi.checkpoint.gguf.architectures.glm import GLM_ROUTING, glm_5_2_indexers
-from mlx_kimi.kernels import reference_kernels
+from mlx_kimi.checkpoint.gguf.architectures.glm import glm_5_2_indexers
+from mlx_kimi.checkpoint.gguf.deepseek_family import SIGMOID_ROUTING
 from mlx_kimi.loading.architectures import hosted
 from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
 from mlx_kimi.quants import GGML
@@ -39,16 +36,8 @@ _GLM = {
     "n_shared_experts": 1,
     "num_experts_per_tok": 8,
     "routed_scaling_factor": 2.5,
-    **GLM_ROUTING,
+    **SIGMOID_ROUTING,
 }
-
-
-def _network(config: dict[str, Any]) -> nn.Module:
-    from mlx_kimi.model.hosted.model import Hosted  # importing mlx-lm takes seconds
-
-    network = Hosted(config)
-    network.replace_modules(set(), reference_kernels(), mx.float32)
-    return network.inner
 
 
 def matches(config: Mapping[str, Any]) -> bool:
@@ -56,4 +45,4 @@ def matches(config: Mapping[str, Any]) -> bool:
 
 
 blueprint = hosted.blueprint
-PRESETS = {"glm-5.2": Preset(_GLM, _network, GGML["Q8_0"], TWO_BIT_EXPERTS)}
+PRESETS = {"glm-5.2": Preset(_GLM, hosted.make_network, GGML["Q8_0"], TWO_BIT_EXPERTS)}

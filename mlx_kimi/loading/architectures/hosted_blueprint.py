@@ -3,49 +3,44 @@
 from dataclasses import replace
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
 from mlx_kimi.configs.common import Keys, text_config
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
-from mlx_kimi.experts import ExpertCache
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading.architectures import hosted_costs
+from mlx_kimi.loading.architectures.hosted_tensors import HostedTensors
 from mlx_kimi.loading.blueprint import Blueprint
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ActivationCosts
+from mlx_kimi.model.hosted.custom_experts import CustomExperts
+from mlx_kimi.model.hosted.layers import Head, PerHead
 from mlx_kimi.model.hosted.mla import shape_of
-from mlx_kimi.model.hosted.model import Head, Hosted, PerHead
+from mlx_kimi.model.hosted.model import Hosted
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.quants import Dense
-from mlx_kimi.utils.units import Progress
 
 # The names that configs have for the number of experts that a token uses in each layer.
 _TOP_K_KEYS = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
 # The arrays as wide as the hidden state that exist for every row of a sweep. mlx-lm's layer holds four: its input,
 # attention's output, their sum and its norm. A few hold two more. The experts add a copy of their input, and the sums.
 _SWEPT_HIDDEN_STATES = 8
+_SANITIZE_ARITHMETIC = "sanitize 2"  # Increase this whenever the rounding of derived tensors changes.
 
 
 class HostedBlueprint(Blueprint):
-    """A hosted model (mlx-lm's network, with our experts and kernels) that has no weights yet, and its checkpoint.
-
-    mlx-lm's `sanitize` renames and rearranges a checkpoint's tensors. Running it on lazy placeholders shows which
-    tensors it passes through unchanged, and those are read straight from the files. The few that it derives from
-    others, such as DeepSeek's absorbed projections, are computed at load.
-    """
+    """A hosted model (mlx-lm's network, with our experts and kernels) that has no weights yet, and its checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype) -> None:
         self._dtype = dtype
-        self._derived: dict[str, mx.array] = {}  # the tensors that `sanitize` derived, until they are in the network
-        self._placeholders = {name: mx.zeros(tensor.shape) for name, tensor in checkpoint.trunk.items()}
+        self._derived: dict[str, mx.array] | None = None  # what `sanitize` derived, until it is in the network
         model_type = checkpoint.config.get("model_type")
         if Keys(text_config(checkpoint.config)).count("num_hidden_layers", 1) > len(checkpoint.trunk):
             raise CheckpointError("The model's config has more layers than it has tensors. Restore its own config.")
         try:
             network = Hosted(checkpoint.config)
             self._trace = hosted_costs.trace(network)
-            sanitized = _sanitize(network, self._placeholders)
+            self._sources = HostedTensors(checkpoint, network)
         except Error:
             raise
         except Exception as error:  # mlx-lm does not validate the config, so it can raise anything.
@@ -56,24 +51,23 @@ class HostedBlueprint(Blueprint):
             raise UnsupportedError(
                 f"{checkpoint.folder} has no routed experts that mlx_kimi can stream. Run it with mlx-lm."
             )
-        if not any(path.endswith("lm_head") for path, _ in network.named_modules()):
-            sanitized.pop("lm_head.weight", None)  # The head is tied to the embedding, so this is only a copy.
-        placeholder_names = {id(placeholder): name for name, placeholder in self._placeholders.items()}
-        tensors = {}
-        stored_names = {}  # the checkpoint's name for each tensor that `sanitize` left unchanged, by the network's name
-        for name, array in sanitized.items():
-            if id(array) in placeholder_names:
-                stored_names[name] = placeholder_names[id(array)]
-                tensors[name] = checkpoint.trunk[stored_names[name]]
-            else:  # A derived tensor has no bytes in any file.
-                tensors[name] = Tensor(array.shape, Dense(mx.float32), ())
-        self._unchanged_names = set(stored_names.values())
-        network.replace_modules(set(stored_names), kernels, dtype)
+        tensors = dict(self._sources.tensors)
+        network.replace_modules({name for name, tensor in tensors.items() if tensor.extents}, kernels, dtype)
+        if any(len(tensor.shape) == 1 and not tensor.extents for tensor in tensors.values()):  # such as shifted norms
+            kernels.network_arithmetic = f"{kernels.network_arithmetic} {_SANITIZE_ARITHMETIC}".strip()
+        for experts in network.modules():
+            if isinstance(experts, CustomExperts) and model_type == "gpt_oss":
+                experts.is_interleaved = (
+                    f"model.layers.{experts.layer}.mlp.experts.gate_up_proj" in checkpoint.expert_shapes
+                )
         modules = network.inner.named_modules()
         self._per_head_names = {f"{path}.weight" for path, module in modules if isinstance(module, PerHead)}
         for name in self._per_head_names:
             tensors[name] = replace(tensors[name], shape=(tensors[name].rows, tensors[name].cols))
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
+
+    def _is_drafting(self, layer: int) -> bool:
+        return layer >= len(self.network.inner.layers)
 
     @property
     def top_k(self) -> int:
@@ -113,6 +107,9 @@ class HostedBlueprint(Blueprint):
         experts = self._expert_layers[0]
         hidden_states = (2 * self.top_k + 6) * experts.width  # mostly its experts' outputs, before and after weighting
         expert_mlp = 3 * experts.inner  # the gate, the up projection and their product
+        if experts.custom_hidden:  # Each expert's output and its bias, and the activation's steps, are arrays too.
+            hidden_states += 2 * self.top_k * experts.width
+            expert_mlp += 5 * experts.inner
         linear_layers = [module for module in network.modules() if isinstance(module, Linear)]
         widest_output = max(layer.rows for layer in linear_layers if not isinstance(layer, Head | PerHead))
 
@@ -138,27 +135,10 @@ class HostedBlueprint(Blueprint):
 
     def read_array(self, name: str, tensor: Tensor) -> mx.array:
         """Returns a plain parameter in the activations' type, or in float32 if mlx-lm's model forbids casting it."""
-        array = trunk.read_array(tensor) if tensor.extents else self._derived.pop(name)
+        if tensor.extents:
+            array = trunk.read_array(tensor)
+        else:
+            self._derived = self._derived or self._sources.derive()
+            array = self._derived.pop(name)
         may_cast = getattr(self.network.inner, "cast_predicate", lambda _: True)
         return mx.contiguous(array.astype(self._dtype if may_cast(name) else mx.float32))
-
-    def fill(self, trunk_bits: int | None, cache: ExpertCache, progress: Progress) -> nn.Module:
-        """Runs `sanitize` again with real weights for the tensors that it derives, and then reads the trunk."""
-        derived_names = {name for name, tensor in self._tensors.items() if not tensor.extents}
-        if derived_names:
-            sources = {
-                name: trunk.read_array(tensor)
-                for name, tensor in self.checkpoint.trunk.items()
-                if name not in self._unchanged_names
-            }
-            sanitized = _sanitize(self.network, self._placeholders | sources)
-            self._derived = {name: sanitized[name] for name in derived_names}
-            del sources, sanitized
-        return super().fill(trunk_bits, cache, progress)
-
-
-def _sanitize(network: Hosted, weights: dict[str, mx.array]) -> dict[str, mx.array]:
-    """Runs the model's `sanitize`, if it has one, on a copy of `weights`, since some models change their argument."""
-    if not hasattr(network.inner, "sanitize"):
-        return dict(weights)
-    return network.inner.sanitize(dict(weights))

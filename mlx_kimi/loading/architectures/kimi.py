@@ -48,8 +48,6 @@ class KimiBlueprint(Blueprint):
             for name, tensor in checkpoint.trunk.items()
         }
         super().__init__(checkpoint, network, network, tensors, kernels)
-        if unused := sorted(checkpoint.banks.keys() - self.banks.keys()):
-            raise UnsupportedError(f"{checkpoint.folder} has experts in layer {unused[0]}, where its config has none.")
 
     def _trim_a_log(self, tensor: Tensor) -> Tensor:
         """Returns KDA's `A_log` as a vector with one number for each head.

@@ -5,7 +5,7 @@ compressed past: each group of `ratio` tokens becomes one vector, a softmax-weig
 ratio is 4, the groups overlap, and an indexer with separate compressed keys chooses which of them to attend to.
 
 RoPE is applied to the last channels of the queries and the vectors. Since the vectors are the values too, the inverse
-rotation is applied to the output.
+rotation is applied to the output. The vectors, and the indexer's queries and keys, are then rounded: see `rounding.py`.
 """
 
 import math
@@ -19,6 +19,7 @@ from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.window_attention import Past, Window
 from mlx_kimi.model import sparse_attention
 from mlx_kimi.model.cache import RecurrentCache, State
+from mlx_kimi.model.deepseek4.rounding import round_for_indexer, round_kv
 from mlx_kimi.model.latent_cache import LatentCache
 from mlx_kimi.model.layers import Linear, RMSNorm, Weight, rope
 from mlx_kimi.quants import Dense
@@ -120,7 +121,7 @@ class Attention(nn.Module):
         config = self.config
         positions = caches["window"].offset + np.arange(len(x))
         q_latent = self.attn_q_a_norm(self.attn_q_a(x))
-        recent = slide_window(caches["window"], self._rope(self.attn_kv_a_norm(self.attn_kv(x)), positions))
+        recent = slide_window(caches["window"], self._encode("attn", self.attn_kv_a_norm(self.attn_kv(x)), positions))
         for name, _ in self.compressors:
             self._compress(name, x, caches[f"{name} inputs"], caches[name])
         q = self.attn_q_b(q_latent).reshape(len(x), config.num_attention_heads, -1)
@@ -146,6 +147,13 @@ class Attention(nn.Module):
         return self.attn_output_b(
             self.kernels.per_head(head_groups, self.attn_output_a.matrix, range(config.o_lora_rank), False).flatten(1)
         )
+
+    def _encode(self, user: str, x: mx.array, positions: np.ndarray) -> mx.array:
+        """Applies RoPE and then the rounding for `user`, which is "attn" or "indexer"."""
+        x = self._rope(x, positions)
+        if not self.config.rounds_activations:
+            return x
+        return round_for_indexer(x) if user == "indexer" else round_kv(x, self.config.qk_rope_head_dim)
 
     def _rope(self, x: mx.array, positions: np.ndarray) -> mx.array:
         """Applies RoPE to the last channels of x, which is [positions, width] or [positions, heads, width]."""
@@ -185,7 +193,7 @@ class Attention(nn.Module):
                 values, gates = self._overlap(values), self._overlap(gates)
             weights = mx.softmax(mx.where(from_numpy(positions)[..., None] < 0, -mx.inf, gates), axis=1)
             norm = self[f"{name}_compressor_norm"]
-            cache.append(self._rope(norm((weights * values).sum(axis=1)), groups * ratio))
+            cache.append(self._encode(name, norm((weights * values).sum(axis=1)), groups * ratio))
         cache.offset = history.offset
 
     def _overlap(self, x: mx.array) -> mx.array:
@@ -208,7 +216,7 @@ class Attention(nn.Module):
         chosen = None
         if index_inputs and max(visible) > config.index_topk:
             queries, weights = index_inputs
-            queries = self._rope(queries.reshape(len(positions), config.index_n_heads, -1), positions)
+            queries = self._encode("indexer", queries.reshape(len(positions), config.index_n_heads, -1), positions)
             keys = caches["indexer"].pages(queries.shape[-1])
             chosen = sparse_attention.choose_positions(queries, weights, keys, visible, config.index_topk, self.kernels)
         return Past(caches["attn"].pages(config.head_dim), visible, chosen)

@@ -19,7 +19,7 @@ from mlx_lm.models.cache import CacheList
 from mlx_kimi.model.cache import State
 from mlx_kimi.model.hosted.projections import SharedRows
 from mlx_kimi.model.hosted.recurrent import Opener
-from mlx_kimi.model.network import OnProgress
+from mlx_kimi.model.network import ImageEmbeddings, OnProgress
 
 
 class Part(NamedTuple):
@@ -41,6 +41,7 @@ class CurrentPass:
     """What the modules of a model share during a forward pass. mlx-lm's calls have no argument that could carry it."""
 
     sweep: Sweep | None = None
+    images: ImageEmbeddings = ()
     part: int = 0  # the index of the part that a mixer is running
     shared: SharedRows | None = None  # set while a mixer runs for several parts, other than in a sweep
     chosen: dict[int, mx.array | None] = field(default_factory=dict)  # an indexer's latest positions, by part

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,8 +11,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.mla import MultiLinear
-from mlx_lm.models.switch_layers import SwiGLU, SwitchGLU
-from mlx_lm.utils import MODEL_REMAPPING
+from mlx_lm.models.switch_layers import SwitchGLU, SwitchMLP
+from mlx_lm.utils import MODEL_ARCHITECTURE_REMAPPING, MODEL_REMAPPING
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.errors import UnsupportedError
@@ -23,49 +22,24 @@ from mlx_kimi.model.batching import BatchedCache, consecutive_rows
 from mlx_kimi.model.cache import LayerCache, RecurrentCache
 from mlx_kimi.model.hosted import mla
 from mlx_kimi.model.hosted.caches import as_append_only
+from mlx_kimi.model.hosted.custom_experts import PROJECTIONS, CustomExperts
 from mlx_kimi.model.hosted.feed_forwards import can_sweep, find_feed_forwards, run_in_blocks, weighted_sum
-from mlx_kimi.model.hosted.mixers import CurrentPass, Part, PassCache, Sweep, can_split, find_mixers, parameter_names, split_by_part
+from mlx_kimi.model.hosted.layers import Head, ImageAwareEmbedding, PerHead, TiedEmbedding
+from mlx_kimi.model.hosted.mixers import (
+    CurrentPass,
+    Part,
+    PassCache,
+    Sweep,
+    can_split,
+    find_mixers,
+    parameter_names,
+    split_by_part,
+)
 from mlx_kimi.model.hosted.projections import Projection, output_projection_name
 from mlx_kimi.model.hosted.recurrent import opener_for
 from mlx_kimi.model.hosted.shared_indexers import ReusingIndexer, record_choices
-from mlx_kimi.model.layers import Embedding, Linear
-from mlx_kimi.model.network import Block, Network, OnProgress, part_of, take_rows
-from mlx_kimi.utils.memory import from_numpy
-
-
-class Head(Linear):
-    """The output layer. If `logit_rows` is set, it computes logits only for the tokens at those indices."""
-
-    logit_rows: np.ndarray | None = None
-
-    def as_linear(self, x: mx.array) -> mx.array:
-        """Returns the logits. This is the name by which mlx-lm calls a tied embedding as the output layer."""
-        return super().__call__(x if self.logit_rows is None else x[:, from_numpy(self.logit_rows)])
-
-    __call__ = as_linear
-
-
-class TiedEmbedding(Head):
-    """A token embedding whose matrix is also the output layer's."""
-
-    dtype: mx.Dtype
-
-    def __call__(self, ids: mx.array) -> mx.array:
-        return self.matrix.take(ids.flatten()).decode().reshape(*ids.shape, -1).astype(self.dtype)
-
-
-class PerHead(Linear):
-    """A replacement for mlx-lm's `MultiLinear`: a separate matrix for each attention head, dense or quantized."""
-
-    heads: int
-
-    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
-        if x.shape[1] == self.heads:
-            rows = range(self.rows // self.heads)
-            return self.kernels.per_head(x[0].swapaxes(0, 1), self.matrix, rows, not transpose).swapaxes(0, 1)[None]
-        # Otherwise x has one input that all the heads share.
-        weights = self.kernels.unpack(self.matrix).reshape(self.heads, -1, self.cols).astype(x.dtype)
-        return x @ (weights.swapaxes(1, 2) if transpose else weights)
+from mlx_kimi.model.layers import Linear
+from mlx_kimi.model.network import Block, ImageEmbeddings, Network, OnProgress, part_of, take_rows
 
 
 class Hosted(Network):
@@ -76,9 +50,15 @@ class Hosted(Network):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__()
-        self.architecture = _import_private_copy(config.get("model_type"))
+        self.architecture = _import_private_copy(config)
         self.inner = self.architecture.Model(self.architecture.ModelArgs.from_dict(config))
         self.inner.eval()
+        kinds = set(map(type, self.inner.modules()))
+        if SwitchGLU not in kinds:
+            reason = "experts without a gate" if SwitchMLP in kinds else "no routed experts that are stacked"
+            raise UnsupportedError(
+                f"mlx-lm's {config['model_type']} has {reason}, so mlx_kimi has nothing to stream. Run it with mlx-lm."
+            )
         self.current = CurrentPass()
         indexer_types = config.get("indexer_types") or ()
         if "shared" in indexer_types:
@@ -86,8 +66,8 @@ class Hosted(Network):
                 if indexer_type == "shared":
                     layer.self_attn.indexer = ReusingIndexer(self.current)
         self.mixers = tuple(find_mixers(self.inner))
-        kinds = {type(mixer): mixer for mixer in reversed(self.mixers)}
-        names = {kind: output_projection_name(mixer, len(parameter_names(mixer)) - 1) for kind, mixer in kinds.items()}
+        examples = {type(mixer): mixer for mixer in reversed(self.mixers)}.items()
+        names = {kind: output_projection_name(mixer, len(parameter_names(mixer)) - 1) for kind, mixer in examples}
         self.output_projections = tuple(mixer[name] for mixer in self.mixers if (name := names[type(mixer)]))
         self.mla_modules = tuple(filter(mla.is_supported, self.mixers))
         indexers = (attention.indexer for attention in self.mla_modules if "indexer" in attention)
@@ -103,10 +83,12 @@ class Hosted(Network):
         self.feed_forwards = tuple(find_feed_forwards(self.inner))
         self.can_sweep = self.can_batch and can_sweep(self.inner, self.feed_forwards)
 
-    def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:
+    def __call__(
+        self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None, images: ImageEmbeddings = ()
+    ) -> mx.array:
         if self.can_batch:
             cache = self._pass_caches([cache], [slice(0, len(ids))])
-        return self._call_inner(ids, cache, logit_rows, None)
+        return self._call_inner(ids, cache, logit_rows, None, images)
 
     def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> mx.array:
         """Calls mlx-lm's model once with all the rows. Its mixers and feed-forward modules divide them again."""
@@ -119,7 +101,10 @@ class Hosted(Network):
         steps = (part_of(progress, step, num_steps) for step in range(num_steps))
         ids = mx.concatenate([block.ids for block in blocks])
         cache = self._pass_caches([block.cache for block in blocks], rows)
-        return self._call_inner(ids, cache, np.concatenate(wanted), Sweep(rows, steps))
+        images = [
+            (span.start + at, image) for block, span in zip(blocks, rows, strict=True) for at, image in block.images
+        ]
+        return self._call_inner(ids, cache, np.concatenate(wanted), Sweep(rows, steps), images)
 
     def _pass_caches(self, caches: Sequence[Sequence[Any]], rows: Sequence[slice]) -> list[PassCache]:
         """Returns a cache for each layer of mlx-lm's model, given each block's caches and rows."""
@@ -131,15 +116,22 @@ class Hosted(Network):
         ]
 
     def _call_inner(
-        self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None, sweep: Sweep | None
+        self,
+        ids: mx.array,
+        cache: list[Any],
+        logit_rows: np.ndarray | None,
+        sweep: Sweep | None,
+        images: ImageEmbeddings,
     ) -> mx.array:
         for head in self.heads:
             head.logit_rows = logit_rows
         self.current.sweep = sweep
+        self.current.images = images
         try:
             logits = self.inner(ids[None], cache=cache)[0]
         finally:  # Neither may keep this pass's arrays alive.
             self.current.sweep = self.current.shared = None
+            self.current.images = ()
             self.current.chosen.clear()
         return logits if self.heads else take_rows(logits, logit_rows)  # mlx-lm's own output layer computes every row.
 
@@ -178,7 +170,7 @@ class Hosted(Network):
         for path, module in modules.items():
             new: nn.Module
             if isinstance(module, SwitchGLU):
-                new = _streamed_experts(path, module, kernels)
+                new = _streamed_experts(path, module, stored, kernels)
             elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding, MultiLinear):
                 continue
             elif isinstance(module, MultiLinear):
@@ -202,7 +194,8 @@ class Hosted(Network):
                 new = TiedEmbedding(module.weight.shape[1], len(module.weight), kernels, min_bits=8)
                 new.dtype = dtype
             else:
-                new = Embedding(len(module.weight), module.weight.shape[1], dtype)
+                new = ImageAwareEmbedding(len(module.weight), module.weight.shape[1], dtype)
+                new.current = current
             self.replace(path, new)
         self.output_projections = ()  # mlx-lm's, which are now replaced
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
@@ -240,9 +233,11 @@ def _parts(cache: Any, block: slice) -> list[Part]:
     return [Part(block, cache)]
 
 
-def _import_private_copy(model_type: object) -> ModuleType:
-    """Returns a fresh copy of mlx-lm's module for `model_type`, so that patching it affects no other user of mlx-lm."""
-    name = f"mlx_lm.models.{MODEL_REMAPPING.get(str(model_type), model_type)}"
+def _import_private_copy(config: Mapping[str, Any]) -> ModuleType:
+    """Returns a fresh copy of mlx-lm's module for a model, so that patching it affects no other user of mlx-lm."""
+    model_type = config.get("model_type")
+    by_class = (MODEL_ARCHITECTURE_REMAPPING.get((model_type, name)) for name in config.get("architectures") or ())
+    name = f"mlx_lm.models.{next(filter(None, by_class), MODEL_REMAPPING.get(str(model_type), model_type))}"
     spec = importlib.util.find_spec(name) if str(model_type).isidentifier() else None
     if spec is None or spec.loader is None:
         raise UnsupportedError(
@@ -254,13 +249,11 @@ def _import_private_copy(model_type: object) -> ModuleType:
     return module
 
 
-def _streamed_experts(path: str, module: SwitchGLU, kernels: Kernels) -> StreamedExperts:
-    """Returns the replacement for one layer's routed experts, or raises if they are of an unsupported kind."""
-    layer = re.search(r"layers\.(\d+)\.", path)
-    is_plain = type(module) is SwitchGLU and type(module.activation) is SwiGLU and "bias" not in module.gate_proj
-    if not layer or not is_plain:
-        raise UnsupportedError(
-            f"The experts at {path} are not plain SwiGLU without biases, so mlx_kimi cannot stream them."
-        )
+def _streamed_experts(path: str, module: SwitchGLU, stored: set[str], kernels: Kernels) -> StreamedExperts:
+    """Returns the replacement for one layer's routed experts."""
+    layer = int(next(key for key in path.split(".") if key.isdigit()))
+    scaled = {name for name in PROJECTIONS if f"{path}.{name}.global_scale" in stored}
+    if scaled or "bias" in module.gate_proj or type(module.activation).__name__ not in ("SwiGLU", "PreciseSwiGLU"):
+        return CustomExperts(layer, module, scaled, kernels)
     count, inner, width = module.gate_proj.weight.shape
-    return StreamedExperts(int(layer[1]), count, width, inner, Activation(), kernels)
+    return StreamedExperts(layer, count, width, inner, Activation(), kernels)

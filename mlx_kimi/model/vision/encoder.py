@@ -1,15 +1,19 @@
-"""K3's vision tower and projector. Attribute names mirror the checkpoint's.
+"""The vision tower and projector. Attribute names mirror the checkpoint's. In K3:
 
     u = proj patch + Pos[y, x]                      Pos is a learned grid, resampled bilinearly
     u += wo attention(RoPE(q), RoPE(k), v)          [q ; k ; v] = wqkv RMS(u); every patch attends to every patch
     u += fc1 gelu_tanh(fc0 RMS(u))                  this line and the one above are a block, and repeat
     embedding = RMS(proj.2 gelu(proj.0 cell))       a cell is 2 × 2 patches of RMS(u), and becomes one token
 
+GLM-5.2 has Kimi K2.5's design. There every norm is a LayerNorm, every linear map has a bias, and the grid is resampled
+bicubically. The projector's norm comes first, on each patch, instead of last.
+
 An image can have 65,536 patches. To bound memory, they are held as a list of chunks that are evaluated one at a time,
 and within a block only the keys and values are concatenated.
 """
 
 import math
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,7 +27,8 @@ from mlx_kimi.quants import Dense
 from mlx_kimi.utils.memory import from_numpy
 
 PATCH_CHUNK = 1024  # the number of patches that go through a block of the tower at a time
-NORM_EPS = 2**-23  # the epsilon of the tower's RMS norms: PyTorch's default, whatever the dtype
+RMS_EPS = 2**-23  # the epsilon of the tower's RMS norms: PyTorch's default, whatever the dtype
+LAYER_NORM_EPS = 1e-5
 
 
 def evaluated(array: mx.array) -> mx.array:
@@ -32,22 +37,37 @@ def evaluated(array: mx.array) -> mx.array:
     return array
 
 
-def position_embeddings(grid: mx.array, y: np.ndarray, x: np.ndarray, shape: tuple[int, int]) -> mx.array:
-    """Interpolates the learned `grid` bilinearly at the centres of patches (y, x), in an image of `shape` patches."""
+def linear_weight(distance: np.ndarray) -> np.ndarray:
+    return 1 - distance
+
+
+def cubic_weight(d: np.ndarray) -> np.ndarray:
+    """The weight of a grid point at the distance d in PyTorch's bicubic interpolation, whose A is -0.75."""
+    return np.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+
+
+def position_embeddings(
+    grid: mx.array, y: np.ndarray, x: np.ndarray, shape: tuple[int, int], bicubic: bool = False
+) -> mx.array:
+    """Interpolates the learned `grid` at the centres of patches (y, x), in an image of `shape` patches."""
+    weight, offsets = (cubic_weight, (-1, 0, 1, 2)) if bicubic else (linear_weight, (0, 1))
 
     def neighbours(coordinates: np.ndarray, axis: int) -> list[tuple[mx.array, mx.array]]:
-        """Returns (grid indices, weights) for the grid points on either side of the patches, along one axis."""
-        on_grid = np.maximum(0, (coordinates + 0.5) * grid.shape[axis] / shape[axis] - 0.5)
-        low = on_grid.astype(int)
-        high = np.minimum(low + 1, grid.shape[axis] - 1)
-        fraction = on_grid % 1
-        sides = (low, 1 - fraction), (high, fraction)
-        return [(from_numpy(index), from_numpy(weight[:, None])) for index, weight in sides]
+        """Returns (grid indices, weights) for the grid points around the patches, along one axis."""
+        on_grid = (coordinates + 0.5) * grid.shape[axis] / shape[axis] - 0.5
+        if not bicubic:
+            on_grid = np.maximum(0, on_grid)
+        points = [np.floor(on_grid).astype(int) + offset for offset in offsets]
+        return [
+            (from_numpy(point.clip(0, grid.shape[axis] - 1)), from_numpy(weight(abs(on_grid - point))[:, None]))
+            for point in points
+        ]
 
     total = mx.array(0.0)
     for i, row_weight in neighbours(y, 0):
         for j, column_weight in neighbours(x, 1):
             total = total + grid[i, j] * (row_weight * column_weight)
+        mx.eval(total)
     return total
 
 
@@ -66,6 +86,18 @@ def gelu(x: mx.array) -> mx.array:
     return x * (1 + mx.erf(x / math.sqrt(2))) / 2
 
 
+def make_norm(config: VisionConfig, kernels: Kernels) -> nn.Module:
+    width = config.vt_hidden_size
+    return nn.LayerNorm(width, LAYER_NORM_EPS) if config.is_k25 else RMSNorm(width, RMS_EPS, kernels)
+
+
+def make_linear(config: VisionConfig, kernels: Kernels, inputs: int, outputs: int) -> Linear:
+    layer = Linear(inputs, outputs, kernels)
+    if config.is_k25:
+        layer.bias = mx.zeros(outputs)
+    return layer
+
+
 class Block(nn.Module):
     """One transformer block of the vision tower: attention over all patches, and then an MLP."""
 
@@ -74,11 +106,12 @@ class Block(nn.Module):
         self.kernels = kernels
         self.heads = config.vt_num_attention_heads
         width, qkv_width, inner = config.vt_hidden_size, config.qkv_hidden_size, config.vt_intermediate_size
-        self.norm0 = RMSNorm(width, NORM_EPS, kernels)
-        self.norm1 = RMSNorm(width, NORM_EPS, kernels)
-        self.wqkv = Linear(width, 3 * qkv_width, kernels)
-        self.wo = Linear(qkv_width, width, kernels)
-        self.mlp = {"fc0": Linear(width, inner, kernels), "fc1": Linear(inner, width, kernels)}
+        linear = partial(make_linear, config, kernels)
+        self.norm0 = make_norm(config, kernels)
+        self.norm1 = make_norm(config, kernels)
+        self.wqkv = linear(width, 3 * qkv_width)
+        self.wo = linear(qkv_width, width)
+        self.mlp = {"fc0": linear(width, inner), "fc1": linear(inner, width)}
 
     def __call__(self, chunks: list[mx.array], angles: list[np.ndarray]) -> None:
         """Replaces each chunk of patches in the list with its output. `angles` has each chunk's RoPE angles."""
@@ -110,19 +143,19 @@ class Vision(nn.Module):
         cell_width = MERGE**2 * width
         grid = Weight(config.init_pos_emb_height, config.init_pos_emb_width, width)
         blocks = [Block(config, kernels) for _ in range(config.vt_num_hidden_layers)]
+        patch_projection = Weight(width, 3 * config.patch_size**2)
         self.vision_tower = {
-            "patch_embed": {"proj": Weight(width, 3 * config.patch_size**2), "pos_emb": grid},
-            "encoder": {"blocks": blocks, "final_layernorm": RMSNorm(width, NORM_EPS, kernels)},
+            "patch_embed": {"proj": patch_projection, "pos_emb": grid},
+            "encoder": {"blocks": blocks, "final_layernorm": make_norm(config, kernels)},
         }
-        self.mm_projector = {
-            # The checkpoint's item 1 is the GELU, which has no weights.
-            "proj": [
-                Linear(cell_width, cell_width, kernels),
-                None,
-                Linear(cell_width, config.text_hidden_size, kernels),
-            ],
-            "post_norm": RMSNorm(config.text_hidden_size, config.projector_ln_eps, kernels),
-        }
+        linear = partial(make_linear, config, kernels, cell_width)
+        # The checkpoint's item 1 is the GELU, which has no weights.
+        self.mm_projector = {"proj": [linear(cell_width), None, linear(config.text_hidden_size)]}
+        if config.is_k25:
+            patch_projection.bias = mx.zeros(width)
+            self["mm_projector"]["pre_norm"] = make_norm(config, kernels)
+        else:
+            self["mm_projector"]["post_norm"] = RMSNorm(config.text_hidden_size, config.projector_ln_eps, kernels)
 
     def tower(self, patches: np.ndarray, shape: tuple[int, int]) -> mx.array:
         """Returns the features [cells, 4, width] of patches in row-major order. `shape` is their rows and columns."""
@@ -134,7 +167,9 @@ class Vision(nn.Module):
         chunks, angles = [], []
         for indices in np.split(order, range(PATCH_CHUNK, len(order), PATCH_CHUNK)):
             y, x = np.divmod(indices, shape[1])
-            position = position_embeddings(embed["pos_emb"].weight, y, x, shape)
+            position = position_embeddings(embed["pos_emb"].weight, y, x, shape, bicubic=self.config.is_k25)
+            if "bias" in embed["proj"]:
+                position = position + embed["proj"].bias
             chunks.append(evaluated(self.kernels.linear(from_numpy(patches[indices]), projection) + position))
             angles.append(rope_angles(y, x, head_dim))
         for block in encoder["blocks"]:
@@ -144,9 +179,9 @@ class Vision(nn.Module):
     def projector(self, cells: mx.array) -> mx.array:
         """Maps the tower's features to one embedding for each cell."""
         first, _, second = self["mm_projector"]["proj"]
-        norm = self["mm_projector"]["post_norm"]
-        chunks = (cells[start : start + PATCH_CHUNK].flatten(1) for start in range(0, len(cells), PATCH_CHUNK))
-        return evaluated(mx.concatenate([evaluated(norm(second(gelu(first(chunk))))) for chunk in chunks]))
+        before, after = (self["mm_projector"].get(name, nn.Identity()) for name in ("pre_norm", "post_norm"))
+        chunks = (before(cells[start : start + PATCH_CHUNK]).flatten(1) for start in range(0, len(cells), PATCH_CHUNK))
+        return evaluated(mx.concatenate([evaluated(after(second(gelu(first(chunk))))) for chunk in chunks]))
 
     def __call__(self, patches: np.ndarray, shape: tuple[int, int]) -> mx.array:
         """Returns the image's embeddings, as float32 [cells, the text model's hidden size]."""

@@ -1,7 +1,7 @@
-"""K3's image preprocessing.
+"""Image preprocessing, for K3 and GLM-5.2.
 
 An image is resized in its original colour mode, composited over a chessboard if it has transparency, padded to whole
-tokens, normalized, and cut into patches.
+tokens, normalized, and cut into patches. For GLM-5.2 it is first converted to RGB, which drops its transparency.
 """
 
 import hashlib
@@ -62,9 +62,9 @@ class PromptImage:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """K3's image settings. Call an instance on an image to get a `PromptImage`.
+    """A model's image settings. Call an instance on an image to get a `PromptImage`.
 
-    The defaults are the release's values, because a container may have kept only some of the settings.
+    The defaults are those of K3's release, because a container may have kept only some of the settings.
     """
 
     patch_size: int = 14
@@ -74,6 +74,7 @@ class Preprocessor:
     image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
     square_size: int = 8  # the side, in pixels, of a square of the chessboard behind transparent images
     shades: tuple[int, int] = (255, 180)  # the chessboard's two grey levels, the top left square's first
+    drops_alpha: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Preprocessor":
@@ -108,7 +109,7 @@ class Preprocessor:
             normalization: dict[str, Any] = {
                 key: tuple(map(float, given[key])) for key in ("image_mean", "image_std") if key in given
             }
-            result = cls(**sizes, **normalization, shades=shades)
+            result = cls(**sizes, **normalization, shades=shades, drops_alpha=bool(given.get("drops_alpha")))
             if min(*sizes.values(), *result.image_std) <= 0 or {len(result.image_mean), len(result.image_std)} != {3}:
                 raise ValueError("its sizes, means or deviations are unusable")
         return result
@@ -140,6 +141,8 @@ class Preprocessor:
         from mlx_kimi.text.images.opening import open_image
 
         original = open_image(source)
+        if self.drops_alpha:
+            original = Image.fromarray(np.asarray(original.convert("RGBA"))[..., :3])
         image = original.resize(self.resized(*original.size, max_tokens), Image.Resampling.BICUBIC)
         if image.mode != "RGB" and image.has_transparency_data:
             pixels = self._over_chessboard(np.asarray(image.convert("RGBA")))
