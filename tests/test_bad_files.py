@@ -93,7 +93,6 @@ def test_damaged_file(name, file, damage, scratch_copy):
             "00002.*w1.weight_packed has the shape",
         ),
         ("k3", SHARD, in_header(b'"U8"', b'"F4"'), "00002.*F4"),
-        ("k3", INDEX, edited(lambda i: i["weight_map"].update(ghost=SHARD)), "00002.*lacks ghost"),
         ("k3", INDEX, edited(lambda i: i["weight_map"].update(x="../other")), "outside the model's folder"),
         ("k3", SHARD, lambda path: patch_bytes(path, path.stat().st_size - 30000, bytes(30000)), "00002.*unfinished"),
         ("k3", INDEX, shorten, INDEX),
@@ -241,11 +240,12 @@ def test_every_text_file_with_a_mark_and_crlf_in_a_read_only_folder(name, encodi
     folder.chmod(0o755)
 
 
-def test_an_index_that_disagrees_with_its_shards(scratch_copy):
+def test_shards_without_an_index(scratch_copy):
     folder = scratch_copy("k3")
-    edit_json(folder / INDEX, lambda i: i["weight_map"].pop(next(k for k, v in i["weight_map"].items() if v == SHARD)))
-    assert re.search(f"{SHARD} has .*{INDEX} does not place there", load_error(folder))
     (folder / INDEX).unlink()
+    (folder / SHARD).rename(folder / "elsewhere")
+    assert "4 of its 5 shards. Finish the download" in load_error(folder)
+    (folder / "elsewhere").rename(folder / SHARD)
     shutil.copy(folder / SHARD, folder / "model copy.safetensors")
     assert re.search(f"model copy.safetensors and .*{SHARD} both have", load_error(folder))
 

@@ -107,15 +107,15 @@ def test_a_shard_that_is_rewritten_in_place(indexed, linked, indexes, scratch_co
     assert opens_correctly(folder) and inodes(indexes) == rebuilt
 
 
-def move_a_tensor_in_the_index(folder):
+def name_another_shard_in_the_index(folder):
     text = (folder / INDEX).read_text()
-    (folder / INDEX).write_text(text.replace(SHARD, SHARD.replace("00002", "00001"), 1))
+    (folder / INDEX).write_text(text.replace(SHARD, SHARD.replace("00002", "00009"), 1))
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (move_a_tensor_in_the_index, "00001.* lacks"),
+        (name_another_shard_in_the_index, "00009.* is missing"),
         (lambda folder: (folder / SHARD).unlink(), "00002.* is missing"),
         (lambda folder: os.truncate(folder / SHARD, (folder / SHARD).stat().st_size - 1), "00002.* is too short"),
         (lambda folder: patch_bytes(folder / SHARD, 8, b"\0"), "00002.* is malformed"),

@@ -55,6 +55,8 @@ def _quantized_tensor(name: str, parts: list[Entry], settings: dict[str, Any]) -
     code_bytes = codes.extent.size // math.prod(scales.shape)
     group = settings.get("group_size") or _DEFAULT_GROUP
     encoding: Encoding
+    if settings.get("mode") not in (None, "affine", "mxfp4", "mxfp8", "nvfp4"):
+        raise _unknown_encoding(name, codes.extent.path)
     if len(parts) == 2 and scales.dtype == mx.uint8 and code_bytes in _BY_CODE_BYTES:
         encoding, group = _BY_CODE_BYTES[code_bytes]
     elif len(parts) == 3 and scales.dtype in _FLOATS and group in GROUPS:

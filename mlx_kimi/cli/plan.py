@@ -16,7 +16,7 @@ from mlx_kimi.utils.units import GiB, format_size
     "--model",
     default="kimi-k3",
     show_default=True,
-    help="A published model by name (such as kimi-k3, kimi-k3.1, kimi-linear, glm-5.2 or deepseek-v4), "
+    help="A published model by name (such as kimi-k3, kimi-k3.1, kimi-linear, kimi-k2, glm-5.2 or deepseek-v4), "
     "a model's folder or file, or a Hugging Face id.",
 )
 @click.option("--ram", metavar="SIZE", help="Plan for an idle Mac with this much memory, not for this machine.")
