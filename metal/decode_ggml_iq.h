@@ -90,11 +90,11 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
   block.scales[1] = half_at(b) * 0.125f * small_integer(factors >> 3 | 1u);
 #elif defined(IS_IQ3_S)
   const BOOK_SPACE uint* fours = (const BOOK_SPACE uint*)book;
-  const uint ninth_bits = b[66 + part];
+  const uint ninth_bits = b[66 + part], factors = word_at(b + 106);
   UNROLL for (uint k = 0; k < 8; k += 2)
     signed_run(block.codes + 4 * k, fours[entries[k] | (ninth_bits << (8 - k) & 256u)],
                fours[entries[k + 1] | (ninth_bits << (7 - k) & 256u)], b[74 + 4 * part + k / 2]);
-  block.scales[0] = half_at(b) * small_integer((uint(b[106 + part / 2]) << 1 >> part % 2 * 4 & 30u) | 1u);
+  block.scales[0] = half_at(b) * small_integer((factors >> 4 * part & 15u) * 2 + 1);
 #else
   const BOOK_SPACE uint* fours = (const BOOK_SPACE uint*)book;
   const uint fields = word_at(b + 66 + 4 * part);

@@ -19,8 +19,8 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
   block.scales[0] = half_at(b) * (small_integer(factor) - 32.0f);
 #endif
   UNROLL for (uint j = 0; j < 16; j++) {
-    const half2 pair = as_type<half2>(((const BOOK_SPACE uint*)book)[codes[j]]);
-    block.codes[j] = pair.x;
-    block.codes[j + 16] = pair.y;
+    const BOOK_SPACE half* pair = (const BOOK_SPACE half*)book + 2 * codes[j];
+    block.codes[j] = pair[0];
+    block.codes[j + 16] = pair[1];
   }
 }

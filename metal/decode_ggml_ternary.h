@@ -15,6 +15,9 @@ inline uint run_column(uint index, uint run) {
 inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE uint4* book, uint row, uint index) {
   const device uchar* b = struct_at(m, row, index);
   const uint part = index % 8;
+  const device uchar* low = b + (part < 5 ? 0 : 32);
+  const device uchar* high = b + (part < 5 ? 16 : part < 7 ? 32 : 48);
+  const uint step = part < 7;
   UNROLL for (uint i = 0; i < 32; i += 4) {
 #if defined(IS_TQ2_0)
     mask_bytes(block.codes + i, word_at(b + 8 * part + i % 8), 3u << code_shift(i));
@@ -23,7 +26,7 @@ inline void decode(thread Block& block, thread const Packed& m, const BOOK_SPACE
     // 160 weights, the next 16 hold 80, and the last 4 hold 16.
     const bool is_last = part == 7 && i >= 16;
     const uint n = part < 5 ? part : is_last ? (i - 16) / 4 : 2 * (part - 5) + i / 16;
-    const uint word = word_at(b + (part < 5 ? i : is_last ? 48 : 32 + i % 16));
+    const uint word = word_at(i < 16 ? low + i : high + (i - 16) * step);
     const uint power = n == 4 ? 81 : 0x1b090301u >> 8 * n & 255u;
     UNROLL for (uint j = 0; j < 2; j++) {
       const uint rest = (word >> 8 * j & 0x00ff00ffu) * power & 0x00ff00ffu;

@@ -36,7 +36,9 @@ def their_ids(tools: Path, model: Path, text: Path) -> list[int]:
 
 
 def their_perplexity(tools: Path, model: Path, text: Path, windows: int) -> float:
-    output = run(tools / "llama-perplexity", "-m", model, "-f", text, "-c", WINDOW, "--chunks", windows, "--no-escape")
+    """Flash attention is off, because on a CPU it sums in float16, which alone moves the perplexity by 1%."""
+    options = ["-c", WINDOW, "--chunks", windows, "--no-escape", "--flash-attn", "off"]
+    output = run(tools / "llama-perplexity", "-m", model, "-f", text, *options)
     return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])
 
 

@@ -38,6 +38,14 @@ def test_logits_are_those_of_llama_cpp(name, tmp_path, load):
     assert error(logits(model, tokenizer.encode(str(PEERS["text"])), [30, 1, 30])[-1], PEERS[name]) < TOLERANCE
 
 
+def test_kimi_k2_stops_at_the_end_of_its_turn(tmp_path):
+    architecture, keys, table = synthetic_gguf.deepseek2()
+    tokens = list(keys["tokenizer.ggml.tokens"])
+    tokens[265] = "<|im_end|>"
+    path = synthetic_gguf.write(tmp_path / "a.gguf", (architecture, keys | {"tokenizer.ggml.tokens": tokens}, table))
+    assert mlx_kimi.load_tokenizer(path).eos_token_ids == {261, 265}
+
+
 def test_deepseek2_with_kv_b_whole(tmp_path, load, monkeypatch):
     architecture, keys, table = model = synthetic_gguf.deepseek2()
     wanted = logits(load(synthetic_gguf.write(tmp_path / "halves.gguf", model), dtype="float32")[0], IDS)
@@ -88,6 +96,11 @@ def test_deepseek4s_other_dialects(tmp_path, load, monkeypatch):
     keys |= {"block_count": 5, "nextn_predict_layers": 1}
     path = synthetic_gguf.write(tmp_path / "other.gguf", (architecture, keys, table))
     assert np.array_equal(logits(load(path)[0], IDS), wanted)
+    path = synthetic_gguf.write(tmp_path / "uncounted.gguf", (architecture, keys | {"block_count": 4}, table))
+    assert np.array_equal(logits(load(path)[0], IDS), wanted)
+    split = {name.replace("blk.4.nextn", "mtp.0"): value for name, value in table.items()}
+    with pytest.raises(mlx_kimi.Error, match="rest of that drafting block"):
+        load(synthetic_gguf.write(tmp_path / "split.gguf", (architecture, keys, split), sparse=True))
     del keys["attention.sliding_window"]
     with pytest.raises(mlx_kimi.CheckpointError, match=r"lacks the key deepseek4.attention.sliding_window. Its conv"):
         load(synthetic_gguf.write(tmp_path / "lacking.gguf", (architecture, keys, table), sparse=True))

@@ -74,3 +74,14 @@ def test_kimi_k25s_own_projector_is_told_apart_by_its_width(folder, tmp_path):
     wider = architecture, keys, table | {"mm.2.weight": ("F16", (288, 576)), "mm.2.bias": ("F32", (288,))}
     with pytest.raises(mlx_kimi.CheckpointError, match="another model's projector"):
         mlx_kimi.load(folder, mmproj=synthetic_gguf.write(tmp_path / "mmproj.gguf", wider))
+
+
+@pytest.mark.filterwarnings("ignore:None of .* was used")
+def test_another_projector_computes_an_image_again(folder, tmp_path, load):
+    architecture, keys, table = synthetic_gguf.kimik25_projector()
+    other = architecture, keys, table | {"mm.2.weight": ("F32", table["mm.2.weight"][1])}
+    messages, cached = chat(str(folder.parent / "a.png")), []
+    for mmproj in (None, None, synthetic_gguf.write(tmp_path / "mmproj.gguf", other)):
+        (step,) = mlx_kimi.stream_generate(*load(folder, mmproj=mmproj), messages, 1, prompt_cache_file=tmp_path / "s")
+        cached.append(step.cached_tokens)
+    assert cached[2] < len(WANTED["image"]) < cached[1]

@@ -19,6 +19,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 from support import IDS, INDEX, K3, LINEAR, ON_A_MAC, TOLERANCE, edit_json, error, in_blocks, logits, reported, shared
 
 import mlx_kimi
+from mlx_kimi.checkpoint import waste
 
 OUR_OWN_NETWORKS = {"kimi_k3": K3, "kimi_linear": LINEAR}
 DBRX = {"d_model": 64, "n_layers": 1, "n_heads": 2, "attn_config": {"kv_n_heads": 1, "clip_qkv": 8, "rope_theta": 1e4}}
@@ -181,6 +182,19 @@ def test_gpt_oss_as_released(backend, tmp_path, check, load):
     assert error(logits(in_blocks(model, 7), IDS), got) <= TOLERANCE
 
 
+def test_gpt_oss_is_interleaved_under_mlxs_names_too(tmp_path, check):
+    def renamed(weights):
+        return {
+            name.replace("_blocks", ".weight").replace("_scales", ".scales"): (
+                array.flatten(-2).view(mx.uint32) if name.endswith("_blocks") else array
+            )
+            for name, array in as_gpt_oss_is_released(weights).items()
+        }
+
+    only_experts = {"mode": "mxfp4", "quant_predicate": lambda path, _: "experts" in path}
+    check(write(tmp_path, "gpt_oss", "stacked", renamed, only_experts))
+
+
 def fused(weights, transposed=False):
     """As Qwen3.5 is released, or transposed as Qwen3-VL is."""
     for prefix in {name.partition("switch_mlp")[0] for name in weights if "switch_mlp" in name}:
@@ -211,6 +225,7 @@ def qwen3_next_as_released(weights):
         ("qwen3_next", qwen3_next_as_released),
         ("glm4_moe", lambda weights: with_drafting_block(as_published("glm4_moe", weights), "model.layers.3")),
         ("kimi_k25", lambda weights: as_published("kimi_k25", weights) | {"vision_tower.x": mx.ones(2)}),
+        ("qwen3_5_moe", lambda weights: weights | {"vision_tower.empty": mx.ones(0)}),
     ],
 )
 def test_releases(name, rewrite, tmp_path, check):
@@ -225,6 +240,8 @@ def test_a_container_remembers_that_its_source_needed_sanitizing(tmp_path_factor
     reported("convert", "--model", source, "--out", out, "--experts", "mxfp4", "--trunk-bits", "stored")
     norms = [load(folder)[0].network.inner.model.norm.weight for folder in (source, out)]
     assert mx.array_equal(*norms) and norms[0].mean() > 1.5
+    stored = json.loads((out / "manifest.json").read_text())["trunk"]
+    assert all(np.prod(entry["shape"]) < waste.MIN_QUANTIZED_WEIGHTS for entry in stored if "mtp." in entry["name"])
 
 
 STACK = "model.layers.0.mlp.switch_mlp.up_proj.weight"
@@ -236,6 +253,7 @@ STACK = "model.layers.0.mlp.switch_mlp.up_proj.weight"
         (lambda w: w | {f"draft.{STACK}": w[STACK]}, r"does not call for, such as draft\.model"),
         (lambda w: w | {STACK.replace("switch_mlp", "experts"): w[STACK]}, "for the same weights"),
         (lambda w: w | {n.replace("s.0", "s.1"): w[n] for n in w if "0.mlp.switch" in n}, "experts in layer 1"),
+        (lambda w: w | {n.replace("s.0", "s.7"): w[n] for n in w if "0.mlp.switch" in n}, "experts in layer 7"),
         (lambda w: w | {"model.layers.0.mlp.switch_mlp.up_proj.bias": w[STACK][..., 0]}, "does not call for"),
         (lambda w: {name: array for name, array in w.items() if name != "model.norm.weight"}, "lacks the tensor"),
         (lambda w: fused(w, transposed=True), "transposed.*mlx_lm.convert"),

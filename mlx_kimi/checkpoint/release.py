@@ -29,6 +29,7 @@ _ROLES = {
 }
 # How the name of every tensor in a layer of the text model begins. These patterns must match a whole name.
 LAYER_PREFIX = r"(?:language_model\.model|model\.language_model|model)\.layers\.(\d{1,4})\."
+DRAFTING_BLOCK = re.compile(r"(?:language_model\.|model\.)*mtp(?:_layers)?\..+")  # for multi-token prediction
 _MOE_PREFIX = LAYER_PREFIX + r"(?:(?:mlp|block_sparse_moe|feed_forward|moe)\.)?"
 _ROLE = f"({'|'.join(_ROLES)})"
 # Experts are stored as a tensor for each matrix, or as a stack of a layer's matrices.

@@ -160,6 +160,8 @@ def parse_header(path: Path, text: bytes, size: int) -> Header:
                 )
             shape = tuple(entry["shape"])
             begin, end = entry["data_offsets"]
+            if 0 in shape and begin == end:  # It holds no weights.
+                continue
             valid_shape = all(type(length) is int and length > 0 for length in shape)
             valid_offsets = type(begin) is int and type(end) is int and begin >= 0
             if not valid_shape or not valid_offsets or end - begin != math.prod(shape) * DTYPES[dtype].size:

@@ -12,6 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import Tensor, files, waste
+from mlx_kimi.checkpoint.release import DRAFTING_BLOCK
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.convert import rounding
 from mlx_kimi.convert.journal import Piece, write_piece
@@ -92,6 +93,8 @@ def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple
     min_bits = blueprint.min_bits()
     for name, tensor in source.trunk.items():
         small = math.prod(tensor.shape) < waste.MIN_QUANTIZED_WEIGHTS
+        if DRAFTING_BLOCK.fullmatch(name) and not small:
+            continue  # Its norms stay, since mlx-lm's `sanitize` tells a release by them.
         encoding = tensor.encoding
         if bits and name in min_bits and not small:
             encoding = Symmetric(max(bits, min_bits[name]))

@@ -11,6 +11,7 @@ from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.text import from_gguf, from_tiktoken, kimi
 from mlx_kimi.text.images import Preprocessor
+from mlx_kimi.text.linear_format import END_OF_TURN
 from mlx_kimi.text.tokenizer import IdsOnly, Tokenizer
 
 __all__ = ["Tokenizer", "open_tokenizer"]
@@ -49,6 +50,8 @@ def _open_from_gguf(path: Path, config: Mapping[str, Any], vocab_size: int | Non
             return kimi.KimiTokenizer(kimi.Vocabulary(path, ranks, path, names), stop_ids, make_preprocessor)
     from mlx_kimi.text.hosted import HostedTokenizer
 
+    # Kimi K2's files name another token as their end. llama.cpp too finds this one by its name.
+    stop_ids |= {i for i, name in enumerate(metadata.get("ggml.tokens", ())) if name == END_OF_TURN}
     preprocessor = make_preprocessor() if "projector" in config else None
     return HostedTokenizer(partial(from_gguf.transformers_tokenizer, metadata, path), path, stop_ids, preprocessor)
 

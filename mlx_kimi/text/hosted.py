@@ -18,6 +18,7 @@ from mlx_kimi.text.chat_options import reasoning_of, split_continued
 from mlx_kimi.text.grammar import ReplyFormat
 from mlx_kimi.text.images import Preprocessor
 from mlx_kimi.text.jinja_template import ChatTemplate, image_sources
+from mlx_kimi.text.parsers import harmony
 from mlx_kimi.text.parsers.base import ReplyParser
 from mlx_kimi.text.parsers.hosted import THINK_END, THINK_START, HostedParser
 from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, common_prefix_length
@@ -86,6 +87,10 @@ class HostedTokenizer(Tokenizer):
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) never matches.
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
+        self._is_harmony = self._markers.keys() >= harmony.MARKERS
+        if self._is_harmony:
+            self.eos_token_ids |= {self._markers[name] for name in harmony.ENDS_OF_TURN}
+            self.eos_token_ids.discard(self._markers[harmony.END])  # It ends the reasoning too.
         self.vocab_size = max(len(self._inner), max(self._added, default=0) + 1)
         image_markers = "".join(_IMAGE_MARKERS) if self._preprocessor else None
         self._template = ChatTemplate(self._inner, self._marker_pattern, image_markers)
@@ -195,14 +200,19 @@ class HostedTokenizer(Tokenizer):
     def reply_parser(self, options: Mapping[str, Any] | None, start: ReplyStart) -> ReplyParser:
         if options is None:
             return super().reply_parser(options, start)
+        names = {token: name for name, token in self._markers.items()}
+        if self._is_harmony:
+            end_of_thinking = self._encode_markup(harmony.END + harmony.AFTER_REASONING)
+            return harmony.HarmonyParser(self.decode, names, start, end_of_thinking)
         reader = None
         if options.get("tools") and self._template.call_syntax:
             reader = BlockReader(self._template.call_syntax, options["tools"], self._marked)
-        names = {token: name for name, token in self._markers.items()}
         return HostedParser(self.decode, names, self._special, reader, start.is_reasoning)
 
     @cached_property
     def reply_format(self) -> ReplyFormat:
+        if self._is_harmony:
+            return ReplyFormat(self._markers, None, None, harmony.END, harmony.AFTER_REASONING)
         return ReplyFormat(self._markers, self._template.call_syntax, THINK_START, THINK_END)
 
     def _marked(self, text: str) -> str:
@@ -214,6 +224,12 @@ class HostedTokenizer(Tokenizer):
         history, continued = split_continued(checked_messages(messages), variables)
         ids = self._encode_chat(history, variables)
         answer = "".join(text_parts((continued or {}).get("content")))
+        if self._is_harmony and variables["add_generation_prompt"]:
+            if answer or variables.get("thinking") is False:
+                ids += self._encode_markup(harmony.ANSWER_HEADER) + self.encode_piece(answer)
+                return ids, ReplyStart(answer=answer, is_answering=True)
+            if variables.get("response_format"):  # A grammar has to know that the reasoning comes first.
+                return ids + self._encode_markup(harmony.REASONING_HEADER), ReplyStart(is_reasoning=True)
         if not {THINK_START, THINK_END} <= self._markers.keys():
             return ids + self.encode_piece(answer), ReplyStart(answer=answer)
 
@@ -229,10 +245,13 @@ class HostedTokenizer(Tokenizer):
         may_reason = not (tags or is_reasoning) and self._template.mentions(THINK_START)
         return ids, ReplyStart(is_reasoning, may_reason)
 
+    def _encode_markup(self, text: str) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=False, verbose=False)
+
     def _encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
         text, guard = self._template.render(messages, variables)
         if guard not in text:
-            return self._inner.encode(text, add_special_tokens=False, verbose=False)
+            return self._encode_markup(text)
         ids: list[int] = []
         for i, piece in enumerate(re.split(f"({self._marker_pattern.pattern})", text)):
             if i % 2:  # `split` puts the markers at the odd indices.

@@ -93,6 +93,10 @@ class ChatTemplate:
             for message in prepared:  # Granite 3's template expects past calls in the content, as the model wrote them
                 if calls := [call["function"] for call in message.get("tool_calls") or ()]:
                     message["content"] += GRANITE_3.start + as_json(calls)
+        if self.mentions("message.thinking"):
+            for message in prepared:  # gpt-oss's template takes a past call's reasoning, unless it has content too
+                if message.get("reasoning_content") and not message["content"]:
+                    message["thinking"] = message["reasoning_content"]
         try:
             text = self._tokenizer.apply_chat_template(prepared, **guarded(variables) | {"tokenize": False})
         except Exception as error:  # A template can raise any type of exception.

@@ -28,6 +28,7 @@ class ReplyStart(NamedTuple):
     is_reasoning: bool = False
     may_reason: bool = False  # whether it is left to the model to begin reasoning
     answer: str = ""  # the text of a last message that the reply continues
+    is_answering: bool = False  # whether the prompt has opened the answer, in a format that gives it a header
 
 
 class Document(NamedTuple):

@@ -169,10 +169,11 @@ def count_layers(keys: Keys, tensors: dict[str, Tensor], banks: dict[int, Bank])
     """Returns the number of layers, without the final multi-token prediction layers, which a build may omit."""
     blocks = keys.count("block_count", 1024)
     numbered = {name: split_name(name)[0] or 0 for name in tensors}
+    drafting = {number for name, number in numbered.items() if ".nextn." in name}
     for name, number in numbered.items():
-        if number >= blocks:
+        if number >= blocks and number not in drafting:
             raise unknown(name, tensors[name])
-    layers = min((number for name, number in numbered.items() if ".nextn." in name), default=max(banks) + 1)
+    layers = min(drafting, default=max(banks) + 1)
     if not blocks - keys.get("nextn_predict_layers", 0) <= layers <= blocks:
         raise ValueError(f"it has {layers} layers, and its block_count is {blocks}")
     return layers

@@ -111,7 +111,7 @@ def read(path: Path, model: Build) -> Projector:
         }
         if kind == "kimik25":
             vision["design"] = "k25"
-            processor |= {"in_patch_limit": _K25_PATCH_LIMIT, "drops_alpha": True}
+            processor |= {"in_patch_limit": _K25_PATCH_LIMIT, "drops_alpha": True, "projector_path": str(path)}
         if pixels := keys.get("image_max_pixels"):
             processor["in_patch_limit"] = pixels // patch_size**2
     return {"vision_config": vision, "media_proc_cfg": processor, "projector": path.name}, tensors

@@ -57,9 +57,8 @@ class HostedBlueprint(Blueprint):
             kernels.network_arithmetic = f"{kernels.network_arithmetic} {_SANITIZE_ARITHMETIC}".strip()
         for experts in network.modules():
             if isinstance(experts, CustomExperts) and model_type == "gpt_oss":
-                experts.is_interleaved = (
-                    f"model.layers.{experts.layer}.mlp.experts.gate_up_proj" in checkpoint.expert_shapes
-                )
+                fused = f"model.layers.{experts.layer}.mlp.experts.gate_up_proj"
+                experts.is_interleaved = bool({fused, f"{fused}.weight"} & checkpoint.expert_shapes.keys())
         modules = network.inner.named_modules()
         self._per_head_names = {f"{path}.weight" for path, module in modules if isinstance(module, PerHead)}
         for name in self._per_head_names:
@@ -67,7 +66,7 @@ class HostedBlueprint(Blueprint):
         super().__init__(checkpoint, network, network.inner, tensors, kernels)
 
     def _is_drafting(self, layer: int) -> bool:
-        return layer >= len(self.network.inner.layers)
+        return 0 <= layer - len(self.network.inner.layers) < max(1, self._sources.num_drafting)
 
     @property
     def top_k(self) -> int:

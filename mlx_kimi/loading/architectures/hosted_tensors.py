@@ -13,13 +13,12 @@ import mlx.core as mx
 from mlx_lm.models.switch_layers import SwitchGLU
 
 from mlx_kimi.checkpoint import Checkpoint, Tensor, trunk
-from mlx_kimi.checkpoint.release import LAYER_PREFIX
+from mlx_kimi.checkpoint.release import DRAFTING_BLOCK, LAYER_PREFIX
 from mlx_kimi.configs.common import Keys, text_config
 from mlx_kimi.model.hosted.custom_experts import PROJECTIONS
 from mlx_kimi.model.hosted.model import Hosted
 from mlx_kimi.quants import Dense
 
-_DRAFTING_BLOCK = re.compile(r"(?:language_model\.|model\.)*mtp(?:_layers)?\..+")  # for multi-token prediction
 _OTHER_MODALITY = re.compile(
     r"(?:model\.)?(?:visual|vision_(?:tower|model|embedder)|multi_modal_projector|patch_merge_mlp|audio_tower"
     r"|embed_(?:audio|vision))\..+"
@@ -35,7 +34,7 @@ class HostedTensors:
         self._stored = _with_prefix(checkpoint.trunk, network)
         self._expert_shapes = checkpoint.expert_shapes
         self._num_layers = len(network.inner.layers)
-        self._num_drafting = Keys(text_config(checkpoint.config)).count("num_nextn_predict_layers", 0, minimum=0)
+        self.num_drafting = Keys(text_config(checkpoint.config)).count("num_nextn_predict_layers", 0, minimum=0)
         modules = dict(network.inner.named_modules())
         is_tied = not any(path.rpartition(".")[2] == "lm_head" for path in modules)
         streamed = [path for path, module in modules.items() if isinstance(module, SwitchGLU)]
@@ -72,8 +71,8 @@ class HostedTensors:
     def _is_left_out(self, name: str) -> bool:
         """Whether a tensor is for drafting, which a layer after the last may be too, or for images or sound."""
         if in_layer := _IN_LAYER.fullmatch(name):
-            return 0 <= int(in_layer[1]) - self._num_layers < self._num_drafting
-        return bool(_DRAFTING_BLOCK.fullmatch(name) or _OTHER_MODALITY.fullmatch(name))
+            return 0 <= int(in_layer[1]) - self._num_layers < self.num_drafting
+        return bool(DRAFTING_BLOCK.fullmatch(name) or _OTHER_MODALITY.fullmatch(name))
 
     def _sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """Runs the model's `sanitize`. It is shown the routed experts, from which some tell a release from MLX's."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint import files, hashes
 from mlx_kimi.configs.vision import MERGE
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.utils.units import ceil_div, round_up
@@ -45,6 +45,8 @@ class PromptImage:
         """A hash of the pixels, for prefix cache keys. It is negative, so that it never equals a token id."""
         digest = hashlib.sha256(repr(self.pixels.shape).encode())
         digest.update(self.pixels.data)
+        if path := self.preprocessor.projector_path:
+            digest.update(hashes.fingerprint(Path(path)).encode())
         return -1 - int.from_bytes(digest.digest()[:8]) // 2
 
     def patches(self) -> np.ndarray:
@@ -75,6 +77,9 @@ class Preprocessor:
     square_size: int = 8  # the side, in pixels, of a square of the chessboard behind transparent images
     shades: tuple[int, int] = (255, 180)  # the chessboard's two grey levels, the top left square's first
     drops_alpha: bool = False
+    projector_path: str = (
+        ""  # of a projector that the model's fingerprint leaves out, so that images' keys must have it
+    )
 
     @classmethod
     def read(cls, folder: Path) -> "Preprocessor":
@@ -109,7 +114,8 @@ class Preprocessor:
             normalization: dict[str, Any] = {
                 key: tuple(map(float, given[key])) for key in ("image_mean", "image_std") if key in given
             }
-            result = cls(**sizes, **normalization, shades=shades, drops_alpha=bool(given.get("drops_alpha")))
+            projector = {key: given[key] for key in ("drops_alpha", "projector_path") if key in given}
+            result = cls(**sizes, **normalization, **projector, shades=shades)
             if min(*sizes.values(), *result.image_std) <= 0 or {len(result.image_mean), len(result.image_std)} != {3}:
                 raise ValueError("its sizes, means or deviations are unusable")
         return result

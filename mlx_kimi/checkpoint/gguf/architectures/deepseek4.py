@@ -25,6 +25,9 @@ _DRAFTING_BLOCK = re.compile(r"mtp\.\d+\..+")  # Other builds number that block 
 
 def _with_standard_names(tensors: dict[str, Tensor], layers: int) -> dict[str, Tensor]:
     """Returns the tensors under ds4's names, without those of the block for multi-token prediction."""
+    drafting = list(filter(_DRAFTING_BLOCK.fullmatch, tensors))
+    if drafting and not any(name.endswith("_exps.weight") for name in drafting):
+        raise ValueError(f"it has {drafting[0]}, but which layer holds the rest of that drafting block is not stated")
     result: dict[str, Tensor] = {}
     for stored_name, tensor in tensors.items():
         number, rest = common.split_name(stored_name)
