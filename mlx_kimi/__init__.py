@@ -21,13 +21,17 @@ from mlx_kimi.errors import (
 if TYPE_CHECKING:
     from mlx_kimi.api.batch import BatchResponse, batch_generate, stream_batch
     from mlx_kimi.api.generate import PromptSize, generate, size_prompt, stream_generate
+    from mlx_kimi.api.record import Recording, record
+    from mlx_kimi.api.scoring import Score, score
     from mlx_kimi.engine.model import Model
     from mlx_kimi.engine.outputs import Step
+    from mlx_kimi.loading.choosing import ModelList, ModelOption, models
     from mlx_kimi.loading.entry_points import load, plan
     from mlx_kimi.loading.load import load_tokenizer
+    from mlx_kimi.measure.evaluate import evaluate
     from mlx_kimi.memplan.plan import Plan
     from mlx_kimi.notebook.chat import Chat
-    from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed
+    from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed, plot_text
     from mlx_kimi.text import Tokenizer
 
 __all__ = [
@@ -40,21 +44,30 @@ __all__ = [
     "GPUError",
     "InputError",
     "Model",
+    "ModelList",
+    "ModelOption",
     "Plan",
     "PromptSize",
     "RankError",
+    "Recording",
+    "Score",
     "Step",
     "Tokenizer",
     "UnsupportedError",
     "WriteError",
     "batch_generate",
+    "evaluate",
     "generate",
     "load",
     "load_tokenizer",
+    "models",
     "plan",
     "plot_expert_use",
     "plot_memory",
     "plot_speed",
+    "plot_text",
+    "record",
+    "score",
     "size_prompt",
     "stream_batch",
     "stream_generate",
@@ -69,18 +82,27 @@ _MODULE_OF = {
     "BatchResponse": "api.batch",
     "Chat": "notebook.chat",
     "Model": "engine.model",
+    "ModelList": "loading.choosing",
+    "ModelOption": "loading.choosing",
     "Plan": "memplan.plan",
     "PromptSize": "api.generate",
+    "Recording": "api.record",
+    "Score": "api.scoring",
     "Step": "engine.outputs",
     "Tokenizer": "text",
     "batch_generate": "api.batch",
+    "evaluate": "measure.evaluate",
     "generate": "api.generate",
     "load": "loading.entry_points",
     "load_tokenizer": "loading.load",
+    "models": "loading.choosing",
     "plan": "loading.entry_points",
     "plot_expert_use": "notebook.plots",
     "plot_memory": "notebook.plots",
     "plot_speed": "notebook.plots",
+    "plot_text": "notebook.plots",
+    "record": "api.record",
+    "score": "api.scoring",
     "size_prompt": "api.generate",
     "stream_batch": "api.batch",
     "stream_generate": "api.generate",
@@ -91,6 +113,8 @@ class _Package(ModuleType):
     """Imports each public name at its first use, so that `--help` does not wait for MLX."""
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("mlx-kimi")
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

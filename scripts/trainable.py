@@ -55,6 +55,7 @@ class InMemoryExperts(list):
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
         shape = config.expert_width, config.moe_intermediate_size
         super().__init__(FeedForward(*shape, config.activation, kernels) for _ in range(config.num_experts))
+        self.combine = kernels.combine
         self.loads = np.zeros(config.num_experts, int)  # the number of tokens routed to each expert in the last batch
 
     def wants_prefetch(self, num_tokens: int) -> bool:

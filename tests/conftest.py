@@ -27,7 +27,16 @@ SLOW_CASES = re.compile(
     | test_a_low_precision_latent_cache\[metal-16
     | test_quantizations\[(metal|ops)
     | test_ggufs_blocks\[metal.*-(Q4_1|Q5_1|IQ4_NL|TQ1_0|TQ2_0)
-    | test_the_fixtures\[ops-k3-gguf-llamacpp
+    | test_the_fixtures\[(ops-|metal-k3-gguf-llamacpp)
+    | test_k31\[metal-write_release
+    | test_long_prompt\[metal-k3-tiny
+    | test_logits_and_experts\[metal-(k3-wide|k3-tiny\.waste|k3-tiny-vq4p|kimi-linear-tiny[.-]).*uneven
+    | test_greedy_tokens\[(metal|ops)-.*(vq4p|vq2r|wide|linear)
+    | test_many_experts\[ops
+    | test_a_rank_that_dies_ends_the_others\[[12]-
+    | test_the_printed_command_leads_to_a_reply\[Mac\ (mini|Studio)
+    | test_damaged_headers_are_refused_or_harmless\[(glm|deepseek4)
+    | test_logits_are_those_of_transformers\[ops
     """,
     re.VERBOSE,
 )

@@ -1,4 +1,4 @@
-"""A fake Hugging Face Hub on the loopback interface, which serves one folder as the model tiny/model."""
+"""A fake Hugging Face Hub on the loopback interface, which serves one folder as one model."""
 
 import hashlib
 import json
@@ -23,7 +23,8 @@ class Handler(BaseHTTPRequestHandler):
     """Answers the Hub's API and download requests, with the faults that a test has queued.
 
     The server's `trouble` maps a substring of a URL path to a list of faults, one for each matching request: an HTTP
-    status, "drop" or "stall" (after half of the body), "wrong" (reversed bytes), "no ranges", or None for no fault.
+    status, "drop" or "stall" (after half of the body), "wrong" (reversed bytes), "no ranges", None for no fault, or a
+    barrier, which holds the reply until other requests have come.
     """
 
     def do_GET(self):
@@ -40,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         status, headers = 200, {}
         if isinstance(trouble, int):
             status, body, headers = trouble, b"", {"Retry-After": 0}
-        elif REPO not in path:
+        elif hub.repo not in path:
             status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
         elif "/resolve/" in path:
             name = path.split("/", 5)[5]
@@ -52,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps(list(listed.values())).encode()
         else:
             body = json.dumps(
-                {"id": REPO, "sha": path.partition("/revision/")[2].removeprefix("main") or hub.commit}
+                {"id": hub.repo, "sha": path.partition("/revision/")[2].removeprefix("main") or hub.commit}
             ).encode()
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
@@ -60,6 +61,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if trouble in ("drop", "stall"):
             body = body[: len(body) // 2]
+        elif isinstance(trouble, threading.Barrier):
+            trouble.wait(20)
         elif trouble == "wrong":
             body = body[::-1]
         if self.command == "GET":
@@ -76,10 +79,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(folder, cache):
+def serving(folder, cache, repo=REPO):
     """Yields a running fake Hub. Its `environment` points a subprocess at it, with `cache` as the Hub's cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder = folder
+        hub.repo = repo
         hub.commit = COMMIT
         hub.claimed_sizes = {}  # file name -> a false size for the listing
         hub.trouble = {}

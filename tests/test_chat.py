@@ -1,5 +1,6 @@
 """Conversations: in Python, through a real pseudo-terminal, and replies that outlive their process."""
 
+import io
 import json
 import os
 import signal
@@ -12,9 +13,12 @@ import pexpect
 import pytest
 import tiny_k3
 from PIL import Image
+from rich.console import Console
+from rich.live import Live
 from support import invoke, passes, refusal, reported, scripted
 
 import mlx_kimi
+from mlx_kimi.cli.terminal import Screen
 from mlx_kimi.utils.awake import awake
 
 LONG = ["generate", "--ignore-chat-template", "--temp", "1", "--context", "4096"]
@@ -118,6 +122,43 @@ def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(terminal, tiny, tmp_pa
     child.expect("Interrupted")
     say(child, f"/save {tmp_path / 'chat'}", "Saved 2")
     assert len(json.loads((tmp_path / "chat").read_text())["tokens"]) >= 3
+
+
+def test_changing_settings_and_taking_turns_back(tiny, load, tmp_path):
+    def talk(*lines):
+        typed = "\n".join([*lines, f"/save {tmp_path / 'chat'}", "Q", "never sent", f"/save {tmp_path / 'chat'}\n"])
+        done = invoke("chat", "--model", tiny("k3"), "-m", "6", "--seed", "1", "--temp", "0", input=typed)
+        return json.loads((tmp_path / "chat").read_text())["messages"], done.stderr
+
+    def reply(messages, **options):
+        return mlx_kimi.generate(*load(tiny("k3")), messages, 6, **options)
+
+    system, hi = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}
+    messages, _ = talk("oops", "/undo", "/system Be brief.", "/THINKING off", "/temp 0,9", "hi")
+    assert messages[:2] == [system, hi] and len(messages) == 3
+    assert messages[2]["content"] == reply([system, hi], thinking=False, temp=0.9, seed=1) != ""
+    greedy = reply([hi], thinking=False)
+    once, twice = (talk("/thinking off", "hi", *["/retry"] * count)[0][1]["content"] for count in (1, 2))
+    assert len({greedy, once, twice}) == 3
+    messages, errors = talk("/undo", "/temp hot", "/temp -1", "/thinking maybe", "/system x", "/system")
+    assert messages == [] and all(text in errors for text in ("no message", "needs a number", "on, off"))
+
+
+def test_the_screen_renders_markdown_and_wraps_at_words():
+    reply = "# Title\n\nSome **bold** words, <b>raw</b> and [red]tags[/red] " + "that wrap nicely " * 4
+    reply += "\n\n- one\n- two\n\n```\nx = 1\n\ny = 2\n```\nThe end."
+
+    def shown(piece_size):
+        console = Console(file=io.StringIO(), width=30)
+        screen = Screen(Live(console=console))
+        for start in range(0, len(reply), piece_size):
+            screen.write(reply[start : start + piece_size])
+        screen.end_line()
+        return [line.strip() for line in console.file.getvalue().splitlines() if line.strip()]
+
+    lines = shown(1)
+    assert lines == shown(7) == shown(len(reply)) and max(map(len, lines)) <= 30
+    assert " ".join(lines).split() == reply.replace("- ", "• ").translate({ord(c): None for c in "#*`"}).split()
 
 
 def test_an_image_in_the_chat(tmp_path):

@@ -183,7 +183,7 @@ def test_an_agent_loop_with_a_notice_reads_no_message_twice(count, options, with
     for number in range(3):
         steps, _ = run(*loaded, messages, 2, **plain, **options)
         assert steps[0].cached_tokens >= before
-        ids = tokenizer.apply_chat_template(messages, **plain, **options)
+        ids = list(tokenizer.apply_chat_template(messages, **plain, **options))
         before = len(tokenizer.apply_chat_template(messages, **plain, add_generation_prompt=False))
         add_round(messages, number)
     steps, _ = run(*loaded, ids, 2)  # As token ids, the same prompt has no grammar to change the reply.

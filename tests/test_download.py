@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+import threading
 import time
 
+import numpy as np
 import pytest
 from fake_hub import COMMIT, REPO, serving
 from support import command, contents, patch_bytes
@@ -62,6 +64,14 @@ def test_a_kill_loses_no_bytes_and_the_commit_stays(hub):
     assert hub.bytes_sent == sum(map(len, contents(hub.folder).values())) - held
     assert all(COMMIT in path for _, path in hub.requests)
     assert COMMIT in download(hub, "--revision", hub.commit).stderr
+
+
+def test_a_large_file_comes_over_several_connections(hub):
+    (hub.folder / "large.bin").write_bytes(np.random.default_rng(0).bytes(9 * 2**20 + 5))
+    together = threading.Barrier(4)
+    hub.trouble = {"large.bin": [None, *[together] * 4, "drop", 503]}
+    assert download(hub).returncode == 0
+    assert arrived(hub) == contents(hub.folder) and not together.broken and not hub.trouble["large.bin"]
 
 
 def test_wrong_bytes_never_get_the_name(hub):

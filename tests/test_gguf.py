@@ -233,7 +233,7 @@ def test_what_is_unknown_or_too_large_is_named(copy):
         (intact.index(b"kimi-k3"), b"llama-9", "llama-9"),
         (intact.index(name), b"blk.1.ffn_xx", "ffn_up_exps"),
         (intact.index(b"language_model.lm_head"), b"x", "xanguage_model.lm_head"),
-        (intact.index(name) + len(name) + 28, struct.pack("<I", 35), r"ffn_up_exps.weight in the type 35 \(TQ2_0\)"),
+        (intact.index(name) + len(name) + 28, struct.pack("<I", 15), r"ffn_up_exps.weight in the type 15 \(Q8_K\)"),
         (8, struct.pack("<Q", 2**60), "count of tensors"),
         (16, struct.pack("<Q", 2**40), "count of keys"),
         (24, struct.pack("<Q", 2**33), "a key's length"),

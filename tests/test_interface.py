@@ -16,10 +16,11 @@ from mlx_kimi.server.guard import Access
 
 MEMBERS = {
     "Model": "__call__ make_cache close __enter__ plan stats stats_by_rank drives backend name",
-    "Tokenizer": "encode decode apply_chat_template eos_token_ids",
+    "Tokenizer": "encode decode apply_chat_template eos_token_ids eos_token_id bos_token_id batch_decode "
+    "add_eos_token chat_template",
     "Plan": "fits budget_bytes floor_bytes trunk_bytes expert_cache_bytes peak_bytes disk_bytes context lines "
     "hit_rate decode_tps prefill_tps forecast as_dict",
-    "Chat": "__init__ __call__ send send_results resume retry reset save load messages",
+    "Chat": "__init__ __call__ send send_results resume retry undo reset save load messages",
 }
 
 
@@ -79,6 +80,7 @@ def json_keys(model, tmp_path):
     }
     for name, flags in lines.items():
         yield from keys(f"{name} --json ", reported(*name.split(), "--model", model, *flags))
+    yield from keys("models --json ", reported("models", "--ram", "64GB"))
     yield from keys("doctor --json ", reported("doctor", "--drive", tmp_path))
     yield from keys("generate --batch-file ", json.loads(invoke("generate", "--batch-file", text, "-m", "1").stdout))
     with serving(model, tmp_path / "cache") as hub:
@@ -105,13 +107,15 @@ def test_the_interface_is_the_pinned_one(tiny, load, tmp_path, monkeypatch, smal
 
 def extends(current, released):
     """Whether two lines are equal, or are signatures that differ only by new keyword-only parameters with defaults."""
-    (head, star, keywords), (old_head, _, old_keywords) = (line.partition("*, ") for line in (current, released))
-    new, old = (set(text.removesuffix(")").split(", ")) for text in (keywords, old_keywords))
+    (head, star, keywords), (old_head, _, old_keywords) = (
+        line.removesuffix(")").partition(", *, ") for line in (current, released)
+    )
+    new, old = (set(text.split(", ")) - {""} for text in (keywords, old_keywords))
     return current == released or (bool(star) and head == old_head and old <= new and all("=" in k for k in new - old))
 
 
 def test_only_new_optional_keywords_extend_a_signature():
-    assert extends("f(a, *, b=1, c=2, **d)", "f(a, *, b=1, **d)")
+    assert extends("f(a, *, b=1, c=2, **d)", "f(a, *, b=1, **d)") and extends("f(a, *, b=1)", "f(a)")
     assert not any(
         extends(line, "f(a, *, b=1)") for line in ("f(a, *, b=2)", "f(x, *, b=1)", "f(a, *, b=1, c)", "f(a)")
     )

@@ -24,12 +24,15 @@ def execute(notebook):
     [
         ("first_inference", ["<table", "<details", "A river is", "image/png"]),
         ("planning_a_mac", ["Fits on", "image/png"]),
+        ("inside_a_model", ["<Recording of", "image/png", "perplexity"]),
         ("images_and_tools", ["image_tokens=(108,)", "weather({&quot;city&quot;: &quot;Oslo&quot;})"]),
     ],
 )
 def test_the_notebooks(name, shown):
-    outputs = str(execute(nbformat.read(EXAMPLES / f"{name}.ipynb", 4)))
-    assert [text for text in shown if text not in outputs] == []
+    notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
+    shipped = str([cell.get("outputs") for cell in notebook.cells])
+    for outputs in (shipped, str(execute(notebook))):
+        assert [text for text in shown if text not in outputs] == []
 
 
 def test_the_tools_script():
@@ -48,14 +51,17 @@ def test_interrupting_and_loading_again():
         "chat.resume()",
         "print(chat.messages[-1]['content'] == mlx_kimi.generate(first, tokenizer, chat.messages[:1]))",
         "mlx_kimi.loading.load.HARMLESS_COPY_BYTES = 0\n"
+        "try: mlx_kimi.load('demo', budget='50MB')\n"
+        "except mlx_kimi.DoesNotFitError: print('Closed' not in repr(model))",
         "again, _ = mlx_kimi.load('demo')\nprint('Closed' in repr(model))",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     notebook.cells[2].metadata.tags = ["raises-exception"]
-    _, side_by_side, interrupted, resumed, same, closed = execute(notebook)
+    _, side_by_side, interrupted, resumed, same, kept, closed = execute(notebook)
     assert "Stopped by an interrupt" in interrupted[0].data["text/html"] and interrupted[1].ename == "KeyboardInterrupt"
+    assert interrupted[1].traceback == ["Interrupted. The reply so far is kept, and resume() continues it."]
     assert len(resumed) == 1  # streamed, and not shown again as the cell's value
-    assert all("True" in "".join(output.text for output in outputs) for outputs in (side_by_side, same, closed))
+    assert all("True" in "".join(output.text for output in outputs) for outputs in (side_by_side, same, kept, closed))
 
 
 def test_text_is_escaped(scratch_copy, load):

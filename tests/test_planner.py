@@ -98,7 +98,7 @@ def test_forecasts_lie_in_their_ranges_and_follow_their_causes():
     assert k3(experts="mxfp4").decode_tps < k3().decode_tps < k3(ram="128GB").decode_tps
     assert k3(expert_cache="min").hit_rate < 0.01
     assert k3(vision=True).lines["vision"] > 0.45 * GB and k3(vision=True).slots < k3().slots
-    assert "a drive that reads" in k3(disk_speed=0.94).as_dict()["advice"]
+    assert "drive that reads" in k3(disk_speed=0.94).as_dict()["advice"]
     assert "expert_cache" in k3(expert_cache="min").as_dict()["advice"]
 
 
@@ -119,7 +119,7 @@ def test_macs_and_memory_as_people_type_them():
 @pytest.mark.parametrize(
     ("change", "example"),
     [
-        ({"ram": 64}, "64GB"),
+        ({"ram": 64_000}, "64GB"),
         ({"ram": "-64GB"}, "64GB"),
         ({"budget": "46"}, "46GiB"),
         ({"disk_speed": 0}, "12.8"),
@@ -157,7 +157,7 @@ def test_the_command():
     result = json.loads(done.stdout)
     assert (done.returncode, result["fits"]) == (0, False) and "16 GiB" in done.stderr
     assert all(isinstance(result[key], int | float) for key in KEYS.split())
-    assert {row["experts"] for row in result["compare"]} == {"mxfp4", "vq3r", "vq4p", "vq2r"}
+    assert {row["experts"] for row in result["compare"]} == {"mxfp4", "vq3r", "iq2_xs", "iq2_xxs", "iq1_s"}
     text = command("plan", "--mac", "M5 Max", "--experts", "vq3r", "--compare").stdout
     assert all(words in text for words in ("Fits", "no Mac has run", "while converting", "weight error", "limited by"))
 

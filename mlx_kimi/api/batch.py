@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlx_kimi.api.generate import attaching_partial
+from mlx_kimi.api.prompt_cache import Turn
 from mlx_kimi.api.requests import PromptInput, make_request
 from mlx_kimi.engine.engine import Engine
 from mlx_kimi.engine.model import Model
@@ -16,6 +17,7 @@ from mlx_kimi.errors import CheckpointError, GPUError, InputError, RankError
 from mlx_kimi.experts import Stats
 from mlx_kimi.memplan.options import MAX_BATCH
 from mlx_kimi.text.tokenizer import Tokenizer
+from mlx_kimi.utils import ipython
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.options import number
 
@@ -37,6 +39,7 @@ class BatchResponse:
     token_ids: list[list[int]]
     finish_reasons: list[str]
     stats: Stats  # the expert cache's, during this batch
+    caches: list[list[Any]] | None = None  # with `return_prompt_caches`: a `prompt_cache` to continue each reply with
 
 
 def stream_batch(
@@ -88,7 +91,7 @@ def stream_batch(
 def _steps(model: Model, tokenizer: Tokenizer, requests: list[Request], max_batch: int) -> IndexedSteps:
     first_error = None
     model_failures = 0
-    with awake(), Engine(model, tokenizer, max_batch) as engine:
+    with awake(), ipython.brief_interrupt(), Engine(model, tokenizer, max_batch) as engine:
         size = engine.max_batch
         if size > 1 and model.plan.prefix_cache_room(*(len(request.prompt.ids) for request in requests[:size])) < 0:
             warnings.warn(
@@ -117,14 +120,30 @@ def batch_generate(
     """Returns the whole replies to several prompts. The options are those of `stream_batch`.
 
     If any reply fails, the exception's `partial` attribute has them all, with "error" as the reason of the unfinished.
+    mlx-lm's `prompt_caches` and `return_prompt_caches` work as they do there.
     """
     for name in ("return_token_ids", "verbose"):  # mlx-lm's options. Ids are always returned, and nothing is printed
         options.pop(name, None)
+    earlier = options.pop("prompt_caches", None)
+    caches = None
+    turns = []
+    if options.pop("return_prompt_caches", False) | options.pop("return_prompt_cache", False) or earlier:
+        caches = [list(cache) for cache in earlier or [()] * len(prompts)]
+        each = options.pop("each", None) or [{}] * len(prompts)
+        if not len(caches) == len(each) == len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts. A list for prompt_caches or each needs as many items.")
+        turns = [Turn(cache, tokenizer, prompts[i], {**options, **each[i]}) for i, cache in enumerate(caches)]
+        prompts = [turn.prompt for turn in turns]
+        options["each"] = [
+            {k: v for k, v in turn.options.items() if k not in ("batch", "draft_model")} for turn in turns
+        ]
     stats_before = model.stats
     steps = stream_batch(model, tokenizer, prompts, max_tokens, **options)
     completions = [Completion() for _ in prompts]
 
     def response(unfinished_reason: str) -> BatchResponse:
+        for turn, completion in zip(turns, completions, strict=False):
+            turn.keep(completion)
         return BatchResponse(
             texts=[completion.text for completion in completions],
             reasoning=[completion.reasoning for completion in completions],
@@ -132,6 +151,7 @@ def batch_generate(
             token_ids=[completion.tokens for completion in completions],
             finish_reasons=[completion.finish_reason or unfinished_reason for completion in completions],
             stats=model.stats - stats_before,
+            caches=caches,
         )
 
     with attaching_partial(lambda: response("error")), closing(steps):

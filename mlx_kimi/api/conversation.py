@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -83,9 +84,23 @@ class Conversation:
 
     def retry(self, **options: Any) -> Steps:
         """Replaces the last reply with a new one."""
-        if self.tokens is None:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
             raise InputError("There is no reply to make again.")
         return self._reply(self.messages[:-1], self._last_options | options, min_tokens=1)
+
+    def undo(self) -> None:
+        """Takes back the user's last message, with all that came after it."""
+        positions = [i for i, message in enumerate(self.messages) if message["role"] == "user"]
+        if not positions:
+            raise InputError("There is no message to take back.")
+        self.messages = self.messages[: positions[-1]]
+        self.tokens = self.cut_by = None
+
+    def set_system(self, text: str | None) -> None:
+        """Replaces or removes the system prompt. The next reply computes the whole conversation again."""
+        self._system = text
+        others = dropwhile(lambda message: message["role"] == "system", self.messages)
+        self.messages = [*([] if text is None else [{"role": "system", "content": text}]), *others]
 
     def resume(self, **options: Any) -> Steps:
         """Continues a reply that was cut. The steps start from its first token, and those that it had cost nothing."""
@@ -186,11 +201,8 @@ class Conversation:
         """Makes the reply so far the conversation's last message, if it is long enough to replace what is there."""
         if len(completion.tokens) < turn.min_tokens:
             return
-        reply: Message = {"role": "assistant", "content": completion.text, "reasoning_content": completion.reasoning}
-        if completion.tool_calls:
-            reply["tool_calls"] = completion.tool_calls
         # One statement, so that an interrupt cannot leave the text and the tokens out of step.
-        self.messages, self.tokens = [*turn.history, reply], list(completion.tokens)
+        self.messages, self.tokens = [*turn.history, completion.as_message()], list(completion.tokens)
         self._last_options = turn.options
         self._fixed_options = turn.fixed_options
         self.cut_by = "max_tokens" if turn.request.sampling.max_tokens == 0 else "interrupt"

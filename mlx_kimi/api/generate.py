@@ -1,12 +1,14 @@
 """`generate`, `stream_generate` and `size_prompt`: one reply, as a batch of one."""
 
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from mlx_kimi.api.requests import PromptInput, encode_prompt, make_request
+from mlx_kimi.api.prompt_cache import Turn
+from mlx_kimi.api.requests import PromptInput, as_messages, encode_prompt, make_request
 from mlx_kimi.engine.engine import Engine
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Completion, Step
@@ -16,6 +18,7 @@ from mlx_kimi.errors import Error
 from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.text.tokenizer import Tokenizer
+from mlx_kimi.utils import ipython
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.units import Progress
 
@@ -56,12 +59,15 @@ def stream_generate(
     logit_bias: Mapping[int, float] | None = None,
     prompt_logprobs: int | None = None,
     allow_special_tokens: bool = False,
+    top_logprobs: int | None = None,
+    prompt_cache: list[Any] | None = None,
     **chat_options: Any,
 ) -> Generator[Step, None, None]:
     """Yields a `Step` for each token of the reply. The start of the prompt is taken from the prefix cache if it can be.
 
     Args:
-        prompt: A string, which is continued as raw text; token ids; or chat messages.
+        prompt: A string, which is continued as raw text; token ids; chat messages; or what
+            `apply_chat_template` returned, which means the same as its messages.
         max_tokens: The most tokens to generate. None or -1 goes on to the end of the reply, or of the context.
         temp: The temperature; 0 is greedy. `top_p`, `top_k` and `min_p` filter the tokens as in mlx-lm.
         seed: Makes a sampled reply repeatable.
@@ -87,13 +93,29 @@ def stream_generate(
         prompt_logprobs: The steps carry the log-probability of each of the prompt's tokens, with those of this many of
             the likeliest tokens. The whole prompt is then computed, whatever the prefix cache has.
         allow_special_tokens: Whether a marker's name in a prompt of raw text, such as `<|open|>`, becomes that token.
+        top_logprobs: Each step carries its token's log-probability, and those of this many of the likeliest tokens.
+        prompt_cache: As in mlx-lm, a list from `make_prompt_cache`. The prompt continues what it was last used for.
         chat_options: Options for the chat template, such as `thinking=False` or `tools`. `response_format`, which may
             be a JSON schema or a pydantic class, and `tool_choice` are enforced.
     """
     options = dict(locals())
-    for name in ("model", "tokenizer", "prompt", "chat_options"):
+    for name in ("model", "tokenizer", "prompt", "prompt_cache", "chat_options"):
         del options[name]
-    return stream_request(model, tokenizer, make_request(model, tokenizer, prompt, **options, **chat_options))
+    options |= chat_options
+    if prompt_cache is None:
+        return stream_request(model, tokenizer, make_request(model, tokenizer, prompt, **options))
+    turn = Turn(prompt_cache, tokenizer, prompt, options)
+    return _kept(turn, stream_request(model, tokenizer, make_request(model, tokenizer, turn.prompt, **turn.options)))
+
+
+def _kept(turn: Turn, steps: Steps) -> Steps:
+    completion = Completion()
+    turn.keep(completion)
+    with closing(steps):
+        for step in steps:
+            completion.add(step)
+            turn.keep(completion)
+            yield step
 
 
 def stream_request(model: Model, tokenizer: Tokenizer, request: Request) -> Steps:
@@ -104,7 +126,7 @@ def stream_request(model: Model, tokenizer: Tokenizer, request: Request) -> Step
 
 
 def _steps(engine: Engine) -> Steps:
-    with awake(), engine:
+    with awake(), ipython.brief_interrupt(), engine:
         while engine.has_unfinished:
             for _, result in engine.step():
                 if isinstance(result, Exception):
@@ -117,13 +139,22 @@ def generate(
 ) -> str:
     """Returns the whole answer, without the model's reasoning. The options are those of `stream_generate`.
 
-    If it fails or is interrupted on the way, the exception's `partial` attribute has the answer so far.
+    With `verbose=True`, it prints the answer as it comes, and then the speeds. If it fails or is interrupted on the
+    way, the exception's `partial` attribute has the answer so far.
     """
+    is_verbose = options.pop("verbose", False)
     steps = stream_generate(model, tokenizer, prompt, max_tokens, **options)
     completion = Completion()
-    with attaching_partial(lambda: completion.text), closing(steps):
+    with attaching_partial(lambda: completion.text), ipython.brief_interrupt(), closing(steps):
         for step in steps:
             completion.add(step)
+            if is_verbose:
+                print(step.reasoning, end="", file=sys.stderr, flush=True)
+                print(step.text, end="", flush=True)
+    if is_verbose and (last := completion.last_step):
+        print(f"\n{'=' * 10}\nPrompt: {last.prompt_tokens} tokens, {last.prompt_tps:.3f} tokens-per-sec")
+        print(f"Generation: {last.generation_tokens} tokens, {last.generation_tps:.3f} tokens-per-sec")
+        print(f"Peak memory: {last.peak_memory:.3f} GB")
     return completion.text
 
 
@@ -159,6 +190,7 @@ def size_prompt(
 ) -> PromptSize:
     """Counts a prompt's tokens and forecasts its time. With a `Plan` and `load_tokenizer`, no model need be loaded."""
     plan = model if isinstance(model, Plan) else model.plan
+    prompt, chat_options = as_messages(prompt, chat_options)
     encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options, allow_special_tokens)
     num_tokens = len(encoded.ids)
     image_tokens = tuple(image.tokens for image in encoded.images.values())

@@ -16,16 +16,22 @@ from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.errors import ContextError, InputError, UnsupportedError
-from mlx_kimi.text.chat_options import OutputRules, is_openai_format
+from mlx_kimi.text.chat_options import OutputRules, is_openai_format, with_tool_schemas
 from mlx_kimi.text.documents import with_documents
 from mlx_kimi.text.prompt import Prompt, ReplyStart
+from mlx_kimi.text.rendered_chat import chat_to_answer
 from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
+from mlx_kimi.utils.mlx_lm_options import explain
 from mlx_kimi.utils.options import number
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import Progress, ceil_div, parse_size
 
 PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
 MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
+_MLX_LM_OPTIONS = {
+    *("input_embeddings", "kv_bits", "kv_group_size", "max_kv_size", "prefill_step_size", "quantized_kv_start"),
+    *("return_logprobs", "stream"),
+}
 
 
 def make_request(
@@ -47,6 +53,10 @@ def make_request(
 
     Of `options`, those that `SamplingParams` and `DraftParams` do not declare are for the chat template.
     """
+    for name in options.keys() & _MLX_LM_OPTIONS:
+        explain(name, options.pop(name))
+    allow_special_tokens = allow_special_tokens and not chat_to_answer(prompt)
+    prompt, options = as_messages(prompt, with_tool_schemas(options))
     sampling = SamplingParams.pick(options)
     drafts = DraftParams.pick(options)
     declared = {*SamplingParams.names(), *DraftParams.names()}
@@ -66,18 +76,24 @@ def make_request(
     max_bytes = None if prompt_cache_size is None else parse_size(prompt_cache_size, "prompt_cache_size")
     if max_bytes and prompt_cache_file is None:
         raise InputError("prompt_cache_size needs a prompt_cache_file.")
-    last_item = prompt[-1] if _is_chat(prompt) else None
+    last_item = prompt[-1] if is_chat(prompt) else None
     return Request(
         with_documents(encoded, tokenizer, isinstance(last_item, Mapping) and last_item["role"] == "user"),
         sampling,
         drafts,
-        chat_options=chat_options if _is_chat(prompt) else None,
-        grammar=_grammar(rules, tokenizer, encoded.reply_start if _is_chat(prompt) else None, chat_options),
+        chat_options=chat_options if is_chat(prompt) else None,
+        grammar=_grammar(rules, tokenizer, encoded.reply_start if is_chat(prompt) else None, chat_options),
         max_tool_calls=rules.max_calls,
         resumed_tokens=resumed_tokens,
         store=None if prompt_cache_file is None else PromptCacheFile(model, expanded(prompt_cache_file), max_bytes),
         on_progress=prompt_progress_callback,
     )
+
+
+def as_messages(prompt: PromptInput, options: dict[str, Any]) -> tuple[PromptInput, dict[str, Any]]:
+    """Turns what `apply_chat_template` returned back into its messages and options. Other prompts are unchanged."""
+    chat = chat_to_answer(prompt)
+    return (chat.messages, {**chat.options, **options}) if chat else (prompt, options)
 
 
 def encode_prompt(
@@ -93,7 +109,7 @@ def encode_prompt(
         number(1, whole=True)(max_image_tokens, "max_image_tokens")
     if not isinstance(images, list | tuple | None):
         raise InputError("images must be a list, even of one.")
-    if _is_chat(prompt):
+    if is_chat(prompt):
         if allow_special_tokens:
             raise InputError("allow_special_tokens is only for a prompt of raw text.", option="allow_special_tokens")
         return tokenizer.chat_prompt(prompt, chat_options, images, max_image_tokens)
@@ -129,7 +145,7 @@ def _grammar(
     return None
 
 
-def _is_chat(prompt: PromptInput) -> bool:
+def is_chat(prompt: PromptInput) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlx_kimi.checkpoint import copies, files, gguf, hub, quantized_trunk, release, shards, waste
 from mlx_kimi.checkpoint.gguf import build, header, names
+from mlx_kimi.checkpoint.hub.address import Address
 from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Record, Tensor
 from mlx_kimi.errors import CheckpointError, DownloadError, InputError
 from mlx_kimi.utils.paths import expanded
@@ -23,7 +24,7 @@ WORK = ".conversion"  # the subfolder in which a conversion records its progress
 
 
 def local_path(model: str | os.PathLike[str]) -> Path | None:
-    """Returns the GGUF file that `model` names, or else the model's folder. Returns None if `model` is a Hub id."""
+    """Returns the GGUF file that `model` names, or else the model's folder. Returns None if it is only on the Hub."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise InputError(f"The model must be a folder or a Hub id, not {model!r}.")
     if model == "demo":  # A user's folder of that name must be given as ./demo.
@@ -37,9 +38,11 @@ def local_path(model: str | os.PathLike[str]) -> Path | None:
             return path if path.is_dir() or _is_gguf(path) else path.parent
     except (OSError, RuntimeError) as error:
         raise CheckpointError(f"Cannot open {model}: {error}.") from error
-    if isinstance(model, str) and hub.is_id(model):
-        return None
-    raise CheckpointError(f"{model} does not exist. Give a model's folder, or a Hub id such as owner/name.")
+    if address := Address.parse(model):
+        return address.find()
+    raise CheckpointError(
+        f"{model} does not exist. Give a model's folder, a name from `mlx_kimi models`, or a Hub id such as owner/name."
+    )
 
 
 def _follow_link_to_part(path: Path) -> Path:
@@ -140,7 +143,7 @@ def open_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | N
     """Opens a local model, or a Hub model that is fully cached. Returns None otherwise, and never uses the network."""
     if folder := local_path(model):
         return open_path(folder, None if mmproj is None else expanded(mmproj).absolute())
-    return _open_cached(str(model), hub.MODEL_FILES)
+    return _open_cached(str(model), hub.MODEL_FILES) if hub.is_id(str(model)) else None
 
 
 def require_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] | None = None) -> Checkpoint:
@@ -150,9 +153,9 @@ def require_local(model: str | os.PathLike[str], mmproj: str | os.PathLike[str] 
     raise InputError(f"{model} is not a folder here, and is not whole in the Hub's cache. Download it first.")
 
 
-def is_cached(model: str) -> bool:
-    """Returns whether `model` has the shape of a Hub id and can be opened without a download."""
-    return hub.is_id(model) and open_local(model) is not None
+def is_remote(model: object) -> bool:
+    """Returns whether `model` names something on the Hub that cannot be opened without a download."""
+    return Address.parse(model) is not None and open_local(str(model)) is None
 
 
 def _open_cached(repo: str, needed: list[str]) -> Checkpoint | None:
@@ -169,7 +172,7 @@ def open_or_download(
     if source := open_local(model, mmproj):
         return source
     try:
-        return open_path(hub.download(str(model), hub.MODEL_FILES, confirm))
+        return open_path(hub.download_to_cache(str(model), hub.MODEL_FILES, confirm))
     except DownloadError as error:
         if (folder := hub.cached(str(model), [release.CONFIG])) is None:
             raise

@@ -48,7 +48,7 @@ class Item(NamedTuple):
 
 def inspect(model: str) -> dict[str, Any]:
     """Returns the object that `inspect --json` prints. For a model on the Hub, no weights are downloaded."""
-    if outline.is_remote(model) and not checkpoint.is_cached(model):
+    if checkpoint.is_remote(model):
         with outline.fetched(model) as path:
             return _inspect(path)
     return _inspect(checkpoint.local_path(model) or checkpoint.require_local(model).folder)

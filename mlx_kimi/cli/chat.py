@@ -13,6 +13,7 @@ import click
 from mlx_kimi.cli.common import note
 from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
 from mlx_kimi.cli.replies import format_tool_call, harmless, prompt_cache_options, reply_flags, take_reply_options
+from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
 
@@ -23,12 +24,18 @@ if TYPE_CHECKING:
 HELP = """\
 /image FILE   Attach an image to the next message
 /continue     Go on with a reply that was cut short
-/retry        Generate the last reply again
+/retry        Replace the last reply with another
+/undo         Take back the last message, with its reply
+/temp NUMBER  Set the temperature; 0 always takes the likeliest token
+/thinking on|off|low|high|max
+              Set whether the model reasons first, or how much
+/system TEXT  Replace the system prompt; with no text, remove it
 /reset        Forget the conversation
 /save FILE    Save the conversation, with the model's state in FILE.state
 /load FILE    Go back to a saved conversation
-/quit         Leave; so does Ctrl-D
+/quit         Leave; so do q, exit and Ctrl-D
 Ctrl-C ends a reply. Alt-Enter starts a new line. Begin a message with // to send a /."""
+_RETRY_TEMP = 0.8  # for another reply, where the temperature of 0 would give the same again
 _CUT_NOTES = {
     "max_tokens": "Cut by --max-tokens. /continue goes on.",
     "interrupt": "Interrupted. /continue goes on.",
@@ -88,12 +95,13 @@ class _TerminalChat:
     def __init__(self, conversation: "Conversation") -> None:
         self._conversation = conversation
         self._images: list[str] = []  # attached to the next message
+        self._num_retries = 0
 
     def run(self, read_line: Callable[[], str]) -> None:
         while True:
             try:
                 line = read_line()
-                if line.strip() in ("/quit", "/exit"):
+                if line.strip().lower() in ("/quit", "/exit", "/q", "q", "quit", "exit"):
                     return
                 self._handle(line)
             except EOFError:
@@ -106,7 +114,7 @@ class _TerminalChat:
     def _handle(self, line: str) -> None:
         name, _, argument = line.strip().partition(" ")
         if name.startswith("/") and name[1:].isalpha() and "\n" not in line.strip():
-            self._run_command(name, argument)
+            self._run_command(name.lower(), argument)
         elif line.strip():
             self._show_reply(partial(self._send, line[1:] if line.startswith("//") else line))
 
@@ -127,7 +135,17 @@ class _TerminalChat:
             case "/continue":
                 self._show_reply(conversation.resume, num_shown=len(conversation.tokens or ()))
             case "/retry":
-                self._show_reply(conversation.retry)
+                self._retry()
+            case "/undo":
+                conversation.undo()
+                note("Your last message and its reply are taken back.")
+            case "/temp" | "/temperature":
+                self._set_temperature(argument.strip())
+            case "/thinking" | "/think":
+                self._set_thinking(argument.strip().lower())
+            case "/system":
+                conversation.set_system(argument.strip() or None)
+                note(f"The system prompt is {'replaced' if argument.strip() else 'removed'}.")
             case "/reset":
                 conversation.reset()
                 self._images.clear()
@@ -142,6 +160,37 @@ class _TerminalChat:
                 note(HELP)
             case _:
                 note(f"{name} is not a command. /help lists them.")
+
+    def _retry(self) -> None:
+        options = self._conversation.options
+        self._num_retries += 1
+        changes = {"temp": options.get("temp") or _RETRY_TEMP}
+        if "seed" in options:
+            changes["seed"] = (options["seed"] + self._num_retries) % 2**63
+        self._show_reply(partial(self._conversation.retry, **changes))
+
+    def _set_temperature(self, text: str) -> None:
+        options = self._conversation.options
+        if text:
+            try:
+                options["temp"] = SamplingParams(temp=float(text.replace(",", "."))).temp
+            except ValueError as error:
+                raise InputError("/temp needs a number of at least 0, such as 0.7.") from error
+        note(f"The temperature is {options.get('temp', 0):g}.")
+
+    def _set_thinking(self, text: str) -> None:
+        if text not in ("on", "off", "low", "high", "max"):
+            raise InputError("/thinking needs on, off, low, high or max.")
+        from mlx_kimi.text.chat_options import THINKING_OPTIONS
+
+        options = self._conversation.options
+        template_kwargs = options.get("chat_template_kwargs", {})
+        for name in THINKING_OPTIONS:  # Any of these could overrule the new setting.
+            template_kwargs.pop(name, None)
+        options["thinking"] = text != "off"
+        if text not in ("on", "off"):
+            options["thinking_effort"] = text
+        note(f"Thinking is {text}.")
 
     def _show_reply(self, start_reply: Callable[..., "Steps"], num_shown: int = 0) -> None:
         """Shows a reply as it comes, apart from its first `num_shown` tokens, which are on the screen already."""

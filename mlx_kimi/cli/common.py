@@ -83,6 +83,13 @@ def take_given(flags: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     }
 
 
+def resolve_name(_context: click.Context, _parameter: click.Parameter, model: str | None) -> str | None:
+    """A flag's callback, which turns a name from `mlx_kimi models` into its address on the Hub."""
+    from mlx_kimi.loading import catalogue
+
+    return model and str(catalogue.resolved(model))
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask before downloading more than 20 GB.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import Command, json_option, note, progress_bar, yes_option
+from mlx_kimi.cli.common import Command, json_option, note, progress_bar, resolve_name, yes_option
 from mlx_kimi.utils.text_files import read_text
 from mlx_kimi.utils.units import format_size
 
@@ -29,6 +29,7 @@ def _parse_layers(context: click.Context, parameter: click.Parameter, value: str
 @click.command(cls=Command, context_settings={"show_default": True})
 @click.option(
     "--model",
+    callback=resolve_name,
     required=True,
     metavar="FOLDER|ID",
     help="The model to convert: a folder of safetensors files, or a Hugging Face id.",
@@ -48,7 +49,7 @@ def _parse_layers(context: click.Context, parameter: click.Parameter, value: str
 )
 @click.option(
     "--trunk-bits",
-    type=click.Choice(["4", "5", "6", "8", "stored"]),
+    type=click.Choice(["4", "5", "6", "8", "stored"], False),
     default="4",
     help="Bits per weight for the trunk (all weights but the routed experts). 'stored' keeps the source's precision. "
     "The WASTE engine can read only 4 and 8.",
@@ -86,7 +87,7 @@ def _parse_layers(context: click.Context, parameter: click.Parameter, value: str
 @click.option("--jobs", type=click.IntRange(1, 64), default=2, help="Number of experts to convert in parallel.")
 @click.option(
     "--reclaim",
-    type=click.Choice(["off", "dry", "on"]),
+    type=click.Choice(["off", "dry", "on"], False),
     default="off",
     help="Free disk space during the conversion. 'on' DELETES each of the source's weight files once it is converted "
     "and checked; 'dry' only lists those files.",

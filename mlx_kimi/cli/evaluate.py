@@ -45,7 +45,8 @@ def evaluate(
 ) -> None:
     """Measure a model's perplexity on a text, and how closely its predictions follow a reference model's."""
     from mlx_kimi import checkpoint
-    from mlx_kimi.measure.evaluate import evaluate
+    from mlx_kimi.loading import catalogue
+    from mlx_kimi.measure.evaluate import for_reference, measure
 
     content = read_text(text)
     choice = ModelChoice.take(flags)
@@ -56,11 +57,11 @@ def evaluate(
     choice = choice.with_options(context=choice.options.context or window, draft=None, draft_model=None)
     load_reference = None
     if reference is not None:
-        checkpoint.open_local(reference)  # a mistake in it should not wait for the first model's run
-        other = choice.with_options(trunk_bits=reference_trunk_bits, kv_bits=None, mmproj=None, mirror=())
-        load_reference = replace(other, name=reference).load
+        checkpoint.open_local(catalogue.resolved(reference))  # a mistake should not wait for the first model's run
+        options = for_reference(choice.options, reference_trunk_bits)
+        load_reference = replace(choice, name=reference, options=options).load
     with progress_bar("Predicting") as progress:
-        result = evaluate(choice.load, load_reference, content, window, max_tokens, progress)
+        result = measure(choice.load, load_reference, content, window, max_tokens, progress)
     if as_json:
         print(json.dumps(result))
         return

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,8 @@ if TYPE_CHECKING:
 )
 @click.option("--prefill-response", metavar="TEXT", help="Have the answer go on from this text.")
 @reply_flags
+@click.option("--extra-eos-token", multiple=True, metavar="TOKEN", help="End the reply at this token too.")
+@click.option("--verbose", type=bool, default=True, metavar="True|False", help="False prints only the answer.")
 @click.option(
     "--output",
     "-o",
@@ -84,7 +87,10 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
     written = [expanded(path).resolve() for path in (output, trace, flags["prompt_cache_file"]) if path]
     if len(set(written)) < len(written):
         raise click.UsageError("--output, --trace and --prompt-cache-file each need a file of their own.")
+    is_verbose, eos_tokens = flags.pop("verbose"), flags.pop("extra_eos_token")
     if path := flags.pop("batch_file"):
+        if eos_tokens:
+            raise click.UsageError("--extra-eos-token is not for a batch file. Use --stop.")
         batch_file.run(path, output, resume, flags | {"dry_run": dry_run, "trace": trace})
         return
     if flags["batch"]:
@@ -108,6 +114,8 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
     model, tokenizer = choice.resuming(file.header if file else {}, state_file).load()
     completion = Completion()
     with model, _tracing(model, trace), progress_bar("Reading the prompt") as progress:
+        for token in eos_tokens:
+            tokenizer.add_eos_token(token)
         if file:
             file.require_same(**model.identity(), image=image_digests)
 
@@ -118,14 +126,14 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
         stream = stream_generate(model, tokenizer, prompt, prompt_progress_callback=show_progress, **settings | more)
         with closing(stream):
             steps = file.record(stream) if file else stream
-            (_collect if as_json else _show)(steps, completion)
+            (_collect if as_json else partial(_show, shows_reasoning=is_verbose))(steps, completion)
 
     result = _result(model, completion)
     if not completion.tokens:
         result["prompt_tokens"] = size_prompt(model, tokenizer, prompt, **prompts.template_options(settings)).tokens
     if as_json:
         _print_json(result, _plan_of_the_run(model, result["prompt_tokens"], settings.get("max_tokens")))
-    else:
+    elif is_verbose:
         note(_summary(model, result))
 
 
@@ -157,12 +165,12 @@ def _collect(steps: Iterable["Step"], completion: "Completion") -> None:
         raise
 
 
-def _show(steps: Iterable["Step"], completion: "Completion") -> None:
+def _show(steps: Iterable["Step"], completion: "Completion", shows_reasoning: bool) -> None:
     """Adds up a reply, and prints it as it comes."""
     is_thinking = False
     for step in steps:
         completion.add(step)
-        if step.reasoning:
+        if step.reasoning and shows_reasoning:
             note(("" if is_thinking else "Thinking: ") + harmless(step.reasoning), end="")
             is_thinking = True
         if is_thinking and (step.text or step.finish_reason):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from mlx_kimi.cli.common import DEMO, Command, json_option, print_table
+from mlx_kimi.cli.common import DEMO, Command, json_option, print_table, resolve_name
 from mlx_kimi.cli.replies import harmless
 from mlx_kimi.utils.units import format_size
 
@@ -13,6 +13,7 @@ from mlx_kimi.utils.units import format_size
 @click.command(cls=Command)
 @click.option(
     "--model",
+    callback=resolve_name,
     default=DEMO,
     metavar="PATH|ID",
     help="The model to inspect: a folder, a file, or a Hugging Face repository such as owner/name. "

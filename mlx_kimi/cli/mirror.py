@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from mlx_kimi.cli.common import Command, json_option, note, progress_bar
+from mlx_kimi.cli.common import Command, json_option, note, progress_bar, resolve_name
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.units import MB, format_size, parse_size
 
@@ -25,6 +25,7 @@ def _parse_share(context: click.Context, parameter: click.Parameter, value: str 
 @click.command(cls=Command)
 @click.option(
     "--model",
+    callback=resolve_name,
     required=True,
     metavar="PATH|ID",
     help="The model to copy from: a folder, a GGUF file, or the Hugging Face id of a model that is downloaded already.",

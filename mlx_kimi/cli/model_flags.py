@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 import click
 
 from mlx_kimi.cli.common import DEMO, Command, flags_for, note, progress_bar, take_given, together, yes_option
+from mlx_kimi.cli.mlx_lm_flags import explain_mlx_lm_flags
 from mlx_kimi.loading.options import LoadOptions
-from mlx_kimi.utils.launcher import launched_rank
+from mlx_kimi.utils.launcher import command_line, launched_rank
 from mlx_kimi.utils.paths import expanded
 
 if TYPE_CHECKING:
@@ -21,8 +22,9 @@ model_flags = together(
         "--model",
         default=DEMO,
         show_default=True,
-        metavar="PATH|ID",
-        help="A model's folder, a GGUF file, a Hugging Face id, or demo for a tiny built-in model.",
+        metavar="NAME|PATH|ID",
+        help="A name from `mlx_kimi models`, a model's folder, a GGUF file, a Hugging Face id (owner/name, or "
+        "owner/name:BUILD for a GGUF build), or demo for a tiny built-in model.",
     ),
     flags_for(LoadOptions, leave_out=["batch"]),  # the commands that run a batch have their own default
     yes_option,
@@ -66,10 +68,7 @@ class ModelChoice:
         from mlx_kimi.loading.load import load_model
 
         if self.name == DEMO and not launched_rank():
-            note(
-                "This is the demo, a toy that knows a thousand words. For the real Kimi K3, see `mlx_kimi plan`, "
-                "then `mlx_kimi download`, and give its folder as --model."
-            )
+            note(f"This is the demo, a toy that knows a thousand words. `{command_line('models')}` lists real models.")
         confirm = (lambda question: True) if self.may_download else ask_at_terminal
         with progress_bar("Loading the model") as progress:
             return load_model(self.name, self.options, confirm, progress)
@@ -81,5 +80,6 @@ class ModelCommand(Command):
     def run(self, ctx: click.Context) -> Any:
         from mlx_kimi.cli.ranks import join_ranks
 
+        explain_mlx_lm_flags(ctx)
         join_ranks(ctx.params, lambda: ModelChoice.take(dict(ctx.params)).load())
         return super().run(ctx)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from mlx_kimi.cli.common import POSITIVE, flags_for, take_given, together
+from mlx_kimi.cli.mlx_lm_flags import mlx_lm_flags
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.utils.durable import check_output_path
@@ -44,11 +45,14 @@ template_flags = together(
     ),
     click.option(
         "--thinking-effort",
-        type=click.Choice(["low", "high", "max"]),
+        type=click.Choice(["low", "high", "max"], False),
         help="How much reasoning the model is asked for.  [default: the model's choice; K3's is max]",
     ),
     click.option(
         "--chat-template-kwargs",
+        "--chat-template-config",
+        "--chat-template-args",
+        "chat_template_kwargs",
         metavar="JSON",
         callback=_json_object,
         help='Further variables for the chat template, such as {"clear_thinking": false}.',
@@ -58,6 +62,7 @@ template_flags = together(
     ),
 )
 reply_flags = together(
+    mlx_lm_flags,
     click.option("--system-prompt", help="A system message to put before the conversation."),
     template_flags,
     click.option(

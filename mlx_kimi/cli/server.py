@@ -11,9 +11,11 @@ from typing import Any
 import click
 
 from mlx_kimi.cli.common import flags_for, note
+from mlx_kimi.cli.mlx_lm_flags import mlx_lm_flag, mlx_lm_flags
 from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
 from mlx_kimi.cli.replies import take_reply_options, template_flags
 from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
@@ -28,6 +30,8 @@ from mlx_kimi.utils.units import parse_size
 @click.option("--api-key", envvar="MLX_KIMI_API_KEY", show_envvar=True, help="A secret key that clients must send.")
 @click.option(
     "--allow-origin",
+    "--allowed-origins",
+    "allow_origin",
     multiple=True,
     metavar="ORIGIN",
     help="Let web pages from this origin, such as https://example.com, use the server. Repeat it for several.",
@@ -43,6 +47,8 @@ from mlx_kimi.utils.units import parse_size
 )
 @click.option(
     "--batch",
+    "--decode-concurrency",
+    "batch",
     default="auto",
     metavar="N|auto",
     help="How many replies to generate at once. They share each read of an expert, which changes rounding, so 1 runs "
@@ -63,7 +69,13 @@ from mlx_kimi.utils.units import parse_size
 )
 @template_flags
 @flags_for(SamplingParams, leave_out=["seed", "stop"])
+@flags_for(DraftParams)
 @model_flags
+@mlx_lm_flags
+@mlx_lm_flag("chat_template")
+@mlx_lm_flag("log_level")
+@mlx_lm_flag("prompt_concurrency")
+@mlx_lm_flag("prompt_cache_bytes", "--prompt-cache-size")
 def server(
     host: str,
     port: int,
@@ -90,7 +102,7 @@ def server(
     if not is_loopback(host) and api_key is None:
         raise InputError(f"--host {host} lets other machines use the model. Give --api-key too.")
     hosts = {name.lower() for name in allow_host}
-    origins = {origin.rstrip("/") for origin in allow_origin}
+    origins = {origin.strip().rstrip("/") for listed in allow_origin for origin in listed.split(",")}
     access = Access(api_key, is_loopback(host), hosts, origins)
     defaults = take_reply_options(flags) | {"allow_special_tokens": allow_special_tokens}
     choice = ModelChoice.take(flags)

@@ -4,44 +4,64 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from rich.cells import cell_len
+from markdown_it import MarkdownIt
 from rich.console import Console, Group
 from rich.live import Live
+from rich.markdown import Markdown
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from mlx_kimi.cli.replies import harmless
 
+# HTML stays text, and so does an image's address.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable("image")
+
 
 class Screen:
-    """Writes a reply to a terminal. Only the last line is redrawn, so a long reply scrolls like ordinary output."""
+    """Writes a reply to a terminal, wrapped at words: the reasoning as dim text, and the answer as Markdown.
+
+    Only the last paragraph or other block is redrawn, so a long reply scrolls like ordinary output.
+    """
 
     def __init__(self, live: Live) -> None:
         self._live = live
-        self._line = ""  # the unfinished last line
+        self._line = ""  # the source of the unfinished last block
         self._dim = False
 
     def write(self, text: str, dim: bool = False) -> None:
         if text and dim != self._dim:
             self.end_line()
             self._dim = dim
-        *whole, self._line = (self._line + harmless(text)).split("\n")
-        width = self._live.console.width
-        while width > 2 and cell_len(self._line) >= width:  # wrap at a space, if there is one
-            cut = self._line.rfind(" ", 1, width) + 1 or width // 2
-            whole.append(self._line[:cut])
-            self._line = self._line[cut:]
-        for line in whole:
-            self._live.console.print(self._styled(line))
+        self._line += harmless(text)
+        if "\n" not in text:
+            return
+        *whole, rest = self._line.split("\n")
+        num_finished = len(whole)
+        if not self._dim:  # Only whole lines are looked at, since the start of one can seem to begin a block.
+            starts = [token.map[0] for token in _PARSER.parse("\n".join(whole)) if token.map and token.level == 0]
+            num_finished = starts[-1] if starts else 0
+        if num_finished:
+            self._live.console.print(self._rendered("\n".join(whole[:num_finished])))
+            if not self._dim:
+                self._live.console.line()
+            self._line = "\n".join([*whole[num_finished:], rest])
 
     def end_line(self) -> None:
-        if self._line:
-            self.write("\n", self._dim)
+        if self._line.strip():
+            self._live.console.print(self._rendered(self._line))
+        self._line = ""
 
     def status(self, text: str) -> None:
-        self._live.update(Group(self._styled(self._line), Text(text, "reverse", no_wrap=True)), refresh=True)
+        console = self._live.console
+        lines = console.render_lines(self._rendered(self._line), pad=False)[-max(1, console.height - 2) :]
+        self._live.update(Group(SegmentLines(lines, new_lines=True), Text(text, "reverse", no_wrap=True)), refresh=True)
 
-    def _styled(self, line: str) -> Text:
-        return Text(line, "dim italic" if self._dim else "")
+    def _rendered(self, source: str) -> Text | Markdown:
+        if self._dim:
+            return Text(source, "dim italic")
+        markdown = Markdown("", hyperlinks=False)  # A link shows its address.
+        markdown.parsed = _PARSER.parse(source)
+        return markdown
 
 
 class Pipe(Screen):
@@ -57,6 +77,10 @@ class Pipe(Screen):
             self._dim = dim
         print(text, end="", file=sys.stderr if self._dim else sys.stdout, flush=True)
         self._line = (self._line + text).rpartition("\n")[2]
+
+    def end_line(self) -> None:
+        if self._line:
+            self.write("\n", self._dim)
 
     def status(self, text: str) -> None:
         """Does nothing, since a pipe cannot redraw a line."""

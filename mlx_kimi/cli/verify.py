@@ -4,18 +4,20 @@ import json
 
 import click
 
-from mlx_kimi.cli.common import DEMO, Command, json_option, progress_bar
+from mlx_kimi.cli.common import DEMO, Command, json_option, progress_bar, resolve_name
 
 
 @click.command(cls=Command)
 @click.option(
     "--model",
+    callback=resolve_name,
     default=DEMO,
     metavar="FOLDER|ID",
     help="The model to check: a folder, a GGUF file, or the Hugging Face id of a model that is downloaded already.",
 )
 @click.option(
     "--source",
+    callback=resolve_name,
     metavar="FOLDER|ID",
     help="The original that --model was converted from. With it, the quantization error is measured too.",
 )

@@ -32,6 +32,8 @@ class Source:
         self.download: Download | None = None  # set only if shards are downloaded during the conversion
         self.headers: dict[str, tuple[bytes, int]] = {}  # each safetensors shard's header and file size, by name
         folder = checkpoint.local_path(model)
+        if folder is None and not hub.is_id(model):
+            raise InputError(f"{model} is not on this machine. Fetch it with `mlx_kimi download`.")
         if folder is None and not (work / _STAGING / hashes.RECORD).exists():
             # A snapshot in the Hub's cache that lacks shards is used only if this conversion began from it.
             if resuming or checkpoint.open_local(model):

@@ -13,7 +13,7 @@ from mlx_kimi.engine.constraint import Constraint
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Step
 from mlx_kimi.engine.request import Request
-from mlx_kimi.engine.sampler import Sampler
+from mlx_kimi.engine.sampler import Sampler, token_logprobs
 from mlx_kimi.engine.sequence import Sequence
 from mlx_kimi.engine.speculative.length_controller import DraftLengthController
 from mlx_kimi.engine.stop_strings import Stops
@@ -65,7 +65,7 @@ class GenerationState:
             self._only_prefills = self.sequence.num_pending() > 0
             if self._last_step and not self._only_prefills and not self.is_aborted:
                 self._time_prompt()
-                yield replace(self._last_step, cached_tokens=self._num_cached(), prompt_tps=self._prompt_tps)
+                yield replace(self._last_step, prompt_tps=self._prompt_tps)
         max_reasoning = self.request.sampling.max_thinking_tokens
         while self.tokens_left and not self.is_aborted:
             if not self._forced_tokens and max_reasoning is not None and self._num_reasoning >= max_reasoning:
@@ -74,6 +74,8 @@ class GenerationState:
                 yield self._step(self._forced_tokens.popleft(), None)
             elif forced := self._forced_by_grammar():
                 step = self._step(*forced)
+                self.sequence.num_pending()  # This looks the prompt up. With a token after it, no logits are needed.
+                step = replace(step, cached_tokens=self._num_cached())
                 if step.finish_reason and not self.num_sampled:
                     # The grammar has forced the whole reply. It ends once the next turn would find its prompt cached.
                     self._last_step = step
@@ -92,8 +94,7 @@ class GenerationState:
         token = constraint.forced_token if constraint else None
         if constraint is None or token is None or self.sequence.is_scoring:  # every step has the prompt's scores
             return None
-        self.sequence.num_pending()  # This looks the prompt up, so that even the first step has its `cached_tokens`.
-        if not sampling.logprobs:
+        if not sampling.needs_logprobs:
             return token, None
         logprobs = np.full_like(constraint.allowed, -np.inf, np.float32)
         logprobs[token] = 0
@@ -156,6 +157,10 @@ class GenerationState:
         self.tokens_left = 0 if finish_reason else self.tokens_left - 1
         if self.tokens_left:
             self.sequence.append(token)
+        sampling = self.request.sampling
+        top = None
+        if logprobs is not None and sampling.top_logprobs is not None:
+            top = token_logprobs(np.asarray(logprobs), token, sampling.top_logprobs)
         return Step(
             token=token,
             text=text,
@@ -163,7 +168,9 @@ class GenerationState:
             tool_calls=delta.tool_calls,
             finish_reason=finish_reason,
             limit=limit,
-            logprobs=logprobs,
+            logprobs=logprobs if sampling.logprobs else None,
+            logprob=top.logprob if top else None,
+            top_logprobs=top.top_logprobs if top else None,
             prompt_tokens=len(self.request.prompt.ids),
             cached_tokens=self._num_cached(),
             prompt_tps=self._prompt_tps,

@@ -5,6 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
+from mlx_kimi.utils import memory
+from mlx_kimi.utils.units import GB
+
 ToolCall = dict[str, Any]  # in the shape of OpenAI's API
 
 
@@ -38,6 +41,13 @@ class Step:
     reasoning_tokens: int = 0  # how many of `generation_tokens` are reasoning
     stop_string: str | None = None  # the one that ended the reply, if one did
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # if they were asked for: of each prompt token but the first
+    logprob: float | None = None  # of this token, with the option `top_logprobs`
+    top_logprobs: dict[int, float] | None = None  # with that option: those of the likeliest tokens, the best first
+
+    @property
+    def peak_memory(self) -> float:
+        """The most memory that the process has used so far, in GB."""
+        return memory.peak() / GB
 
 
 class Output(NamedTuple):
@@ -63,6 +73,11 @@ class Completion:
     @property
     def finish_reason(self) -> str | None:
         return self.last_step.finish_reason if self.last_step else None
+
+    def as_message(self) -> dict[str, Any]:
+        """Returns the reply as the assistant's message in a chat."""
+        message = {"role": "assistant", "content": self.text, "reasoning_content": self.reasoning}
+        return message | ({"tool_calls": self.tool_calls} if self.tool_calls else {})
 
     def add(self, step: Step) -> None:
         self.tokens.append(step.token)

@@ -1,7 +1,6 @@
 """Choosing a token from logits. The penalties and the filters are mlx-lm's, applied in its order."""
 
 import math
-import secrets
 
 import mlx.core as mx
 import numpy as np
@@ -43,7 +42,10 @@ class Sampler:
 
     def __init__(self, params: SamplingParams) -> None:
         self._params = params
-        self._seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._seed = params.seed
+        if params.seed is None and params.temp:  # From MLX's generator, so that `mx.random.seed` repeats a reply.
+            high, low = map(int, np.asarray(mx.random.randint(0, 2**31 - 1, (2,))))
+            self._seed = high << 31 | low
         self._processors = [*_penalties(params), *params.logits_processors]
 
     def __call__(
@@ -70,7 +72,7 @@ class Sampler:
             token = int(np.array(params.sampler(from_numpy(log_softmax(scores))[None])).item())
         else:
             token = self._draw(scores, position=len(ids))
-        return token, from_numpy(log_softmax(scores)) if params.logprobs else None
+        return token, from_numpy(log_softmax(scores)) if params.needs_logprobs else None
 
     def _draw(self, scores: np.ndarray, position: int) -> int:
         """Samples by the Gumbel-max trick."""
@@ -79,7 +81,7 @@ class Sampler:
             return best
         kept = self._filter(scores - scores[best]).astype(np.float64)
         kept[best] = 0  # the best token survives every filter
-        noise = np.random.default_rng([position, self._seed]).gumbel(size=len(kept))
+        noise = np.random.default_rng([position, self._seed or 0]).gumbel(size=len(kept))
         return int((kept + self._params.temp * noise).argmax())
 
     def _filter(self, scores: np.ndarray) -> np.ndarray:

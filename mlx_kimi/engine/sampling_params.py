@@ -100,6 +100,7 @@ class SamplingParams(OptionSet):
     )
     logprobs: bool = False  # whether each step carries the log-probabilities of the whole vocabulary
     prompt_logprobs: int | None = option(None, _count)  # the alternatives to give for each of the prompt's tokens
+    top_logprobs: int | None = option(None, _count)  # the same for each generated token
     sampler: CustomSampler | None = None
     logits_processors: Sequence[LogitsProcessor] = option((), _logits_processors)
 
@@ -109,6 +110,10 @@ class SamplingParams(OptionSet):
             raise InputError(
                 "sampler must be a function, and replaces temp, top_p, top_k, min_p and seed. Leave those out."
             )
+
+    @property
+    def needs_logprobs(self) -> bool:
+        return self.logprobs or self.top_logprobs is not None
 
     @property
     def needs_temperature(self) -> bool:

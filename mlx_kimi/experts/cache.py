@@ -104,6 +104,12 @@ class ExpertCache:
             raise
         self._needs_reset = False
 
+    def must_read(self, layer: int, expert: int) -> bool:
+        """Whether an expert of the layer that is being requested costs this machine a read, which may be a prefetch."""
+        key = layer, expert
+        is_reused = key in self.policy.slot_of and key not in self._in_flight and key not in self._prefetched
+        return expert in self.local_experts[layer] and not is_reused
+
     def request(self, layer: int, routes: np.ndarray, predicted: Sequence[int] = ()) -> None:
         """Pins the cached experts among a layer's `routes` [tokens, top_k], and starts reading the missing ones.
 

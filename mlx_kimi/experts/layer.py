@@ -47,6 +47,7 @@ class StreamedExperts(nn.Module):
     """
 
     custom_hidden: experts.CustomHidden | None = None
+    on_weights: Callable[[mx.array], None] | None = None  # is told the weights [tokens, top_k] of a pass of one block
 
     def __init__(
         self, layer: int, count: int, width: int, inner: int, activation: Activation, kernels: Kernels
@@ -98,6 +99,12 @@ class StreamedExperts(nn.Module):
         fill_remote_rows = helpers.submit(self, x, routes, self._predicted) if helpers else None
         out = self._multiply(x, routes.ravel(), self._cache.batches())
         return fill_remote_rows(out) if fill_remote_rows else out
+
+    def combine(self, outputs: mx.array, weights: mx.array) -> mx.array:
+        """Returns each token's weighted sum of what `outputs` returned."""
+        if self.on_weights:
+            self.on_weights(weights)
+        return self.kernels.combine(outputs, weights)
 
     def weighted_sums(self, blocks: list[RoutedBlock], progress: Callable[[float], None]) -> list[mx.array]:
         """Returns Σ weight · expert(x) for each block of a sweep, in float32. Each expert is read at most once.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mlx_kimi.checkpoint import hub
 from mlx_kimi.engine.model import Model
 from mlx_kimi.loading.load import load_model
+from mlx_kimi.loading.mlx_lm_arguments import taking_mlx_lm_arguments
 from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.loading.planning import make_plan
 from mlx_kimi.memplan.plan import Plan
@@ -12,6 +13,7 @@ from mlx_kimi.text import Tokenizer
 from mlx_kimi.utils.units import Progress
 
 
+@taking_mlx_lm_arguments
 def load(
     model: PathLike,
     budget: str | int | None = None,
@@ -36,9 +38,11 @@ def load(
     """Loads a model and its tokenizer. The routed experts stay on disk, and the rest, the trunk, goes into memory.
 
     Under `mlx.launch` it returns only on rank 0. The other ranks serve their experts until rank 0 closes the model.
+    It also takes the keyword arguments of `mlx_lm.load`, and each works or says what to use.
 
     Args:
-        model: A safetensors checkpoint's folder, a container, a GGUF's folder or any of its files, a Hub id, or "demo".
+        model: A safetensors checkpoint's folder, a container, a GGUF's folder or any of its files, a name from
+            `models`, a Hub id, "owner/name:BUILD" for one of a repository's GGUF builds, or "demo".
         budget: The most memory that the whole process may use, such as "46GiB". None means what is safe here.
         context: The most tokens of prompt and reply. None means 32k or more, or as few as 4096 if memory is short.
         expert_cache: The memory for cached experts: a size, "min", or None for all that the budget leaves. A size
@@ -91,8 +95,7 @@ def plan(
     The options that `load` has mean the same here.
 
     Args:
-        model: A preset such as "kimi-k3", "kimi-linear", "glm-5.2" or "deepseek-v4"; a path; or a Hub id, of which
-            only the headers are fetched.
+        model: A name from `models`, such as "kimi-k3"; a path; or a Hub id, of which only the headers are fetched.
         ram: Plans for an idle Mac with this much memory. "64GB" is read as Apple means it, which is 64 GiB.
         mac: Plans for an idle Mac with this chip, such as "M4 Max". With `ram` alone, the chip is an M5 Pro.
         disk_speed: The read speed of the model's drive, in GB/s or with a unit. None measures it, or takes what is

@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from mlx_kimi import checkpoint, kernels, text
 from mlx_kimi.checkpoint import Checkpoint, copies, hashes, hub, quantized_trunk
+from mlx_kimi.checkpoint.hub import outline
 from mlx_kimi.checkpoint.ranges import Share
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.runner import Weights
@@ -25,8 +26,9 @@ from mlx_kimi.experts.readers import Readers
 from mlx_kimi.kernels.cases import model_cases
 from mlx_kimi.kernels.check import self_check
 from mlx_kimi.kernels.tuning import Designs, fastest_designs
-from mlx_kimi.loading import registry
+from mlx_kimi.loading import catalogue, registry
 from mlx_kimi.loading.blueprint import Blueprint
+from mlx_kimi.loading.fetching import open_model
 from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.loading.vision import load_vision_encoder
 from mlx_kimi.memplan import claims
@@ -45,6 +47,7 @@ _newest_by_path = weakref.WeakValueDictionary[Path, Model]()
 
 
 @awake()
+@ipython.brief_interrupt()
 @macos.explaining_gpu_errors()
 def load_model(
     model: PathLike, options: LoadOptions, confirm: hub.Confirm = hub.ask_at_terminal, progress: Progress | None = None
@@ -59,7 +62,7 @@ def load_model(
         # Open the files. So far only their headers are read.
         if link := join():
             undo.callback(link.close)
-        source = checkpoint.open_or_download(model, confirm, options.mmproj)
+        source = open_model(model, options, confirm)
         blueprint = make_blueprint(source)
         share = start.take_share(link, source)
         footprint = blueprint.footprint().among(share.ranks)
@@ -84,8 +87,9 @@ def load_model(
         tokenizer = text.open_tokenizer(source.origin, source.config, footprint.vocab_size)
         draft_model = None if options.draft_model is None else DraftModel.open(options.draft_model, confirm)
         wanted = replace(wanted, draft_model_bytes=draft_model.nbytes if draft_model else 0)
-        _close_earlier_copy(source.origin)
-        plan, claim = _claim_memory(name, chosen_kernels.backend, partial(divide, footprint, options=wanted), undo)
+        divide_memory = partial(divide, footprint, options=wanted)
+        _close_earlier_copy(source.origin, divide_memory)
+        plan, claim = _claim_memory(name, chosen_kernels.backend, divide_memory, undo)
         designs = fastest_designs(chosen_kernels, footprint.layout, footprint.top_k, plan.expert_cache_bytes)
         expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
         if link:
@@ -120,9 +124,14 @@ def load_model(
 
 def load_tokenizer(model: PathLike) -> text.Tokenizer:
     """Returns a model's tokenizer, with its chat template. It needs none of the weights."""
+    model = catalogue.resolved(model)
     folder = checkpoint.local_path(model)
+    if folder is None and not hub.is_id(str(model)):  # A GGUF's tokenizer is in its header.
+        with outline.fetched(str(model)) as path:
+            return text.open_tokenizer(path, checkpoint.read_config(path))
     if folder is None:
-        folder = hub.cached(str(model), hub.TEXT_FILES) or hub.download(str(model), hub.TEXT_FILES, hub.ask_at_terminal)
+        repo = str(model)
+        folder = hub.cached(repo, hub.TEXT_FILES) or hub.download_to_cache(repo, hub.TEXT_FILES, hub.ask_at_terminal)
     folder = checkpoint.text_path(folder)
     return text.open_tokenizer(folder, checkpoint.read_config(folder))
 
@@ -185,11 +194,14 @@ def _identity(source: Checkpoint, trunk_bits: int | None, options: LoadOptions) 
     }
 
 
-def _close_earlier_copy(path: Path) -> None:
+def _close_earlier_copy(path: Path, divide_memory: Callable[[Machine], Sizes]) -> None:
     """In a notebook, closes the model that an earlier run of the cell loaded, whose variable still keeps it alive."""
     earlier = _newest_by_path.get(path.resolve())
     if earlier is None or not earlier.runner.is_open or ipython.cell_number() is None:
         return
     if earlier.plan.trunk_bytes + earlier.plan.expert_cache_bytes > HARMLESS_COPY_BYTES:
+        sizes = divide_memory(earlier.plan.machine)  # the machine as it was without that copy
+        if not sizes.fits:
+            raise DoesNotFitError(f"{refusal(sizes)} The copy that was loaded before is still open.")
         earlier.close()
         print(f"Closed the copy of {earlier.name} that was loaded before, to free its memory.", file=sys.stderr)

@@ -6,20 +6,22 @@ Macs, name it in `cli/ranks.py`. This module stays light, since `--help` imports
 """
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.options import MemoryOptions, Options, uses_drafts
-from mlx_kimi.utils.options import Flag, one_of, option
+from mlx_kimi.utils.options import Flag, lower_case, one_of, option
 from mlx_kimi.utils.paths import expanded
 
 PathLike = str | os.PathLike[str]
 
 
 def _dtype(value: Any, name: str) -> object:
-    return one_of("auto", "float32", "bfloat16", "float16")(str(value).removeprefix("mlx.core."), name)
+    spelled_out = re.sub(r"^(b?)fp?(?=\d)", r"\1float", str(value).lower().removeprefix("mlx.core."))
+    return one_of("auto", "float32", "bfloat16", "float16")(spelled_out, name)
 
 
 def _folders(value: Any, name: str) -> tuple[Path, ...]:
@@ -53,6 +55,7 @@ class LoadOptions(MemoryOptions):
     )
     draft: str | None = option(
         None,
+        lower_case,
         flag=Flag(
             "Speculative decoding: ngram guesses the next tokens from repeats in the text so far. "
             "It changes the speed, not the reply.  [default: off]",
@@ -65,6 +68,7 @@ class LoadOptions(MemoryOptions):
     )
     backend: str = option(  # `kernels.select` validates it, since the choices depend on the machine
         "auto",
+        lower_case,
         flag=Flag(
             "Where to compute: metal is a Mac's GPU, cpu is C code on Linux, and ops is plain MLX.  [default: auto]",
             metavar="auto|metal|cpu|ops",

@@ -13,7 +13,7 @@ from mlx_kimi.checkpoint import Checkpoint, copies
 from mlx_kimi.checkpoint.hub import outline
 from mlx_kimi.engine.speculative.draft_models import draft_model_bytes
 from mlx_kimi.errors import CheckpointError, ContextError
-from mlx_kimi.loading import presets, registry
+from mlx_kimi.loading import catalogue, registry
 from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.memplan import probes, traces
 from mlx_kimi.memplan.budget import MIN_CONTEXT, reduced_cache_notice
@@ -50,7 +50,7 @@ def make_plan(
     model_drive_speed = speeds[0] if speeds else None
     described_mac = None if ram is None and mac is None else Machine.mac(mac, ram, model_drive_speed)
 
-    footprint = _footprint(model, options)
+    footprint = footprint_of(model, options)
     if options.vision:
         footprint.require_vision()
     if routes is not None:
@@ -81,31 +81,32 @@ def make_plan(
     return plan
 
 
-def _footprint(model: PathLike, options: LoadOptions) -> ModelFootprint:
-    """Returns the footprint of a preset, of a model on this machine, or of one on the Hub by its headers."""
+def footprint_of(model: PathLike, options: LoadOptions) -> ModelFootprint:
+    """Returns the footprint of a catalogue's build, of a model on this machine, or of one on the Hub by its headers."""
 
-    def footprint_of(source: Checkpoint) -> ModelFootprint:
+    def from_headers(source: Checkpoint) -> ModelFootprint:
         dtype = getattr(mx, options.activation_dtype)
         return registry.blueprint(source, kernels.reference_kernels(), dtype, options.kv_bits).footprint()
 
-    name = presets.match_name(model, registry.presets())
-    if name and (model == name or not Path(model).exists()):
-        return footprint_of(registry.presets()[name].as_checkpoint())
-    if outline.is_remote(model) and not checkpoint.is_cached(str(model)):
+    build = catalogue.find(model)
+    if build and (model == build.name or not Path(model).exists()):
+        return build.footprint(options)
+    if checkpoint.is_remote(model):
         with outline.fetched(str(model)) as path:
-            return replace(footprint_of(checkpoint.open_path(path)), expert_files={})
+            return replace(from_headers(checkpoint.open_path(path)), expert_files={})
     try:
         source = checkpoint.require_local(model, options.mmproj)
     except CheckpointError as error:
         if str(model).replace("-", "").isalnum() and not Path(model).exists():
-            raise CheckpointError(f"{error} The presets are {', '.join(registry.presets())}.") from error
+            names = ", ".join(build.name for build in catalogue.builds())
+            raise CheckpointError(f"{error} The presets are {names}.") from error
         raise
-    return footprint_of(source)
+    return from_headers(source)
 
 
 def _measure_mirrors(model: PathLike, options: LoadOptions) -> list[float]:
     """Checks each mirror as a load would, and returns the read speed that it adds to the model's drive."""
     if not options.mirror:
         return []
-    source = checkpoint.require_local(model, options.mmproj)
+    source = checkpoint.require_local(catalogue.resolved(model), options.mmproj)
     return [probes.mirror_speed(source.banks, copies.open_mirror(source, folder)) for folder in options.mirror]

@@ -1,7 +1,6 @@
 """Presets: published models that can be planned for without any of their files."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,12 +60,3 @@ class Preset(NamedTuple):
         is_quantizable = len(shape) > 1 and shape[-1] % 32 == 0
         tensor = Tensor(shape, self.trunk if is_quantizable else BFLOAT16, ())
         return replace(tensor, extents=(Extent(_NO_FILE, 0, tensor.encoding.nbytes(tensor.rows, tensor.cols)),))
-
-
-def match_name(model: object, names: Iterable[str]) -> str | None:
-    """Returns the preset name that `model` means, ignoring punctuation, the "Pro" of K3.1 and the "Flash" of V4."""
-
-    def normalized(name: str) -> str:
-        return re.sub(r"[-_. ]|pro$(?<=1.pro)|flash$", "", name.lower())
-
-    return next((name for name in names if isinstance(model, str) and normalized(model) == normalized(name)), None)

@@ -4,6 +4,9 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,17 @@ from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.sampler import log_softmax
 from mlx_kimi.errors import InputError
 from mlx_kimi.kernels import native
+from mlx_kimi.loading.load import load_model
+from mlx_kimi.loading.options import LoadOptions, PathLike
 from mlx_kimi.text import Tokenizer
-from mlx_kimi.utils import durable
+from mlx_kimi.utils import durable, ipython
 from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.options import number
+from mlx_kimi.utils.text_files import read_text
 from mlx_kimi.utils.units import Progress, format_size
 
 Loader = Callable[[], tuple[Model, Tokenizer]]
+Loaded = tuple[Model, Tokenizer]
 
 
 def predictions(model: Model, ids: list[int], window: int, progress: Progress) -> Iterator[np.ndarray]:
@@ -52,11 +60,71 @@ def _require_temporary_space(size: int) -> None:
         )
 
 
-@awake()
 def evaluate(
-    load: Loader, load_reference: Loader | None, text: str, window: int, max_tokens: int | None, progress: Progress
+    model: Model | PathLike,
+    tokenizer: Any = None,
+    text: str | Path | None = None,
+    *,
+    reference: Loaded | PathLike | None = None,
+    reference_trunk_bits: str | int = "auto",
+    window: int = 512,
+    max_tokens: int | None = None,
+    **load_options: Any,
 ) -> dict[str, Any]:
-    """Evaluates a model on `text`, and returns what `mlx_kimi evaluate --json` prints.
+    """Measures a model's perplexity on a text, and returns what `mlx_kimi evaluate --json` prints.
+
+    Call it as `evaluate(model, tokenizer, text)`, or as `evaluate(name, text)` to have the model loaded with
+    `load_options` and closed again.
+
+    Args:
+        text: The text itself, or the `Path` of a file that has it.
+        reference: A second model to compare the predictions with: its name, or what `load` returned.
+        window: The text is cut into pieces of this many tokens, and each is predicted with no earlier context.
+        max_tokens: Predicts only this many of the text's tokens.
+    """
+    if text is None:
+        tokenizer, text = None, tokenizer
+    if not isinstance(text, str | Path) or isinstance(model, Model) != isinstance(tokenizer, Tokenizer):
+        raise InputError("Give a loaded model, its tokenizer and a text, or a model's name and a text.")
+    if unknown := load_options.keys() - (() if isinstance(model, Model) else LoadOptions.names()):
+        raise InputError(f"{min(unknown)} is not an option of evaluate, or is one for a model that it loads itself.")
+    number(1, whole=True)(window, "window")
+    if max_tokens is not None:
+        number(1, whole=True)(max_tokens, "max_tokens")
+    load_options.setdefault("context", window)
+    options = LoadOptions(**load_options)
+    measured = (model, tokenizer) if isinstance(model, Model) else partial(load_model, model, options)
+    other: Any = reference
+    if not isinstance(reference, tuple | None):
+        other = partial(load_model, reference, for_reference(options, reference_trunk_bits))
+    content = read_text(text) if isinstance(text, Path) else text
+    return measure(measured, other, content, window, max_tokens, lambda done, total: None)
+
+
+def for_reference(options: LoadOptions, trunk_bits: Any) -> LoadOptions:
+    """Returns the options for the reference model, without those that are particular to the first model."""
+    return replace(options, trunk_bits=trunk_bits, kv_bits=None, mmproj=None, mirror=())
+
+
+@contextmanager
+def _opened(source: Loader | Loaded) -> Iterator[Loaded]:
+    """Yields a model and its tokenizer. A model that is loaded here is closed again."""
+    model, tokenizer = source() if callable(source) else source
+    with model if callable(source) else nullcontext():
+        yield model, tokenizer
+
+
+@awake()
+@ipython.brief_interrupt()
+def measure(
+    load: Loader | Loaded,
+    load_reference: Loader | Loaded | None,
+    text: str,
+    window: int,
+    max_tokens: int | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Does the work of `evaluate`.
 
     With `load_reference`, it also compares the model's predictions with that model's. The two are loaded one after the
     other, since both may not fit in memory, and the first one's predictions are kept in a temporary file meanwhile.
@@ -71,8 +139,7 @@ def evaluate(
         return ids
 
     with durable.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as saved_predictions:
-        model, tokenizer = load()
-        with model:
+        with _opened(load) as (model, tokenizer):
             ids = encode(tokenizer)
             vocab_size = model.vocab_size
             if load_reference:
@@ -86,8 +153,7 @@ def evaluate(
         if load_reference is None:
             return result
 
-        model, tokenizer = load_reference()
-        with model:
+        with _opened(load_reference) as (model, tokenizer):
             if encode(tokenizer) != ids or model.vocab_size != vocab_size:
                 raise InputError("The reference has another vocabulary, so its predictions cannot be compared.")
             saved_predictions.seek(0)

@@ -11,8 +11,7 @@ from mlx_kimi.memplan.options import Options
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.utils.units import GB, format_size
 
-_MAX_INTERNAL_DISK_SPEED = 13.7 * GB  # bytes a second, of the fastest drive in any Mac
-_MAX_EXTERNAL_DISK_SPEED = 7.1 * GB  # bytes a second, over Thunderbolt 5
+_MAX_PORT_SPEED = 7.1 * GB  # bytes a second, over Thunderbolt 5
 _MIN_SPEEDUP = 1.05  # A change that gains less than this is not worth suggesting.
 
 _PlanInputs = tuple[ModelFootprint, Machine, Options]
@@ -40,21 +39,19 @@ def _candidate_changes(sizes: Sizes, machine: Machine, options: Options, disk_sp
     footprint = sizes.footprint
     changes: dict[str, _PlanInputs] = {}
 
-    larger_budget = machine.safe_budget if machine.safe_budget > 1.2 * sizes.budget_bytes else 2 * sizes.budget_bytes
-    description = f"a memory budget of {format_size(larger_budget)}"
-    if larger_budget > machine.safe_budget:
-        description += ", which is more than this machine can spare"
-    changes[description] = footprint, machine, replace(options, budget=larger_budget)
+    if machine.safe_budget > sizes.budget_bytes:
+        with_more = replace(options, budget=machine.safe_budget)
+        changes[f"a memory budget of {format_size(machine.safe_budget)}"] = footprint, machine, with_more
 
-    faster_speed = min(max(2 * disk_speed, 7 * GB), _MAX_INTERNAL_DISK_SPEED)
-    with_faster_drive = replace(machine, disk_speed=faster_speed)
-    changes[f"a drive that reads {faster_speed / GB:.1f} GB/s"] = footprint, with_faster_drive, options
+    port_speed = machine.chip.port * GB if machine.chip else _MAX_PORT_SPEED
+    with_faster_drive = replace(machine, disk_speed=port_speed)
+    changes[f"an external drive that reads {port_speed / GB:.1f} GB/s"] = footprint, with_faster_drive, options
 
     changes["leaving out the expert_cache option"] = footprint, machine, replace(options, expert_cache=None)
     changes["a context of 4096 tokens"] = footprint, machine, replace(options, context=min(4096, sizes.context))
 
     if options.expert_cache is None:  # Do not suggest buying a drive while that option leaves memory unused.
-        mirror_speed = min(disk_speed, _MAX_EXTERNAL_DISK_SPEED)
+        mirror_speed = min(disk_speed, port_speed)
         with_mirror = replace(machine, mirror_speeds=(*machine.mirror_speeds, mirror_speed))
         description = f"a copy of the experts (a mirror) on one more drive, which reads {mirror_speed / GB:.2g} GB/s"
         changes[description] = footprint, with_mirror, options
@@ -65,6 +62,6 @@ def _candidate_changes(sizes: Sizes, machine: Machine, options: Options, disk_sp
         changes[description] = footprint, machine, replace(options, trunk_bits=4)
         as_vq3r = converted(footprint, "vq3r", options.trunk_bits)
         if as_vq3r.expert_bytes < 0.9 * footprint.expert_bytes and footprint.convertible:
-            description = f"converting the experts to the 3-bit encoding vq3r ({EXPERT_QUALITY['vq3r']})"
+            description = f"`mlx_kimi convert`, to store the experts in 3 bits ({EXPERT_QUALITY['vq3r']})"
             changes[description] = as_vq3r, machine, options
     return changes

@@ -6,7 +6,6 @@ expert cache gets the rest, and a long prompt may borrow most of that. Only the 
 option, so the option does not change a model's arithmetic.
 """
 
-import math
 from bisect import bisect_right
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
 from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MIN_ROWS, Sizes
-from mlx_kimi.utils.units import GiB, format_size
+from mlx_kimi.utils.units import format_size
 
 MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
 AGENT_CONTEXT = 32768  # Coding agents need this much, so the default context reaches it unless that is very costly.
@@ -232,8 +231,9 @@ def ways_to_fit(sizes: Sizes) -> str:
         mildest = next((change for change, changed in changes.items() if changed.fits), None)
         if mildest:
             ways.append(mildest)
-    larger_budget = f"a budget of {format_size(sizes.peak_bytes * 1.01)}"
-    if sizes.peak_bytes > sizes.machine.safe_budget:
-        ram_gib = math.ceil(sizes.peak_bytes / SAFE_SHARE / GiB)
-        larger_budget += f", which is safe on an idle machine with {ram_gib} GiB of memory"
-    return f"The model would fit with {', or with '.join([*ways, larger_budget])}."
+    if sizes.peak_bytes > SAFE_SHARE * sizes.machine.ram:
+        ways.append(f"a machine that has {format_size(sizes.peak_bytes / SAFE_SHARE)} of memory")
+    else:
+        is_safe = sizes.peak_bytes <= sizes.machine.safe_budget
+        ways.append(f"a budget of {format_size(sizes.peak_bytes * 1.01)}{'' if is_safe else ' and no other programs'}")
+    return f"The model would fit with {', or with '.join(ways)}. `mlx_kimi models` lists those that fit as they are."

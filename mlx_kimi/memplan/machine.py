@@ -23,6 +23,12 @@ SAFE_SHARE = 0.72
 DEFAULT_CHIP = "M5 Pro"
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 PROCESS_CGROUPS_FILE = Path("/proc/self/cgroup")  # lists the control groups that this process belongs to
+# What else a Mac's description may have: the product, its screen, year and cores, and punctuation.
+_OTHER_WORDS = re.compile(
+    r"""\b(\d+(\.\d)?[ -]?(inch|in\b|"|”|cores?)|\d+ ?[gt]b (ssd|storage)|1[3-6](?= +(?!g))|20\d\d)"""
+    r"|\b(apple|i?mac(book)?|air|pro|mini|studio|chip|with|and|of|[cg]pu|ram|unified|memory|ssd)\b|[-,;/()]",
+    re.IGNORECASE,
+)
 _MAC_PROCESS_BYTES = 150 * MiB  # an estimate of what Python, NumPy and MLX take on a Mac
 _MLX_LM_BYTES = 48 * MiB  # what importing mlx-lm takes, which happens at the first use of a sampling filter
 
@@ -34,6 +40,7 @@ class Chip(NamedTuple):
     arithmetic: float  # the GPU's float32 speed, in TFLOP/s
     disk: float  # the internal drive's read speed, in GB/s
     ram: int  # the memory to assume if none is given, in GiB
+    port: float = 3.1  # the most that an external drive can read, in GB/s: this over Thunderbolt 4, and 7.1 over 5
 
 
 CHIPS = {
@@ -48,14 +55,14 @@ CHIPS = {
     "M3": Chip(100, 3.6, 2.8, 24),
     "M3 Pro": Chip(150, 6, 5.5, 36),
     "M3 Max": Chip(400, 14, 6.6, 128),
-    "M3 Ultra": Chip(819, 28, 6.6, 512),
+    "M3 Ultra": Chip(819, 28, 6.6, 512, 7.1),
     "M4": Chip(120, 4, 2.8, 32),
-    "M4 Pro": Chip(273, 8, 5.5, 64),
-    "M4 Max": Chip(546, 16, 6.6, 128),
+    "M4 Pro": Chip(273, 8, 5.5, 64, 7.1),
+    "M4 Max": Chip(546, 16, 6.6, 128, 7.1),
     "M5": Chip(153, 4, 6, 32),
-    "M5 Pro": Chip(307, 8, 12.8, 64),
-    "M5 Max": Chip(614, 16, 13.7, 128),
-    "M5 Ultra": Chip(1228, 32, 13.7, 256),
+    "M5 Pro": Chip(307, 8, 12.8, 64, 7.1),
+    "M5 Max": Chip(614, 16, 13.7, 128, 7.1),
+    "M5 Ultra": Chip(1228, 32, 13.7, 256, 7.1),
 }
 # Binned chips have fewer GPU cores and memory channels. They are recognised by a memory size that only they are sold
 # with. This maps (chip, GiB of memory) to (GB/s of memory bandwidth, TFLOP/s).
@@ -110,19 +117,13 @@ class Machine:
 
     @classmethod
     def mac(cls, name: str | None, ram: str | int | None, disk_speed: float | None) -> "Machine":
-        """Describes an idle Mac. `name` is its chip, optionally followed by its memory: "M4 Max" or "m4-max 64GB".
+        """Describes an idle Mac. `name` has its chip, and perhaps its memory: "M4 Max" or "MacBook Pro M4 Max 64 GB".
 
         `ram` overrides the memory in `name`. Whatever is not given is taken from what is usual for the chip.
         """
-        match = re.fullmatch(
-            r"\s*(?:apple)?[\s_-]*(m\d)[\s_-]*(pro|max|ultra)?[\s,_-]*(.*)", str(name or DEFAULT_CHIP), re.I
-        )
-        chip_name = f"{match[1]} {match[2] or ''}".strip().title() if match else ""
-        if not match or chip_name not in CHIPS:
-            raise InputError(f"The Mac {name!r} is unknown. Name its chip: {', '.join(CHIPS)}.")
+        chip_name, stated_ram = _parse_mac(str(name or DEFAULT_CHIP))
         chip = CHIPS[chip_name]
-        if ram is None and match[3]:
-            ram = match[3]
+        ram = stated_ram if ram is None else ram
         ram_bytes = chip.ram * GiB if ram is None else parse_ram(ram)
         if binned := BINNED.get((chip_name, ram_bytes // GiB)):
             chip = chip._replace(memory=binned[0], arithmetic=binned[1])
@@ -148,6 +149,19 @@ class Machine:
         if any(claim.pid == os.getpid() for claim in self.others):
             text += " That is this process: call close() on that model first."
         return text
+
+
+def _parse_mac(name: str) -> tuple[str, str | None]:
+    """Returns the chip in a Mac's description, and the text of its memory size if it states one."""
+    chip = re.search(r"(?<![a-z\d])(m\d)[\s_-]*(pro|max|ultra)?", name, re.IGNORECASE)
+    chip_name = f"{chip[1]} {chip[2] or ''}".strip().title() if chip else ""
+    if not chip or chip_name not in CHIPS:
+        raise InputError(f"The Mac {name!r} is unknown. Name its chip: {', '.join(CHIPS)}.")
+    rest = _OTHER_WORDS.sub(" ", name.replace(chip[0], " ", 1).replace("_", " ")).strip()
+    sizes = re.findall(r"\d+\s*[a-z]*", rest, re.IGNORECASE)
+    if re.sub(r"\d+\s*[a-z]*", "", rest, flags=re.IGNORECASE).strip():
+        raise InputError(f'The Mac {name!r} is not understood. Give its chip and its memory, such as "M4 Max 64GB".')
+    return chip_name, min(sizes, key=parse_ram, default=None)  # A larger size is its drive's.
 
 
 def processor_name() -> str:

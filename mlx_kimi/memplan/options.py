@@ -16,7 +16,7 @@ MAX_DRAFT_TOKENS = 15
 
 
 def _expert_cache(value: Any, name: str) -> int | str:
-    return "min" if value == "min" else parse_size(value, name)
+    return "min" if str(value).lower() == "min" else parse_size(value, name)
 
 
 def _trunk_bits(value: Any, name: str) -> object:
@@ -26,8 +26,8 @@ def _trunk_bits(value: Any, name: str) -> object:
 
 
 def _batch(value: Any, name: str) -> object:
-    if value == "auto":
-        return value
+    if str(value).lower() == "auto":
+        return "auto"
     return number(1, MAX_BATCH, whole=True)(int(value) if isinstance(value, str) and value.isdecimal() else value, name)
 
 

@@ -11,7 +11,7 @@ from mlx_kimi.memplan.forecast import ANSWER_TOKENS, Forecast, PromptForecast
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.utils.html_table import table
 from mlx_kimi.utils.paths import expanded
-from mlx_kimi.utils.units import GB, GiB, format_seconds, format_size
+from mlx_kimi.utils.units import GB, format_seconds, format_size
 
 FORMAT_VERSION = 1
 # The attributes of `Sizes` that go into the JSON object under the same names.
@@ -82,20 +82,21 @@ def _memory_notes(sizes: Sizes) -> dict[str, str]:
     """Returns an explanation of each part of the memory, by the part's name in `Sizes.lines`."""
     footprint, options = sizes.footprint, sizes.options
     bits_per_weight = 8 * sizes.trunk_bytes / footprint.trunk_weights
+    expert_bits = 8 * footprint.expert_bytes / (3 * footprint.layout.width * footprint.layout.inner)
     notes = {
-        "trunk": f"all weights but the routed experts; {sizes.trunk_precision}, {bits_per_weight:.1f} bits a weight",
-        "KDA state": "the fixed-size state of recurrent layers",
-        "latent cache": f"the KV cache, for a context of {sizes.context:,} tokens",
-        "index keys": "the keys with which sparse attention searches the context",
+        "trunk": f"all weights but the experts; {sizes.trunk_precision}, {bits_per_weight:.1f} bits a weight",
+        "KDA state": "what some layers remember of the text, in a fixed size",
+        "latent cache": f"what attention remembers of a context (prompt and reply) of {sizes.context:,} tokens",
+        "index keys": "with which the model searches a long context",
         "batch": f"state and context for {sizes.batch - 1} more replies at once",
         "grammars": "for enforcing schemas and tool calls",
-        "drafts": "for speculative decoding, whose gain in speed is not forecast",
+        "drafts": "for guessing tokens ahead, whose gain in speed is not forecast",
         "mirrors": "buffers for reading from the other drives",
         "snapshots": f"{sizes.prefix_entries} saved states, so that a chat need not be read again each turn",
         "activations": f"working memory, for {min(sizes.block_rows, sizes.pass_rows):,} prompt tokens at a time",
         "long prompts": "what a long prompt needs beyond the memory that it borrows from the expert cache",
         "vision": f"for images of up to {sizes.image_tokens:,} tokens" if sizes.image_tokens else "",
-        "expert cache": f"holds {sizes.slots:,} of the {footprint.max_slots:,} experts, in {footprint.layout.name}",
+        "expert cache": f"holds {sizes.slots:,} of {footprint.max_slots:,} experts; {expert_bits:.1f} bits a weight",
         "runtime": "Python, its libraries and the tokenizer",
     }
     if options.kv_bits:
@@ -110,11 +111,11 @@ def _memory_notes(sizes: Sizes) -> dict[str, str]:
 def _memory_rows(sizes: Sizes) -> list[tuple[str, str, str]]:
     """Returns the rows of the memory table, as (name, size, explanation)."""
     notes = _memory_notes(sizes)
-    rows = [(name, size, notes.get(name, "") if size else "") for name, size in sizes.lines.items()]
+    rows = [(name, size, notes.get(name, "")) for name, size in sizes.lines.items() if size]
     peak_note = f"the total; the smallest budget that would work is {format_size(sizes.floor_bytes)}"
-    budget_note = f"the limit: {sizes.budget_bytes / GiB:.1f} GiB of the machine's {sizes.machine.ram / GiB:.1f} GiB"
+    budget_note = f"the most that the process may use: {sizes.budget_bytes / sizes.machine.ram:.0%} of the memory"
     rows += [("peak", sizes.peak_bytes, peak_note), ("budget", sizes.budget_bytes, budget_note)]
-    return [(name, format_size(size) if size else "-", note) for name, size, note in rows]
+    return [(name, format_size(size), note) for name, size, note in rows]
 
 
 def _verdict(sizes: Sizes) -> str:
@@ -139,7 +140,10 @@ def _disk_remark(sizes: Sizes, forecast: Forecast) -> str:
 
 def _remarks(sizes: Sizes, forecast: Forecast) -> list[str]:
     """Returns the remarks under the memory table: on the disk, other machines, long prompts and an unsafe budget."""
-    remarks = [_disk_remark(sizes, forecast)]
+    remarks = [
+        "Experts are the weights that stay on disk. Each token, about three quarters of a word, uses a few of them.",
+        _disk_remark(sizes, forecast),
+    ]
     if sizes.footprint.machines > 1:
         remarks.append(
             f"These sizes are for the first of {sizes.footprint.machines} such machines. Each of the others holds no "

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -60,6 +61,17 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def make_cache(self) -> list[LayerCache]:
         """Returns the empty caches of a new sequence."""
+
+    @abstractmethod
+    def decoder_layers(self) -> Sequence[nn.Module]: ...
+
+    def hidden_state(self, arguments: tuple[Any, ...], result: Any) -> mx.array:
+        """Returns a layer's output, [tokens, ...], given the arguments and the result of a call of that layer."""
+        return result
+
+    def reporting_weights(self) -> AbstractContextManager[None]:
+        """Within this block, every `StreamedExperts` calls its `on_weights`."""
+        return nullcontext()
 
     def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
         """Returns the layers' token counts, which differ only after a forward pass that did not finish."""

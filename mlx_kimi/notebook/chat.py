@@ -66,6 +66,10 @@ class Chat:
         """Discards the last reply, and generates another in its place."""
         return self._show(self._conversation.retry(**options))
 
+    def undo(self) -> None:
+        """Takes back the last message, with its reply."""
+        self._conversation.undo()
+
     def reset(self) -> None:
         """Starts the conversation again, keeping only the system message."""
         self._conversation.reset()
@@ -84,7 +88,10 @@ class Chat:
     def _show(self, steps: Steps) -> Reply:
         """Runs `steps` to the end, displaying the reply in the notebook's cell or else on stdout, and returns it."""
         conversation = self._conversation
-        with closing(steps):
+        with (
+            ipython.brief_interrupt("Interrupted. The reply so far is kept, and resume() continues it."),
+            closing(steps),
+        ):
             if ipython.in_notebook():
                 self._stream_into_cell(steps)
             else:

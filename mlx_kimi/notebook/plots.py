@@ -1,19 +1,23 @@
-"""Plots of a plan and of a model's use of its experts. Each function returns a matplotlib figure."""
+"""Plots of a plan, of a model's use of its experts, and of a recording. Each function returns a matplotlib figure."""
 
 import io
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from mlx_kimi.api.record import Recording
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.utils.units import GB, ceil_div, format_size
 
+_LINE_CHARACTERS = 80
 
-def _new_axes(title: str) -> Any:
-    """Returns the axes of a new figure. It avoids pyplot, which would show the figure twice and never free it."""
+
+def _new_figure(height: float) -> Any:
+    """Returns an empty figure. It avoids pyplot, which would show the figure twice and never free it."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -25,7 +29,11 @@ def _new_axes(title: str) -> Any:
             self.savefig(file, format="png")
             return file.getvalue()
 
-    axes = NotebookFigure(figsize=(7.5, 3.2), layout="constrained").subplots()
+    return NotebookFigure(figsize=(7.5, height), layout="constrained")
+
+
+def _new_axes(title: str) -> Any:
+    axes = _new_figure(3.2).subplots()
     axes.set_title(title, loc="left")
     axes.spines[["top", "right"]].set_visible(False)
     return axes
@@ -87,3 +95,38 @@ def plot_expert_use(model: Model) -> Any:
     )
     axes.xaxis.get_major_locator().set_params(integer=True)
     return axes.figure
+
+
+def plot_text(recording: Recording) -> Any:
+    """Returns a recording's text twice: coloured by each token's surprise, and by its reads of experts from disk."""
+    pieces = [re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", piece.replace("\n", "↵")) for piece in recording.pieces]
+    places = []
+    line = column = 0
+    for piece in pieces:
+        if column + len(piece) > _LINE_CHARACTERS:
+            line, column = line + 1, 0
+        places.append((column, line))
+        line, column = (line + 1, 0) if piece.endswith("↵") else (line, column + len(piece))
+    num_lines = max(places[-1][1] + 1, 4)
+    figure = _new_figure(2 * (0.55 + 0.2 * num_lines))
+    panels = [
+        ("Surprise: how unlikely each token was", -recording.logprobs / np.log(2), "Oranges", "bits"),
+        (
+            "Cache misses: the experts that each token read from disk",
+            recording.misses.sum(axis=(1, 2)),
+            "Blues",
+            "reads",
+        ),
+    ]
+    for axes, (title, values, colours, unit) in zip(figure.subplots(2), panels, strict=True):
+        cells = np.full((num_lines, _LINE_CHARACTERS), np.nan)
+        for piece, (column, line), value in zip(pieces, places, values, strict=True):
+            cells[line, column : column + len(piece)] = value
+            axes.text(column, line + 0.55, piece, family="monospace", size=9.5, va="center", parse_math=False)
+        top = max(1, np.nan_to_num(values).max())
+        mesh = axes.pcolormesh(cells, cmap=colours, vmin=0, vmax=top, alpha=0.65)
+        figure.colorbar(mesh, ax=axes, label=unit, aspect=2 * num_lines, pad=0.02)
+        axes.set_title(title, loc="left")
+        axes.invert_yaxis()
+        axes.set_axis_off()
+    return figure

@@ -95,6 +95,21 @@ def is_openai_format(response_format: object) -> bool:
     return isinstance(response_format, Mapping) and response_format.get("type") in _FORMAT_TYPES
 
 
+def with_tool_schemas(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options with a schema for each tool that is a Python function, made as transformers makes it."""
+    tools = options.get("tools")
+    if not (isinstance(tools, list | tuple) and any(map(callable, tools))):
+        return dict(options)
+    from transformers.utils import chat_template_utils as templates
+
+    try:
+        return {**options, "tools": [templates.get_json_schema(tool) if callable(tool) else tool for tool in tools]}
+    except (templates.DocstringParsingException, templates.TypeHintParsingException) as error:
+        raise InputError(
+            f"A function needs type hints and a docstring to be a tool. {error}", option="tools"
+        ) from error
+
+
 def function_of(tool: Any) -> Mapping[str, Any]:
     """A tool's name, description and parameters, which may be inside "function" or at its top level."""
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None

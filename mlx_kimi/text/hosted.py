@@ -6,7 +6,7 @@ No code from the model's folder is run.
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,7 +25,6 @@ from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, common_prefi
 from mlx_kimi.text.tokenizer import (
     Message,
     Tokenizer,
-    as_ids,
     as_text,
     byte_level_bytes,
     checked_messages,
@@ -78,7 +77,7 @@ class HostedTokenizer(Tokenizer):
             ) from error
         self._folder = folder
         added = self._inner.added_tokens_decoder.items()
-        self._special = {i for i, token in added if token.special}
+        self.special_ids = {i for i, token in added if token.special}
         self._added = {i: token.content for i, token in added}
         self._markers = {token.content: i for i, token in added if token.special or _TAG.fullmatch(token.content)}
         # An image is a part of its message's content.
@@ -87,6 +86,8 @@ class HostedTokenizer(Tokenizer):
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # (?!) never matches.
         self.eos_token_ids = eos_token_ids | {self._inner.eos_token_id} - {None}
+        self.eos_token_id = self._inner.eos_token_id if self._inner.eos_token else min(eos_token_ids, default=None)
+        self.bos_token_id = self._inner.bos_token_id
         self._is_harmony = self._markers.keys() >= harmony.MARKERS
         if self._is_harmony:
             self.eos_token_ids |= {self._markers[name] for name in harmony.ENDS_OF_TURN}
@@ -117,24 +118,28 @@ class HostedTokenizer(Tokenizer):
     def _is_byte_level(self) -> bool:
         return "ByteLevel" in repr(self._inner.backend_tokenizer.decoder)
 
-    def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
-        text = as_text(text)
+    @property
+    def chat_template(self) -> object:
+        return self._inner.chat_template or None
+
+    def _encode(self, text: str, allow_special_tokens: bool, add_special_tokens: bool) -> list[int]:
         if self._marker_pattern.search(text) and not allow_special_tokens:
-            return self._without_markers.encode(text).ids
+            return self._without_markers.encode(text, add_special_tokens=add_special_tokens).ids
         has_bos = bool(self._inner.bos_token) and text.startswith(self._inner.bos_token)
-        return self._inner.encode(text, add_special_tokens=not has_bos, verbose=False)
+        return self._inner.encode(text, add_special_tokens=add_special_tokens and not has_bos, verbose=False)
 
     def encode_piece(self, text: str) -> list[int]:
         def encode(piece: str) -> list[int]:
             tokenizer = self._without_markers if self._marker_pattern.search(piece) else self._inner.backend_tokenizer
             return tokenizer.encode(piece, add_special_tokens=False).ids
 
+        text = as_text(text)
         if self._is_byte_level:
             return encode(text)
         return encode("\x02" + text)[len(encode("\x02")) :]  # SentencePiece would put a space before the text
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return self._inner.decode(as_ids(ids), clean_up_tokenization_spaces=False)
+    def _decode(self, ids: list[int]) -> str:
+        return self._inner.decode(ids, clean_up_tokenization_spaces=False)
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
@@ -146,7 +151,7 @@ class HostedTokenizer(Tokenizer):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
 
-    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
+    def _chat_ids(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
         """The token ids of a chat. The template receives `options`, each under the name that it reads."""
         return self._render(messages, self._template.variables(self.chat_defaults, options))[0]
 
@@ -207,7 +212,7 @@ class HostedTokenizer(Tokenizer):
         reader = None
         if options.get("tools") and self._template.call_syntax:
             reader = BlockReader(self._template.call_syntax, options["tools"], self._marked)
-        return HostedParser(self.decode, names, self._special, reader, start.is_reasoning)
+        return HostedParser(self.decode, names, self.special_ids, reader, start.is_reasoning)
 
     @cached_property
     def reply_format(self) -> ReplyFormat:

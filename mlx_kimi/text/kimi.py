@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from operator import index
@@ -26,7 +26,6 @@ from mlx_kimi.text.prompt import ChatPositions, Prompt, ReplyStart, check_image_
 from mlx_kimi.text.tokenizer import (
     Message,
     Tokenizer,
-    as_ids,
     as_text,
     checked_messages,
     text_parts,
@@ -158,6 +157,9 @@ class KimiTokenizer(Tokenizer):
         self._encoding = tiktoken.Encoding("kimi", pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         ends = ("[EOS]", k3_format.END_OF_MESSAGE, linear_format.END_OF_TURN)
         self.eos_token_ids = eos_token_ids | {self.special_tokens[name] for name in ends if name in self.special_tokens}
+        self.eos_token_id = self.special_tokens.get("[EOS]", min(self.eos_token_ids, default=None))
+        self.bos_token_id = self.special_tokens.get("[BOS]")
+        self.special_ids = set(special)
 
     def check_model(self, config: Mapping[str, Any], vocab_size: int) -> None:
         """Raise if the vocabulary's size, or the special tokens' names, belong to another model.
@@ -179,12 +181,7 @@ class KimiTokenizer(Tokenizer):
             other = "Kimi-Linear" if model_is_k3 else "K3"
             raise wrong_tokenizer_error(self._names_file, f"it names the chat markers of {other}")
 
-    def encode(self, text: str, *, allow_special_tokens: bool = False) -> list[int]:
-        """The token ids of `text`, with nothing added, not even a BOS token.
-
-        The name of a special token in `text` is encoded as ordinary text, unless `allow_special_tokens` is set.
-        """
-        text = as_text(text)
+    def _encode(self, text: str, allow_special_tokens: bool, add_special_tokens: bool) -> list[int]:
         pieces = self._marker_pattern.split(text) if allow_special_tokens else [text]
         ids = []
         for i, piece in enumerate(pieces):
@@ -195,8 +192,12 @@ class KimiTokenizer(Tokenizer):
                     ids += self._encoding.encode_ordinary(part)
         return ids
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return b"".join(map(self.token_bytes, as_ids(ids))).decode("utf-8", "replace")
+    def _decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode("utf-8", "replace")
+
+    @property
+    def chat_template(self) -> str | None:
+        return f"{'K3' if self._is_k3 else 'Kimi-Linear'}'s chat format, built in" if self._has_chat_markers else None
 
     def token_bytes(self, token: int) -> bytes:
         if token < 0:
@@ -205,7 +206,7 @@ class KimiTokenizer(Tokenizer):
             return self._encoding.decode_single_token_bytes(token)
         return self._special_bytes.get(token) or f"<|reserved_token_{token}|>".encode()
 
-    def apply_chat_template(self, messages: Sequence[Message], **options: Any) -> list[int]:
+    def _chat_ids(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
         """The token ids of a chat, with one pad token for each image. The options are the fields of `chat.Options`."""
         pieces, _ = self._render(messages, options)
         sizes = options.get("image_sizes")
@@ -302,7 +303,7 @@ class KimiTokenizer(Tokenizer):
             texts = images.pop(0) if isinstance(piece, chat.Image) else [piece]
             for text in texts:
                 if not isinstance(text, chat.Marker):
-                    ids += self.encode(text)
+                    ids += self.encode_piece(text)
                 elif text in self.special_tokens:
                     ids.append(self.special_tokens[text])
                 else:

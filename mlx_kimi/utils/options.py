@@ -68,13 +68,18 @@ def number(low: float, high: float = math.inf, whole: bool = False) -> Validator
     return validate
 
 
+def lower_case(value: Any, name: str) -> object:
+    """A validator for a choice that is checked later."""
+    return value.lower() if isinstance(value, str) else value
+
+
 def one_of(*choices: object) -> Validator:
-    """Returns a validator for a fixed set of values. It takes a number typed as text too."""
+    """Returns a validator for a fixed set of values. It takes any letter case, and a number typed as text."""
 
     def validate(value: Any, name: str) -> object:
         by_text = {str(choice): choice for choice in choices}
-        if str(value) not in by_text:
+        if str(value).lower() not in by_text:
             raise InputError(f"{name} {value!r} is unknown. Choose from {', '.join(by_text)}.")
-        return by_text[str(value)]
+        return by_text[str(value).lower()]
 
     return validate

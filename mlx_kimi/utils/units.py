@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import warnings
 from collections.abc import Callable
 
 from mlx_kimi.errors import InputError
@@ -11,6 +12,10 @@ MB, GB = 10**6, 10**9
 Progress = Callable[[int, int], None]  # a progress callback, called with (done, total)
 
 _QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z/]*)\s*", re.IGNORECASE | re.ASCII)
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=[1-9])[,_ ](?=\d{3}(?!\d))|(?<=\d\d)[,_ ](?=\d{3}(?!\d))")
+# What a fast drive reads through each kind of port, in GB/s.
+_PORT_SPEEDS = {"usb3": 0.94, "usb3.1": 0.94, "usb3.2": 0.94, "usb4": 3.1, "tb3": 2.8, "tb4": 2.8, "tb5": 6.0}
+_MAX_DRIVE_SPEED = 15 * GB
 _BINARY = {prefix + tail: 1024 ** (i + 1) for i, prefix in enumerate("kmgt") for tail in ("", "i", "ib")}
 _DECIMAL = {prefix + "b": 1000 ** (i + 1) for i, prefix in enumerate("kmgt")}
 _BYTES = {"b": 1, **_BINARY, **_DECIMAL}
@@ -20,7 +25,7 @@ def _scaled(value: object, units: dict[str, int]) -> float | None:
     """Returns the number in `value` times the factor of its unit, or None if `value` cannot be parsed."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return float(value) * units[""] if abs(value) < 2**64 else None  # type: ignore[operator]
-    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    match = _QUANTITY.fullmatch(_THOUSANDS_SEPARATOR.sub("", value)) if isinstance(value, str) else None
     if not match or match[2].lower() not in units:
         return None
     return float(match[1]) * units[match[2].lower()]
@@ -38,23 +43,37 @@ def parse_size(value: str | float, name: str) -> int:
 
 
 def parse_ram(value: str | float) -> int:
-    """Parses a Mac's memory size into bytes. GB means GiB here, because a Mac sold as "64 GB" has 64 GiB."""
+    """Parses a Mac's memory size into bytes. GB means GiB here, because a Mac sold as "64 GB" has 64 GiB.
+
+    A small bare number is GiB too.
+    """
     size = _scaled(value, {"": 1, **_BYTES, "gb": GiB, "tb": 1024 * GiB})
+    if size is not None and size <= 4096:
+        size = _scaled(value, {"": GiB})
     if size is None or not GiB <= size <= 2**44:
         raise InputError(f"ram {value!r} is not a Mac's memory. Give it with a unit, such as 64GB.")
     return int(size)
 
 
 def parse_speed(value: str | float) -> float:
-    """Parses a drive's read speed into bytes per second. A bare number is GB/s."""
+    """Parses a drive's read speed into bytes per second. A bare number is GB/s, and a port's name is what is usual."""
+    text = str(value)
+    if port_speed := _PORT_SPEEDS.get(re.sub(r"[\s_-]", "", text.lower()).replace("thunderbolt", "tb")):
+        return port_speed * GB
     units = {unit + tail: scale for unit, scale in _BYTES.items() for tail in ("", "/s")}
     speed = _scaled(value, {**units, "": GB})
-    if isinstance(value, str) and re.search(r"[GM]b(/s|ps)", value):
-        raise InputError(
-            f"disk_speed {value!r} is in bits. Give what the drive reads in bytes, such as 0.94 or 940MB/s."
-        )
+    way_out = "Give what the drive reads in bytes, such as 0.94 or 940MB/s, or its port, such as USB4."
+    if re.search(r"[GM]b/s|(?i:[gm](bps|bit))", text):
+        raise InputError(f"disk_speed {value!r} is in bits. {way_out}")
+    if speed and re.search(r"[gm]b/s", text):
+        if speed > _MAX_DRIVE_SPEED:
+            raise InputError(f"disk_speed {value!r} is ambiguous: it may be bits, as ports are rated. {way_out}")
+        warnings.warn(f"disk_speed {value!r} is read as bytes a second, not bits.", stacklevel=2)
     if speed is None or not MB <= speed <= 200 * GB:
-        raise InputError(f"disk_speed {value!r} is not a drive's speed. Give GB/s, such as 12.8, or a unit: 940MB/s.")
+        raise InputError(
+            f"disk_speed {value!r} is not a drive's speed. Give GB/s, such as 12.8; a unit, as in 940MB/s; or a port: "
+            "USB3, USB4, or Thunderbolt 3, 4 or 5."
+        )
     return speed
 
 

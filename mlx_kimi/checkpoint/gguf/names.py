@@ -88,6 +88,6 @@ def choose_build(names: Iterable[str], build: str | None, repo: str) -> list[str
                 others = {name for key, parts in found.items() if key != matching[0] for name in parts}
                 return [name for name in names if name not in others]
     if not found:
-        raise InputError(f"{repo} has no GGUF builds. Leave out --build.")
+        raise InputError(f"{repo} has no GGUF builds. Leave out the build.")
     problem = f"no single build called {build!r}" if build else "several builds"
-    raise InputError(f"{repo} has {problem}. Give --build with one of: {', '.join(found)}.")
+    raise InputError(f"{repo} has {problem}. Write {repo}:BUILD, with one of: {', '.join(found)}.")

@@ -40,12 +40,16 @@ _BLOCK = {
 Projector = tuple[dict[str, Any], dict[str, Tensor]]  # (keys to add to the model's config, vision tensors)
 
 
+def precision_rank(name: str) -> int:
+    """Orders projectors' file names by their precision, the most preferred first."""
+    return next((i for i, kind in enumerate(_PREFERRED) if kind in name.lower()), len(_PREFERRED))
+
+
 def candidates(folder: Path) -> list[Path]:
     """Returns the projector files in the model's folder and in its parent, the most preferred first."""
 
     def rank(path: Path) -> tuple[int, bool, str]:
-        kind = next((i for i, kind in enumerate(_PREFERRED) if kind in path.name.lower()), len(_PREFERRED))
-        return kind, path.parent != folder, path.name
+        return precision_rank(path.name), path.parent != folder, path.name
 
     nearby = {*folder.glob("*.gguf"), *folder.parent.glob("*.gguf")}
     return sorted((path for path in nearby if names.is_projector(path.name)), key=rank)

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from mlx_kimi.checkpoint import hashes
 from mlx_kimi.errors import DownloadError, Error
+from mlx_kimi.utils import ipython
 from mlx_kimi.utils.units import GB, format_size
 
 ASK_ABOVE = 20 * GB  # A larger download needs the user's confirmation.
@@ -23,6 +24,10 @@ TEXT_FILES = ["*.json", "*.model", "*.tiktoken", "*.txt", "*.jinja"]
 MODEL_FILES = [*TEXT_FILES, "model*.safetensors", "trunk.bin", "codebooks.bin", "experts-L*.bin"]
 
 Confirm = Callable[[str], bool]  # asks the user a yes-or-no question
+
+
+class HoldsBuildsError(DownloadError):
+    """A repository has GGUF builds in place of the safetensors that were looked for."""
 
 
 class File(NamedTuple):
@@ -38,7 +43,10 @@ def is_id(name: str) -> bool:
 
 
 def ask_at_terminal(question: str) -> bool:
-    """Asks a yes-or-no question on the terminal. Without a terminal the answer is no."""
+    """Asks a yes-or-no question on the terminal, or in the notebook. With neither, the answer is no."""
+    if ipython.in_notebook():
+        with suppress(NotImplementedError):  # which IPython raises if nobody can type, as when a program runs the cells
+            return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
     if not (sys.stdin and sys.stdin.isatty()):
         return False
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
@@ -112,7 +120,7 @@ def listing(repo: str, revision: str | None = None) -> tuple[str, dict[str, File
     return commit, found
 
 
-def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
+def download_to_cache(repo: str, patterns: list[str], confirm: Confirm) -> Path:
     """Downloads a repository's top-level files that match `patterns` into the Hub's cache, and returns their folder.
 
     It first checks the free space, and asks `confirm` if the download is large.
@@ -122,17 +130,13 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
     commit, listed = listing(repo)
     names = [name for name in listed if "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)]
     if patterns is MODEL_FILES and any(".gguf" in name for name in listed) and not any(map(_is_weights, names)):
-        raise DownloadError(f"{repo} holds GGUF builds. Fetch one with `mlx_kimi download`, and give its folder.")
+        raise HoldsBuildsError(f"{repo} holds GGUF builds. Fetch one with `mlx_kimi download`, and give its folder.")
     size = 0
     for name in names:
         if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=commit), str):
             size += listed[name].size
     cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
-    if size > ASK_ABOVE and not confirm(f"Download {format_size(size)} of {repo} into {cache}?"):
-        raise DownloadError(
-            f"{repo} needs a download of {format_size(size)}, which was not confirmed. "
-            "Pass --yes, or confirm=lambda question: True in Python."
-        )
+    require_consent(repo, size, cache, confirm)
     free = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     if size > free:
         raise DownloadError(
@@ -141,6 +145,14 @@ def download(repo: str, patterns: list[str], confirm: Confirm) -> Path:
         )
     with reaching(repo):
         return _snapshot(repo, patterns, offline=False)
+
+
+def require_consent(model: str, size: int, folder: Path, confirm: Confirm) -> None:
+    if size > ASK_ABOVE and not confirm(f"Download {format_size(size)} of {model} into {folder}?"):
+        raise DownloadError(
+            f"{model} needs a download of {format_size(size)}, which was not confirmed. "
+            "Pass --yes, or confirm=lambda question: True in Python."
+        )
 
 
 def _is_weights(name: str) -> bool:

@@ -4,11 +4,13 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from mlx_kimi.checkpoint import files, hashes, hub
-from mlx_kimi.checkpoint.gguf.names import choose_build
+from mlx_kimi.checkpoint.gguf import projector
+from mlx_kimi.checkpoint.gguf.names import builds, choose_build, is_projector
 from mlx_kimi.checkpoint.hub.transfer import Transfer
 from mlx_kimi.errors import DownloadError, InputError
 from mlx_kimi.utils import durable
@@ -40,6 +42,25 @@ class Download:
             self.commit: str = self._record["commit"]
             self.files = {name: hub.File(file["size"], file["hash"]) for name, file in self._record["files"].items()}
         self._paths = {name: files.inside(folder, name, Path(repo)) for name in self.files}
+
+    @property
+    def has_begun(self) -> bool:
+        return (self.folder / hashes.RECORD).exists()
+
+    @property
+    def entry(self) -> str:
+        """The path within the folder by which the model is opened: a GGUF build's first file, or else "."."""
+        return next((name for name in self.files if ".gguf" in name.lower()), ".")
+
+    def keep_only_what_runs(self) -> None:
+        """Leaves out the files that running the model does not take: code, pictures, and all but the best projector."""
+        top_level = [name for name in self.files if "/" not in name]
+        needed = [name for name in top_level if any(fnmatch(name, pattern) for pattern in hub.MODEL_FILES)]
+        parts = next(iter(builds(self.files).values()), [])
+        if parts and (self._record["build"] or not any(name.endswith(".safetensors") for name in needed)):
+            needed = parts + sorted(filter(is_projector, self.files), key=projector.precision_rank)[:1]
+        self.files = {name: self.files[name] for name in needed}
+        self._record["files"] = {name: file._asdict() for name, file in self.files.items()}
 
     def remaining(self, name: str) -> int:
         """Returns how many bytes of a file have yet to be downloaded."""
@@ -132,7 +153,7 @@ class Download:
 def download(repo: str, folder: Path, revision: str | None, build: str | None, progress: Progress) -> Download:
     """Downloads a repository, or one of its GGUF builds, into `folder`. It resumes an earlier attempt."""
     if not hub.is_id(repo):
-        raise InputError(f"{repo!r} is not a Hub id. Write it like owner/name, and name a GGUF build with --build.")
+        raise InputError(f"{repo!r} is not a name from `mlx_kimi models`, or a Hub id such as owner/name:BUILD.")
     with durable.working_in(folder, "download there"):
         result = Download(repo, folder, revision, build)
         result.fetch(result.files, progress)

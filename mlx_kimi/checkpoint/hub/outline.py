@@ -4,49 +4,33 @@ Any checkpoint reader can open an outline, so a model can be inspected or planne
 """
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from urllib.parse import unquote
 
 from mlx_kimi.checkpoint import files, hub, release, shards, waste
 from mlx_kimi.checkpoint.gguf import header, names
+from mlx_kimi.checkpoint.hub.address import Address
 from mlx_kimi.checkpoint.hub.transfer import Transfer
 from mlx_kimi.errors import DownloadError
 
 _SMALL_FILES = (release.CONFIG, waste.MANIFEST, waste.CODEBOOKS)  # small files that are fetched in full
 _WEIGHT_FILES = ("model*.safetensors", waste.TRUNK, "experts-L*.bin")
-_ADDRESS = re.compile(
-    r"(?:hf://|https://(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
-    r"(?::(?P<build>[\w.-]+)|(?:/(?:resolve|blob)/(?P<revision>[^/]+))?/(?P<file>[^?]+\.gguf[^/?]*)(?:\?.*)?)?"
-)
-
-
-def is_remote(model: object) -> bool:
-    """Returns whether `model` names something on the Hub and no local path.
-
-    The accepted spellings are owner/name, owner/name:BUILD, owner/name/path/file.gguf, and such a file's URL.
-    """
-    if not isinstance(model, str) or not (match := _ADDRESS.fullmatch(model)):
-        return False
-    return not Path(model.split("/")[0] if match["file"] else model).exists()
 
 
 @contextmanager
 def fetched(model: str) -> Iterator[Path]:
-    """Yields the path of a temporary outline of `model`, for which `is_remote` must be true."""
-    match = _ADDRESS.fullmatch(model)
-    assert match
-    repo = match["repo"]
-    file = unquote(match["file"]) if match["file"] else None
+    """Yields the path of a temporary outline of `model`, which must be an `Address`."""
+    address = Address.parse(model)
+    assert address
+    repo, build, revision, file = address
     with tempfile.TemporaryDirectory() as scratch:
         with hub.reaching(repo):
-            commit, listed = hub.listing(repo, match["revision"])
-            chosen = _choose_files(repo, listed, file, match["build"])
+            commit, listed = hub.listing(repo, revision)
+            chosen = _choose_files(repo, listed, file, build)
             folder = Path(scratch, repo)
             folder.mkdir(parents=True)
             transfer = Transfer(repo, commit)

@@ -2,7 +2,9 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +18,8 @@ from mlx_kimi.errors import DownloadError
 from mlx_kimi.utils import durable
 
 _MAX_REQUEST_BYTES = 2**30  # The Hub's storage refuses a request for more than 50 GB.
+_CONNECTIONS = 4  # for each file
+_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2**20, 2**25  # A block waits in memory. Smaller ones would meet the rate limit.
 _MAX_ATTEMPTS = 3  # how often a file may arrive with a wrong hash before the server is blamed
 
 
@@ -56,6 +60,7 @@ class Transfer:
     repo: str
     commit: str
     stop: threading.Event = field(default_factory=threading.Event)
+    _ignores_ranges: bool = False  # whether the server has answered a range request with a whole file
 
     def read(self, name: str, offset: int, count: int) -> bytes:
         """Returns `count` bytes of the remote file `name`, starting at `offset`."""
@@ -76,7 +81,7 @@ class Transfer:
                     self.pause(0)
                     digest.update(block)
                 appender = UncachedAppender(output)
-                for chunk in self._chunks(name, downloaded, file.size):
+                for chunk in self._chunks_in_parallel(name, downloaded, file.size):
                     digest.update(chunk)
                     advance(len(chunk))
                     appender.append(chunk)
@@ -96,6 +101,26 @@ class Transfer:
         """Sleeps for `seconds`, but raises StoppedError as soon as the transfer is cancelled. 0 only checks."""
         if self.stop.wait(seconds):
             raise StoppedError
+
+    def _chunks_in_parallel(self, name: str, start: int, end: int) -> Iterator[bytes]:
+        """Yields what `_chunks` would, from several connections. The blocks come in order, so a file only grows."""
+        block_bytes = min(max(_MIN_BLOCK_BYTES, (end - start) // (2 * _CONNECTIONS)), _MAX_BLOCK_BYTES)
+        first_end = min(end, start + _MIN_BLOCK_BYTES)
+        yield from self._chunks(name, start, first_end)
+        if self._ignores_ranges:  # Each block would be read from the start of the file.
+            yield from self._chunks(name, first_end, end)
+            return
+        threads = ThreadPoolExecutor(_CONNECTIONS)
+        blocks: deque[Future[bytes]] = deque()
+        try:
+            for offset in range(first_end, end, block_bytes):
+                blocks.append(threads.submit(self.read, name, offset, min(block_bytes, end - offset)))
+                if len(blocks) == _CONNECTIONS:
+                    yield blocks.popleft().result()
+            while blocks:
+                yield blocks.popleft().result()
+        finally:
+            threads.shutdown(wait=False)  # After a failure, the caller's `stop` ends the other reads.
 
     def _chunks(self, name: str, start: int, end: int) -> Iterator[bytes]:
         """Yields bytes `start` to `end` of a remote file, retrying on errors. Only consecutive failures add up."""
@@ -129,7 +154,8 @@ class Transfer:
         request = session.build_request("GET", url, headers=headers, timeout=60)
         with closing(session.send(request, stream=True, follow_redirects=True)) as response:
             response.raise_for_status()
-            position = start if response.status_code == 206 else 0  # A server may ignore the range.
+            position = start if response.status_code == 206 else 0
+            self._ignores_ranges |= response.status_code != 206
             for chunk in response.iter_bytes():
                 if wanted := chunk[max(0, start - position) : end - position]:
                     yield wanted

@@ -36,7 +36,7 @@ class DraftModel:
         """Finds or downloads a draft model and works out its size. Its weights wait for `read_weights`."""
         from mlx_kimi.engine.speculative.draft_network import open_network  # importing mlx-lm takes seconds
 
-        folder = _local_folder(name) or hub.download(str(name), hub.MODEL_FILES, confirm)
+        folder = _local_folder(name) or hub.download_to_cache(str(name), hub.MODEL_FILES, confirm)
         network, nbytes, vocab_size = open_network(folder)
         tokenizer = text.open_tokenizer(folder, checkpoint.read_config(folder), vocab_size)
         return cls(network, None if isinstance(tokenizer, IdsOnly) else tokenizer, name, nbytes)

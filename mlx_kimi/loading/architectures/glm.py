@@ -6,7 +6,7 @@ from typing import Any
 from mlx_kimi.checkpoint.gguf.architectures.glm import glm_5_2_indexers
 from mlx_kimi.checkpoint.gguf.deepseek_family import SIGMOID_ROUTING
 from mlx_kimi.loading.architectures import hosted
-from mlx_kimi.loading.presets import TWO_BIT_EXPERTS, Preset
+from mlx_kimi.loading.presets import Preset
 from mlx_kimi.quants import GGML
 
 _GLM = {
@@ -45,4 +45,4 @@ def matches(config: Mapping[str, Any]) -> bool:
 
 
 blueprint = hosted.blueprint
-PRESETS = {"glm-5.2": Preset(_GLM, hosted.make_network, GGML["Q8_0"], TWO_BIT_EXPERTS)}
+PRESETS = {"glm-5.2": Preset(_GLM, hosted.make_network, GGML["Q8_0"], (GGML["IQ2_XXS"],) * 3)}

@@ -99,7 +99,7 @@ class Layer(Attention):
         routes, weights = self._route(x, ids)
         self.experts.request(routes)
         shared = self._shared_experts(x)
-        y = self.kernels.combine(self.experts.outputs(x, routes, meanwhile=shared), weights)
+        y = self.experts.combine(self.experts.outputs(x, routes, meanwhile=shared), weights)
         return update_streams(self.config, streams, logits, y + shared)
 
     def sweep(
@@ -176,6 +176,9 @@ class DeepseekV4(Network):
             self.blk[index].sweep(streams, ids, layer_caches, part_of(progress, index, len(self.blk)))
         wanted = (take_rows(streams.pop(0), block.logit_rows) for block in blocks)
         return mx.concatenate([self._logits(rows) for rows in wanted if len(rows)])
+
+    def decoder_layers(self) -> list[Layer]:
+        return self.blk
 
     def make_cache(self) -> list[LayerCache]:
         return [cache for layer in self.blk for cache in layer.make_caches(self.dtype).values()]

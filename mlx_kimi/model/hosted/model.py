@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,7 @@ from mlx_kimi.model.cache import LayerCache, RecurrentCache
 from mlx_kimi.model.hosted import mla
 from mlx_kimi.model.hosted.caches import as_append_only
 from mlx_kimi.model.hosted.custom_experts import PROJECTIONS, CustomExperts
+from mlx_kimi.model.hosted.expert_weights import reporting_weights
 from mlx_kimi.model.hosted.feed_forwards import can_sweep, find_feed_forwards, run_in_blocks, weighted_sum
 from mlx_kimi.model.hosted.layers import Head, ImageAwareEmbedding, PerHead, TiedEmbedding
 from mlx_kimi.model.hosted.mixers import (
@@ -143,6 +145,15 @@ class Hosted(Network):
             else:
                 caches.append(RecurrentCache() if self.can_restore_cache else original)
         return caches
+
+    def decoder_layers(self) -> list[nn.Module]:
+        return self.inner.layers
+
+    def hidden_state(self, arguments: tuple[Any, ...], result: Any) -> mx.array:
+        return (result[0] if isinstance(result, tuple) else result)[0]  # without the batch axis
+
+    def reporting_weights(self) -> AbstractContextManager[None]:
+        return reporting_weights(self.inner)
 
     def cached_lengths(self, cache: Sequence[LayerCache]) -> set[int]:
         return {layer.offset for layer in cache if hasattr(layer, "offset")}  # mlx-lm's recurrent caches have none.

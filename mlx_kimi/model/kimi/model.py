@@ -5,6 +5,7 @@ Activations are [tokens, width], with no batch axis: see `model/batching.py`.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -149,6 +150,12 @@ class Kimi(Network):
 
     def sweep(self, blocks: Sequence[Block], progress: OnProgress) -> mx.array:
         return mx.concatenate([self.lm_head(hidden) for hidden in self.model.sweep(blocks, progress)])
+
+    def decoder_layers(self) -> list[Layer]:
+        return self.model.layers
+
+    def hidden_state(self, arguments: tuple[Any, ...], result: None) -> mx.array:
+        return mx.stack(arguments[0].terms).sum(axis=0)  # The layer has added to its `Residuals`.
 
     def make_cache(self) -> list[LayerCache]:
         config = self.config

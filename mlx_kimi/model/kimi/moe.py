@@ -68,7 +68,7 @@ class MoE(Module):
 
         # The down projection and the shared experts are computed while the routed experts load.
         z, shared = self._down_and_shared(x)
-        return self._up(self.kernels.combine(self.experts.outputs(z, routes, meanwhile=shared), weights), shared)
+        return self._up(self.experts.combine(self.experts.outputs(z, routes, meanwhile=shared), weights), shared)
 
     def sweep(self, blocks: Iterable[mx.array], progress: OnProgress) -> Iterator[mx.array]:
         """Yields the output for each block of rows. The routed experts run once, on all the blocks together."""
