@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from mlx_kimi.measure.evaluate import evaluate
     from mlx_kimi.memplan.plan import Plan
     from mlx_kimi.notebook.chat import Chat
-    from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed, plot_text
+    from mlx_kimi.notebook.plots import plot_expert_use, plot_memory, plot_speed, plot_text, plot_trade_offs
     from mlx_kimi.text import Tokenizer
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "plot_memory",
     "plot_speed",
     "plot_text",
+    "plot_trade_offs",
     "record",
     "score",
     "size_prompt",
@@ -101,6 +102,7 @@ _MODULE_OF = {
     "plot_memory": "notebook.plots",
     "plot_speed": "notebook.plots",
     "plot_text": "notebook.plots",
+    "plot_trade_offs": "notebook.plots",
     "record": "api.record",
     "score": "api.scoring",
     "size_prompt": "api.generate",

@@ -22,7 +22,7 @@ from granite_table import GRANITE, WINDOW
 from mlx_kimi import load
 from mlx_kimi.kernels import Kernels, experts
 from mlx_kimi.kernels.tuning import Designs
-from mlx_kimi.measure.evaluate import divergence, predictions
+from mlx_kimi.measure.predictions import divergence, predictions
 from mlx_kimi.quants import Matrix
 from mlx_kimi.utils.text_files import read_text
 

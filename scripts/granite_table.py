@@ -12,7 +12,7 @@ from mlx_kimi import checkpoint, load
 from mlx_kimi.checkpoint import hub
 from mlx_kimi.convert.conversion import RunOptions, convert
 from mlx_kimi.convert.settings import Settings
-from mlx_kimi.measure.evaluate import divergence, predictions
+from mlx_kimi.measure.predictions import divergence, predictions
 from mlx_kimi.utils.text_files import read_text
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

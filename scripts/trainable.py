@@ -52,6 +52,8 @@ def _situ(gate: mx.array, up: mx.array, caps: Activation) -> mx.array:
 class InMemoryExperts(list):
     """A trainable replacement for `StreamedExperts`. It is a list so that its parameters get the release's names."""
 
+    is_lossy = False
+
     def __init__(self, config: KimiConfig, kernels: Kernels) -> None:
         shape = config.expert_width, config.moe_intermediate_size
         super().__init__(FeedForward(*shape, config.activation, kernels) for _ in range(config.num_experts))

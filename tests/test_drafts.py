@@ -15,7 +15,7 @@ from support import IDS, TOLERANCE, error, logits, passes, refusal, reported, sh
 
 import mlx_kimi
 from mlx_kimi.engine.generation import GenerationState
-from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sequence import Sequence
 from mlx_kimi.engine.speculative import length_controller
 from mlx_kimi.engine.speculative.drafters import ModelDrafter, NgramDrafter
@@ -45,7 +45,7 @@ def check_every_acceptance(model, prompt, draft):
 
     def before_the_last_prompt_token():
         model.prefix_cache.clear()
-        sequence = Sequence(Prompt(prompt[:-1]), model.runner, model.prefix_cache, SamplingParams())
+        sequence = Sequence(Request(Prompt(prompt[:-1])), model.runner, model.prefix_cache)
         advance(sequence)
         sequence.append(prompt[-1])
         return sequence

@@ -180,7 +180,7 @@ class Conversation:
     def _record(self, turn: _Turn, steps: Steps) -> Steps:
         """Passes the steps on, and keeps the conversation up to date with each."""
         completion = Completion()
-        cache_key = turn.request.prompt.cache_key()
+        cache_key = turn.request.cache_key()
         stats_before = self.model.stats
         began = time.monotonic()
         self.status = ""

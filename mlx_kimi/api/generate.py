@@ -61,6 +61,8 @@ def stream_generate(
     allow_special_tokens: bool = False,
     top_logprobs: int | None = None,
     prompt_cache: list[Any] | None = None,
+    experts_per_token: int | None = None,
+    prefer_cached: float | None = None,
     **chat_options: Any,
 ) -> Generator[Step, None, None]:
     """Yields a `Step` for each token of the reply. The start of the prompt is taken from the prefix cache if it can be.
@@ -95,6 +97,7 @@ def stream_generate(
         allow_special_tokens: Whether a marker's name in a prompt of raw text, such as `<|open|>`, becomes that token.
         top_logprobs: Each step carries its token's log-probability, and those of this many of the likeliest tokens.
         prompt_cache: As in mlx-lm, a list from `make_prompt_cache`. The prompt continues what it was last used for.
+        experts_per_token: Overrides the option of `load`, as does `prefer_cached`. Both trade accuracy for speed.
         chat_options: Options for the chat template, such as `thinking=False` or `tools`. `response_format`, which may
             be a JSON schema or a pydantic class, and `tool_choice` are enforced.
     """

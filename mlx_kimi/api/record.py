@@ -64,7 +64,8 @@ def record(
     chosen = sorted({number(-num_layers, num_layers - 1, whole=True)(each, "A layer") % num_layers for each in layers})
     # The last token of a reply is never run, so one more is asked for.
     options |= {"max_tokens": number(0, whole=True)(max_tokens, "max_tokens") + 1, "draft": "off"}
-    request = make_request(model, tokenizer, prompt, **options | {"prompt_logprobs": 0, "top_logprobs": 0})
+    options |= {"prompt_logprobs": 0, "top_logprobs": 0}
+    request = make_request(model, tokenizer, prompt, **options)
     completion = Completion()
     logprobs = []
     with model.lock, _Recorder(model).attached(chosen) as recorder:

@@ -87,6 +87,7 @@ def make_request(
         resumed_tokens=resumed_tokens,
         store=None if prompt_cache_file is None else PromptCacheFile(model, expanded(prompt_cache_file), max_bytes),
         on_progress=prompt_progress_callback,
+        routing=model.runner.routing_for(sampling),
     )
 
 

@@ -51,5 +51,5 @@ def score(
         if (needed := len(request.prompt.ids) + len(ids) - 1) > model.plan.context:
             size = f"needs {needed:,} tokens with continuation {number}"
             raise ContextError.for_prompt(size, needed, model.plan.context)
-    scored = zip(encoded, score_continuations(model, request.prompt, encoded), strict=True)
+    scored = zip(encoded, score_continuations(model, request, encoded), strict=True)
     return [Score(tokenizer.decode(ids), sum(logprobs), ids, logprobs) for ids, logprobs in scored]

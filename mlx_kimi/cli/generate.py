@@ -25,6 +25,7 @@ from mlx_kimi.cli.replies import (
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import format_size
 
 if TYPE_CHECKING:
@@ -216,11 +217,12 @@ def _summary(model: "Model", result: dict[str, Any]) -> str:
     cut = f", cut by {flag_name(result['limit'])}" if result["limit"] else ""
     cached = f" ({result['cached_tokens']} cached)" if result["cached_tokens"] else ""
     drafted = f" ({result['drafted_tokens']} drafted)" if result["drafted_tokens"] else ""
+    lossy = f" Lossy routing: {flags}." if (flags := Routing.pick(result).as_flags()) else ""
     lines = [
         "",
         model.plan.summary(),
         f"Prompt: {result['prompt_tokens']} tokens{cached}, {result['prompt_tps']:.2f} tok/s. "
-        f"Reply: {len(result['tokens'])} tokens{drafted}, {result['generation_tps']:.2f} tok/s{cut}.",
+        f"Reply: {len(result['tokens'])} tokens{drafted}, {result['generation_tps']:.2f} tok/s{cut}.{lossy}",
         f"Experts: {stats.reused:,} reused, {stats.prefetched:,} prefetched, {stats.missed:,} missed, "
         f"{format_size(stats.bytes_read)} read from disk. Peak memory: {format_size(result['peak_memory_bytes'])}.",
     ]

@@ -13,6 +13,7 @@ from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.utils.durable import check_output_path
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.text_files import read_text
 from mlx_kimi.utils.units import parse_size
 
@@ -72,7 +73,7 @@ reply_flags = together(
         callback=_json_object,
         help="Make the answer follow this JSON schema, given as a file or as its text.",
     ),
-    flags_for(SamplingParams),
+    flags_for(SamplingParams, leave_out=Routing.names()),  # those are among the model's flags
     flags_for(DraftParams),
     click.option(
         "--prompt-cache-file",
@@ -93,7 +94,9 @@ def take_reply_options(flags: dict[str, Any]) -> dict[str, Any]:
 
     They are validated now, so that a mistake does not wait for the model to load.
     """
+    routing = {name: flags[name] for name in Routing.names()}
     given = take_given(flags, [*SamplingParams.flags(), *DraftParams.flags(), *TEMPLATE_OPTIONS, "response_format"])
+    flags |= routing  # They are the load's options too.
     SamplingParams.pick(given)
     DraftParams.pick(given)
     if flags.get("prompt_cache_file"):
@@ -120,6 +123,7 @@ def completion_json(completion: "Completion") -> dict[str, Any]:
         "tool_calls": completion.tool_calls,
         "tokens": completion.tokens,
         **{key: last.get(key, 0) for key in figures},
+        **{name: last.get(name) for name in Routing.names()},
         "drafted_tokens": completion.drafted_tokens,
     }
 

@@ -19,6 +19,7 @@ from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import parse_size
 
 
@@ -68,7 +69,7 @@ from mlx_kimi.utils.units import parse_size
     help="In the raw prompt of a text completion, make a marker's name that token, unless the request says otherwise.",
 )
 @template_flags
-@flags_for(SamplingParams, leave_out=["seed", "stop"])
+@flags_for(SamplingParams, leave_out=["seed", "stop", *Routing.names()])
 @flags_for(DraftParams)
 @model_flags
 @mlx_lm_flags

@@ -10,6 +10,7 @@ import numpy as np
 from mlx_kimi.model.batching import BatchedCache
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.network import Block, ImageEmbeddings
+from mlx_kimi.utils.routing_options import EXACT, Routing
 from mlx_kimi.utils.units import ceil_div
 
 
@@ -20,6 +21,8 @@ class BatchEntry(NamedTuple):
     cache: Sequence[LayerCache]
     num_logits: int = 1  # logits are computed for this many of its last tokens
     images: ImageEmbeddings = ()
+    routing: Routing = EXACT
+    is_decoding: bool = False  # whether the tokens are a reply's, and not a prompt's
 
 
 def even_ends(total: int, limit: int) -> list[int]:

@@ -133,14 +133,15 @@ class Engine:
         model, request = self._model, generation.request
         with model.lock:
             model.runner.require_open()
-            generation.draft_controller = model.drafters.make_controller(request.drafts, self._tokenizer)
+            if not request.routing.prefer_cached:  # A draft's length depends on timing, and would change that reply.
+                generation.draft_controller = model.drafters.make_controller(request.drafts, self._tokenizer)
             model.governor.reserve_for_images(request.prompt)
             if request.grammar:
                 model.governor.reserve_for_grammars()
             if not self._scheduler.running:
                 model.governor.prepare_run(len(request.prompt.ids), request.sampling.max_tokens)
             if request.store:
-                key = [*request.prompt.cache_key(), *request.resumed_tokens]
+                key = [*request.cache_key(), *request.resumed_tokens]
                 model.prefix_cache.load(request.store, key, self._scheduler.running_spans())
                 shared = [common_prefix_length(key, stored) for stored in request.store.cache_keys()]
                 generation.sequence.stored_fork = max(shared, default=0)

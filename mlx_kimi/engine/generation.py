@@ -28,7 +28,7 @@ class GenerationState:
     def __init__(self, request_id: int, request: Request, model: Model, tokenizer: Tokenizer) -> None:
         self.id = request_id
         self.request = request
-        self.sequence = Sequence(request.prompt, model.runner, model.prefix_cache, request.sampling)
+        self.sequence = Sequence(request, model.runner, model.prefix_cache)
         self.sampler = Sampler(request.sampling)
         self.draft_controller: DraftLengthController | None = None
         self.is_aborted = False  # by the caller, or by an error
@@ -156,7 +156,7 @@ class GenerationState:
         from_draft = self.sequence.accepts(token)
         self.tokens_left = 0 if finish_reason else self.tokens_left - 1
         if self.tokens_left:
-            self.sequence.append(token)
+            self.sequence.append(token, self.num_sampled > 0)
         sampling = self.request.sampling
         top = None
         if logprobs is not None and sampling.top_logprobs is not None:
@@ -169,6 +169,8 @@ class GenerationState:
             finish_reason=finish_reason,
             limit=limit,
             logprobs=logprobs if sampling.logprobs else None,
+            experts_per_token=self.request.routing.experts_per_token,
+            prefer_cached=self.request.routing.prefer_cached,
             logprob=top.logprob if top else None,
             top_logprobs=top.top_logprobs if top else None,
             prompt_tokens=len(self.request.prompt.ids),

@@ -25,6 +25,7 @@ from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.html_table import table
+from mlx_kimi.utils.routing_options import EXACT
 from mlx_kimi.utils.units import format_size
 
 
@@ -54,6 +55,7 @@ class Model(nn.Module):
         self.runner = ModelRunner(name, weights, experts, kernels, self.governor, self.lock)
         self.prefix_cache = PrefixCache(self.governor, self.lock)
         self.drafters = Drafters(default_drafter, self.governor, kernels, self.runner.can_restore_cache)
+        self.routing = self.runner.routing_for(EXACT)  # the load's
         self._claim = claim
 
     @property
@@ -91,8 +93,8 @@ class Model(nn.Module):
             raise InputError(f"The model takes token ids of shape [1, tokens], not {list(ids.shape)}.")
         cache = self.make_cache() if cache is None else cache
         with self.lock:
-            chunks = self._split_into_passes(ids[0], cache)
-            by_pass = [self.runner.run_pass([BatchEntry(chunk, cache, len(chunk))])[0] for chunk in chunks]
+            entries = self._split_into_passes(ids[0], cache)
+            by_pass = [self.runner.run_pass([entry._replace(num_logits=len(entry.ids))])[0] for entry in entries]
         logits = mx.concatenate(by_pass)[None]
         mx.eval(logits)
         return logits
@@ -100,8 +102,8 @@ class Model(nn.Module):
     def next_logits(self, ids: Sequence[int], cache: list[LayerCache]) -> mx.array:
         """Adds `ids` to the cache, and returns only the logits [1, vocabulary] for the token after them."""
         with self.lock:
-            for chunk in self._split_into_passes(np.array(ids), cache):
-                (logits,) = self.runner.run_pass([BatchEntry(chunk, cache)])
+            for entry in self._split_into_passes(np.array(ids), cache):
+                (logits,) = self.runner.run_pass([entry])
         return logits
 
     def observing(self, observer: Observer) -> AbstractContextManager[None]:
@@ -142,6 +144,8 @@ class Model(nn.Module):
         }
         return table(self.name if self.runner.is_open else f"{self.name} (closed)", rows.items())
 
-    def _split_into_passes(self, ids: np.ndarray, cache: list[LayerCache]) -> list[list[int]]:
+    def _split_into_passes(self, ids: np.ndarray, cache: list[LayerCache]) -> list[BatchEntry]:
+        """A direct call has the load's routing. With one token it is a step of decoding, and with more a prompt."""
         self.runner.check_tokens(ids, cache)
-        return [chunk.tolist() for chunk in np.split(ids, self.runner.pass_ends(len(ids))[:-1])]
+        chunks = np.split(ids, self.runner.pass_ends(len(ids))[:-1])
+        return [BatchEntry(chunk.tolist(), cache, routing=self.routing, is_decoding=len(ids) == 1) for chunk in chunks]

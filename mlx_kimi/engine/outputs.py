@@ -43,6 +43,8 @@ class Step:
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # if they were asked for: of each prompt token but the first
     logprob: float | None = None  # of this token, with the option `top_logprobs`
     top_logprobs: dict[int, float] | None = None  # with that option: those of the likeliest tokens, the best first
+    experts_per_token: int | None = None  # these two are None unless the reply's routing is lossy
+    prefer_cached: float | None = None
 
     @property
     def peak_memory(self) -> float:

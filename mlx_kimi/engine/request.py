@@ -9,7 +9,10 @@ from mlx_kimi.engine.prefix_cache.cache import Store
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
 from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.utils.routing_options import EXACT, Routing
 from mlx_kimi.utils.units import Progress
+
+_ABOVE_TOKEN_IDS = 32  # the first bit of a cache key's item that no token id has
 
 
 @dataclass(frozen=True)
@@ -29,3 +32,13 @@ class Request:
     runs_alone: bool = False
     store: Store | None = None  # where on disk the sequence's state is restored from, and saved to
     on_progress: Progress | None = None  # called with the prompt tokens computed so far, and the number to compute
+    routing: Routing = EXACT  # the request's own, or else the load's
+
+    def cache_key(self) -> list[int]:
+        """The prompt's key in the prefix cache. Its first item has any `experts_per_token`, so no other matches it."""
+        first, *rest = self.prompt.cache_key()
+        return [first ^ (self.routing.experts_per_token or 0) << _ABOVE_TOKEN_IDS, *rest]
+
+    def cache_key_of(self, token: int) -> int:
+        """A sampled token's item in that key. If it is decoded with cached experts preferred, no prompt matches it."""
+        return token | bool(self.routing.prefer_cached) << _ABOVE_TOKEN_IDS

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import numpy as np
 
 from mlx_kimi.engine.blocks import BatchEntry, even_ends, make_blocks
 from mlx_kimi.engine.governor import MemoryGovernor
-from mlx_kimi.errors import CheckpointError, ContextError, InputError
+from mlx_kimi.errors import CheckpointError, ContextError, InputError, UnsupportedError
 from mlx_kimi.experts import ExpertCache
 from mlx_kimi.experts.cache import Observer
+from mlx_kimi.experts.lossy import Chooser, RouterScores, choose
 from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import Kernels, native
 from mlx_kimi.kernels.gpu_products import MATMUL
@@ -23,6 +25,7 @@ from mlx_kimi.model.network import Network, OnProgress
 from mlx_kimi.model.vision.encoder import Vision
 from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
+from mlx_kimi.utils.routing_options import Routing
 
 Routes = dict[int, np.ndarray]  # the experts that each layer chose, by the layer's index
 
@@ -57,6 +60,7 @@ class ModelRunner:
         self.vision: Vision | None = None  # the first image loads it
         self.can_restore_cache = weights.network.can_restore_cache
         self.can_batch = weights.network.can_batch
+        self._needs_settling = True  # whether a prompt has run since the last pass that preferred cached experts
 
     @property
     def is_open(self) -> bool:
@@ -88,17 +92,31 @@ class ModelRunner:
         if needed > plan.context:
             raise ContextError.for_prompt(f"needs {needed:,} tokens", needed, plan.context)
 
+    def routing_for(self, asked: Routing) -> Routing:
+        """Returns a request's routing, which defaults to the load's. Raises if this model cannot follow it."""
+        plan = self._governor.plan
+        routing = asked.resolved(plan.footprint.top_k, plan.options)
+        plan.footprint.require_routing(routing)
+        if routing.is_lossy and not self.require_open().network.can_route_lossily:
+            raise UnsupportedError(f"This model's router does not rank its experts, as {routing.as_flags()} needs.")
+        return routing
+
     def pass_ends(self, num_tokens: int) -> list[int]:
         """Splits tokens into as few equal forward passes as the plan allows, since each reads the experts again."""
         return even_ends(num_tokens, self._governor.plan.pass_rows)
 
     def run_pass(
-        self, batch: Sequence[BatchEntry], progress: OnProgress = lambda _: None, num_scored: int = 0
+        self,
+        batch: Sequence[BatchEntry],
+        progress: OnProgress = lambda _: None,
+        num_scored: int = 0,
+        chooser: Chooser | None = None,
     ) -> list[mx.array]:
         """Runs one forward pass. Returns each entry's logits, [num_logits, vocabulary].
 
         `progress` is called now and then with the share of the pass that is done. It may raise to end the pass.
-        `num_scored` is the number of prompt rows whose logits the plan must make room for.
+        `num_scored` is the number of prompt rows whose logits the plan must make room for. The entries must all have
+        the same routing, unless `chooser` is given to choose the experts in its place.
         """
         ids = [token for entry in batch for token in entry.ids]
         routes: Routes = {}
@@ -110,7 +128,7 @@ class ModelRunner:
             network = self.require_open().network
             self._governor.relieve_paging()
             self._governor.fit_expert_cache(len(ids), num_scored)
-            with self.observing(remember), self._device_settings(len(ids)), self._experts.one_pass():
+            with self.observing(remember), self._device_settings(len(ids)), self._routing_pass(batch[0], chooser):
                 if all(len(entry.ids) <= MAX_PREFETCH_TOKENS for entry in batch):  # decoding, perhaps with drafts
                     self._experts.warm()
                 logits = self._call_network(network, batch, progress)
@@ -152,6 +170,23 @@ class ModelRunner:
             for module in part.modules():
                 module.clear()  # a traceback may still refer to the module, and must not keep its weights
         native.stop_workers()
+
+    @contextmanager
+    def _routing_pass(self, entry: BatchEntry, chooser: Chooser | None) -> Iterator[None]:
+        """The expert cache's `one_pass`, with an entry's routing. A prompt never prefers cached experts."""
+        cache = self._experts
+        routing = entry.routing if entry.is_decoding else replace(entry.routing, prefer_cached=None)
+        prefers_cached = bool(routing.prefer_cached)
+
+        def choose_from_cache(layer: int, router: RouterScores) -> np.ndarray:
+            return choose(router, routing, cache.policy.is_cached(layer))
+
+        with cache.one_pass(chooser or (choose_from_cache if routing.is_lossy else None), prefers_cached):
+            if prefers_cached and self._needs_settling:
+                cache.settle()
+            if entry.routing.prefer_cached:
+                self._needs_settling = not entry.is_decoding
+            yield
 
     def _call_network(self, network: Network, batch: Sequence[BatchEntry], progress: OnProgress) -> mx.array:
         """Returns the logits that the batch asks for. A pass of more than one block is a sweep."""

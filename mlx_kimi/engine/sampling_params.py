@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.utils.options import Flag, OptionSet, number, option
+from mlx_kimi.utils.options import Flag, number, option
+from mlx_kimi.utils.routing_options import Routing
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -64,7 +65,7 @@ def _logits_processors(value: Any, name: str) -> tuple[LogitsProcessor, ...]:
 
 
 @dataclass(frozen=True)
-class SamplingParams(OptionSet):
+class SamplingParams(Routing):
     """One request's sampling options. The docstring of `stream_generate` describes each for Python users."""
 
     max_tokens: int | None = option(

@@ -1,6 +1,6 @@
 """`Scheduler`: which requests run, and which of their tokens go into the next forward pass."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -88,13 +88,16 @@ class Scheduler:
         return unwanted_rows > sum(len(sequence.cache_key) for sequence in wanted) - sum(cached)
 
     def _next_group(self) -> list[GenerationState]:
-        """Returns the requests of the next pass. Those that share passes take turns with each one that runs alone."""
+        """Returns the requests of the next pass. Groups that cannot share a pass take turns."""
         ready = [generation for generation in self.running if not generation.is_finished]
         if suspects := [generation for generation in ready if generation.must_run_alone]:
             return suspects[:1]
-        groups = [[generation] for generation in ready if generation.request.runs_alone]
-        if sharing := [generation for generation in ready if not generation.request.runs_alone]:
-            groups.append(sharing)
+        sharing = defaultdict(list)
+        for generation in ready:
+            if not generation.request.runs_alone:
+                routing = generation.request.routing
+                sharing[routing, routing.prefer_cached and generation.sequence.is_decoding].append(generation)
+        groups = [*([generation] for generation in ready if generation.request.runs_alone), *sharing.values()]
         return min(groups, key=lambda group: min(generation.last_pass for generation in group), default=[])
 
     def _free_bytes(self, generations: list[GenerationState], headroom: int = 0) -> int:

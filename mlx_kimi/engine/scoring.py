@@ -1,16 +1,17 @@
 """Runs given continuations of one prompt, each on its own copy of the prompt's state, in shared forward passes."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlx_kimi.engine.blocks import BatchEntry
 from mlx_kimi.engine.model import Model
+from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.sampler import log_softmax
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.sequence import Sequence
 from mlx_kimi.kernels import native
 from mlx_kimi.model.cache import LayerCache
-from mlx_kimi.text.prompt import Prompt
+from mlx_kimi.utils.routing_options import Routing
 
 
 @dataclass(eq=False)
@@ -23,11 +24,12 @@ class _Continuation:
         return self.ids[len(self.logprobs) - 1 : -1]
 
 
-def score_continuations(model: Model, prompt: Prompt, continuations: list[list[int]]) -> list[list[float]]:
+def score_continuations(model: Model, request: Request, continuations: list[list[int]]) -> list[list[float]]:
     """Returns the log-probability of each token of each continuation."""
+    prompt = request.prompt
     with model.lock:
         model.governor.reserve_for_images(prompt)
-        sequence = _computed(model, prompt)
+        sequence = _computed(model, request)
         first = log_softmax(native.floats(sequence.logits)[0])
         results = [_Continuation(ids, [float(first[ids[0]])]) for ids in continuations]
         waiting = deque(each for each in results if each.inputs_left)
@@ -36,16 +38,16 @@ def score_continuations(model: Model, prompt: Prompt, continuations: list[list[i
             if model.runner.can_restore_cache:
                 caches = [[layer.prefix(len(prompt.ids)) for layer in sequence.cache] for _ in group]
             else:  # Its cache cannot be copied, so each continuation uses up a computed prompt.
-                caches = [sequence.cache or _computed(model, prompt).cache]
+                caches = [sequence.cache or _computed(model, request).cache]
                 sequence.release()
-            _run(model, dict(zip(group, caches, strict=True)))
+            _run(model, dict(zip(group, caches, strict=True)), request.routing)
             del caches
     return [each.logprobs for each in results]
 
 
-def _computed(model: Model, prompt: Prompt) -> Sequence:
+def _computed(model: Model, request: Request) -> Sequence:
     """Computes what the prefix cache lacks of a prompt."""
-    sequence = Sequence(prompt, model.runner, model.prefix_cache, SamplingParams())
+    sequence = Sequence(replace(request, sampling=SamplingParams()), model.runner, model.prefix_cache)
     while num_pending := sequence.num_pending():
         num_tokens = model.runner.pass_ends(num_pending)[0]
         span = sequence.span(num_tokens)
@@ -76,14 +78,14 @@ def _take_group(model: Model, sequence: Sequence, waiting: deque[_Continuation])
     return group
 
 
-def _run(model: Model, caches: dict[_Continuation, list[LayerCache]]) -> None:
+def _run(model: Model, caches: dict[_Continuation, list[LayerCache]], routing: Routing) -> None:
     """Fills in these continuations' log-probabilities. A pass has as many rows as the plan can keep logits for."""
     while unfinished := [each for each in caches if each.inputs_left]:
         rows_left = model.plan.scored_rows
         batch = {}
         for each in unfinished:
             if ids := each.inputs_left[:rows_left]:
-                batch[each] = BatchEntry(ids, caches[each], len(ids))
+                batch[each] = BatchEntry(ids, caches[each], len(ids), routing=routing)
                 rows_left -= len(ids)
         outputs = model.runner.run_pass(list(batch.values()), num_scored=model.plan.scored_rows - rows_left)
         for each, logits in zip(batch, outputs, strict=True):

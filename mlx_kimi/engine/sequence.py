@@ -12,13 +12,13 @@ from mlx_kimi.engine.prefix_cache.cache import PrefixCache
 from mlx_kimi.engine.prefix_cache.checkpoints import UNRANKED, Ranks, rank_checkpoints
 from mlx_kimi.engine.prefix_cache.entry import Entry, Span, capture, new_sequence_id
 from mlx_kimi.engine.recording import record
+from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.runner import ModelRunner
 from mlx_kimi.engine.sampler import log_softmax, token_logprobs
-from mlx_kimi.engine.sampling_params import SamplingParams
+from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import native
 from mlx_kimi.model.cache import LayerCache, TruncatableCache
 from mlx_kimi.model.network import ImageEmbeddings
-from mlx_kimi.text.prompt import Prompt
 from mlx_kimi.utils.memory import from_numpy
 
 
@@ -29,9 +29,9 @@ class Sequence:
     already there. `roll_back` then removes the rest of the draft from the cache.
     """
 
-    def __init__(
-        self, prompt: Prompt, runner: ModelRunner, prefix_cache: PrefixCache, sampling: SamplingParams
-    ) -> None:
+    def __init__(self, request: Request, runner: ModelRunner, prefix_cache: PrefixCache) -> None:
+        prompt, sampling = request.prompt, request.sampling
+        self._request = request
         self._runner = runner
         self._prefix_cache = prefix_cache
         self._prompt = prompt
@@ -41,7 +41,8 @@ class Sequence:
         self._checkpoints: Ranks = {}
         self.stored_fork = 0  # the most tokens that the prompt shares with a sequence on disk
         self.token_ids = list(prompt.ids)
-        self.cache_key = prompt.cache_key()
+        self.cache_key = request.cache_key()
+        self._first_sampled: int | None = None  # the position of the first token that the model chose
         self.num_cached: int | None = None  # the tokens that the prefix cache supplied when it was first asked
         self.release()
 
@@ -75,13 +76,22 @@ class Sequence:
         """Whether `token` is the draft's next one, so that appending it needs no forward pass."""
         return self.num_computed == len(self.token_ids) and bool(self._draft) and self._draft[0] == token
 
-    def append(self, token: int) -> None:
+    @property
+    def is_decoding(self) -> bool:
+        """Whether the next pass has only a few tokens, none of them from before the first that the model chose."""
+        is_in_reply = self._first_sampled is not None and self.num_computed >= self._first_sampled
+        return is_in_reply and len(self.token_ids) - self.num_computed <= MAX_PREFETCH_TOKENS
+
+    def append(self, token: int, is_after_sampling: bool = True) -> None:
+        """`is_after_sampling` is false for the tokens that are resumed or forced before any is sampled."""
+        if is_after_sampling and self._first_sampled is None:
+            self._first_sampled = len(self.token_ids)
         if self.accepts(token):
             self._draft.popleft()
             self._logits.popleft()
             self.num_computed += 1
         self.token_ids.append(token)
-        self.cache_key.append(token)
+        self.cache_key.append(self._request.cache_key_of(token) if is_after_sampling else token)
 
     def span(self, num_tokens: int = 0) -> Span:
         """Describes this sequence to the prefix cache, before a forward pass that computes so many of its tokens."""
@@ -95,7 +105,8 @@ class Sequence:
         self._recording = record(self.cache, checkpoints, may_truncate=bool(draft)) if draft or checkpoints else []
         ids = self.token_ids[self.num_computed : end] + draft
         num_logits = len(ids) if self.is_scoring else 1 + len(draft)
-        return BatchEntry(ids, self._recording or self.cache, num_logits, self._images_before(end))
+        cache = self._recording or self.cache
+        return BatchEntry(ids, cache, num_logits, self._images_before(end), self._request.routing, self.is_decoding)
 
     def end_pass(self, num_tokens: int, checkpoints: list[int], logits: mx.array) -> None:
         """Takes the logits of the pass that `begin_pass` described, and gives the new states to the prefix cache."""

@@ -4,8 +4,17 @@ A *slot* is the memory for one cached expert. A layer's *routes* are the experts
 """
 
 from mlx_kimi.experts.cache import ExpertCache
-from mlx_kimi.experts.layer import RoutedBlock, StreamedExperts, await_routes
+from mlx_kimi.experts.layer import RoutedBlock, StreamedExperts, await_routes, evaluate_router
 from mlx_kimi.experts.stats import Stats
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
 
-__all__ = ["ExpertCache", "ExpertStore", "RoutedBlock", "Stats", "StreamedExperts", "await_routes", "slot_bytes"]
+__all__ = [
+    "ExpertCache",
+    "ExpertStore",
+    "RoutedBlock",
+    "Stats",
+    "StreamedExperts",
+    "await_routes",
+    "evaluate_router",
+    "slot_bytes",
+]

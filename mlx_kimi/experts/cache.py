@@ -16,6 +16,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint.ranges import Share
+from mlx_kimi.experts.lossy import Chooser
 from mlx_kimi.experts.policy import Key, Policy
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.prefetch import MAX_SWEEP_EVICTION, MIN_SWEEP_SHARE, Prefetcher
@@ -55,6 +56,8 @@ class ExpertCache:
         self.helpers: RemoteExperts | None = None
         self.uses = {layer: np.zeros(bank.count, np.int64) for layer, bank in banks.items()}  # tokens, by expert
         self.observers: list[Observer] = []
+        self.chooser: Chooser | None = None  # set during a pass with lossy routing
+        self._is_repeatable = False
         self.pool = SlotPool(slot_sizes)
         self._expert_sizes = {layer: slot_bytes(bank) for layer, bank in banks.items()}
         self.policy = Policy(slot_sizes, self._expert_sizes, max(bank.count for bank in banks.values()))
@@ -88,11 +91,17 @@ class ExpertCache:
     @property
     def wants_prefetch(self) -> bool:
         """Whether prefetching is likely to help, which it is not once a whole pass has needed no read."""
-        return self._layers_since_read < len(self.local_experts)
+        return self._layers_since_read < len(self.local_experts) and not self._is_repeatable
 
     @contextmanager
-    def one_pass(self) -> Iterator[None]:
-        """Wraps a forward pass, so that the cache is consistent for the next one however and wherever this one ends."""
+    def one_pass(self, chooser: Chooser | None = None, is_repeatable: bool = False) -> Iterator[None]:
+        """Wraps a forward pass, so that the cache is consistent for the next one however and wherever this one ends.
+
+        What a repeatable pass leaves in the cache does not depend on when reads finish. It prefetches nothing, and
+        each layer takes all its slots at once.
+        """
+        self.chooser = chooser
+        self._is_repeatable = is_repeatable
         if self._needs_reset:
             self._reset()
         self._needs_reset = True
@@ -122,8 +131,8 @@ class ExpertCache:
         np.add.at(self.uses[layer], routes.ravel(), 1)
         self.policy.observe(layer, routes)
         self._max_in_flight = max(READ_AHEAD, THREADS * len(self.readers))
-        if len(routes) == 1:  # A single token's experts can all be read at once.
-            self._max_in_flight = max(self._max_in_flight, routes.shape[1])
+        if len(routes) == 1 or self._is_repeatable:  # A single token's experts can all be read at once.
+            self._max_in_flight = max(self._max_in_flight, routes.size)
         local_experts = self.local_experts[layer]
         needed = [(layer, expert) for expert in sorted(set(routes.ravel().tolist())) if expert in local_experts]
         self._prefetcher.score(needed)
@@ -223,6 +232,23 @@ class ExpertCache:
                 if room < 0:
                     break
                 self._start_reads([(layer, expert)])
+        while self._in_flight:
+            self._collect(wait=True)
+
+    def settle(self) -> None:
+        """Makes the cache hold exactly the likeliest experts, and waits for the reads. Call it within `one_pass`.
+
+        What a prompt leaves behind depends on the order in which its reads finished. After this, it does not.
+        """
+        self._reset()
+        self._needs_reset = True
+        self._bytes_to_warm = 0
+        placement = self.policy.ideal_placement(self.uses)
+        self._contents = {slot: held for slot, held in self._contents.items() if placement.get(held[:2]) == slot}
+        self.policy.restore(len(self.pool), [(slot, key) for key, slot in placement.items()])
+        missing = {key: slot for key, slot in placement.items() if slot not in self._contents}
+        self._in_flight = {key: Read(*key, slot, self.pool.view(slot)) for key, slot in missing.items()}
+        self.readers.submit(list(self._in_flight.values()))
         while self._in_flight:
             self._collect(wait=True)
 

@@ -12,6 +12,7 @@ import numpy as np
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.experts.cache import CachedExpert, ExpertCache
 from mlx_kimi.experts.groups import expert_groups
+from mlx_kimi.experts.lossy import RouterScores
 from mlx_kimi.experts.prefetch import MAX_PREFETCH_TOKENS
 from mlx_kimi.kernels import Kernels, experts, gpu
 from mlx_kimi.utils import memory
@@ -29,6 +30,13 @@ def await_routes(x: mx.array, routes: mx.array, *others: mx.array | None) -> np.
     with gpu.full_float32():
         mx.eval(x, routes, others)
     return np.array(routes, int)
+
+
+def evaluate_router(*arrays: mx.array) -> list[np.ndarray]:
+    """For lossy routing, which chooses on the host: evaluates a router's float32 results, as `await_routes` would."""
+    with gpu.full_float32():
+        mx.eval(arrays)
+    return [np.array(array) for array in arrays]
 
 
 class RoutedBlock(NamedTuple):
@@ -73,6 +81,15 @@ class StreamedExperts(nn.Module):
         chosen = await_routes(rows, routes).reshape(len(rows), -1)
         self.request(chosen)
         return self.outputs(rows, chosen).reshape(*routes.shape, self.width).astype(x.dtype)
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether this pass's experts are to come from `choose`, and not from the model's own rule."""
+        return self._cache.chooser is not None
+
+    def choose(self, router: RouterScores) -> np.ndarray:
+        assert self._cache.chooser
+        return self._cache.chooser(self.layer, router)
 
     def wants_prefetch(self, num_tokens: int) -> bool:
         """Whether predicting the next layer's experts is worthwhile in a forward pass of this many tokens."""

@@ -120,6 +120,36 @@ class Policy:
             if (layers[step], expert) not in self.slot_of:
                 yield layers[step], expert
 
+    def likelihoods(self, layer: int) -> np.ndarray:
+        """Returns how likely a layer's next token is to choose each expert."""
+        self._blend()
+        return self._likelihood[self._step_of[layer]]
+
+    def is_cached(self, layer: int) -> np.ndarray:
+        """Returns whether each of a layer's experts has a slot."""
+        return (self._slots[:, self._step_of[layer]] >= 0).any(axis=0)
+
+    def ideal_placement(self, uses: Mapping[int, np.ndarray]) -> dict[Key, int]:
+        """Returns a slot for each of the likeliest experts that have `uses`. Those that can stay where they are do.
+
+        Which experts they are, and the sizes of their slots, does not depend on what is cached now.
+        """
+        self._blend()
+        used = [(layer, expert) for layer, counts in uses.items() for expert in np.flatnonzero(counts).tolist()]
+        used.sort(key=lambda key: -self._likelihood.item(self._step_of[key[0]], key[1]))
+        room = list(self._class_counts)
+        classes = {}
+        for key in used:
+            size_class = next((i for i in range(self._first_class[key[0]], len(room)) if room[i]), None)
+            if size_class is not None:
+                room[size_class] -= 1
+                classes[key] = size_class
+        placement = {key: slot for key, slot in self.slot_of.items() if classes.get(key) == self._class_of[slot]}
+        free: list[list[int]] = [[] for _ in room]
+        for slot in sorted(set(range(len(self._keys))) - set(placement.values()), reverse=True):
+            free[self._class_of[slot]].append(slot)
+        return placement | {key: free[size_class].pop() for key, size_class in classes.items() if key not in placement}
+
     def clear(self, slot: int) -> None:
         """Marks a slot as empty and unpinned."""
         if key := self._keys[slot]:

@@ -32,6 +32,8 @@ def load(
     draft: str | None = None,
     draft_model: PathLike | None = None,
     batch: int | str = 1,
+    experts_per_token: int | None = None,
+    prefer_cached: float | None = None,
     confirm: hub.Confirm = hub.ask_at_terminal,
     progress: Progress | None = None,
 ) -> tuple[Model, Tokenizer]:
@@ -62,6 +64,9 @@ def load(
         draft_model: Turns it on with a small model that mlx-lm runs, given by its folder or Hub id.
         batch: Reserves memory for this many replies of `batch_generate` at once, each with a full context.
             "auto" reserves what costs the expert cache little, for up to eight replies that share it.
+        experts_per_token: Uses only this many of each token's best experts in a layer, which loses accuracy.
+        prefer_cached: From 0 to 1. While decoding, a cached expert replaces one on disk if its router score is within
+            this share of that one's, which loses accuracy. `evaluate` measures both, and a request can set either.
         confirm: Called with a question before a download of more than 20 GB. It returns whether to go on.
         progress: Called with the trunk's bytes read so far, and their total.
     """
@@ -87,6 +92,8 @@ def plan(
     draft: str | None = None,
     draft_model: PathLike | None = None,
     batch: int | str = 1,
+    experts_per_token: int | None = None,
+    prefer_cached: float | None = None,
     trace: PathLike | None = None,
     prompt_tokens: str | int | None = None,
 ) -> Plan:

@@ -66,6 +66,7 @@ def load_model(
         blueprint = make_blueprint(source)
         share = start.take_share(link, source)
         footprint = blueprint.footprint().among(share.ranks)
+        footprint.require_routing(options)
         readers = _start_readers(source, blueprint, options)
         undo.callback(readers.close)
         wanted = options.for_planner()

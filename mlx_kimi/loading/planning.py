@@ -53,8 +53,9 @@ def make_plan(
     footprint = footprint_of(model, options)
     if options.vision:
         footprint.require_vision()
+    footprint.among(machines).require_routing(options)
     if routes is not None:
-        traces.check_model(routes, footprint, Path(trace or ""))
+        traces.check_model(routes, footprint, options.experts_per_token or footprint.top_k, Path(trace or ""))
     if experts is not None:
         footprint = converted(footprint, experts, options.trunk_bits)
 

@@ -19,6 +19,7 @@ from mlx_kimi.kernels import mla
 from mlx_kimi.memplan.options import TRUNK_BITS
 from mlx_kimi.quants import Affine, Encoding, ExpertLayout, Ggml
 from mlx_kimi.utils.options import number
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import ceil_div
 
 FLOAT32_BYTES = 4
@@ -122,6 +123,11 @@ class ModelFootprint:
         """Raises if the model cannot take images."""
         if not self.tower.weights:
             raise InputError("This model has no vision tower, so it takes no images.")
+
+    def require_routing(self, routing: Routing) -> None:
+        """Raises if the model cannot be run with this routing."""
+        if routing.resolved(self.top_k).prefer_cached and self.machines > 1:
+            raise InputError("prefer_cached needs one Mac, since none knows what the others have cached.")
 
     @property
     def prefix_entry_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """Forecasts a plan's prefill and decoding speeds, from its sizes and from the speeds of the machine's parts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
 from mlx_kimi.memplan.hit_rates import GUESS, hit_rate
 from mlx_kimi.memplan.sizes import Sizes
 from mlx_kimi.memplan.speeds import Speeds, machine_speeds
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import ceil_div
 
 # The lengths of the typical prompts and answer whose times are forecast.
@@ -31,6 +32,11 @@ _NETWORK_BYTES_PER_SECOND = 1.2e9
 # On a CPU, a prompt's elementwise work (gathering, weighting and summing the experts' outputs, and the norms) takes as
 # long as this many operations of a matrix product, for each value that an expert outputs. It was fitted on Granite.
 _CPU_FLOPS_PER_OUTPUT_VALUE = 800
+
+# On Granite, `prefer_cached=R` avoids this times R of the misses, with a cache of this share of a
+# token's experts.
+_MISSES_AVOIDED = 0.5
+_FULL_EFFECT_SLOTS = 0.8
 
 # The spread of a layer's experts over machines and drives is worked out exactly up to this many, and then scaled.
 _MAX_EXACT_EXPERTS = 64
@@ -169,11 +175,32 @@ def _hit_rates(sizes: Sizes) -> tuple[list[float], str]:
         helper = divide_for_helper(footprint, sizes.machine, sizes.options, sizes.block_rows, sizes.pass_rows)
         helper_rate, _ = hit_rate(footprint, helper.slots, sizes.options.routes)
         rates += [helper_rate] * (footprint.machines - 1)
-    return [min(rate, max_rate) for rate in rates], source
+    rates = [min(rate, max_rate) for rate in rates]
+    if (share := sizes.routing.prefer_cached) and rates[0] < 1:
+        # Only as many of a token's experts can be replaced as its layer has cached.
+        avoided = _MISSES_AVOIDED * share * min(1, sizes.slots / (_FULL_EFFECT_SLOTS * footprint.token_experts))
+        return [rate + (1 - rate) * avoided for rate in rates], f"{GUESS} for prefer_cached"
+    return rates, source
+
+
+def _as_routed(sizes: Sizes, routing: Routing) -> Sizes:
+    """Returns sizes whose model chooses as many experts as this routing does. They serve only to forecast speeds."""
+    if routing.experts_per_token is None:
+        return sizes
+    footprint = replace(sizes.footprint, top_k=routing.experts_per_token)
+    return replace(sizes, footprint=footprint, options=replace(sizes.options, experts_per_token=None))
+
+
+def decode_tps_at(sizes: Sizes, routing: Routing, hit_rate: float) -> float:
+    """Forecasts the tokens a second with another routing, whose hit rate is known."""
+    rates = [hit_rate] * sizes.footprint.machines
+    position = min(PROMPT_TOKENS, sizes.context)
+    return _decode_tps(_token_seconds(_as_routed(sizes, routing), machine_speeds(sizes), rates, position))
 
 
 def forecast_prompt(sizes: Sizes, speeds: Speeds, tokens: int) -> PromptForecast:
     """Forecasts the prefill of a prompt of this many tokens."""
+    sizes = _as_routed(sizes, sizes.routing)
     footprint = sizes.footprint
     passes = ceil_div(tokens, sizes.pass_rows)
     rows = ceil_div(tokens, passes)
@@ -233,6 +260,9 @@ def forecast(sizes: Sizes) -> Forecast:
     footprint = sizes.footprint
     speeds = machine_speeds(sizes)
     hit_rates, source = _hit_rates(sizes)
+    if sizes.routing.experts_per_token and not source.startswith(GUESS):
+        source = f"{GUESS}: as with all the experts"
+    sizes = _as_routed(sizes, sizes.routing)
     prompt = sizes.options.prompt_tokens or min(PROMPT_TOKENS, sizes.context)
     position = min(sizes.run[0] if sizes.run else prompt, sizes.context)
     token_seconds = _token_seconds(sizes, speeds, hit_rates, position)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from mlx_kimi.errors import InputError
-from mlx_kimi.utils.options import Flag, OptionSet, number, one_of, option
+from mlx_kimi.utils.options import Flag, number, one_of, option
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import parse_size, parse_tokens
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def uses_drafts(draft: object, draft_model: object) -> bool:
 
 
 @dataclass(frozen=True)
-class MemoryOptions(OptionSet):
+class MemoryOptions(Routing):
     """The part of `LoadOptions` that the planner reads."""
 
     budget: int | None = option(

@@ -69,6 +69,7 @@ def as_dict(sizes: Sizes, forecast: Forecast) -> dict[str, Any]:
         "machines": footprint.machines,
         "helper_expert_cache_bytes": _helper_cache_bytes(sizes) if footprint.machines > 1 else None,
         "batch": sizes.batch,
+        **asdict(sizes.routing),
         "mirror_bytes_per_second": sizes.machine.mirror_speeds,
         "trunk_bits": sizes.trunk_bits or "stored",
         "converting_disk_bytes": footprint.source_bytes + footprint.disk_bytes,
@@ -150,6 +151,10 @@ def _remarks(sizes: Sizes, forecast: Forecast) -> list[str]:
             f"trunk, and has an expert cache of {format_size(_helper_cache_bytes(sizes))}."
         )
     remarks.append(f"Reads each expert at most once for every {sizes.pass_rows:,} tokens of a prompt.")
+    if sizes.routing.is_lossy:
+        remarks.append(
+            f"With {sizes.routing.as_flags()}, replies are less accurate. `mlx_kimi evaluate` measures that."
+        )
     if sizes.options.prompt_tokens and sizes.options.context:
         remarks.append(f"To take that prompt, load the model with a context of {sizes.context:,} tokens.")
     if sizes.budget_bytes > sizes.machine.safe_budget:

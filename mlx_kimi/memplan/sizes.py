@@ -10,6 +10,7 @@ from mlx_kimi.kernels import experts, mla
 from mlx_kimi.memplan.footprint import FLOAT32_BYTES, ModelFootprint
 from mlx_kimi.memplan.machine import Machine
 from mlx_kimi.memplan.options import MAX_DRAFT_TOKENS, Options
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import MiB, ceil_div, format_size, round_up
 
 MIN_ROWS = 512  # Even the smallest plan has room for a block of this many rows.
@@ -268,6 +269,10 @@ class Sizes:
     def trunk_precision(self) -> str:
         """Words that tell a user whether loading quantizes the trunk, and to how many bits."""
         return f"quantized to {self.trunk_bits} bits" if self.trunk_bits else "as stored"
+
+    @property
+    def routing(self) -> Routing:
+        return self.options.resolved(self.footprint.top_k)
 
     def summary(self) -> str:
         """Returns one line that tells a user how the budget is divided."""

@@ -65,13 +65,13 @@ def read(path: Path) -> np.ndarray:
     return np.stack(tokens)
 
 
-def check_model(routes: np.ndarray, footprint: ModelFootprint, path: Path) -> None:
+def check_model(routes: np.ndarray, footprint: ModelFootprint, top_k: int, path: Path) -> None:
     """Raises if the routes that were read from `path` cannot have come from a model with this footprint."""
-    same_shape = routes.shape[1:] == (footprint.layers, footprint.top_k)
+    same_shape = routes.shape[1] == footprint.layers and routes.shape[2] == top_k
     if not same_shape or routes.min() < 0 or routes.max() >= footprint.experts:
         raise InputError(
             f"The trace {path} is of another model: this one has {footprint.layers} layers that each choose "
-            f"{footprint.top_k} of {footprint.experts} experts. Record one with generate --trace."
+            f"{top_k} of {footprint.experts} experts. Record one with generate --trace."
         )
 
 

@@ -42,6 +42,7 @@ class Network(nn.Module, ABC):
     # saved state or speculative decoding.
     can_restore_cache = True
     can_batch = True  # whether one forward pass can hold several sequences: see `batching.py`
+    can_route_lossily = True  # whether its routers follow `StreamedExperts.choose`
 
     @abstractmethod
     def __call__(self, ids: mx.array, cache: list[Any], logit_rows: np.ndarray | None) -> mx.array:

@@ -1,4 +1,4 @@
-"""Plots of a plan, of a model's use of its experts, and of a recording. Each function returns a matplotlib figure."""
+"""Plots of a plan, of a model's use of its experts, of a recording and of an evaluation, as matplotlib figures."""
 
 import io
 import re
@@ -11,6 +11,7 @@ from mlx_kimi.api.record import Recording
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.memplan.plan import Plan
+from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import GB, ceil_div, format_size
 
 _LINE_CHARACTERS = 80
@@ -94,6 +95,23 @@ def plot_expert_use(model: Model) -> Any:
         xlabel="expert", ylabel="layer", yticks=range(0, len(uses), tick_step), yticklabels=list(uses)[::tick_step]
     )
     axes.xaxis.get_major_locator().set_params(integer=True)
+    return axes.figure
+
+
+def plot_trade_offs(evaluation: dict[str, Any]) -> Any:
+    """Returns a plot of each lossy setting's speed against its loss, from `evaluate` with `trade_offs=True`."""
+    if not (isinstance(evaluation, dict) and "settings" in evaluation):
+        raise InputError("Give what evaluate returns with trade_offs=True.")
+    axes = _new_axes("Speed against accuracy")
+    exact, *lossy = evaluation["settings"]
+    for name in Routing.names():
+        rows = sorted((row for row in lossy if row[name]), key=lambda row: row["kl_divergence"])
+        points = [(row["kl_divergence"], row["decode_tps"]) for row in [exact, *rows]]
+        axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        for row, point in zip(rows, points[1:], strict=True):
+            axes.annotate(f"{row[name]:g}", point, xytext=(4, -10), textcoords="offset points")
+    axes.set(xlabel="KL divergence from exact routing, measured", ylabel="tokens a second, forecast")
+    axes.legend(frameon=False)
     return axes.figure
 
 

@@ -50,7 +50,7 @@ class Choice:
 
     @cached_property
     def cache_key(self) -> list[int]:
-        return self.request.prompt.cache_key()
+        return self.request.cache_key()
 
     def shared_length(self, other: "Choice") -> int:
         """Returns how many of this prompt's first tokens the other has too, or 0 if that is no more than half."""

@@ -20,13 +20,15 @@ import numpy as np
 
 from mlx_kimi.configs.common import Activation
 from mlx_kimi.configs.deepseek4 import DeepseekV4Config
-from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes
+from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes, evaluate_router
+from mlx_kimi.experts.lossy import RouterScores
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.batching import join_batch, split_batch
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.model.deepseek4.attention import Attention
 from mlx_kimi.model.layers import Embedding, Linear, RMSNorm, Weight
 from mlx_kimi.model.network import Block, Network, OnProgress, part_of, take_rows
+from mlx_kimi.utils.memory import from_numpy
 
 
 def add_hyper_connection(module: nn.Module, name: str, num_logits: int, num_scales: int) -> None:
@@ -133,10 +135,16 @@ class Layer(Attention):
     def _route(self, x: mx.array, ids: mx.array) -> tuple[np.ndarray, mx.array]:
         """Returns the chosen experts and their weights, both [tokens, top_k]."""
         scores = mx.sqrt(mx.logaddexp(self.ffn_gate_inp(x.astype(mx.float32)), 0))
-        if "ffn_gate_tid2eid" in self:
+        top_k = self.config.num_experts_per_tok
+        if "ffn_gate_tid2eid" in self:  # The token's id decides, so lossy routing can only leave the weakest out.
             chosen = self.ffn_gate_tid2eid.weight[ids].astype(mx.uint32)
+            keys = scores + mx.put_along_axis(mx.full(scores.shape, -mx.inf), chosen, mx.array(0.0), axis=1)
         else:
-            chosen = mx.argsort(-(scores + self.exp_probs_b.bias), axis=1)[:, : self.config.num_experts_per_tok]
+            keys = scores + self.exp_probs_b.bias
+            chosen = mx.argsort(-keys, axis=1)[:, :top_k]
+        if self.experts.is_lossy:
+            host_keys, host_scores = evaluate_router(keys, scores)
+            chosen = from_numpy(self.experts.choose(RouterScores(host_keys, host_scores, top_k)))
         weights = mx.take_along_axis(scores, chosen, axis=1)
         weights = weights / (weights.sum(axis=1, keepdims=True) + 1e-20) * self.config.routed_scaling_factor
         return await_routes(x, chosen, weights), weights

@@ -37,7 +37,8 @@ def _report(module: nn.Module, name: str, call: Callable[[], Any], arguments: tu
         nonlocal top_k
         top_k = routes.shape[-1]
         vectors = mx.broadcast_to(_LENGTH * mx.eye(top_k, experts.width), (*routes.shape, experts.width))
-        if type(module).__mro__[1].__module__.endswith("llama4"):  # It weights its one expert's input.
+        if any(kind.__module__.endswith("llama4") for kind in type(module).__mro__):
+            # Llama 4 weights its one expert's input.
             vectors *= (mx.linalg.norm(x, axis=-1) / mx.linalg.norm(arguments[0], axis=-1))[..., None, None]
         return vectors
 

@@ -36,9 +36,11 @@ from mlx_kimi.model.hosted.mixers import (
     find_mixers,
     parameter_names,
     split_by_part,
+    submodules,
 )
 from mlx_kimi.model.hosted.projections import Projection, output_projection_name
 from mlx_kimi.model.hosted.recurrent import opener_for
+from mlx_kimi.model.hosted.routers import allow_lossy_routing
 from mlx_kimi.model.hosted.shared_indexers import ReusingIndexer, record_choices
 from mlx_kimi.model.layers import Linear
 from mlx_kimi.model.network import Block, ImageEmbeddings, Network, OnProgress, part_of, take_rows
@@ -171,6 +173,9 @@ class Hosted(Network):
             return kernels.attention(q, k, v, scale, mask, sinks)
 
         self.architecture.scaled_dot_product_attention = attention  # type: ignore[attr-defined]
+        originals = {path: module for path, module in self.inner.named_modules() if isinstance(module, SwitchGLU)}
+        streamed = {path: _streamed_experts(path, module, stored, kernels) for path, module in originals.items()}
+        self.can_route_lossily = sum(map(self._adapt_router, streamed.values())) == len(streamed)
         self._adapt_modules(kernels)
         modules = dict(self.inner.named_modules())
         is_tied = not any(path.endswith("lm_head") for path in modules)
@@ -181,7 +186,7 @@ class Hosted(Network):
         for path, module in modules.items():
             new: nn.Module
             if isinstance(module, SwitchGLU):
-                new = _streamed_experts(path, module, stored, kernels)
+                new = streamed[path]
             elif f"{path}.weight" not in stored or type(module) not in (nn.Linear, nn.Embedding, MultiLinear):
                 continue
             elif isinstance(module, MultiLinear):
@@ -212,6 +217,12 @@ class Hosted(Network):
         self.heads = tuple(module for module in self.inner.modules() if isinstance(module, Head))
         if not self.heads:  # mlx-lm's own output layer would compute logits for every row of a sweep.
             self.can_sweep = False
+
+    def _adapt_router(self, experts: StreamedExperts) -> bool:
+        """Makes a layer's router follow lossy passes. Returns whether that router was found."""
+        layer = self.inner.layers[experts.layer]
+        others = (child for child in submodules(layer) if not any(child is mixer for mixer in self.mixers))
+        return any(allow_lossy_routing(module, experts) for child in others for module in child.modules())
 
     def _adapt_modules(self, kernels: Kernels) -> None:
         """Changes how the mixers and feed-forward modules compute. Each change wraps the ones before it."""

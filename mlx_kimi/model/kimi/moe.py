@@ -12,13 +12,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_kimi.configs.kimi import KimiConfig
-from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes
+from mlx_kimi.experts import RoutedBlock, StreamedExperts, await_routes, evaluate_router
+from mlx_kimi.experts.lossy import RouterScores
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.model.layers import FeedForward, Linear, RMSNorm, project
 from mlx_kimi.model.module import Module
 from mlx_kimi.model.network import OnProgress
+from mlx_kimi.utils.memory import from_numpy
 
 
 class Router(Linear):
@@ -33,8 +36,19 @@ class Router(Linear):
         """Returns the chosen experts and their weights w. Both are [tokens, K], with the best expert first."""
         top_k = self.config.num_experts_per_token
         factor = self.config.routed_scaling_factor
-        renormalize = self.config.moe_renormalize and top_k > 1
-        return self.kernels.route(logits, self.e_score_correction_bias, top_k, renormalize, factor)
+        return self.kernels.route(logits, self.e_score_correction_bias, top_k, self._renormalizes, factor)
+
+    def choose_lossily(self, logits: mx.array, experts: StreamedExperts) -> tuple[mx.array, mx.array]:
+        """Returns the same for the experts that a lossy pass chooses."""
+        scores, bias = evaluate_router(mx.sigmoid(logits), self.e_score_correction_bias)
+        routes = experts.choose(RouterScores(scores + bias, scores, self.config.num_experts_per_token))
+        weights = np.take_along_axis(scores, routes, axis=1)
+        total = weights.sum(axis=1, keepdims=True) + 1e-20 if self._renormalizes else 1
+        return from_numpy(routes), from_numpy(weights / total * self.config.routed_scaling_factor)
+
+    @property
+    def _renormalizes(self) -> bool:
+        return self.config.moe_renormalize and self.config.num_experts_per_token > 1
 
 
 class MoE(Module):
@@ -61,7 +75,7 @@ class MoE(Module):
         if next_moe and self.experts.wants_prefetch(len(x)):
             routers.append(next_moe.gate)
         logits = project(x.astype(mx.float32), *routers)
-        chosen, weights = self.gate.choose(logits[0])
+        chosen, weights = self._choose(logits[0])
         predicted = routers[1].choose(logits[1])[0] if len(routers) > 1 else None
         routes = await_routes(x, chosen, predicted)
         self.experts.request(routes, predicted)
@@ -75,7 +89,7 @@ class MoE(Module):
         routed = []
         shared_outputs: deque[mx.array] = deque()
         for x in blocks:
-            chosen, weights = self.gate.choose(self.gate(x.astype(mx.float32)))
+            chosen, weights = self._choose(self.gate(x.astype(mx.float32)))
             routes = await_routes(x, chosen, weights)
             z, shared = self._down_and_shared(x)
             mx.eval(z, shared)
@@ -83,6 +97,9 @@ class MoE(Module):
             shared_outputs.append(shared)
         for y in self.experts.weighted_sums(routed, progress):
             yield self._up(y, shared_outputs.popleft())
+
+    def _choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
+        return self.gate.choose_lossily(logits, self.experts) if self.experts.is_lossy else self.gate.choose(logits)
 
     def _down_and_shared(self, x: mx.array) -> tuple[mx.array, mx.array]:
         """Returns the routed experts' input, and the shared experts' output."""
