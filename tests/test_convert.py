@@ -92,6 +92,19 @@ def test_a_container_is_close_to_its_source_whatever_the_jobs(name, tiny, tmp_pa
     assert tokenizer.apply_chat_template(chat) == original.apply_chat_template(chat)
 
 
+def test_vq2r(tmp_path):
+    result = convert(shared("fixtures/kimi-linear-tiny"), tmp_path, "--experts", "vq2r", "--effort", "1")
+    theirs = shared("fixtures/kimi-linear-tiny-vq2r.waste")
+    ours, wanted = (json.loads((folder / "manifest.json").read_text()) for folder in (tmp_path, theirs))
+    assert result["waste_compatible"] and ours["expert_quant"] == wanted["expert_quant"]
+    assert all(ours["layers"][layer].items() >= entry.items() for layer, entry in wanted["layers"].items())
+    errors, their_errors = (
+        reported("verify", "--model", folder, "--source", shared("fixtures/kimi-linear-tiny"))["errors"]
+        for folder in (tmp_path, theirs)
+    )
+    assert all(errors[f"layer {n}"] < their_errors[f"layer {n}"] for n in result["layer_errors"])
+
+
 def test_the_layout_is_that_of_wastes_converter(tmp_path):
     convert(shared("fixtures/k3-tiny"), tmp_path)
     theirs = shared("fixtures/k3-tiny.waste")
@@ -106,7 +119,9 @@ def test_the_layout_is_that_of_wastes_converter(tmp_path):
     def trunk_layout(manifest):
         return {entry["name"]: (entry["shape"], entry["fmt"], entry["bytes"]) for entry in manifest["trunk"]}
 
-    assert trunk_layout(ours) == trunk_layout(wanted)
+    # The matrices that make MLA's keys and values are in WASTE's 8-bit format, where it gives them 4.
+    wider = {name: ([512, 128], 2, 512 * (128 + 2)) for name in trunk_layout(wanted) if "kv_b_proj" in name}
+    assert trunk_layout(ours) == trunk_layout(wanted) | wider
     for name, size in (("experts-L3.bin", 36), ("codebooks.bin", 16)):
         assert (tmp_path / name).read_bytes()[:size] == (theirs / name).read_bytes()[:size]
 
@@ -146,7 +161,8 @@ def test_calibration_leaves_each_experts_function_unchanged(name, kind, tiny, tm
     (tmp_path / "text").write_text("the rain in spain stays mainly in the plain, 1234567890. " * 9)
     convert(tiny(name), tmp_path / "out", "--calibrate", tmp_path / "text")
     scales = np.load(tmp_path / "out/calibration.npz")
-    assert set(scales) == {"format_version", f"{kind}.1", f"{kind}.2"} and scales[f"{kind}.1"].std() > 0.01
+    assert {key for key in scales if not key.startswith("trunk.")} == {"format_version", f"{kind}.1", f"{kind}.2"}
+    assert scales[f"{kind}.1"].std() > 0.01
     source = checkpoint.open_path(tiny(name))
     latent = "model.layers.1.block_sparse_moe.routed_expert_down_proj.weight"
     expert = Expert(source.banks[1], 2, kernels.reference_kernels())

@@ -48,12 +48,13 @@ def test_sizes_are_the_published_ones():
     """The sizes match the releases' totals, and the figures of WASTE's planner and of its container."""
     for name, size in (("kimi-k3", 1_560_860_324_864), ("kimi-linear", 98_245_528_576)):
         assert mlx_kimi.plan(name, ram="64GB").disk_bytes == pytest.approx(size, rel=3e-5)
-    extra_router_bytes = 92 * 896 * 7168 // 2  # Our routers keep 8 bits, where WASTE's have 4.
-    assert k3().trunk_bytes == pytest.approx(29_294_179_840 + extra_router_bytes, rel=1e-3)
+    # Our routers, and MLA's matrices for keys and values, keep 8 bits where WASTE's have 4.
+    extra_bytes = (92 * 896 * 7168 + 24 * (576 * 7168 + 96 * 256 * 512)) // 2
+    assert k3().trunk_bytes == pytest.approx(29_294_179_840 + extra_bytes, rel=1e-3)
     assert k3().disk_bytes == pytest.approx(1053.9 * GB, rel=1e-3)
     assert k3().footprint.token_expert_bytes == 18_262_786_048
     assert mlx_kimi.plan("kimi-linear", experts="vq3r", ram="16GB").trunk_bytes == pytest.approx(
-        1_035_872_000 + 26 * 256 * 2304 // 2, rel=5e-3
+        1_035_872_000 + (26 * 256 * 2304 + 7 * (576 * 2304 + 32 * 256 * 512)) // 2, rel=5e-3
     )
 
 
@@ -157,7 +158,7 @@ def test_the_command():
     result = json.loads(done.stdout)
     assert (done.returncode, result["fits"]) == (0, False) and "16 GiB" in done.stderr
     assert all(isinstance(result[key], int | float) for key in KEYS.split())
-    assert {row["experts"] for row in result["compare"]} == {"mxfp4", "vq3r", "iq2_xs", "iq2_xxs", "iq1_s"}
+    assert {row["experts"] for row in result["compare"]} == {"mxfp4", "vq3r", "vq2r", "iq2_xs", "iq2_xxs", "iq1_s"}
     text = command("plan", "--mac", "M5 Max", "--experts", "vq3r", "--compare").stdout
     assert all(words in text for words in ("Fits", "no Mac has run", "while converting", "weight error", "limited by"))
 

@@ -20,6 +20,7 @@ from mlx_kimi.utils import user_cache
 
 MANIFEST, TRUNK = "narrowed.json", "trunk.bin"
 FORMAT_VERSION = 1
+METHOD = 2  # of quantizing a trunk to 4 bits. Method 1 gave keys and values no more bits, and searched for no scales.
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
@@ -110,15 +111,24 @@ def saved_for(source: Checkpoint) -> dict[int, Path]:
     return found
 
 
-def with_saved(source: Checkpoint, bits: int, chosen_by_user: bool) -> Checkpoint:
-    """Returns `source` with its saved `bits`-bit trunk applied, or unchanged if no usable one was saved."""
+def arithmetic(manifest: dict[str, Any]) -> str:
+    """Names the way in which a saved 4-bit trunk was quantized, for saved state to record. Method 1 has no name."""
+    method = manifest.get("trunk_method", 1)
+    return "" if method == 1 else f"trunk method {method} {manifest.get('calibrate') or ''}".strip()
+
+
+def with_saved(source: Checkpoint, bits: int, chosen_by_user: bool) -> tuple[Checkpoint, dict[str, Any]]:
+    """Returns `source` with its saved `bits`-bit trunk applied, and that trunk's manifest.
+
+    If no usable one was saved, the source is unchanged, and the manifest only says how loading will quantize it.
+    """
     saved = saved_for(source)
     if bits in saved:
         try:
-            return apply(source, saved[bits])
+            return apply(source, saved[bits]), manifest_of(saved[bits])
         except CheckpointError as error:
             warnings.warn(f"{error} Quantizing the source's trunk instead.", stacklevel=3)
     elif saved and not chosen_by_user:
         message = f"The trunk is being quantized to {bits} bits. Give trunk_bits {max(saved)} to load the saved one."
         warnings.warn(message, stacklevel=3)
-    return source
+    return source, {"trunk_method": METHOD}

@@ -43,9 +43,9 @@ def _parse_layers(context: click.Context, parameter: click.Parameter, value: str
 )
 @click.option(
     "--experts",
-    type=click.Choice(["vq3r", "mxfp4"], False),
+    type=click.Choice(["vq3r", "vq2r", "mxfp4"], False),
     default="vq3r",
-    help="How to quantize the experts: vq3r takes 3 bits per weight, and mxfp4 about 4.",
+    help="How to quantize the experts: vq3r takes 3 bits per weight, vq2r takes 2, and mxfp4 about 4.",
 )
 @click.option(
     "--trunk-bits",
@@ -64,13 +64,13 @@ def _parse_layers(context: click.Context, parameter: click.Parameter, value: str
     "--effort",
     type=click.IntRange(0, 4),
     default=3,
-    help="How hard to search for the best vq3r encoding. 0 is fastest; higher levels are slower and more accurate.",
+    help="How hard to search for the best vq encoding. 0 is fastest; higher levels are slower and more accurate.",
 )
 @click.option(
     "--cb-sample",
     type=click.IntRange(min=1),
     default=12,
-    help="Number of experts in each layer that are sampled to fit the vq3r codebooks.",
+    help="Number of experts in each layer that are sampled to fit the vq codebooks.",
 )
 @click.option(
     "--calibrate",
@@ -105,12 +105,12 @@ def convert(model: str, out: Path, calibrate: Path | None, yes: bool, as_json: b
     from mlx_kimi.convert.conversion import RunOptions, convert
     from mlx_kimi.convert.settings import Settings
 
-    expert_flags = {"calibrate": calibrate, "layers": options["layers"], "reclaim": options["reclaim"] != "off"}
+    expert_flags = {"layers": options["layers"], "reclaim": options["reclaim"] != "off"}
     given = [name for name, value in expert_flags.items() if value]
     if options["trunk_only"] and given:
         raise click.UsageError(f"--{given[0]} does not go with --trunk-only, which leaves the experts in the source.")
-    if calibrate and options["experts"] != "vq3r":
-        raise click.UsageError("--calibrate is for --experts vq3r.")
+    if calibrate and options["trunk_bits"] != "4" and (options["trunk_only"] or options["experts"] == "mxfp4"):
+        raise click.UsageError("--calibrate is for --experts vq3r or vq2r, and for --trunk-bits 4.")
     run_flags = {name: options.pop(name) for name in ("layers", "jobs", "reclaim", "dry_run")}
     confirm = (lambda question: True) if yes else ask_at_terminal
     run_options = RunOptions(**run_flags, confirm=confirm, log=note, progress_bar=progress_bar)

@@ -1,4 +1,7 @@
-"""Activation-aware scaling of the experts' weights before they are quantized, as in AWQ.
+"""Calibration: measuring on a text which columns of each matrix have large inputs, and so matter most.
+
+For a 4-bit trunk matrix, those mean squares weight the errors in the search for its scales. The experts' vector
+quantization cannot weight its errors, so their weights are scaled first, as in AWQ.
 
 A column whose inputs are large is scaled up, so that the encoder reproduces it more accurately. A scale is used only
 where another weight can undo it exactly, so any engine can run the result:
@@ -13,12 +16,14 @@ import io
 import re
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlx_kimi.checkpoint import files
+from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.weights import DOWN, GATE, UP, Expert
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import CheckpointError, InputError, UnsupportedError
@@ -47,10 +52,14 @@ class Calibration:
     """A model's calibration scales, which it applies to weights. With no scales, weights are returned unchanged.
 
     "inputs.N" scales the inputs of all experts in layer N. "hidden.N" has a row of scales for each expert's down.
+    "trunk.NAME" has the mean square of each input of that trunk matrix.
     """
 
     def __init__(self, scales: dict[str, np.ndarray] | None = None) -> None:
         self._scales = scales or {}
+
+    def importance(self, name: str) -> np.ndarray | None:
+        return self._scales.get(f"trunk.{name}")
 
     def scale_expert(self, layer: int, expert_id: int, projection: int, weights: np.ndarray) -> np.ndarray:
         """Apply the scales to an expert's GATE, UP or DOWN matrix."""
@@ -86,8 +95,9 @@ class Calibration:
             np.savez(file, **arrays)
 
     @classmethod
-    def measure(cls, source: Path, text: str) -> "Calibration":
-        """Run the source model on the start of `text`, and compute scales from its experts' activations."""
+    def measure(cls, source: Path, settings: Settings, linear_paths: dict[str, str]) -> "Calibration":
+        """Run the source model on the start of the calibration text. `linear_paths` is its blueprint's."""
+        text = settings.calibrate or ""
         model, tokenizer = load(source, context=TOKENS)
         with model:
             ids = tokenizer.encode(text[: 20 * TOKENS])[:TOKENS]
@@ -96,16 +106,39 @@ class Calibration:
                 raise InputError(
                     f"The calibration text has {len(ids)} tokens. Give 64 at the least, and {TOKENS} if you can."
                 )
-            for module in model.network.modules():
+            inputs = _recording_inputs(model, linear_paths) if settings.bits == 4 else {}
+            for module in model.network.modules() if settings.vq and not settings.trunk_only else ():
                 for experts in (child for child in module.values() if isinstance(child, StreamedExperts)):
                     latent = "routed_expert_down_proj" in module
                     experts.outputs = _recording(model, experts, latent, sums)  # type: ignore[method-assign]
             cache = model.make_cache()
             for start in range(0, len(ids), model.plan.block_rows):  # a sweep would not call `outputs`
                 model.next_logits(ids[start : start + model.plan.block_rows], cache)
-        if not sums:
+        if not sums and not inputs:
             raise UnsupportedError(f"No weight of {source} can absorb a column scale. Leave out --calibrate.")
-        return cls({key: np.apply_along_axis(_scales, -1, value) for key, value in sums.items()})
+        scales = {key: np.apply_along_axis(_scales, -1, value) for key, value in sums.items()}
+        return cls(scales | {f"trunk.{name}": value / len(ids) for name, value in inputs.items()})
+
+
+def _recording_inputs(model: Model, linear_paths: dict[str, str]) -> dict[str, np.ndarray]:
+    """Wraps the model's matrix products. Returns a dict to which they add their squared inputs, by the matrix's name.
+
+    A product for each head is left out, since its columns have other inputs in every head.
+    """
+    modules = dict(model.network.named_modules())
+    names = {id(modules[path].matrix): name for path, name in linear_paths.items()}
+    sums: dict[str, np.ndarray] = {}
+
+    def recorded(product: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+        squares = np.square(native.floats(x).reshape(-1, x.shape[-1])).sum(axis=0)
+        for matrix in arguments[0] if isinstance(arguments[0], list) else arguments:
+            if name := names.get(id(matrix)):
+                sums[name] = sums.get(name, 0) + squares
+        return product(x, *arguments)
+
+    for operation in ("linear", "linears", "gated_linear"):
+        setattr(model.kernels, operation, partial(recorded, getattr(model.kernels, operation)))
+    return sums
 
 
 def _recording(model: Model, experts: StreamedExperts, latent: bool, sums: dict[str, np.ndarray]) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ def convert(model: str, out: Path, settings: Settings, options: RunOptions) -> d
         if not options.dry_run:
             stack.enter_context(durable.working_in(out, "convert there"))
         journal = Journal(out, settings.as_dict())
+        settings = replace(settings, trunk_method=journal.trunk_method)
         if options.dry_run and not journal.exists:
             work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stream = options.reclaim == "on" or options.dry_run
@@ -105,6 +106,7 @@ class _Conversion:
                 "Convert from the safetensors release, or use --trunk-only."
             )
         blueprint = registry.blueprint(source.checkpoint, self.kernels, mx.float32)
+        self._linear_paths = blueprint.linear_paths()
         layers = [] if settings.trunk_only else expert_steps.plan(source, blueprint.banks, settings)
         steps: list[Step] = [*trunk_steps.plan(source, blueprint, settings), *layers]
         self.steps = sorted(steps, key=lambda step: step.shards[-1])  # In shard order, so shards can be deleted early.
@@ -155,8 +157,9 @@ class _Conversion:
         if self.pending:
             with durable.writing(self.manifest):
                 self.manifest.unlink(missing_ok=True)  # It exists if part of a finished container is being rewritten.
-            encodings = [*self.source.checkpoint.encodings(), VQ()]
-            self_check(self.kernels, conversion_cases(encodings, EFFORTS[self.settings.effort].searches))
+            vq = self.settings.vq or VQ()
+            searches = EFFORTS[self.settings.effort].searches(vq.stages)
+            self_check(self.kernels, conversion_cases([*self.source.checkpoint.encodings(), vq], searches))
         if not self.journal.exists:
             self._prepare_first_run()
         elif self.settings.calibrate:
@@ -216,7 +219,9 @@ class _Conversion:
 
     def _prepare_first_run(self) -> None:
         """Save what later runs need once shards are gone: the shards' headers, and any calibration scales."""
-        scales = Calibration.measure(self.source.folder, self.settings.calibrate) if self.settings.calibrate else None
+        scales = None
+        if self.settings.calibrate:
+            scales = Calibration.measure(self.source.checkpoint.origin, self.settings, self._linear_paths)
         self.source.save_headers()
         with durable.writing(self.out):
             (self.out / calibration.FILE).unlink(missing_ok=True)

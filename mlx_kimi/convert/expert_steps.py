@@ -17,7 +17,7 @@ from mlx_kimi.convert.journal import Piece, write_piece
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.source import Source
 from mlx_kimi.convert.steps import Step, StepContext
-from mlx_kimi.convert.vq_encoder import ENTRIES, STAGES, Encoder
+from mlx_kimi.convert.vq_encoder import ENTRIES, Encoder
 from mlx_kimi.convert.weights import PROJECTIONS, Expert, relative_error, sum_of_squares
 from mlx_kimi.errors import UnsupportedError
 from mlx_kimi.quants import VQ, ExpertLayout, Mxfp4, mxfp4, vq
@@ -26,7 +26,7 @@ from mlx_kimi.utils.units import round_up
 
 @dataclass
 class ExpertStep(Step):
-    """Encodes one layer's experts into that layer's file. For VQ3R it also fits and writes the layer's codebooks."""
+    """Encodes one layer's experts into that layer's file. For VQ it also fits and writes the layer's codebooks."""
 
     source: Bank
     target: WasteBank
@@ -34,7 +34,7 @@ class ExpertStep(Step):
 
     def run(self, context: StepContext) -> tuple[list[Piece], float]:
         source = self.source
-        encoder = Encoder(context.kernels, self.settings.effort)
+        encoder = Encoder(context.kernels, self.settings.effort, (self.settings.vq or VQ()).stages)
         sums = np.zeros(2)  # the sum of squared errors, and the sum of squared weights
 
         def read(expert_id: int) -> Expert:
@@ -105,7 +105,7 @@ def _parallel_map(work: Callable[[int], Any], count: int, jobs: int) -> Iterator
 
 def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[ExpertStep]:
     """One step for each layer that has routed experts."""
-    encoding, unit = (VQ(), vq.VECTOR) if settings.experts == "vq3r" else (Mxfp4(), mxfp4.GROUP)
+    encoding, unit = (settings.vq, vq.VECTOR) if settings.vq else (Mxfp4(), mxfp4.GROUP)
     steps = []
     for i, (layer, bank) in enumerate(sorted(banks.items())):
         layout = ExpertLayout.uniform(bank.layout.width, bank.layout.inner, encoding)
@@ -114,7 +114,7 @@ def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[Exp
                 f"{settings.experts} needs sizes that are multiples of {unit}, and the experts of layer {layer} are "
                 f"{layout.inner} by {layout.width}. Run this model in place."
             )
-        codebook_base = len(PROJECTIONS) * STAGES * i if isinstance(encoding, VQ) else 0
+        codebook_base = len(PROJECTIONS) * encoding.stages * i if isinstance(encoding, VQ) else 0
         target = WasteBank(layer, bank.count, layout, Path(f"experts-L{layer}.bin"), 0, codebook_base)
         target.stride = round_up(target.offsets[-1], 4096)
         step = ExpertStep(

@@ -86,7 +86,8 @@ class Journal:
             self.fingerprints: dict[str, str] = self._state["source"]  # each source file's fingerprint, by name
             self._steps: dict[str, Any] = self._state["steps"]
             before = self._state["settings"]
-            if changed := [name for name in settings if before[name] != settings[name]]:
+            self.trunk_method: int = before.get("trunk_method", 1)
+            if changed := [name for name in settings if name != "trunk_method" and before[name] != settings[name]]:
                 listed = ", ".join(
                     f"--{name.replace('_', '-')} was {before[name]}, not {settings[name]}" for name in changed
                 )

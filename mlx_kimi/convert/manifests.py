@@ -12,17 +12,21 @@ from mlx_kimi.convert.journal import Journal
 from mlx_kimi.convert.settings import Settings
 from mlx_kimi.convert.steps import Step
 from mlx_kimi.convert.trunk_steps import TrunkItem, TrunkStep
-from mlx_kimi.quants import Affine, Symmetric, symmetric, vq
+from mlx_kimi.quants import VQ, Affine, Symmetric, symmetric, vq
 
-_VQ3R = {
-    "fmt": "VQ3R",
-    "stages": 3,
-    "vec_dim": vq.VECTOR,
-    "entries": 256,
-    "index_block": vq.BLOCK,
-    "index_bits": 8,
-    "bits_per_weight": 3,
-}
+
+def _expert_quant(encoding: VQ | None) -> dict[str, Any]:
+    if encoding is None:
+        return {"fmt": "MXFP4"}
+    return {
+        "fmt": encoding.name.upper(),
+        "stages": encoding.stages,
+        "vec_dim": vq.VECTOR,
+        "entries": encoding.entries,
+        "index_block": vq.BLOCK,
+        "index_bits": encoding.index_bits,
+        "bits_per_weight": encoding.stages,
+    }
 
 
 def _trunk_entries(steps: Sequence[Step], journal: Journal) -> Iterator[tuple[TrunkItem, dict[str, Any]]]:
@@ -38,7 +42,7 @@ def is_waste_compatible(source: Checkpoint, settings: Settings) -> bool:
     # WASTE would ignore the indexer of a model that has sparse attention, and does not know kv_b_proj in halves.
     text = text_config(source.config)
     supported_model = is_kimi(source.config) and not (text.get("dsa_config") or text.get("split_kv_b"))
-    return supported_model and settings.experts == "vq3r" and settings.bits in (4, 8)
+    return supported_model and settings.vq is not None and settings.bits in (4, 8)
 
 
 def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], journal: Journal) -> dict[str, Any]:
@@ -69,7 +73,7 @@ def container(source: Checkpoint, settings: Settings, steps: Sequence[Step], jou
         "arch": architecture,
         "tensor_prefix": prefix,
         "config": config,
-        "expert_quant": _VQ3R if settings.experts == "vq3r" else {"fmt": "MXFP4"},
+        "expert_quant": _expert_quant(settings.vq),
         "layers": {str(step.target.layer): _layer_entry(step, journal) for step in expert_steps},
         "trunk": sorted(trunk, key=lambda entry: entry["name"]),
         "converted_with": settings.as_dict(),
@@ -107,6 +111,8 @@ def trunk_only(source: Checkpoint, settings: Settings, steps: Sequence[Step], jo
     return {
         "format_version": quantized_trunk.FORMAT_VERSION,
         "bits": settings.bits,
+        "trunk_method": settings.trunk_method,
+        "calibrate": settings.as_dict()["calibrate"],
         "source": [os.path.relpath(source_path, journal.out.resolve()), str(source_path)],
         "fingerprints": {name: journal.fingerprints[name] for step in steps for name in step.shards},
         "trunk": trunk,

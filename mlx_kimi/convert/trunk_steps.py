@@ -22,6 +22,7 @@ from mlx_kimi.convert.steps import Step, StepContext
 from mlx_kimi.convert.weights import relative_error, row_blocks, sum_of_squares
 from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.loading.blueprint import Blueprint
+from mlx_kimi.memplan.footprint import TrunkWeight
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric
 from mlx_kimi.utils import memory
 
@@ -44,6 +45,7 @@ class TrunkStep(Step):
     """Encodes the trunk tensors that come from one shard, or that span the same set of shards."""
 
     items: list[TrunkItem]
+    searches: bool  # for the scales of 4-bit matrices
 
     def run(self, context: StepContext) -> tuple[list[Piece], float]:
         sums = np.zeros(2)  # the sum of squared errors, and the sum of squared weights
@@ -55,7 +57,8 @@ class TrunkStep(Step):
             reshaped = Tensor(item.target.shape, item.source.encoding, item.source.extents)
             for rows, weights in row_blocks(item.name, reshaped, context.kernels):
                 weights = context.calibration.scale_trunk(item.name, rows, weights)
-                parts = [np.ascontiguousarray(part).ravel().view(np.uint8) for part in _encode(weights, encoding)]
+                encoded = _encode(weights, encoding, self.searches, context.calibration.importance(item.name))
+                parts = [np.ascontiguousarray(part).ravel().view(np.uint8) for part in encoded]
                 error = sum_of_squares(_decode(parts, encoding, weights.shape, context) - weights)
                 sums[:] += error, sum_of_squares(weights)
                 if not np.isfinite(sums).all():
@@ -71,9 +74,12 @@ class TrunkStep(Step):
         return pieces, relative_error(sums)
 
 
-def _encode(weights: np.ndarray, encoding: Encoding) -> list[np.ndarray]:
+def _encode(weights: np.ndarray, encoding: Encoding, searches: bool, importance: np.ndarray | None) -> list[np.ndarray]:
+    """Without calibration, an affine matrix gets the very bytes that loading would give it."""
     if isinstance(encoding, Symmetric):
-        return rounding.to_symmetric(weights, encoding.bits)
+        return rounding.to_symmetric(weights, encoding.bits, searches and encoding.bits == 4, importance)
+    if isinstance(encoding, Affine) and encoding.bits == 4 and importance is not None:
+        return rounding.to_affine(weights, encoding, importance)
     assert isinstance(encoding, Dense | Affine)
     return [memory.raw(part) for part in encoding.encode(mx.array(weights)).parts]
 
@@ -87,17 +93,18 @@ def _decode(parts: list[np.ndarray], encoding: Encoding, shape: tuple[int, ...],
     return np.asarray(context.kernels.unpack(matrix))[:, :cols]
 
 
-def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple[str, Tensor, Tensor]]:
+def _container_tensors(
+    blueprint: Blueprint, matrices: dict[str, TrunkWeight], bits: int | None
+) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Yield the name, the source tensor and the target tensor for everything in a container's trunk.bin."""
     source = blueprint.checkpoint
-    min_bits = blueprint.min_bits()
     for name, tensor in source.trunk.items():
         small = math.prod(tensor.shape) < waste.MIN_QUANTIZED_WEIGHTS
         if DRAFTING_BLOCK.fullmatch(name) and not small:
             continue  # Its norms stay, since mlx-lm's `sanitize` tells a release by them.
         encoding = tensor.encoding
-        if bits and name in min_bits and not small:
-            encoding = Symmetric(max(bits, min_bits[name]))
+        if bits and name in matrices and not small:
+            encoding = Symmetric(matrices[name].bits_in_container(bits))
         elif not bits and not small and not isinstance(encoding, Dense):
             raise InputError(f"A container cannot hold {name} as it is stored, in {encoding.name}. Use --trunk-bits 8.")
         elif not isinstance(encoding, Dense) or (bits and is_kimi(source.config)):
@@ -113,10 +120,13 @@ def _container_tensors(blueprint: Blueprint, bits: int | None) -> Iterator[tuple
 
 def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[TrunkStep]:
     """Give every tensor its offset in trunk.bin, and group the tensors into steps by the shards that they come from."""
-    tensors = list(_container_tensors(blueprint, settings.bits))
+    matrices = blueprint.matrices()
+    if settings.trunk_method == 1:
+        matrices = {name: weight._replace(bits_in_4_bit_trunk=None) for name, weight in matrices.items()}
+    tensors = list(_container_tensors(blueprint, matrices, settings.bits))
     if settings.trunk_only:
         trunk = source.checkpoint.trunk
-        quantized = blueprint.requantized(settings.bits)
+        quantized = {name: matrices[name].encoding_at(settings.bits) for name in blueprint.requantized(settings.bits)}
         tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in quantized.items()]
         if not tensors:
             raise InputError(
@@ -130,7 +140,8 @@ def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[Trunk
     offset = 0
     for name, tensor, target in tensors:
         shards = shards_of[name]
-        step = steps.setdefault(tuple(shards), TrunkStep(f"trunk of {', '.join(shards)}", shards, 0, 0, []))
+        new_step = TrunkStep(f"trunk of {', '.join(shards)}", shards, 0, 0, [], settings.trunk_method > 1)
+        step = steps.setdefault(tuple(shards), new_step)
         item = TrunkItem(name, tensor, target, offset)
         step.items.append(item)
         step.size += item.size

@@ -116,8 +116,9 @@ class _Verifier:
                     pieces[entry["name"]] = Piece(waste.TRUNK, entry["off"], entry["bytes"], entry["crc32"])
             for layer, entry in manifest.get("layers", {}).items():
                 if "codebooks_crc32" in entry:
-                    size = waste.CODEBOOK_HEADER.size + self.model.banks[int(layer)].codebooks[0][0].nbytes
-                    place = entry["codebook_base"] * size, 9 * size  # A layer has 3 matrices of 3 stages each.
+                    codebooks = self.model.banks[int(layer)].codebooks  # for each matrix, one for each stage
+                    size = waste.CODEBOOK_HEADER.size + codebooks[0][0].nbytes
+                    place = entry["codebook_base"] * size, sum(map(len, codebooks)) * size
                     pieces[f"a codebook of layer {layer}"] = Piece(waste.CODEBOOKS, *place, entry["codebooks_crc32"])
         for name, piece in pieces.items():
             with self._collecting_errors():

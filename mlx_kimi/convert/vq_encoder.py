@@ -1,6 +1,6 @@
-"""The encoder for VQ3R, WASTE's residual vector quantization at 3 bits per weight.
+"""The encoder for VQ3R and VQ2R, WASTE's residual vector quantizations at 3 and 2 bits per weight.
 
-Each vector of 8 weights is stored as the sum of one entry from each of three codebooks, called stages, and each row
+Each vector of 8 weights is stored as the sum of one entry from each of that many codebooks, called stages, and each row
 has a scale. The codebooks are fitted jointly, and a beam search chooses the entries.
 """
 
@@ -16,7 +16,6 @@ from mlx_kimi.quants import VQ, Matrix
 from mlx_kimi.quants.vq import BLOCK, VECTOR
 from mlx_kimi.utils.units import ceil_div, round_up
 
-STAGES = 3
 ENTRIES = 256  # the number of entries in each codebook
 SAMPLE = 300_000  # the number of vectors that a set of codebooks is fitted on
 
@@ -28,10 +27,9 @@ class Effort(NamedTuple):
     refits: int  # the number of rounds in which the codebooks are refitted jointly
     refit_beam: int  # the beam width during those rounds
 
-    @property
-    def searches(self) -> set[tuple[int, int]]:
+    def searches(self, stages: int) -> set[tuple[int, int]]:
         """The (stages, beam width) of every search that the encoder runs at this effort."""
-        return {(1, 1), (STAGES, self.refit_beam), (STAGES, self.beam)}
+        return {(1, 1), (stages, self.refit_beam), (stages, self.beam)}
 
 
 EFFORTS = (Effort(1, 0, 1), Effort(4, 6, 4), Effort(8, 12, 8), Effort(16, 14, 8), Effort(32, 36, 16))
@@ -74,9 +72,10 @@ def _refit(vectors: np.ndarray, indices: np.ndarray, codebooks: np.ndarray) -> n
 
 
 class Encoder:
-    """Fits VQ3R codebooks, and encodes matrices with them. `effort` is an index into `EFFORTS`."""
+    """Fits codebooks, and encodes matrices with them. `effort` is an index into `EFFORTS`."""
 
-    def __init__(self, kernels: Kernels, effort: int) -> None:
+    def __init__(self, kernels: Kernels, effort: int, stages: int = 3) -> None:
+        self._stages = stages
         self._kernels = kernels
         self._effort = EFFORTS[effort]
 
@@ -107,15 +106,17 @@ class Encoder:
     def encode(self, weights: np.ndarray, codebooks: np.ndarray) -> tuple[list[np.ndarray], float]:
         """Encode a matrix. Returns its indices and row scales in their stored layout, and the sum of squared errors."""
         rows, cols = weights.shape
-        indices = np.zeros((round_up(rows, BLOCK), cols // VECTOR, STAGES), np.uint8)
+        indices = np.zeros((round_up(rows, BLOCK), cols // VECTOR, self._stages), np.uint8)
         found = self._search(_normalized_vectors(weights), codebooks, self._effort.beam)
-        indices[:rows] = found.reshape(rows, -1, STAGES)
-        # Rows are stored in interleaved blocks. Viewing a vector's three indices as one item moves them together.
-        blocked = np.ascontiguousarray(indices.view("V3").reshape(-1, BLOCK, cols // VECTOR).swapaxes(1, 2))
+        indices[:rows] = found.reshape(rows, -1, self._stages)
+        # Rows are stored in interleaved blocks. Viewing a vector's indices as one item moves them together.
+        blocked = np.ascontiguousarray(
+            indices.view(f"V{self._stages}").reshape(-1, BLOCK, cols // VECTOR).swapaxes(1, 2)
+        )
         blocked = blocked[..., None].view(np.uint8)
         with MLX_LOCK:
             parts = mx.array(blocked), mx.array(np.ones(rows, np.float16))
-            decoded = np.asarray(self._kernels.unpack(Matrix(VQ(), rows, cols, parts, mx.array(codebooks))))
+            decoded = np.asarray(self._kernels.unpack(Matrix(VQ(self._stages), rows, cols, parts, mx.array(codebooks))))
         # For a row w that decodes to d, the best scale is s = w·d / d·d, and the squared error is |w - s d|².
         ww, wd, dd = _row_dots(weights, weights), _row_dots(weights, decoded), _row_dots(decoded, decoded)
         scales = (wd / np.maximum(dd, 1e-30)).astype(np.float16)
@@ -126,7 +127,7 @@ class Encoder:
         """Fit each stage by k-means, on the residuals that the stages before it leave."""
         residuals = vectors
         stages = []
-        for _ in range(STAGES):
+        for _ in range(self._stages):
             codebook = residuals[random.choice(len(residuals), ENTRIES, replace=len(residuals) < ENTRIES)][None]
             for _ in range(10):
                 codebook = _refit(residuals, self._search(residuals, codebook, 1), codebook)

@@ -127,7 +127,7 @@ class Policy:
 
     def is_cached(self, layer: int) -> np.ndarray:
         """Returns whether each of a layer's experts has a slot."""
-        return (self._slots[:, self._step_of[layer]] >= 0).any(axis=0)
+        return self._slots[:, self._step_of[layer]].max(axis=0) >= 0
 
     def ideal_placement(self, uses: Mapping[int, np.ndarray]) -> dict[Key, int]:
         """Returns a slot for each of the likeliest experts that have `uses`. Those that can stay where they are do.

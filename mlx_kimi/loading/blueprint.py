@@ -1,6 +1,7 @@
 """`Blueprint`: a network that has no weights yet, paired with the checkpoint that will supply them."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
 
@@ -8,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, trunk
+from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, trunk, waste
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
@@ -22,6 +23,11 @@ from mlx_kimi.model.layers import Embedding, Linear
 from mlx_kimi.quants import Dense, Encoding
 from mlx_kimi.utils import memory
 from mlx_kimi.utils.units import Progress
+
+# The matrices that make attention's keys and values. Where they serve several heads they are small, yet on Granite they
+# cause two thirds of a 4-bit trunk's loss. So there they get 6 bits, which the output head pays for by giving up two.
+_SHARED_KEYS_AND_VALUES = re.compile(r".*\.(kv_a_proj_with_mqa|(kv|k|v)_b_proj|embed_q|unembed_out|attn_kv)\.weight")
+_KEYS_AND_VALUES = re.compile(r".*\.[kv]_proj\.weight")
 
 
 class Blueprint(ABC):
@@ -138,9 +144,23 @@ class Blueprint(ABC):
             experts=list(dict.fromkeys(bank.layout for bank in self.banks.values())),
         )
 
-    def min_bits(self) -> dict[str, int]:
-        """Returns the fewest bits that each matrix may be quantized to, by the matrix's name in the checkpoint."""
-        return {name: getattr(parameter.module, "min_bits", 8) for name, parameter in self._stored_matrices()}
+    def matrices(self) -> dict[str, TrunkWeight]:
+        """Describes each matrix that may be quantized, by its name in the checkpoint."""
+        weights = {}
+        for name, parameter in self._stored_matrices():
+            tensor = self._tensors[parameter.name]
+            is_linear = isinstance(parameter.module, Linear)
+            table = TrunkWeight(tensor.rows, tensor.cols, tensor.encoding, 8)
+            weights[name] = self._weight(parameter) if is_linear else table
+        return weights
+
+    def linear_paths(self) -> dict[str, str]:
+        """Returns the name in the checkpoint of each linear layer's matrix, by the layer's path in the network."""
+        names = {id(parameter.module): name for name, parameter in self._stored_matrices()}
+        modules = self.network.named_modules()
+        return {
+            path: names[id(module)] for path, module in modules if isinstance(module, Linear) and id(module) in names
+        }
 
     def requantized(self, trunk_bits: int | None) -> dict[str, Encoding]:
         """Returns the new encoding of each matrix that loading with `trunk_bits` would quantize, by checkpoint name."""
@@ -238,7 +258,12 @@ class Blueprint(ABC):
         tensor = self._tensors[parameter.name]
         if not parameter.is_matrix:
             return TrunkWeight(tensor.rows, tensor.cols, Dense(mx.float32), None)
-        return TrunkWeight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.min_bits)
+        weight = TrunkWeight(tensor.rows, tensor.cols, trunk.lossless_encoding(tensor), parameter.module.min_bits)
+        is_grouped = _KEYS_AND_VALUES.fullmatch(parameter.name) and tensor.rows < tensor.cols
+        if not (is_grouped or _SHARED_KEYS_AND_VALUES.fullmatch(parameter.name) or tensor.rows == self.vocab_size):
+            return weight
+        is_converted = any(extent.path.name == waste.TRUNK for extent in tensor.extents)  # Its bits are chosen already.
+        return weight._replace(bits_in_4_bit_trunk=8 if is_converted else 6)
 
     def _check_trunk(self) -> None:
         """Raises unless the checkpoint has exactly the tensors that the network needs, in the right shapes."""

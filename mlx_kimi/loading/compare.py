@@ -14,7 +14,7 @@ from mlx_kimi.memplan.speeds import machine_speeds
 
 _PLAN_COLUMNS = ("fits", "disk_bytes", "trunk_bytes", "expert_cache_bytes", "hit_rate", "decode_tps", "prefill_tps")
 # The operations for each weight. VQ3R's search compares it with 256 vectors, and twice more for each of 16 beams.
-_CONVERSION_FLOPS = {"mxfp4": 32, "vq3r": 2 * 256 * (1 + 2 * 16)}
+_CONVERSION_FLOPS = {"mxfp4": 32, "vq3r": 2 * 256 * (1 + 2 * 16), "vq2r": 2 * 256 * (1 + 16)}
 
 
 def compare(model: str, plan: Plan, options: LoadOptions) -> list[dict[str, Any]]:

@@ -91,17 +91,15 @@ def load_model(
         divide_memory = partial(divide, footprint, options=wanted)
         _close_earlier_copy(source.origin, divide_memory)
         plan, claim = _claim_memory(name, chosen_kernels.backend, divide_memory, undo)
+        if plan.trunk_bits and blueprint.requantized(plan.trunk_bits):
+            blueprint, plan = _prepare_quantized_trunk(blueprint, plan, make_blueprint)
         designs = fastest_designs(chosen_kernels, footprint.layout, footprint.top_k, plan.expert_cache_bytes)
         expert_cache = _make_expert_cache(plan, designs, blueprint, readers, share, undo)
         if link:
             expert_cache.helpers, pass_rows = start.lead(link, plan.block_rows, plan.pass_rows, designs)
             plan = replace(plan, pass_rows=pass_rows)
 
-        # Read the trunk. If `convert --trunk-only` has saved it at the planned width, that saves quantizing it.
-        if plan.trunk_bits and blueprint.requantized(plan.trunk_bits):
-            saved = quantized_trunk.with_saved(source, plan.trunk_bits, options.trunk_bits != "auto")
-            if saved is not source:
-                blueprint = make_blueprint(saved)
+        # Read the trunk.
         network = blueprint.fill(plan.trunk_bits, expert_cache, progress or (lambda done, total: None))
         if draft_model:
             draft_model.read_weights(chosen_kernels)
@@ -167,6 +165,26 @@ def _claim_memory(
         claim = claims.Holder(name, plan.peak_bytes - plan.machine.held)
         undo.callback(claim.release)
     return plan, claim
+
+
+def _prepare_quantized_trunk(
+    blueprint: Blueprint, plan: Plan, make_blueprint: Callable[[Checkpoint], Blueprint]
+) -> tuple[Blueprint, Plan]:
+    """Uses the trunk that `convert --trunk-only` has saved at the planned width, if any, which saves quantizing it."""
+    bits = plan.trunk_bits
+    assert bits
+    source, manifest = quantized_trunk.with_saved(blueprint.checkpoint, bits, plan.options.trunk_bits != "auto")
+    if source is not blueprint.checkpoint:
+        blueprint = make_blueprint(source)
+        saved = replace(plan.footprint, weights=blueprint.footprint().weights)
+        if saved.trunk_bytes(bits) > plan.trunk_bytes:  # as one from method 1 is, by its output head
+            plan = Plan.make(saved, plan.machine, replace(plan.options, trunk_bits=bits))
+            if not plan.fits:
+                raise DoesNotFitError(refusal(plan))
+    if bits == 4:
+        versions = blueprint.kernels.network_arithmetic, quantized_trunk.arithmetic(manifest)
+        blueprint.kernels.network_arithmetic = " ".join(filter(None, versions))
+    return blueprint, plan
 
 
 def _make_expert_cache(

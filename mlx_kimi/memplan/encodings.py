@@ -59,7 +59,7 @@ def converted(footprint: ModelFootprint, name: str, trunk_bits: int | str) -> Mo
         expert_bytes = round_up(HEADER.size + expert_bytes, 4096)
         if not isinstance(footprint.layout.down, VQ):  # The model is not in a container yet.
             bits = 8 if trunk_bits in (5, 6, 8) else 4
-            weights = tuple(weight._replace(encoding=_encoding_in_container(weight, bits)) for weight in weights)
+            weights = tuple(_in_container(weight, bits) for weight in weights)
             embedding_and_vision_bytes = Symmetric(8).nbytes(1, footprint.table_weights + footprint.vision_weights)
             non_expert_bytes = sum(weight.nbytes() for weight in weights) + embedding_and_vision_bytes
     return replace(
@@ -74,10 +74,15 @@ def converted(footprint: ModelFootprint, name: str, trunk_bits: int | str) -> Mo
     )
 
 
+def _in_container(weight: TrunkWeight, bits: int) -> TrunkWeight:
+    kept_bits = weight.bits_in_4_bit_trunk and 8
+    return weight._replace(encoding=_encoding_in_container(weight, bits), bits_in_4_bit_trunk=kept_bits)
+
+
 def _encoding_in_container(weight: TrunkWeight, bits: int) -> Encoding:
     """Returns the encoding that `weight` has once it is loaded from a container whose trunk has `bits` bits."""
     if weight.min_bits is None:
         return weight.encoding
     if weight.rows * weight.cols < waste.MIN_QUANTIZED_WEIGHTS or weight.cols % symmetric.GROUP:
         return Dense(mx.float32)
-    return Symmetric(max(bits, weight.min_bits)).affine
+    return Symmetric(weight.bits_in_container(bits)).affine

@@ -34,6 +34,7 @@ class TrunkWeight(NamedTuple):
     # The fewest bits that the tensor may be quantized to, such as 8 for routers and the output head.
     # None means that it is never quantized.
     min_bits: int | None
+    bits_in_4_bit_trunk: int | None = None  # in place of `min_bits`, for a tensor that is unusually sensitive or not
 
     def encoding_at(self, bits: int | None) -> Encoding:
         """Returns this tensor's encoding when the trunk is quantized to `bits` bits, or kept as stored for None.
@@ -42,10 +43,15 @@ class TrunkWeight(NamedTuple):
         """
         if not bits or not self.min_bits:
             return self.encoding
-        quantized = Affine.with_largest_group(max(bits, self.min_bits), self.cols)
+        min_bits = (bits == 4 and self.bits_in_4_bit_trunk) or self.min_bits
+        quantized = Affine.with_largest_group(max(bits, min_bits), self.cols)
         if not quantized or (isinstance(self.encoding, Affine | Ggml) and self.encoding.bits <= quantized.bits):
             return self.encoding
         return min(self.encoding, quantized, key=lambda encoding: encoding.nbytes(self.rows, self.cols))
+
+    def bits_in_container(self, bits: int) -> int:
+        """Returns its bits in a container whose trunk has `bits`. WASTE has nothing between 4 and 8."""
+        return 8 if bits == 4 and self.bits_in_4_bit_trunk else max(bits, self.min_bits or 8)
 
     def nbytes(self, bits: int | None = None) -> int:
         return self.encoding_at(bits).nbytes(self.rows, self.cols)

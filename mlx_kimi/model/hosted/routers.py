@@ -65,7 +65,7 @@ def _calling(function: Any, stand_in: _ChoosingMlx) -> FunctionType | None:
 
 def allow_lossy_routing(module: nn.Module, experts: StreamedExperts) -> bool:
     """If `module` is the router of these experts, makes it follow a lossy pass's choices. Returns whether it is."""
-    lossy_call = _calling(type(module).__call__, _ChoosingMlx(module, experts))
+    lossy_call: Any = _calling(type(module).__call__, _ChoosingMlx(module, experts))
     if lossy_call is None:
         return False
 
