@@ -204,7 +204,7 @@ class Targets:
         parsers: list[tuple[Any, Any]] = [
             (parse_chat, chat | {"logit_bias": {"1": 2}, "n": 2, "chat_template_kwargs": {"clear_thinking": False}}),
             (parse_message, ANTHROPIC_BODY),
-            (lambda *arguments: parse_response(arguments[0], arguments[1], ResponseStore()), RESPONSES_BODY),
+            (lambda *arguments: parse_response(arguments[0], arguments[1], ResponseStore(0)), RESPONSES_BODY),
         ]
         parse, body = random.choice(parsers)
         model, tokenizer = self._loaded

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or M5 chips round MLX's float32 products to 11 bits
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of commands compiles the package again
 
 import emulator
 import pytest
@@ -24,28 +25,42 @@ SLOW_CASES = re.compile(
       test_logits_and_experts\[(metal|ops)-.*-by\ token
     | test_placement_is_bit_identical\[(metal|ops)-(k3|linear)\]
     | test_each_kind_of_reuse\[metal
-    | test_a_low_precision_latent_cache\[metal-16
+    | test_a_low_precision_latent_cache\[metal
     | test_quantizations\[(metal|ops)
     | test_ggufs_blocks\[metal.*-(Q4_1|Q5_1|IQ4_NL|TQ1_0|TQ2_0)
     | test_the_fixtures\[(ops-|metal-k3-gguf-llamacpp)
-    | test_k31\[metal-write_release
     | test_long_prompt\[metal-k3-tiny
-    | test_logits_and_experts\[metal-(k3-wide|k3-tiny\.waste|k3-tiny-vq4p|kimi-linear-tiny[.-]).*uneven
-    | test_greedy_tokens\[(metal|ops)-.*(vq4p|vq2r|wide|linear)
-    | test_many_experts\[ops
+    | test_logits_and_experts\[metal-(k3-wide|k3-tiny-vq4p|kimi-linear-tiny[.-]|k3-tiny\.waste-uneven|k3-tiny-one)
+    | test_greedy_tokens\[(metal|ops)-.*(vq4p|vq2r|wide|linear|waste)
+    | test_many_experts\[(ops|metal)
     | test_a_rank_that_dies_ends_the_others\[[12]-
     | test_the_printed_command_leads_to_a_reply\[Mac\ (mini|Studio)
     | test_damaged_headers_are_refused_or_harmless\[(glm|deepseek4)
-    | test_logits_are_those_of_transformers\[ops
+    | test_logits_are_those_of_transformers\[(ops|metal-glm)
+    | test_every_moe_architecture_runs_or_is_refused_with_its_reason\[(kimi_k3|gemma4_text|step3p5)\]
+    | test_a_fault_at_each_write_rename_and_deletion\[names0
+    | test_the_notebooks\[planning
+    | test_commands\[models
+    | test_chatting\[glm
+    | test_k31\[metal
     """,
     re.VERBOSE,
 )
+# These take many seconds each, and check tables or variants that seldom change.
+SLOW_TESTS = {
+    "test_the_shipped_hit_rates_are_what_the_script_computes",
+    "test_the_docs_have_the_current_forecasts",
+    "test_a_silent_hub_and_a_cache_that_lacks_only_a_spare_file",
+    "test_three_that_have_only_their_shares",
+    "test_what_is_trained_is_what_is_run",
+    "test_a_short_timeout_gets_through_by_retrying",
+}
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects tests by their marks
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_CASES.match(item.name):
+        if SLOW_CASES.match(item.name) or item.name in SLOW_TESTS:
             item.add_marker(pytest.mark.slow)
 
 

@@ -167,9 +167,8 @@ def test_a_function_in_a_namespace(server):
     assert "cannot search the web" in server.log()
 
 
-def test_the_store_is_bounded(monkeypatch):
-    monkeypatch.setattr(store, "MAX_BYTES", 500)
-    kept = store.ResponseStore()
+def test_the_store_is_bounded():
+    kept = store.ResponseStore(500)
     for name in "abc":
         kept.put({"id": name, "output": []}, [{"text": "x" * 200}])
         kept.get("a")

@@ -55,6 +55,7 @@ def run_steps(engine, results, count=None):
 
 @contextmanager
 def in_process_server(model, tokenizer):
+    model.governor.adopt(replace(model.plan, request_bytes=2**23))
     worker = Worker(model, tokenizer, None, False)
     try:
         yield TestClient(make_app(worker, Access(None, False, (), ()), 4, {}))

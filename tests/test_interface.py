@@ -52,7 +52,7 @@ def python_names(model, tokenizer):
             yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
     yield from (f"Model.stats.{name}" for name in [*vars(model.stats), "hit_rate"] if hasattr(model.stats, name))
     yield from (f"Plan.forecast.{name}" for name in vars(model.plan.forecast))
-    app = make_app(SimpleNamespace(model=model, tokenizer=tokenizer), Access(None, True, (), ()), 0, {})
+    app = make_app(SimpleNamespace(model=model, tokenizer=tokenizer, max_batch=1), Access(None, True, (), ()), 0, {})
     yield from (f"{method} {route.path}" for route in app.routes for method in route.methods)
 
 

@@ -38,6 +38,8 @@ def test_a_trunk_quantized_at_load(bits, backend, tiny, load):
     held = {name: np.array(module.matrix.decode(), float) for name, module in linears.items()}
     for name, module in linears.items():
         layer_bits = 8 if name.endswith(("lm_head.weight", "gate.weight")) else bits
+        if bits == 4 and name.endswith(("lm_head.weight", "kv_a_proj_with_mqa.weight", "kv_b_proj.weight")):
+            layer_bits = 6
         assert module.encoding.bits == layer_bits
         assert 0 < error(held[name], weights[name]) <= 2.2 / (2**layer_bits - 1)
     assert error(logits(model, IDS, [20, 1]), reference.logits(config, weights | held, IDS)) <= TOLERANCE

@@ -190,7 +190,7 @@ def test_a_recorded_trace_forecasts_the_hits_that_happened(tiny, tmp_path, load)
 def test_the_recorder_puts_a_prompt_in_the_order_of_its_tokens(tiny, tmp_path, load):
     model, _ = load(tiny("k3"))
     for name, chunks in (("whole", [21]), ("by token", [1])):
-        with (tmp_path / name).open("w") as file, model.observing(traces.Recorder(file, [1, 2, 3])):
+        with (tmp_path / name).open("wb", 0) as file, model.observing(traces.Recorder(file, [1, 2, 3])):
             logits(model, IDS, chunks)
     assert (tmp_path / "whole").read_text() == (tmp_path / "by token").read_text() != ""
 

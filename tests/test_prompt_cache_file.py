@@ -180,7 +180,7 @@ def test_a_full_drive_leaves_the_file_as_it_was(cached, file, monkeypatch):
     cached(PROMPTS[0])
     before = file.read_bytes()
     monkeypatch.setattr(durable, "flush", no_space)
-    with pytest.raises(mlx_kimi.WriteError, match="Free some space"):
+    with pytest.warns(UserWarning, match="not saved.*Free some space"):
         cached(PROMPTS[1])
     assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
 

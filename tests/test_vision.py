@@ -206,7 +206,7 @@ def bomb(side):
 )
 def test_refusals(source, cause):
     with pytest.raises(mlx_kimi.InputError, match=cause):
-        Preprocessor()(source)
+        Preprocessor()(source).patches()
 
 
 def test_heic_without_the_extra(monkeypatch):

@@ -1,7 +1,8 @@
 """`batch_generate` and `stream_batch`: several prompts, which share each forward pass and each read of an expert."""
 
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from mlx_kimi.engine.engine import Engine
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Completion, Step
 from mlx_kimi.engine.request import Request
-from mlx_kimi.errors import CheckpointError, GPUError, InputError, RankError
+from mlx_kimi.errors import CheckpointError, Error, GPUError, InputError, RankError
 from mlx_kimi.experts import Stats
 from mlx_kimi.memplan.options import MAX_BATCH
 from mlx_kimi.text.tokenizer import Tokenizer
@@ -72,37 +73,77 @@ def stream_batch(
         raise InputError(f"There are {len(prompts)} prompts. A list for max_tokens or each needs as many items.")
     if any(overrides.get("draft_model") is not None for overrides in each):  # the plan has room for only one
         raise InputError("draft_model must be the same for the whole batch. Give it as an option, and not in each.")
-    if not model.runner.can_restore_cache and options.get("draft_model") is None:
-        options.setdefault("draft", "off")  # such a model cannot draft, so a batch ignores the load's drafter
+    given = list(zip(prompts, limits, each, strict=True))
+
+    def prompt_at(index: int) -> tuple[PromptInput, dict[str, Any]]:
+        prompt, limit, overrides = given[index]
+        return prompt, {"max_tokens": limit, **options, **overrides}
+
+    return stream_prompts(model, tokenizer, prompt_at, len(given), batch)
+
+
+def stream_prompts(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt_at: Callable[[int], tuple[Any, dict[str, Any]]],
+    count: int,
+    batch: int | None,
+) -> IndexedSteps:
+    """Does the work of `stream_batch`, and holds only the requests that are running or are next.
+
+    So most are made twice: now, so that a bad one shows before any work, and again when its turn is near. `prompt_at`
+    returns a prompt and its options.
+    """
+
+    def request_for(index: int) -> Request:
+        prompt, options = prompt_at(index)
+        if not model.runner.can_restore_cache and options.get("draft_model") is None:
+            options.setdefault("draft", "off")  # such a model cannot draft, so a batch ignores the load's drafter
+        return make_request(model, tokenizer, prompt, **options)
+
     if batch is None:
         batch = model.governor.loaded_batch if model.governor.loaded_batch > 1 else DEFAULT_BATCH
-    max_batch = min(number(1, MAX_BATCH, whole=True)(batch, "batch"), len(prompts))
-
-    requests = []
-    for index, (prompt, limit, overrides) in enumerate(zip(prompts, limits, each, strict=True)):
+    max_batch = min(number(1, MAX_BATCH, whole=True)(batch, "batch"), count)
+    first = deque[Request]()
+    for index in range(count):
         try:
-            requests.append(make_request(model, tokenizer, prompt, **{"max_tokens": limit, **options, **overrides}))
+            request = request_for(index)
+            model.governor.reserve_for_images(request.prompt)  # before the batch borrows the spare memory
+            model.governor.hash_images(request.prompt)
         except InputError as error:
-            raise InputError(f"Prompt {index + 1} of {len(prompts)}: {error}") from error
-        model.governor.reserve_for_images(requests[-1].prompt)  # before the batch borrows the spare memory
-    return _steps(model, tokenizer, requests, max_batch)
+            raise InputError(f"Prompt {index + 1} of {count}: {error}") from error
+        if index < max_batch:
+            first.append(request)
+    return _steps(model, tokenizer, first, request_for, count)
 
 
-def _steps(model: Model, tokenizer: Tokenizer, requests: list[Request], max_batch: int) -> IndexedSteps:
-    first_error = None
+def _steps(
+    model: Model, tokenizer: Tokenizer, first: deque[Request], request_for: Callable[[int], Request], count: int
+) -> IndexedSteps:
+    first_error: Exception | None = None
     model_failures = 0
-    with awake(), ipython.brief_interrupt(), Engine(model, tokenizer, max_batch) as engine:
+    upcoming = iter(range(count))
+    indices = {}  # by the id of each unfinished request
+    with awake(), ipython.brief_interrupt(), Engine(model, tokenizer, len(first)) as engine:
         size = engine.max_batch
-        if size > 1 and model.plan.prefix_cache_room(*(len(request.prompt.ids) for request in requests[:size])) < 0:
+        if size > 1 and model.plan.prefix_cache_room(*(len(request.prompt.ids) for request in first)) < 0:
             warnings.warn(
                 f"There is no room for {size} replies at once. Load the model with batch {size}.", stacklevel=2
             )
-        indices = {engine.add(request): index for index, request in enumerate(requests)}
-        while engine.has_unfinished and model_failures < MAX_MODEL_FAILURES:
+        while model_failures < MAX_MODEL_FAILURES:
+            while engine.num_waiting < size and (index := next(upcoming, None)) is not None:
+                try:
+                    indices[engine.add(first.popleft() if first else request_for(index))] = index
+                except Error as error:  # such as for an image that has been deleted by now
+                    if index == 0:
+                        raise
+                    first_error = first_error or error
+            if not engine.has_unfinished:
+                break
             for request_id, result in engine.step():
                 if isinstance(result, Step):
                     model_failures = 0
-                    yield indices[request_id], result
+                    yield indices.pop(request_id) if result.finish_reason else indices[request_id], result
                 else:
                     first_error = first_error or result
                     model_failures += isinstance(result, CheckpointError | GPUError | RankError)

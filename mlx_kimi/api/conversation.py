@@ -18,7 +18,7 @@ from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Completion, Step
 from mlx_kimi.engine.prefix_cache.state_file import StateFile
 from mlx_kimi.engine.request import Request
-from mlx_kimi.errors import Error, InputError
+from mlx_kimi.errors import Error, InputError, WriteError
 from mlx_kimi.experts import Stats
 from mlx_kimi.text.chat_options import THINKING_OPTIONS, as_schema
 from mlx_kimi.text.tokenizer import Tokenizer, as_ids, checked_messages
@@ -133,11 +133,14 @@ class Conversation:
             "options": self._fixed_options,
         }
         durable.write(file, durable.as_json(saved))
-        if self.model.prefix_cache.prefixes_of(self._cache_key):
-            self.model.prefix_cache.save(StateFile(self.model, state), self._cache_key)
-        else:
-            with durable.writing(state):
-                state.unlink(missing_ok=True)
+        try:
+            if self.model.prefix_cache.prefixes_of(self._cache_key):
+                self.model.prefix_cache.save(StateFile(self.model, state), self._cache_key)
+            else:
+                with durable.writing(state):
+                    state.unlink(missing_ok=True)
+        except WriteError as error:
+            warnings.warn(f"The messages are saved, but the model's state is not. {error}", stacklevel=2)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replaces this conversation with a saved one. A state that cannot be used causes only a warning."""
@@ -210,10 +213,10 @@ class Conversation:
 
 def image_part(source: object) -> dict[str, str]:
     """Returns a message part that holds an image's data, so that the conversation does not change when a file does."""
-    from mlx_kimi.text.images.opening import as_file, open_image
+    from mlx_kimi.text.images.opening import ImageFile
 
-    open_image(source)
-    return {"type": "image", "image": f"data:image/*;base64,{base64.b64encode(as_file(source)).decode()}"}
+    contents = ImageFile(source).checked_contents()
+    return {"type": "image", "image": f"data:image/*;base64,{base64.b64encode(contents).decode()}"}
 
 
 def _status(step: Step, stats: Stats, seconds: float) -> str:

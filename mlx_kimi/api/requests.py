@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from mlx_kimi.utils.units import Progress, ceil_div, parse_size
 
 PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
 MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
+_PIECE_LENGTH = 2**16  # in characters. The tokens of a long text are first counted a piece at a time.
 _MLX_LM_OPTIONS = {
     *("input_embeddings", "kv_bits", "kv_group_size", "max_kv_size", "prefill_step_size", "quantized_kv_start"),
     *("return_logprobs", "stream"),
@@ -64,7 +65,7 @@ def make_request(
 
     if max(sampling.logit_bias or [0]) >= model.vocab_size:
         raise InputError(f"The token ids of logit_bias must be below {model.vocab_size:,}.", option="logit_bias")
-    require_plausible_length([prompt, chat_options], model.plan.context)
+    require_plausible_length([prompt, chat_options], model.plan.context, tokenizer)
     rules = OutputRules.parse(chat_options)
     encoded = encode_prompt(tokenizer, prompt, images, max_image_tokens, chat_options, allow_special_tokens)
     model.runner.check_tokens(np.array(encoded.ids))
@@ -121,12 +122,22 @@ def encode_prompt(
     return tokenizer.with_images(ids, images, max_image_tokens) if images else Prompt(ids)
 
 
-def require_plausible_length(prompt_and_options: object, context: int) -> None:
-    """Refuses text that is far too long for the context, before time goes into tokenizing it."""
-    num_characters = _count_characters(prompt_and_options)
+def require_plausible_length(prompt_and_options: object, context: int, tokenizer: Tokenizer) -> None:
+    """Refuses text that is far too long for the context, before time and memory go into tokenizing it whole."""
+    num_characters = sum(map(len, _texts(prompt_and_options)))
     if num_characters > MAX_CHARACTERS_PER_TOKEN * context:
         min_tokens = ceil_div(num_characters, MAX_CHARACTERS_PER_TOKEN)
         raise ContextError.for_prompt(f"has {num_characters:,} characters", min_tokens, context)
+    if num_characters > _PIECE_LENGTH * 4:
+        texts = _texts(prompt_and_options)
+        pieces = (text[at : at + _PIECE_LENGTH] for text in texts for at in range(0, len(text), _PIECE_LENGTH))
+        if (num_tokens := sum(len(tokenizer.encode_piece(piece)) for piece in pieces)) > max_text_tokens(context):
+            raise ContextError.for_prompt(f"has about {num_tokens:,} tokens", num_tokens, context)
+
+
+def max_text_tokens(context: int) -> int:
+    """Returns the most tokens that are ever held of a prompt. It allows for text that a template leaves out."""
+    return max(2 * context, 4 * _PIECE_LENGTH)
 
 
 def _grammar(
@@ -150,9 +161,8 @@ def is_chat(prompt: PromptInput) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
 
 
-def _count_characters(root: object) -> int:
-    """Returns the length of all the text in nested lists and dicts. The data of images does not count."""
-    total = 0
+def _texts(root: object) -> Iterator[str]:
+    """Yields all the text in nested lists and dicts, apart from the data of images."""
     stack = [(root, 0)]
     while stack:
         value, depth = stack.pop()
@@ -162,7 +172,6 @@ def _count_characters(root: object) -> int:
             image_key = value.get("type") if value.get("type") in ("image", "image_url") else None
             value = [*value, *(item for key, item in value.items() if key != image_key)]
         if isinstance(value, str):
-            total += len(value)
+            yield value
         elif isinstance(value, list | tuple):
             stack += [(item, depth + 1) for item in value if not isinstance(item, int)]
-    return total

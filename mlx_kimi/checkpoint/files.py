@@ -37,6 +37,7 @@ _READ_THREADS = 4  # A Mac's SSD needs several reads in flight to reach its full
 _CHUNK_BYTES = MiB
 _CONTAINERS = frozenset((dict, list))
 _UNCOUNTED_BYTES = bytes(set(range(256)) - set(b",[{"))  # the bytes that do not announce a value in JSON
+OnFault = Callable[[CheckpointError], None]
 
 
 class RawPart(PosixPath):
@@ -108,6 +109,19 @@ def parsing(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} lacks the entry {error}. {REDOWNLOAD}") from error
     except (TypeError, ValueError, AttributeError, IndexError, ArithmeticError, RecursionError) as error:
         raise CheckpointError(f"{path} is malformed ({error}). {REDOWNLOAD}") from error
+
+
+def fail(error: CheckpointError) -> None:
+    raise error
+
+
+@contextmanager
+def reporting(on_fault: OnFault) -> Iterator[None]:
+    """Gives a `CheckpointError` in the block to `on_fault`. Unless that is `fail`, work goes on after the block."""
+    try:
+        yield
+    except CheckpointError as error:
+        on_fault(error)
 
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:

@@ -3,18 +3,21 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.checkpoint.ranges import Checkpoint, Extent
+from mlx_kimi.checkpoint.ranges import Checkpoint, Checksum, Extent
 from mlx_kimi.configs.kimi import is_kimi
+from mlx_kimi.errors import CheckpointError
 
 RECORD = ".download.json"  # the file in which `mlx_kimi.download` records the commit and each file's hash
 _HASH = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
@@ -42,6 +45,18 @@ def blocks(extent: Extent) -> Iterator[np.ndarray]:
     """Yields an extent's bytes in blocks of 16 MiB."""
     for start in range(0, extent.size, _BLOCK_BYTES):
         yield files.read(Extent(extent.path, extent.offset + start, min(_BLOCK_BYTES, extent.size - start)))
+
+
+def crc32(extent: Extent, start: int = 0) -> int:
+    """Returns the CRC-32 of an extent's bytes, continuing from that of the bytes before them."""
+    return reduce(lambda crc, block: zlib.crc32(block.data, crc), blocks(extent), start)
+
+
+def require_checksum(checksum: Checksum, num_read: int = 0, crc_so_far: int = 0) -> None:
+    """Raises if the bytes fail their checksum. The first `num_read` are not read again, since their CRC is given."""
+    path, offset, size = checksum.extent
+    if crc32(Extent(path, offset + num_read, size - num_read), crc_so_far) != checksum.crc32:
+        raise CheckpointError(f"{path}: {checksum.what} fails its checksum. {files.REDOWNLOAD}")
 
 
 def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:

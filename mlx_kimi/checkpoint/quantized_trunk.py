@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.checkpoint import files, hashes
+from mlx_kimi.checkpoint import files, hashes, waste
 from mlx_kimi.checkpoint.ranges import Checkpoint, Extent, Tensor
 from mlx_kimi.errors import CheckpointError, Error, UnsupportedError
 from mlx_kimi.quants import Affine
@@ -82,7 +82,8 @@ def _saved_tensor(entry: dict[str, Any], original: Tensor, path: Path, file_size
         end += part.nbytes
     if end > file_size:
         raise files.too_short(path, file_size, end)
-    return replace(original, encoding=encoding, extents=tuple(extents))  # Its rows keep the order that they had.
+    # Its rows keep the order that they had.
+    return replace(original, encoding=encoding, extents=tuple(extents), checksum=waste.checksum_of(entry, extents))
 
 
 def remember(folder: Path) -> None:

@@ -22,6 +22,14 @@ class Extent(NamedTuple):
     size: int
 
 
+class Checksum(NamedTuple):
+    """The CRC-32 that mlx_kimi's converter recorded for a range of bytes. `what` names them in an error."""
+
+    what: str
+    extent: Extent
+    crc32: int
+
+
 @dataclass(frozen=True)
 class Tensor:
     """The shape, encoding and file location of a tensor that is not a routed expert.
@@ -34,6 +42,7 @@ class Tensor:
     extents: tuple[Extent, ...]  # one for each array of the encoding: codes, then any scales and biases
     # Undoes a transformation that the file's writer applied: to a small tensor's values, or to a matrix's row order.
     restore: Callable[[Any], Any] | None = None
+    checksum: Checksum | None = None
 
     @property
     def rows(self) -> int:
@@ -71,6 +80,7 @@ class Bank(ABC):
     count: int  # the number of experts
     layout: ExpertLayout
     codebooks: tuple[np.ndarray, ...] = field(default=(), kw_only=True)  # VQ codebooks of gate, up and down
+    codebooks_checksum: Checksum | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def record(self, expert: int) -> Record:
@@ -144,6 +154,11 @@ class Checkpoint:
         encodings = [tensor.encoding for tensor in (self.trunk | self.vision).values()]
         encodings += [encoding for bank in self.banks.values() for encoding, _, _ in bank.layout.matrices]
         return list(dict.fromkeys(encodings))
+
+    def checksums(self) -> list[Checksum]:
+        """Returns those of the codebooks, and of the trunk's and the vision tower's tensors."""
+        of_tensors = (tensor.checksum for tensor in (self.trunk | self.vision).values())
+        return list(filter(None, [*(bank.codebooks_checksum for bank in self.banks.values()), *of_tensors]))
 
     def expert_files(self) -> set[Path]:
         return {path for bank in self.banks.values() for path in bank.files()}

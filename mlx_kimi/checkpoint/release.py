@@ -41,14 +41,23 @@ _Matrices = dict[tuple[int, int], tuple[str, Tensor]]  # one layer's experts, as
 
 @dataclass
 class UncheckedBank(Bank):
-    """A layer's experts in a format without checksums, where only an all-zero expert is detected as damaged."""
+    """A layer's experts in a format without checksums, where only an all-zero matrix is detected as damaged."""
 
     def check(self, expert: int, data: list[np.ndarray], checksum: bool) -> None:
-        # Downloaders reserve space as zeros. Looking at the last bytes first usually saves scanning the whole read.
-        if not any(read[-64:].any() or read.any() for read in data):
-            path = self.record(expert).reads[0].path
+        reads, places = self.record(expert)
+        by_matrix = self.layout.by_matrix(list(zip(places, self.layout.parts, strict=True)))
+        blank = {}
+        for name, parts in zip(("gate", "up", "down"), by_matrix, strict=True):
+            for (read, start), part in parts[:2]:  # its codes and its scales
+                stored = data[read][start : start + part.nbytes]
+                # Downloaders reserve space as zeros. Looking at the last bytes first usually saves scanning them all.
+                if not (stored[-64:].any() or stored.any()):
+                    blank[name] = reads[read].path
+        if blank:
+            which = "" if len(blank) == 3 else f" in its {' and '.join(blank)} weights"
             raise CheckpointError(
-                f"{path} is unfinished: expert {expert} of layer {self.layer} is all zeros. {files.REDOWNLOAD}"
+                f"{min(blank.values())} is unfinished: expert {expert} of layer {self.layer} is all zeros{which}. "
+                + files.REDOWNLOAD
             )
 
 

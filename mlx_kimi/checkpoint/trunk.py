@@ -1,11 +1,13 @@
 """Reads trunk (non-expert) tensors into memory, quantizing them on the way if the memory plan asks for that."""
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 import mlx.core as mx
 
-from mlx_kimi.checkpoint import files
+from mlx_kimi.checkpoint import files, hashes
 from mlx_kimi.checkpoint.ranges import Extent, Tensor
 from mlx_kimi.quants import Affine, Dense, Encoding, Matrix, Symmetric, symmetric
 from mlx_kimi.quants.repack import EQUIVALENTS, repack
@@ -35,9 +37,26 @@ def read_rows(tensor: Tensor, runs: Sequence[range]) -> Matrix:
     return Matrix(tensor.encoding, rows, tensor.cols, parts)
 
 
+def _checked_blocks(tensor: Tensor, block_rows: int) -> Iterator[Matrix]:
+    """Yields a whole tensor in blocks of rows. Before the last, it raises if the tensor fails its checksum."""
+    crc = 0
+    for start in range(0, tensor.rows, block_rows):
+        block = read_rows(tensor, [range(start, min(start + block_rows, tensor.rows))])
+        if tensor.checksum:
+            crc = zlib.crc32(memory.raw(block.parts[0]).data, crc)
+            if start + block_rows >= tensor.rows:  # Only the scales, which follow the codes, are read twice.
+                hashes.require_checksum(tensor.checksum, tensor.extents[0].size, crc)
+        yield block
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether a matrix's codes or scales seem to be all zeros. A thin one may have been trained so, and never is."""
+    return min(tensor.rows, tensor.cols) >= 32 and any(map(files.is_blank, tensor.extents[:2]))
+
+
 def read_array(tensor: Tensor) -> mx.array:
     """Reads a small tensor, such as a norm's weight, as a float32 array."""
-    array = read_rows(tensor, [range(tensor.rows)]).decode().reshape(tensor.shape)
+    array = next(_checked_blocks(tensor, tensor.rows)).decode().reshape(tensor.shape)
     return tensor.restore(array) if tensor.restore else array
 
 
@@ -50,11 +69,11 @@ def read_matrix(tensor: Tensor, encoding: Encoding, unpack: Unpack) -> Matrix:
         return replace(matrix, parts=parts)
     if encoding == tensor.encoding or (encoding == lossless_encoding(tensor) == Symmetric(4).affine):
         # The codes are used exactly as they are read, so reading them all at once takes no extra memory.
-        return _convert(read_rows(tensor, [range(tensor.rows)]), encoding, unpack)
+        return _convert(next(_checked_blocks(tensor, tensor.rows)), encoding, unpack)
     parts = tuple(memory.allocate(part.shape, part.dtype) for part in encoding.parts(tensor.rows, tensor.cols))
     step = max(1, BLOCK_WEIGHTS // tensor.cols)
-    for start in range(0, tensor.rows, step):
-        block = _convert(read_rows(tensor, [range(start, min(start + step, tensor.rows))]), encoding, unpack)
+    for start, stored in zip(count(0, step), _checked_blocks(tensor, step)):
+        block = _convert(stored, encoding, unpack)
         for whole, piece in zip(parts, block.parts, strict=True):
             memory.raw(whole).reshape(tensor.rows, -1)[start : start + step] = memory.raw(piece).reshape(block.rows, -1)
     return Matrix(encoding, tensor.rows, tensor.cols, parts)

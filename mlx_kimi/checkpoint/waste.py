@@ -5,6 +5,8 @@ file of experts per layer.
 """
 
 import struct
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi.checkpoint import files
-from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Extent, Tensor
+from mlx_kimi.checkpoint.ranges import Bank, Checkpoint, Checksum, Extent, Tensor
 from mlx_kimi.checkpoint.waste_bank import WasteBank
 from mlx_kimi.configs.kimi import KimiConfig, is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
@@ -33,8 +35,8 @@ MIN_QUANTIZED_WEIGHTS = 65536  # A tensor with fewer weights than this is stored
 CODEBOOK_HEADER = struct.Struct("<4sHBBII")  # magic, id, format, vec_dim, entries, 0
 
 
-def read(folder: Path) -> Checkpoint:
-    """Opens the container in `folder`."""
+def read(folder: Path, on_fault: files.OnFault = files.fail) -> Checkpoint:
+    """Opens the container in `folder`. If `on_fault` returns, the layer or the tensors at fault are left out."""
     path = folder / MANIFEST
     manifest = files.read_json(path)
     version = manifest.get("format_version")
@@ -66,17 +68,25 @@ def read(folder: Path) -> Checkpoint:
             return ExpertLayout.uniform(width, inner, encoding)
 
         formats = EXTENDED_TRUNK_FORMATS if extended else TRUNK_FORMATS
-        size = files.size_of(folder / TRUNK)
-        tensors = {entry["name"]: _tensor(entry, formats, folder, size) for entry in manifest["trunk"]}
+        tensors = {entry["name"]: _tensor(entry, formats, folder) for entry in manifest["trunk"]}
         if len(tensors) < len(manifest["trunk"]):
             raise ValueError("it lists a tensor twice")
+        ends = {name: max(at + size for _, at, size in tensor.extents) for name, tensor in tensors.items()}
+        size = 0
+        with files.reporting(on_fault):
+            if (size := files.size_of(folder / TRUNK)) < max(ends.values(), default=0):
+                raise files.too_short(folder / TRUNK, size, max(ends.values()))
+        tensors = {name: tensor for name, tensor in tensors.items() if ends[name] <= size}
         extents = [extent for tensor in tensors.values() for extent in tensor.extents]
         files.require_no_overlap([start for _, start, _ in extents], [start + size for _, start, size in extents])
-        banks = {
-            int(layer): _bank(int(layer), entry, layout(entry), path) for layer, entry in manifest["layers"].items()
-        }
+        banks = {}
+        for layer, entry in manifest["layers"].items():
+            with files.reporting(on_fault):
+                banks[int(layer)] = _bank(int(layer), entry, layout(entry), path)
         shapes = {name: tuple(map(_non_negative, shape)) for name, shape in manifest.get("expert_shapes", {}).items()}
-        if any(shape[0] not in {bank.count for bank in banks.values()} for shape in shapes.values()):
+        if any(
+            shape[0] not in {entry["experts"] for entry in manifest["layers"].values()} for shape in shapes.values()
+        ):
             raise ValueError("its expert_shapes are not those of its layers")
         trunk, vision = Checkpoint.divide(tensors)
         return Checkpoint(
@@ -118,8 +128,8 @@ def _non_negative(value: object) -> int:
     return value
 
 
-def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, size: int) -> Tensor:
-    """Validates one of the manifest's trunk entries against a trunk file of `size` bytes, and returns its tensor."""
+def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path) -> Tensor:
+    """Validates one of the manifest's trunk entries, and returns its tensor."""
     encoding = formats.get(entry["fmt"])
     if encoding is None or (isinstance(encoding, Symmetric) and entry.get("group") != symmetric.GROUP):
         raise UnsupportedError(
@@ -131,9 +141,16 @@ def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path, s
     extents = tuple(Extent(folder / TRUNK, _non_negative(entry[key]), part.nbytes) for part, key in parts)
     if sum(extent.size for extent in extents) != entry["bytes"]:
         raise ValueError(f"the shape {entry['shape']} of {entry['name']} does not match its bytes")
-    if (end := max(extent.offset + extent.size for extent in extents)) > size:
-        raise files.too_short(folder / TRUNK, size, end)
-    return Tensor(shaped.shape, encoding, extents)
+    return Tensor(shaped.shape, encoding, extents, checksum=checksum_of(entry, extents))
+
+
+def checksum_of(entry: dict[str, Any], extents: Sequence[Extent]) -> Checksum | None:
+    """Returns a trunk entry's checksum, which only mlx_kimi's converter writes. It covers the extents in order."""
+    if "crc32" not in entry:
+        return None
+    if any(first.offset + first.size != second.offset for first, second in pairwise(extents)):
+        raise ValueError(f"the scales of {entry['name']} do not follow its codes")
+    return Checksum(entry["name"], extents[0]._replace(size=sum(extent.size for extent in extents)), entry["crc32"])
 
 
 def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Path) -> Bank:
@@ -148,7 +165,15 @@ def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Pat
     bank = WasteBank(layer, count, layout, path, total // count, base, codebooks=tuple(codebooks))
     if total % count or bank.stride % 4096 or bank.stride < bank.offsets[-1]:
         raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
+    if isinstance(layout.down, VQ) and "codebooks_crc32" in entry:
+        extent = _codebooks_extent(manifest.parent / CODEBOOKS, base, layout.down)
+        bank.codebooks_checksum = Checksum(f"a codebook of layer {layer}", extent, entry["codebooks_crc32"])
     return bank
+
+
+def _codebooks_extent(path: Path, base: int, encoding: VQ) -> Extent:
+    size = CODEBOOK_HEADER.size + 2 * encoding.entries * vq.VECTOR
+    return Extent(path, base * size, 3 * encoding.stages * size)
 
 
 def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
@@ -156,10 +181,8 @@ def _codebooks(path: Path, base: int, encoding: VQ) -> np.ndarray:
 
     Only these are validated, because codebooks in the file that no layer uses may hold junk.
     """
-    size = CODEBOOK_HEADER.size + 2 * encoding.entries * vq.VECTOR
-    count = 3 * encoding.stages
     files.size_of(path)  # Raises a clear error if the file is missing or is a Git LFS pointer.
-    records = files.read(Extent(path, base * size, count * size)).reshape(count, size)
+    records = files.read(_codebooks_extent(path, base, encoding)).reshape(3 * encoding.stages, -1)
     for index, record in enumerate(records, base):
         magic, stored_index, _, vector, entries, _ = CODEBOOK_HEADER.unpack_from(record.data)
         if (magic, stored_index, vector, entries) != (b"WCBK", index % 65536, vq.VECTOR, encoding.entries):

@@ -2,8 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import click
 
 from mlx_kimi.cli.common import note
 from mlx_kimi.cli.model_flags import ModelChoice, ModelCommand, model_flags
+from mlx_kimi.cli.process import Terminated
 from mlx_kimi.cli.replies import format_tool_call, harmless, prompt_cache_options, reply_flags, take_reply_options
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import Error, InputError
@@ -65,7 +66,7 @@ def chat(system_prompt: str | None, **flags: Any) -> None:
 def _line_reader() -> Callable[[], str]:
     """Returns a function that reads one message, with line editing and history if there is a terminal."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        return input
+        return _read_piped_line
     from prompt_toolkit import PromptSession
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
@@ -78,6 +79,13 @@ def _line_reader() -> Callable[[], str]:
     return PromptSession[str](">>> ", key_bindings=keys, output=output).prompt
 
 
+def _read_piped_line() -> str:
+    try:
+        return input()
+    except (OSError, UnicodeDecodeError) as error:
+        raise click.ClickException(f"Cannot read standard input: {error}.") from error
+
+
 def _parse_path(argument: str) -> Path:
     """Reads a path as it was typed, or as a Mac's terminal quotes a file that is dropped on it."""
     argument = argument.strip()
@@ -87,6 +95,15 @@ def _parse_path(argument: str) -> Path:
     if not argument:
         raise InputError("That command needs a file's name.")
     return expanded(argument)
+
+
+@contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if isinstance(interrupt, Terminated):
+            raise
 
 
 class _TerminalChat:
@@ -106,6 +123,8 @@ class _TerminalChat:
                 self._handle(line)
             except EOFError:
                 return
+            except Terminated:
+                raise
             except KeyboardInterrupt:
                 note("Ctrl-D or /quit leaves.")
             except Error as error:
@@ -197,7 +216,7 @@ class _TerminalChat:
         from mlx_kimi.cli.terminal import open_screen
 
         conversation = self._conversation
-        with suppress(KeyboardInterrupt), open_screen() as screen:
+        with _ended_by_ctrl_c(), open_screen() as screen:
 
             def show_progress(done: int, total: int) -> None:
                 screen.status(f"Reading the prompt: {done:,} of {total:,} tokens")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from mlx_kimi.cli.process import Terminated
 from mlx_kimi.errors import Error
 from mlx_kimi.utils.options import OptionSet
 
@@ -28,14 +29,16 @@ class Command(click.Command):
         super().__init__(*arguments, **options)
 
     def invoke(self, ctx: click.Context) -> Any:
-        if hasattr(sys.stdout, "reconfigure"):
-            sys.stdout.reconfigure(errors="replace")  # a reply must not be lost to the terminal's encoding
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            warnings.filterwarnings("ignore", module="PIL")  # of odd EXIF data, and of sizes that we check ourselves
             try:
                 return self.run(ctx)
             except Error as error:
                 raise click.ClickException(str(error)) from error
+            except Terminated as signal:
+                note(f"\n{signal}")
+                ctx.exit(128 + signal.number)
             except KeyboardInterrupt:
                 note("\nInterrupted.")
                 ctx.exit(130)

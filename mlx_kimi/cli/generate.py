@@ -2,10 +2,12 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+import warnings
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,7 @@ from mlx_kimi.cli.replies import (
 )
 from mlx_kimi.cli.reply_file import ReplyFile
 from mlx_kimi.errors import Error, InputError
+from mlx_kimi.utils import durable
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.routing_options import Routing
 from mlx_kimi.utils.units import format_size
@@ -138,20 +141,23 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
         note(_summary(model, result))
 
 
-@contextmanager
-def _tracing(model: "Model", path: Path | None) -> Iterator[None]:
+def _tracing(model: "Model", path: Path | None) -> AbstractContextManager[object]:
     """Within this block, the experts that each token chooses are written to `path`, if there is one."""
     from mlx_kimi.memplan.traces import Recorder
 
     if path is None:
-        yield
-        return
+        return nullcontext()
     try:
-        file = expanded(path).open("w", encoding="utf-8")
+        file = FileIO(str(expanded(path)), "w")
     except OSError as error:
-        raise InputError(f"Cannot write the trace {path}: {error.strerror}.") from error
-    with file, model.observing(Recorder(file, list(model.experts.store.banks))):
-        yield
+        if error.errno not in durable.FULL:
+            raise InputError(f"Cannot write the trace {path}: {error.strerror}.") from error
+        warnings.warn(f"The trace {path} is not written: {error.strerror}.", stacklevel=2)
+        return nullcontext()
+    stack = ExitStack()
+    stack.enter_context(file)
+    stack.enter_context(model.observing(Recorder(file, list(model.experts.store.banks))))
+    return stack
 
 
 def _collect(steps: Iterable["Step"], completion: "Completion") -> None:

@@ -63,7 +63,7 @@ class ModelChoice:
             note(f"Using --dtype {saved['dtype']}, as the run that is being resumed did.")
         return self.with_options(**changes)
 
-    def load(self) -> tuple["Model", "Tokenizer"]:
+    def load(self, is_server: bool = False) -> tuple["Model", "Tokenizer"]:
         from mlx_kimi.checkpoint.hub import ask_at_terminal
         from mlx_kimi.loading.load import load_model
 
@@ -71,7 +71,7 @@ class ModelChoice:
             note(f"This is the demo, a toy that knows a thousand words. `{command_line('models')}` lists real models.")
         confirm = (lambda question: True) if self.may_download else ask_at_terminal
         with progress_bar("Loading the model") as progress:
-            return load_model(self.name, self.options, confirm, progress)
+            return load_model(self.name, self.options, confirm, progress, is_server)
 
 
 class ModelCommand(Command):

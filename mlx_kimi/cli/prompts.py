@@ -81,10 +81,9 @@ def check_images(paths: list[str]) -> list[str]:
     """Opens each image, so that a bad one does not wait for the model to load. Returns their hashes."""
     digests = []
     for path in paths:
-        from mlx_kimi.text.images.opening import file_bytes, open_image  # only images need Pillow
+        from mlx_kimi.text.images.opening import ImageFile  # only images need Pillow
 
-        open_image(path)
-        digests.append(hashlib.sha256(file_bytes(path)).hexdigest())
+        digests.append(hashlib.sha256(ImageFile(path).checked_contents()).hexdigest())
     return digests
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import warnings
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,7 @@ class ResumeLog:
         self._log_path = self._path.with_name(f"{self._path.name}.resume")
         self._whole_lines_size = 0  # the bytes of the log, without a last line that a kill cut short
         self.header: dict[str, Any] = {}  # empty until there is a request
-        self.rows: list[tuple[int, ...]] = []  # the numbers on each token's line
+        self.tokens_by_prompt: dict[int, array[int]] = {}  # what an earlier run generated. A single reply's index is 0.
         durable.check_output_path(self._path)
         if not os.access(self._path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}. Give --output a file in a folder that exists and is writable.")
@@ -72,29 +73,32 @@ class ResumeLog:
         ):
             if not durable.take_lock(log.fileno()):
                 raise InputError(f"Another process is writing {self._path}. Let it end first.")
-            log.truncate(self._whole_lines_size if self.rows else 0)
-            if not self.rows:
+            log.truncate(self._whole_lines_size if self.tokens_by_prompt else 0)
+            if not self.tokens_by_prompt:
                 log.write(json.dumps({"format_version": FORMAT_VERSION, **self.header}).encode() + b"\n")
             yield lambda *row: log.write(f"{' '.join(map(str, row))}\n".encode()), file
 
     def _read(self, is_batch: bool) -> None:
         try:
-            data = self._log_path.read_bytes()
-            self._whole_lines_size = data.rfind(b"\n") + 1
-            lines = data[: self._whole_lines_size].splitlines()
-            if not lines:
-                return
-            self.header = json.loads(lines[0])
-            self.rows = [tuple(map(int, line.split())) for line in lines[1:]]
+            with self._log_path.open("rb") as file:
+                lines = (line for line in file if line.endswith(b"\n"))
+                if (first := next(lines, None)) is None:
+                    return
+                self.header = json.loads(first)
+                self._whole_lines_size = len(first)
+                for line in lines:
+                    row = [*([] if is_batch else [0]), *map(int, line.split())]
+                    if len(row) != 2:
+                        raise ValueError(f"it is not the record of {'a batch' if is_batch else 'one reply'}")
+                    self.tokens_by_prompt.setdefault(row[0], array("i")).append(row[1])
+                    self._whole_lines_size += len(line)
             if self.header.pop("format_version") != FORMAT_VERSION or not isinstance(self.header["request"], dict):
                 raise ValueError("another version wrote it")
             request = self.header["request"]
             if request.get("seed") is None or not (is_batch or isinstance(request.get("prompt"), str)):
                 raise ValueError("its request is incomplete")
             SamplingParams.pick(request)
-            if any(len(row) != (2 if is_batch else 1) for row in self.rows):
-                raise ValueError(f"it is not the record of {'a batch' if is_batch else 'one reply'}")
-        except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
+        except (OSError, ValueError, KeyError, AttributeError, TypeError, OverflowError, RecursionError) as error:
             raise InputError(f"Cannot resume from {self._log_path} ({error}). Choose another --output.") from error
 
 
@@ -102,15 +106,15 @@ class ReplyFile(ResumeLog):
     """The output file of a single reply, with its log."""
 
     @property
-    def tokens(self) -> list[int]:
+    def tokens(self) -> Sequence[int]:
         """The tokens that an earlier run generated."""
-        return [token for (token,) in self.rows]
+        return self.tokens_by_prompt.get(0, ())
 
     def merge_settings(self, given: dict[str, Any]) -> dict[str, Any]:
         """Returns the recorded request with `given` added. The recorded max_tokens is dropped, so the reply goes on."""
         merged = self.merge_request(given, _MAY_CHANGE)
-        if 0 < given.get("max_tokens", -1) <= len(self.rows):
-            message = f"The reply has {len(self.rows)} tokens already. Raise --max-tokens, or leave it out."
+        if 0 < given.get("max_tokens", -1) <= len(self.tokens):
+            message = f"The reply has {len(self.tokens)} tokens already. Raise --max-tokens, or leave it out."
             warnings.warn(message, stacklevel=2)
         return {name: value for name, value in merged.items() if name != "max_tokens"} | given
 
@@ -122,9 +126,9 @@ class ReplyFile(ResumeLog):
             resumed_text = b""
             is_caught_up = False
             for step in steps:
-                if step.generation_tokens <= len(self.rows):
+                if step.generation_tokens <= len(self.tokens):
                     resumed_text += step.text.encode()
-                    if step.generation_tokens == len(self.rows) and step.finish_reason:
+                    if step.generation_tokens == len(self.tokens) and step.finish_reason:
                         self._catch_up(file, existing, resumed_text)
                 else:
                     if not is_caught_up:

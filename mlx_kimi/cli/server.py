@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import signal
 import socket
 from contextlib import ExitStack
 from pathlib import Path
@@ -95,16 +96,14 @@ def server(
         raise UnsupportedError("The server needs FastAPI and uvicorn. Install mlx-kimi[server].")
     from mlx_kimi.engine.prefix_cache.state_folder import StateFolder
     from mlx_kimi.server.app import Server, make_app
-    from mlx_kimi.server.guard import Access, is_loopback
+    from mlx_kimi.server.guard import Access, allowed_hosts, allowed_origins, is_loopback
     from mlx_kimi.server.worker import Worker, log
 
     if api_key is not None and not (api_key.strip() and api_key.isascii() and api_key == api_key.strip()):
         raise InputError("--api-key must be ASCII text, with no space at either end.")
     if not is_loopback(host) and api_key is None:
         raise InputError(f"--host {host} lets other machines use the model. Give --api-key too.")
-    hosts = {name.lower() for name in allow_host}
-    origins = {origin.strip().rstrip("/") for listed in allow_origin for origin in listed.split(",")}
-    access = Access(api_key, is_loopback(host), hosts, origins)
+    access = Access(api_key, is_loopback(host), allowed_hosts(allow_host), allowed_origins(allow_origin))
     defaults = take_reply_options(flags) | {"allow_special_tokens": allow_special_tokens}
     choice = ModelChoice.take(flags)
     max_state_bytes = parse_size(state_dir_size, "state_dir_size")
@@ -115,7 +114,7 @@ def server(
         if state_dir:
             state_dir = expanded(state_dir).absolute()
             _lock_folder(state_dir, stack)
-        model, tokenizer = choice.load()
+        model, tokenizer = choice.load(is_server=True)
         stack.enter_context(model)
         states = StateFolder(model, state_dir, max_state_bytes) if state_dir else None
         worker = Worker(model, tokenizer, states, log_prompts)
@@ -126,6 +125,8 @@ def server(
         address = f"[{host}]" if ":" in host else host
         batch = f" Up to {worker.max_batch} replies are generated at once." if worker.max_batch > 1 else ""
         note(f"{model.plan.summary()}{batch}\nServing at http://{address}:{listener.getsockname()[1]}/v1")
+        if callable(signal.getsignal(signal.SIGHUP)):  # uvicorn stops gracefully for the other two by itself
+            signal.signal(signal.SIGHUP, running.handle_exit)
         running.run([listener])
 
 

@@ -34,9 +34,11 @@ class Keys:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
+        self.read: set[str] = set()  # the keys that have been asked for
 
     def get(self, key: str, kind: type | tuple[type, ...], default: Any = REQUIRED) -> Any:
         """Returns the value of `key`, which must be of the type `kind`. A bool does not count as a number."""
+        self.read.add(key)
         value = self.values.get(key)
         if value is None and default is not REQUIRED:
             return default

@@ -1,10 +1,12 @@
 """The hyperparameters of a Kimi text model, read from its config.json."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from mlx_kimi.configs import vision
 from mlx_kimi.configs.common import REQUIRED, Activation, Keys, text_config
+from mlx_kimi.configs.kimi_keys import unknown_in
 from mlx_kimi.errors import CheckpointError, UnsupportedError
 
 _ARCHITECTURES = {"KimiK3ForConditionalGeneration", "KimiK31ForConditionalGeneration", "KimiLinearForCausalLM"}
@@ -79,6 +81,7 @@ class KimiConfig:
     latent_moe_use_norm: bool
     moe_renormalize: bool
     routed_scaling_factor: float
+    unknown_keys: tuple[str, ...] = field(default=(), compare=False)  # which may ask for arithmetic that we lack
 
     @property
     def expert_width(self) -> int:
@@ -143,7 +146,13 @@ class KimiConfig:
             raise UnsupportedError("The model's gate_lower_bound is not negative: KDA's state would not decay.")
         if result.indexing and not result.q_lora_rank:
             raise UnsupportedError("The model's dsa_config needs a q_lora_rank: its indexer reads that latent.")
-        return result
+        unknown = [
+            *unknown_in("", {**config, **text.values}, {*text.read, *_SUPPORTED}),
+            *unknown_in("linear_attn_config", kda.values, {*kda.read, *_SUPPORTED_IN_KDA}),
+            *unknown_in("dsa_config", dsa.values, {*dsa.read, *_SUPPORTED_IN_DSA}),
+            *unknown_in("vision_config", Keys(config).get("vision_config", dict, {}), vision.KEYS),
+        ]
+        return replace(result, unknown_keys=tuple(unknown))
 
 
 def is_kimi(config: Mapping[str, Any]) -> bool:

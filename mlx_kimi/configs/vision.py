@@ -52,3 +52,6 @@ class VisionConfig:
         readers: dict[Any, Any] = {int: keys.count, float: keys.number}
         sizes = {each.name: readers[each.type](each.name, each.default) for each in fields(cls) if each.type in readers}
         return cls(**sizes, is_k25=keys.get("design", str, "k3") == "k25")
+
+
+KEYS = {"design", *_SUPPORTED, *(each.name for each in fields(VisionConfig))}

@@ -32,10 +32,7 @@ class Piece(NamedTuple):
         if sys.platform == "linux":  # On macOS the write bypassed the page cache, so there is nothing to evict.
             with files.reading(path), path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        crc = 0
-        for block in hashes.blocks(Extent(path, self.offset, self.size)):
-            crc = zlib.crc32(block.data, crc)
-        return crc == self.crc32
+        return hashes.crc32(Extent(path, self.offset, self.size)) == self.crc32
 
     def exists(self, folder: Path) -> bool:
         """Whether the file is in `folder`, and is long enough to hold the range."""

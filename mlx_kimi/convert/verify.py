@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_kimi import checkpoint, kernels, text
-from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, quantized_trunk, waste
+from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, salvage, trunk, waste
+from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.convert.calibration import Calibration
-from mlx_kimi.convert.journal import Piece
 from mlx_kimi.convert.weights import PROJECTIONS, Expert, relative_error, row_blocks, sum_of_squares
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.kernels.cases import conversion_cases
@@ -35,52 +34,65 @@ MAX_RELATIVE_ERROR = 0.6
 def verify(model: str, source: str | None, on_problem: Callable[[str], None], progress: Progress) -> dict[str, Any]:
     """Check a whole model, compare it with `source` if that is given, and return the report that `--json` prints.
 
-    `on_problem` is called with each problem as soon as it is found. A problem in the model's structure raises instead,
-    because nothing can be read past it.
+    `on_problem` is called with each problem as soon as it is found. If some files cannot be opened, the rest are still
+    read, but are not compared with the source.
     """
-    target = checkpoint.require_local(model)
     chosen = kernels.select("auto")
-    target.require_whole()
-    tokenizer = text.open_tokenizer(
-        target.origin, target.config, registry.blueprint(target, chosen, mx.float32).vocab_size
-    )
-    if isinstance(tokenizer, IdsOnly):
-        warnings.warn(tokenizer.reason, stacklevel=2)
+    path = checkpoint.local_path(model)
     original = None if source is None else checkpoint.require_local(source)
+    problems: list[str] = []
+
+    def on_fault(error: CheckpointError) -> None:
+        if (problem := str(error).removesuffix(f" {files.REDOWNLOAD}")) not in problems:
+            problems.append(problem)
+            on_problem(problem)
+
+    try:
+        target = checkpoint.require_local(model)
+    except CheckpointError as error:
+        on_fault(error)
+        target, original = salvage.sound_part(path or Path(model), on_fault), None
+    else:
+        target.require_whole()
+        with files.reporting(on_fault):
+            vocab_size = registry.blueprint(target, chosen, mx.float32).vocab_size
+            if isinstance(tokenizer := text.open_tokenizer(target.origin, target.config, vocab_size), IdsOnly):
+                warnings.warn(tokenizer.reason, stacklevel=2)
     self_check(chosen, conversion_cases([*target.encodings(), *(original.encodings() if original else ())]))
-    verifier = _Verifier(target, original, chosen, on_problem, progress)
+    verifier = _Verifier(target, original, chosen, on_fault, progress)
     hashed_files = verifier.check_file_hashes()
-    has_trunk_checksums = verifier.check_manifest_checksums(checkpoint.local_path(model) or target.folder)
+    for checksum in target.checksums():
+        with files.reporting(on_fault):
+            hashes.require_checksum(checksum)
     errors = {"trunk": verifier.check_trunk()}
     for layer, bank in sorted(target.banks.items()):
         errors[f"layer {layer}"] = verifier.check_experts(bank)
     return {
         "format_version": 1,
-        "ok": not verifier.problems,
-        "problems": verifier.problems,
+        "ok": not problems,
+        "problems": problems,
         "tensors": len(target.trunk) + len(target.vision),
         "experts": sum(bank.count for bank in target.banks.values()),
-        "checksums": {"files": hashed_files, "experts": target.has_checksums, "trunk": has_trunk_checksums},
+        "checksums": {"files": hashed_files, "experts": target.has_checksums, "trunk": bool(target.checksums())},
         "errors": {part: error for part, error in errors.items() if error is not None},
     }
 
 
 class _Verifier:
-    """Runs the checks on one model, and collects the problems that they find without stopping at the first."""
+    """Runs the checks on one model, and reports the problems that they find without stopping at the first."""
 
     def __init__(
         self,
         model: Checkpoint,
         source: Checkpoint | None,
         chosen: kernels.Kernels,
-        on_problem: Callable[[str], None],
+        on_fault: files.OnFault,
         progress: Progress,
     ) -> None:
         self.model = model
         self.source = source
         self.kernels = chosen
-        self.problems: list[str] = []
-        self._on_problem = on_problem
+        self._on_fault = on_fault
         self._progress = progress
         self._tensors = model.trunk | model.vision
         self._calibration = Calibration.read(model.folder)
@@ -96,42 +108,19 @@ class _Verifier:
     def check_file_hashes(self) -> int:
         """Check each file that has a hash from the Hub, and return the number of such files."""
         for name, expected in sorted(self._hashes.items()):
-            with self._collecting_errors():
+            with files.reporting(self._on_fault):
                 if not hashes.matches(self.model.folder / name, expected, self._advance):
                     self._report(f"{self.model.folder / name} does not match the Hub's hash.")
         return len(self._hashes)
-
-    def check_manifest_checksums(self, folder: Path) -> bool:
-        """Check the trunk and the codebooks against the manifest's checksums, and return whether it has any.
-
-        Only mlx_kimi's converter records these checksums.
-        """
-        manifests = (folder / name for name in (quantized_trunk.MANIFEST, waste.MANIFEST))
-        path = next((path for path in manifests if path.exists()), None)
-        manifest = files.read_json(path) if path else {}
-        pieces = {}
-        with files.parsing(path or folder):
-            for entry in manifest.get("trunk", ()):
-                if "crc32" in entry:
-                    pieces[entry["name"]] = Piece(waste.TRUNK, entry["off"], entry["bytes"], entry["crc32"])
-            for layer, entry in manifest.get("layers", {}).items():
-                if "codebooks_crc32" in entry:
-                    codebooks = self.model.banks[int(layer)].codebooks  # for each matrix, one for each stage
-                    size = waste.CODEBOOK_HEADER.size + codebooks[0][0].nbytes
-                    place = entry["codebook_base"] * size, sum(map(len, codebooks)) * size
-                    pieces[f"a codebook of layer {layer}"] = Piece(waste.CODEBOOKS, *place, entry["codebooks_crc32"])
-        for name, piece in pieces.items():
-            with self._collecting_errors():
-                if not piece.is_intact(folder):
-                    self._report(f"{folder / piece.file}: {name} fails its checksum.")
-        return bool(pieces)
 
     def check_trunk(self) -> float | None:
         """Read every trunk and vision tensor. Returns their relative error against the source, if there is a source."""
         sums = np.zeros(2)
         originals = self.source.trunk | self.source.vision if self.source else {}
         for name, tensor in self._tensors.items():
-            with self._collecting_errors():
+            with files.reporting(self._on_fault):
+                if self._is_blank(name, tensor):
+                    raise CheckpointError(f"{tensor.extents[0].path}: {name} is all zeros.")
                 original = originals.get(name)
                 rearranged = tensor.restore or name.endswith(("k_b_proj.weight", "v_b_proj.weight"))
                 if self.source is None or rearranged:
@@ -155,7 +144,7 @@ class _Verifier:
         if not all(np.isfinite(np.asarray(codebook)).all() for codebook in bank.codebooks):
             self._report(f"{self.model.folder / waste.CODEBOOKS}: the codebooks of layer {bank.layer} are not finite.")
         for expert_id in range(bank.count):
-            with self._collecting_errors():
+            with files.reporting(self._on_fault):
                 expert = Expert(bank, expert_id, self.kernels)
                 if original:
                     what = f"{bank.record(expert_id).reads[0].path}: expert {expert_id} of layer {bank.layer}"
@@ -196,16 +185,12 @@ class _Verifier:
         self._progress(self._done_bytes, self._total_bytes)
 
     def _report(self, problem: str) -> None:
-        self.problems.append(problem)
-        self._on_problem(problem)
+        self._on_fault(CheckpointError(problem))
 
-    @contextmanager
-    def _collecting_errors(self) -> Iterator[None]:
-        """Report a `CheckpointError` in the block as a problem, and carry on after the block."""
-        try:
-            yield
-        except CheckpointError as error:
-            self._report(str(error).removesuffix(f" {files.REDOWNLOAD}"))
+    def _is_blank(self, name: str, tensor: Tensor) -> bool:
+        """Other architectures add 1 to a norm's weights, so only a Kimi model's cannot be zeros."""
+        is_norm = name.endswith(("layernorm.weight", "model.norm.weight")) and is_kimi(self.model.config)
+        return not tensor.checksum and (files.is_blank(tensor.extents[0]) if is_norm else trunk.is_blank(tensor))
 
 
 def _dimensions(bank: Bank) -> tuple[int, int, int]:

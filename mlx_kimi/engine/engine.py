@@ -23,8 +23,10 @@ from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.outputs import Output
 from mlx_kimi.engine.request import Request
 from mlx_kimi.engine.scheduler import Scheduled, Scheduler
+from mlx_kimi.errors import WriteError
 from mlx_kimi.text.prompt import common_prefix_length
 from mlx_kimi.text.tokenizer import Tokenizer
+from mlx_kimi.utils.forks import require_unforked
 
 
 class _AbandonedError(Exception):
@@ -61,11 +63,16 @@ class Engine:
         """Whether `step` has work left. That includes saving the state of a request that has just ended."""
         return bool(self._scheduler.waiting or self._scheduler.running)
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._scheduler.waiting)
+
     def add(self, request: Request) -> int:
         """Queues a request, and returns its id. Ids count up from 0.
 
         On an idle engine the request starts at once, so a lack of memory or an unusable state file raises here.
         """
+        self._model.governor.hash_images(request.prompt)
         generation = GenerationState(next(self._request_ids), request, self._model, self._tokenizer)
         if self.has_unfinished:
             self._scheduler.waiting.append(generation)
@@ -89,6 +96,7 @@ class Engine:
 
         The list is empty while a long prompt is being computed. An accepted draft gives a request several tokens.
         """
+        require_unforked()
         scheduler = self._scheduler
         self._retire_finished()
         for generation in scheduler.running:  # resumed tokens, and a prompt that is wholly cached, need no pass
@@ -108,6 +116,7 @@ class Engine:
 
     def close(self) -> None:
         """Aborts every request, saves the state of those that have a store, and returns borrowed memory."""
+        require_unforked()
         self._outputs = []
         for generation in [*self._scheduler.running, *self._scheduler.waiting]:
             self._scheduler.abort(generation)
@@ -159,7 +168,12 @@ class Engine:
             prompt = generation.request.prompt
             next_turn = prompt.chat.next_turn if prompt.chat else len(prompt.ids)
             with self._failing_only(generation):
-                self._model.prefix_cache.save(store, generation.sequence.cache_key, next_turn)
+                try:
+                    self._model.prefix_cache.save(store, generation.sequence.cache_key, next_turn)
+                except WriteError as error:
+                    if generation.request.sampling.max_tokens == 0:  # The state was all that it asked for.
+                        raise
+                    warnings.warn(f"The model's state is not saved. {error}", stacklevel=2)
 
     def _emit_steps(self, generation: GenerationState) -> list[int]:
         """Outputs every step of a request that needs no further forward pass. Returns their tokens."""

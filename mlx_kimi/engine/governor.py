@@ -3,6 +3,8 @@
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from mlx_kimi.errors import DoesNotFitError
@@ -57,6 +59,40 @@ class MemoryGovernor:
         if tokens > self._plan.image_tokens:
             way_out = "Load it with vision or lower max_image_tokens"
             self._make_room(replace(self._plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)
+
+    def hash_images(self, prompt: Prompt, reserved: int = 0) -> None:
+        """Decodes a prompt's images one at a time for their cache keys, which also finds any that are damaged."""
+        for image in prompt.images.values():
+            if not image.has_key:
+                with self.lending(image.decoding_bytes, image.description, reserved):
+                    _ = image.key
+
+    @contextmanager
+    def lending(self, size: int, need: str, reserved: int = 0) -> Iterator[None]:
+        """Makes room for `size` bytes within the block. `reserved` is what the plan has for the caller alone.
+
+        For more than that it waits for the running forward pass, and keeps the next from starting. It then has the
+        activations' memory and whatever else is idle, and borrows the rest from the expert cache, as a sweep does.
+        """
+        if size <= reserved:
+            yield
+            return
+        with self._lock:
+            plan, footprint = self._plan, self._plan.footprint
+            memory.trim()
+            shortfall = max(0, size - reserved - plan.idle_bytes(memory.held()))
+            cache_bytes = footprint.cache_bytes(len(self._experts.pool)) - shortfall
+            if (missing := footprint.cache_bytes(footprint.min_slots) - cache_bytes) > 0:
+                raise DoesNotFitError(
+                    f"{need} takes up to {format_size(size)} to read, which is {format_size(missing)} more than the "
+                    f"budget of {format_size(plan.budget_bytes)} leaves. Give a smaller one, or a larger budget."
+                )
+            if shortfall:
+                self._experts.resize(footprint.slots_in(cache_bytes))  # The next forward pass takes it back.
+            try:
+                yield
+            finally:
+                memory.trim()
 
     def reserve_for_drafts(self, draft_model_bytes: int = 0) -> None:
         """Makes room for speculative decoding, with draft models of this total size."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
@@ -20,10 +20,10 @@ from mlx_kimi.experts import ExpertCache, Stats
 from mlx_kimi.experts.cache import Observer
 from mlx_kimi.experts.readers import DriveStats
 from mlx_kimi.kernels import Kernels
-from mlx_kimi.memplan.claims import Holder
 from mlx_kimi.memplan.plan import Plan
 from mlx_kimi.model.cache import LayerCache
 from mlx_kimi.utils import memory
+from mlx_kimi.utils.forks import require_unforked
 from mlx_kimi.utils.html_table import table
 from mlx_kimi.utils.routing_options import EXACT
 from mlx_kimi.utils.units import format_size
@@ -39,7 +39,7 @@ class Model(nn.Module):
         experts: ExpertCache,
         kernels: Kernels,
         plan: Plan,
-        claim: Holder,
+        on_close: ExitStack,
         identity: Callable[[], dict[str, Any]],
         default_drafter: str | DraftModel | None,
     ) -> None:
@@ -56,7 +56,7 @@ class Model(nn.Module):
         self.prefix_cache = PrefixCache(self.governor, self.lock)
         self.drafters = Drafters(default_drafter, self.governor, kernels, self.runner.can_restore_cache)
         self.routing = self.runner.routing_for(EXACT)  # the load's
-        self._claim = claim
+        self._on_close = on_close  # releases the claim on memory, and MLX's limits
 
     @property
     def plan(self) -> Plan:
@@ -88,6 +88,7 @@ class Model(nn.Module):
 
     def __call__(self, inputs: mx.array, cache: list[LayerCache] | None = None) -> mx.array:
         """Returns logits [1, tokens, vocabulary] for ids [1, tokens]. The plan does not count the logits' memory."""
+        self.runner.require_open()
         ids = np.array(inputs)
         if ids.ndim != 2 or len(ids) != 1:
             raise InputError(f"The model takes token ids of shape [1, tokens], not {list(ids.shape)}.")
@@ -101,6 +102,7 @@ class Model(nn.Module):
 
     def next_logits(self, ids: Sequence[int], cache: list[LayerCache]) -> mx.array:
         """Adds `ids` to the cache, and returns only the logits [1, vocabulary] for the token after them."""
+        self.runner.require_open()
         with self.lock:
             for entry in self._split_into_passes(np.array(ids), cache):
                 (logits,) = self.runner.run_pass([entry])
@@ -111,13 +113,14 @@ class Model(nn.Module):
         return self.runner.observing(observer)
 
     def close(self) -> None:
-        """Gives back the model's memory, threads and files."""
+        """Gives back the model's memory, threads and files, and restores MLX's limits."""
+        require_unforked()
         with self.lock:
             self.runner.close()
             self.pop("network", None)
             self.prefix_cache.clear()
             self.drafters.close()
-            self._claim.release()
+            self._on_close.close()
             memory.trim()
 
     def __enter__(self) -> Self:

@@ -25,6 +25,7 @@ from mlx_kimi.model.network import Network, OnProgress
 from mlx_kimi.model.vision.encoder import Vision
 from mlx_kimi.text.images import PromptImage
 from mlx_kimi.utils import macos, memory
+from mlx_kimi.utils.forks import require_unforked
 from mlx_kimi.utils.routing_options import Routing
 
 Routes = dict[int, np.ndarray]  # the experts that each layer chose, by the layer's index
@@ -67,6 +68,7 @@ class ModelRunner:
         return self._weights is not None
 
     def require_open(self) -> Weights:
+        require_unforked()
         if self._weights is None:
             raise InputError("The model is closed. Load it again.")
         return self._weights
@@ -147,8 +149,11 @@ class ModelRunner:
             self._governor.reserve_for_image(image.tokens)
             if self.vision is None:
                 self.vision = weights.load_vision()
+            with self._governor.lending(image.decoding_bytes, image.description):
+                patches = image.patches()
             with self._device_settings(image.tokens):
-                embeddings = self.vision(image.patches(), image.grid)
+                embeddings = self.vision(patches, image.grid)
+            del patches
             memory.trim()
             return embeddings
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlx_kimi.checkpoint.copies import MirrorBank
+from mlx_kimi.checkpoint.watch import FileWatch
 from mlx_kimi.experts.gauge import Gauge
 from mlx_kimi.experts.pool import SlotPool
 from mlx_kimi.experts.store import ExpertStore, slot_bytes
@@ -141,7 +142,10 @@ class Mirror(Drive):
         self._banks = banks
         self._buffer_pool = SlotPool([max(map(slot_bytes, banks.values()))] * THREADS)
         self._buffers = [self._buffer_pool.view(index) for index in range(THREADS)]
-        super().__init__(folder, ExpertStore(banks, "direct"))
+        # A mirror that has checksums may be enlarged while it is in use.
+        plain_copies = {path for bank in banks.values() if bank.checksums is None for path in bank.places.values()}
+        watch = FileWatch(path for path in plain_copies if path.exists())
+        super().__init__(folder, ExpertStore(banks, "direct", watch=watch))
 
     def holds(self, read: Read) -> bool:
         return self._banks[read.layer].holds(read.expert)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from mlx_kimi.checkpoint import Bank, Extent, files
+from mlx_kimi.checkpoint.watch import FileWatch
 from mlx_kimi.errors import CheckpointError
 from mlx_kimi.experts.methods import BLOCK, DirectFile, MappedFile, can_populate
 from mlx_kimi.utils import memory
@@ -41,9 +42,13 @@ class ExpertStore:
     """The experts in a checkpoint's files. `banks` gives each layer's, and `verify` checks their stored checksums.
 
     `io` is the read method: "direct", "mmap", or "auto", which tries both where mapping is safe and keeps the faster.
+    A read fails if `watch` sees that its file has changed.
     """
 
-    def __init__(self, banks: Mapping[int, Bank], io: str = "auto", verify: bool = False) -> None:
+    def __init__(
+        self, banks: Mapping[int, Bank], io: str = "auto", verify: bool = False, watch: FileWatch | None = None
+    ) -> None:
+        self.watch = watch or FileWatch(())
         self.banks = banks
         self.method = "direct" if io == "auto" and not can_populate() else io
         self._verify = verify
@@ -71,6 +76,7 @@ class ExpertStore:
         self._record_trial(method, _cost_clock() - began)
         data = [slot[start : start + extent.size] for start, extent in zip(starts, record.reads, strict=True)]
         bank.check(expert, data, self._verify)
+        self.watch.require_unchanged({piece.path for extent in record.reads for piece in files.pieces(extent)})
         return [starts[read] + offset for read, offset in record.places], sum(map(len, data))
 
     def close(self) -> None:

@@ -22,6 +22,7 @@ import mlx.core as mx
 
 from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.kernels import gpu, native
+from mlx_kimi.utils.forks import require_unforked
 
 BACKENDS = ("auto", "metal", "cpu", "ops")
 # Versions of the kernels' rounding, which a saved prompt cache records. The first is the version of the C and reference
@@ -162,6 +163,7 @@ def select(backend: str, exact: bool = True) -> Kernels:
 
     If `exact` is false, a matrix product may round its inputs to 16 bits where that is faster.
     """
+    require_unforked()
     if backend not in BACKENDS:
         raise InputError(f"backend {backend!r} is unknown. Choose from {', '.join(BACKENDS)}.")
     if backend == "ops":

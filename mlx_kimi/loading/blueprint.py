@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
 
@@ -9,7 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, trunk, waste
+from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, hashes, trunk, waste
+from mlx_kimi.checkpoint.watch import FileWatch
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.kimi import is_kimi
 from mlx_kimi.errors import CheckpointError, UnsupportedError
@@ -188,23 +190,35 @@ class Blueprint(ABC):
         total_bytes = sum(_stored_bytes(self._tensors[parameter.name]) for parameter in ordered)
         done_bytes = 0
         for parameter in ordered:
-            self._read_parameter(parameter, trunk_bits)
+            self._read_parameter(parameter, trunk_bits, cache.store.watch)
             done_bytes += _stored_bytes(self._tensors[parameter.name])
             progress(done_bytes, total_bytes)
+        self._check_unread()
         self.attach(cache)
         return self.network
 
-    def _read_parameter(self, parameter: Parameter, trunk_bits: int | None) -> None:
+    def _check_unread(self) -> None:
+        """Checks the checksums that reading the parameters did not: the codebooks', and the embedding table's."""
+        in_memory = (parameter for parameter in self._parameters if not isinstance(parameter.module, Embedding))
+        checked = {self._tensors[parameter.name].checksum for parameter in in_memory}
+        checked |= {tensor.checksum for tensor in self.checkpoint.vision.values()}  # as the first image loads them
+        for checksum in self.checkpoint.checksums():
+            if checksum not in checked:
+                hashes.require_checksum(checksum)
+
+    def _read_parameter(self, parameter: Parameter, trunk_bits: int | None, watch: FileWatch) -> None:
         name, module, attribute, _ = parameter
         tensor = self._tensors[name]
-        is_embedding_or_head = parameter.is_matrix and tensor.rows == self.vocab_size
-        if is_embedding_or_head and tensor.extents and files.is_blank(tensor.extents[0]):
-            raise CheckpointError(f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}")
+        if parameter.is_matrix and not tensor.checksum and trunk.is_blank(tensor):
+            message = f"{tensor.extents[0].path} is unfinished: {name} is all zeros. {files.REDOWNLOAD}"
+            if tensor.rows == self.vocab_size:
+                raise CheckpointError(message)
+            warnings.warn(message, stacklevel=2)  # An edited model may lack such a matrix on purpose.
         if not parameter.is_matrix:
             module[attribute] = self.read_array(name, tensor)
             mx.eval(module[attribute])
         elif isinstance(module, Embedding):
-            module.look_up = partial(_embedding_rows, tensor)
+            module.look_up = partial(_embedding_rows, tensor, watch)
         else:
             encoding = self._weight(parameter).encoding_at(trunk_bits)
             module.set_matrix(trunk.read_matrix(tensor, encoding, self.kernels.unpack))
@@ -244,7 +258,10 @@ class Blueprint(ABC):
         within_experts = {id(module) for experts in self._expert_layers for module in experts.modules()}
         for parameter in self._parameters:
             if id(parameter.module) in within_experts:
-                self._read_parameter(parameter, None)
+                self._read_parameter(parameter, None, cache.store.watch)
+        for bank in self.banks.values():
+            if bank.codebooks_checksum:
+                hashes.require_checksum(bank.codebooks_checksum)
         return self.attach(cache)
 
     def attach(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
@@ -333,8 +350,9 @@ def _is_finite(array: mx.array) -> bool:
     return all(((chunk & exponent_mask) != exponent_mask).all() for chunk in chunks)
 
 
-def _embedding_rows(table: Tensor, ids: mx.array) -> mx.array:
+def _embedding_rows(table: Tensor, watch: FileWatch, ids: mx.array) -> mx.array:
     """Reads the embeddings of `ids` from the table on disk. A token that repeats is read only once."""
     distinct_ids, inverse = np.unique(np.array(ids), return_inverse=True)
     rows = trunk.read_rows(table, [range(row, row + 1) for row in distinct_ids.tolist()]).decode()
+    watch.require_unchanged(piece.path for extent in table.extents for piece in files.pieces(extent))
     return rows[memory.from_numpy(inverse.reshape(ids.shape))]

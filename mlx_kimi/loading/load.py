@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from mlx_kimi import checkpoint, kernels, text
 from mlx_kimi.checkpoint import Checkpoint, copies, hashes, hub, quantized_trunk
 from mlx_kimi.checkpoint.hub import outline
 from mlx_kimi.checkpoint.ranges import Share
+from mlx_kimi.checkpoint.watch import FileWatch
 from mlx_kimi.engine.model import Model
 from mlx_kimi.engine.runner import Weights
 from mlx_kimi.engine.speculative.draft_models import DraftModel
@@ -40,6 +41,7 @@ from mlx_kimi.ranks import start
 from mlx_kimi.ranks.link import join
 from mlx_kimi.utils import ipython, macos, memory
 from mlx_kimi.utils.awake import awake
+from mlx_kimi.utils.mlx_limits import Limits
 from mlx_kimi.utils.units import MB, Progress, format_size
 
 HARMLESS_COPY_BYTES = 200 * MB  # a notebook may keep two copies of a model that is no larger
@@ -50,7 +52,11 @@ _newest_by_path = weakref.WeakValueDictionary[Path, Model]()
 @ipython.brief_interrupt()
 @macos.explaining_gpu_errors()
 def load_model(
-    model: PathLike, options: LoadOptions, confirm: hub.Confirm = hub.ask_at_terminal, progress: Progress | None = None
+    model: PathLike,
+    options: LoadOptions,
+    confirm: hub.Confirm = hub.ask_at_terminal,
+    progress: Progress | None = None,
+    is_server: bool = False,
 ) -> tuple[Model, text.Tokenizer]:
     """Does the work of `load`. If any stage fails, all that the earlier stages took is given back."""
     name = str(model)
@@ -69,7 +75,7 @@ def load_model(
         footprint.require_routing(options)
         readers = _start_readers(source, blueprint, options)
         undo.callback(readers.close)
-        wanted = options.for_planner()
+        wanted = replace(options.for_planner(), is_server=is_server)
 
         # Under mlx.launch, every rank but the first only serves its experts, and never returns from here.
         if link and link.rank:
@@ -103,8 +109,10 @@ def load_model(
         network = blueprint.fill(plan.trunk_bits, expert_cache, progress or (lambda done, total: None))
         if draft_model:
             draft_model.read_weights(chosen_kernels)
+        watch = readers.store.watch
+        watch.require_unchanged()
 
-        load_vision = partial(load_vision_encoder, source, chosen_kernels, plan.trunk_bits)
+        load_vision = partial(_read_later, watch, load_vision_encoder, source, chosen_kernels, plan.trunk_bits)
         loaded = Model(
             name,
             Weights(network, load_vision, blueprint.require_finite),
@@ -112,7 +120,7 @@ def load_model(
             chosen_kernels,
             plan,
             claim,
-            identity=partial(_identity, source, plan.trunk_bits, options),
+            identity=cache(partial(_read_later, watch, _identity, source, plan.trunk_bits, options)),
             default_drafter=draft_model or options.draft,
         )
         _newest_by_path[source.origin.resolve()] = loaded
@@ -140,13 +148,17 @@ def _start_readers(source: Checkpoint, blueprint: Blueprint, options: LoadOption
     if options.verify and not source.has_checksums:
         warnings.warn(f"{source.folder} stores no checksums, so verify has nothing to check.", stacklevel=2)
     mirrors = {folder: copies.open_mirror(source, folder) for folder in options.mirror}
-    return Readers(source.folder, ExpertStore(blueprint.banks, options.io, options.verify), mirrors)
+    store = ExpertStore(blueprint.banks, options.io, options.verify, FileWatch(source.files()))
+    return Readers(source.folder, store, mirrors)
 
 
 def _claim_memory(
     name: str, backend: str, divide_memory: Callable[[Machine], Sizes], undo: ExitStack
-) -> tuple[Plan, claims.Holder]:
-    """Makes a plan for this machine as it is now, and records its memory so that other loads do not count on it."""
+) -> tuple[Plan, ExitStack]:
+    """Makes a plan for this machine as it is now, and records its memory so that other loads do not count on it.
+
+    Closing the returned stack undoes that.
+    """
     memory.trim()
     with claims.alone():
         plan = Plan(**vars(divide_memory(Machine.probe(backend))))
@@ -160,10 +172,9 @@ def _claim_memory(
             )
         if notice := reduced_cache_notice(plan):
             warnings.warn(notice, stacklevel=2)
-        memory.limit_buffer_cache(plan.buffer_cache_bytes)
-        macos.wire_memory()
-        claim = claims.Holder(name, plan.peak_bytes - plan.machine.held)
-        undo.callback(claim.release)
+        claim = undo.enter_context(ExitStack())
+        claim.callback(Limits(plan.buffer_cache_bytes).release)
+        claim.callback(claims.Holder(name, plan.peak_bytes - plan.machine.held).release)
     return plan, claim
 
 
@@ -198,9 +209,15 @@ def _make_expert_cache(
         segment_bytes=plan.expert_cache_bytes // SEGMENTS,
     )
     self_check(blueprint.kernels, model_cases(use))
-    cache = ExpertCache(readers, plan.footprint.slot_sizes[: plan.slots].tolist(), share)
-    undo.callback(cache.close)
-    return cache
+    expert_cache = ExpertCache(readers, plan.footprint.slot_sizes[: plan.slots].tolist(), share)
+    undo.callback(expert_cache.close)
+    return expert_cache
+
+
+def _read_later(watch: FileWatch, read: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that reads the model's files after the load, and raises if they have changed meanwhile."""
+    watch.require_unchanged()
+    return read(*arguments)
 
 
 def _identity(source: Checkpoint, trunk_bits: int | None, options: LoadOptions) -> dict[str, Any]:

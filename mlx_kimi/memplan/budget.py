@@ -14,7 +14,7 @@ from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
 from mlx_kimi.memplan.options import TRUNK_BITS, Options
-from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MIN_ROWS, Sizes
+from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MAX_REQUEST_BYTES, MIN_REQUEST_BYTES, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import format_size
 
 MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
@@ -29,7 +29,8 @@ TRUNK_SHARE = 2 / 3  # With trunk_bits="auto", a trunk that takes more of the bu
 CONTEXT_SHARE = 1 / 20  # to a longer default context
 AGENT_CONTEXT_SHARE = 1 / 5  # to a default context of AGENT_CONTEXT
 PREFIX_CACHE_SHARE = 1 / 8
-BATCH_SHARE = 1 / 11  # of what would otherwise be the expert cache
+REQUEST_SHARE = 1 / 16  # of what would otherwise be the expert cache, as is the next
+BATCH_SHARE = 1 / 11
 # The share for longer blocks, and their most rows. In a sweep, longer blocks only make a GPU's products a little more
 # efficient. Without sweeps a block is a whole forward pass, and each further pass of a prompt reads the experts again.
 SWEEP_BLOCKS = 1 / 20, 2048
@@ -54,6 +55,7 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
         slots=footprint.min_slots,
         image_tokens=min(IMAGE_TOKENS, context) if options.vision else 0,
         batch=1 if options.batch == "auto" else options.batch,
+        request_bytes=MIN_REQUEST_BYTES if options.is_server else 0,
     )
     floor = _choose_trunk_bits(floor)
     spare = max(0, budget - floor.peak_bytes)
@@ -73,6 +75,9 @@ def divide(footprint: ModelFootprint, machine: Machine, options: Options) -> Siz
     for_prefix_cache = min(int(PREFIX_CACHE_SHARE * spare), MAX_PREFIX_ENTRIES * footprint.prefix_entry_bytes)
     sizes = replace(sizes, prefix_entries=for_prefix_cache // footprint.prefix_entry_bytes)
     remaining = spare - for_context - for_rows - for_prefix_cache
+    if options.is_server:
+        sizes, for_requests = _with_requests(sizes, remaining)
+        remaining -= for_requests
     if options.batch == "auto":
         sizes, for_batch = _with_batch(sizes, remaining)
         remaining -= for_batch
@@ -123,6 +128,13 @@ def _agent_context_allowance(floor: Sizes, max_context: int, spare: int) -> floa
     """
     cost = replace(floor, context=min(max_context, AGENT_CONTEXT)).peak_bytes - floor.peak_bytes
     return cost - 0.7 * max(0, cost / AGENT_CONTEXT_SHARE - spare)
+
+
+def _with_requests(sizes: Sizes, remaining_bytes: int) -> tuple[Sizes, int]:
+    """Gives a server's requests a little of the expert cache's bytes, or half of those that it cannot use."""
+    surplus = remaining_bytes - sizes.footprint.cache_bytes(sizes.footprint.max_slots)
+    size = min(MAX_REQUEST_BYTES, sizes.request_bytes + int(max(REQUEST_SHARE * remaining_bytes, surplus / 2)))
+    return replace(sizes, request_bytes=size), size - sizes.request_bytes
 
 
 def _with_batch(sizes: Sizes, remaining_bytes: int) -> tuple[Sizes, int]:

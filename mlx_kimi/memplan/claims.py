@@ -13,11 +13,12 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
 from mlx_kimi.utils import memory, user_cache
+from mlx_kimi.utils.forks import is_forked
 
 FORMAT_VERSION = 1
 
@@ -86,10 +87,15 @@ class Holder:
 
     def __init__(self, model: str, size: int) -> None:
         stack = ExitStack()
-        self.release = weakref.finalize(self, stack.close)
+        self._finalizer = weakref.finalize(self, lambda: None if is_forked() else stack.close())  # It is the parent's.
         with suppress(OSError):
-            file: IO[str] = stack.enter_context(tempfile.NamedTemporaryFile("w", dir=_folder(), suffix=".json"))  # noqa: SIM115
-            fcntl.flock(file, fcntl.LOCK_EX)
+            descriptor, path = tempfile.mkstemp(".json", dir=_folder())
+            stack.enter_context(suppress(OSError))
+            stack.callback(os.close, descriptor)
+            stack.callback(os.unlink, path)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
             claim = Claim(os.getpid(), model, size, memory.held())
-            json.dump({"format_version": FORMAT_VERSION, **claim._asdict()}, file)
-            file.flush()
+            os.write(descriptor, json.dumps({"format_version": FORMAT_VERSION, **claim._asdict()}).encode())
+
+    def release(self) -> None:
+        self._finalizer()

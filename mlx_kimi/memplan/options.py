@@ -103,6 +103,7 @@ class Options(MemoryOptions):
     drafts: bool = False  # whether speculative decoding is on
     draft_model_bytes: int = 0
     mirrors: int = 0  # the number of mirror drives, each of which needs read buffers
+    is_server: bool = False  # whether requests arrive at any time, and need memory until they end
     prompt_tokens: int | None = None  # the length of the prompt to forecast the wait for
     routes: "np.ndarray | None" = field(default=None, compare=False)  # recorded routing, to forecast the hit rate from
 

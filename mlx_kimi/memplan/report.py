@@ -92,6 +92,7 @@ def _memory_notes(sizes: Sizes) -> dict[str, str]:
         "batch": f"state and context for {sizes.batch - 1} more replies at once",
         "grammars": "for enforcing schemas and tool calls",
         "drafts": "for guessing tokens ahead, whose gain in speed is not forecast",
+        "requests": "for those that the server is reading, and those that wait",
         "mirrors": "buffers for reading from the other drives",
         "snapshots": f"{sizes.prefix_entries} saved states, so that a chat need not be read again each turn",
         "activations": f"working memory, for {min(sizes.block_rows, sizes.pass_rows):,} prompt tokens at a time",

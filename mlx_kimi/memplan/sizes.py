@@ -19,6 +19,7 @@ MAX_PREFIX_ENTRIES = 4
 # While the context is not full, the prefix cache uses the rest of its memory too, for up to this many entries.
 # There is a limit because a lookup compares them all.
 MAX_KEPT_ENTRIES = 24
+MIN_REQUEST_BYTES, MAX_REQUEST_BYTES = 8 * MiB, 256 * MiB
 TOKENIZER_BYTES_PER_TOKEN = 700  # estimates a tokenizer's memory from its vocabulary, for plans that do not load it
 
 # What the process gains after the plan is made: threads and their scratch space, mapped parts of files, and the
@@ -53,6 +54,7 @@ class Sizes:
     batch: int = 1  # the number of sequences that memory is reserved for
     batch_limit: int | None = None  # the most bytes for all of them but the first. None gives each a full context.
     has_grammars: bool = False  # whether memory is reserved for enforced output
+    request_bytes: int = 0  # a server's memory for the requests in flight
 
     def for_run(self, prompt_tokens: int, max_tokens: int | None) -> Self:
         """Returns the same plan, with its peak memory worked out for one prompt and reply and not a full context."""
@@ -145,6 +147,15 @@ class Sizes:
         slots = self.footprint.slots_in(max(0, self.expert_cache_bytes + unclaimed - needed))
         return min(self.slots, max(self.footprint.min_slots, slots))
 
+    def idle_bytes(self, held: int) -> int:
+        """Returns the memory that is free between two forward passes, in a process that holds `held` bytes then.
+
+        That is at least the activations', and often also what the context and the prefix cache do not use yet.
+        """
+        unclaimed = max(0, self.budget_bytes - sum(replace(self, run=None)._lasting_lines.values()))
+        unused = self.budget_bytes - held - self.request_bytes - _LATER_GROWTH_BYTES
+        return max(self.activation_bytes + unclaimed, unused)
+
     @property
     def vision_bytes(self) -> int:
         """The memory of the vision tower's weights, and of the image embeddings that one block needs."""
@@ -225,6 +236,7 @@ class Sizes:
             "index keys": cached_tokens * footprint.costs.index_per_token,
             "batch": self.batch_bytes,
             "grammars": _GRAMMAR_BYTES_PER_TOKEN * footprint.vocab_size if self.has_grammars else 0,
+            "requests": self.request_bytes,
             "drafts": self.draft_bytes,
             "mirrors": self.options.mirrors * THREADS * footprint.slot_bytes,
         }
@@ -252,6 +264,7 @@ class Sizes:
         smallest = replace(
             self, pass_rows=rows, block_rows=rows, slots=self.footprint.min_slots, prefix_entries=0, run=None
         )
+        smallest = replace(smallest, request_bytes=min(self.request_bytes, MIN_REQUEST_BYTES))
         return (replace(smallest, batch=1) if self.options.batch == "auto" else smallest).peak_bytes
 
     @property

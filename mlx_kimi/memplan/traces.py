@@ -5,8 +5,10 @@ list for each MoE layer. Other engines' traces, which have no format_version, ca
 """
 
 import json
+import warnings
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
@@ -19,23 +21,40 @@ FORMAT_VERSION = 1
 
 
 class Recorder:
-    """Writes a trace to `file` as a model runs. Give it to `model.observing`. `layers` lists the MoE layers."""
+    """Writes a trace to `file` as a model runs. Give it to `model.observing`. `layers` lists the MoE layers.
 
-    def __init__(self, file: TextIO, layers: list[int]) -> None:
+    If a write fails, the trace ends with a warning at its last whole token, and the model goes on.
+    """
+
+    def __init__(self, file: FileIO, layers: list[int]) -> None:
         self._file = file
         self._layers = layers
         self._num_tokens = 0
+        self._size = 0
         self._routes_by_layer: list[np.ndarray] = []  # of the forward pass that is under way
 
     def __call__(self, layer: int, routes: np.ndarray) -> None:
         # This also drops what the previous forward pass left, even if that pass was interrupted.
         self._routes_by_layer[self._layers.index(layer) :] = [routes]
-        if layer == self._layers[-1]:
-            for token_routes in np.stack(self._routes_by_layer, axis=1).tolist():
-                entry = {"format_version": FORMAT_VERSION, "tok": self._num_tokens, "layers": token_routes}
-                print(json.dumps(entry), file=self._file)
-                self._num_tokens += 1
-            self._file.flush()
+        if layer != self._layers[-1] or self._file.closed:
+            return
+        try:
+            for token_routes in zip(*self._routes_by_layer, strict=True):
+                self._write(np.array(token_routes).tolist())
+        except OSError as error:
+            with suppress(OSError), self._file:
+                self._file.truncate(self._size)
+            message = f"The trace {self._file.name} ends after {self._num_tokens:,} tokens: {error.strerror}."
+            warnings.warn(message, stacklevel=2)
+
+    def _write(self, token_routes: list[list[int]]) -> None:
+        entry = {"format_version": FORMAT_VERSION, "tok": self._num_tokens, "layers": token_routes}
+        line = f"{json.dumps(entry)}\n".encode()
+        written = 0
+        while written < len(line):
+            written += self._file.write(line[written:])
+        self._size += written
+        self._num_tokens += 1
 
 
 def read(path: Path) -> np.ndarray:

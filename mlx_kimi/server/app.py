@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -17,7 +18,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from mlx_kimi.errors import Error
+from mlx_kimi.server.admission import Admission
 from mlx_kimi.server.anthropic.request import count_tokens, parse_message
+from mlx_kimi.server.body_costs import parsing_bytes, waiting_bytes
 from mlx_kimi.server.errors import ApiError, PromptTooLongError
 from mlx_kimi.server.guard import Access, Guard
 from mlx_kimi.server.openai.request import parse_chat, parse_text
@@ -28,19 +31,18 @@ from mlx_kimi.server.responses.store import ResponseStore
 from mlx_kimi.server.validation import Json
 from mlx_kimi.server.worker import Worker, log
 
-Parser = Callable[[bytes, Served], ApiRequest | Json]  # JSON is an answer that needs no generation
-MAX_BODY_BYTES = 32 * 2**20
-_RETRY_AFTER_SECONDS = 10
+Parser = Callable[[bytearray, Served], ApiRequest | Json]  # JSON is an answer that needs no generation
 
 
 def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, Any]) -> FastAPI:
     """Builds the application. Up to `queue` requests may wait, and `defaults` fill in what a request leaves out."""
     served = Served(worker.model, worker.tokenizer, defaults)
-    store = ResponseStore()
+    # The plan's line for requests is shared by those that are admitted, the one being parsed, and the stored responses.
+    eighth = worker.model.plan.request_bytes // 8
+    admission, for_parser, store = Admission(worker.max_batch + queue, 4 * eighth), 3 * eighth, ResponseStore(eighth)
     started = int(time.time())
     # One thread parses, so that images are decoded for one request at a time, and never in the event loop.
     parser_thread = ThreadPoolExecutor(1, "mlx_kimi parser")
-    num_accepted = 0  # requests that are being parsed, are waiting or are running
 
     app = FastAPI(openapi_url=None)
 
@@ -83,31 +85,38 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
         "/v1/messages/count_tokens": count_tokens,
     }
 
-    async def answer(request: Request) -> Response:
-        nonlocal num_accepted
-        path = request.scope["path"]
-        data = await _read_body(request)
-        if num_accepted >= worker.max_batch + queue:
-            problem = ApiError(f"{queue} requests are waiting already. Try again later.", status=429, code="queue_full")
-            return problem.response(path, {"Retry-After": str(_RETRY_AFTER_SECONDS)})
-
-        def on_end() -> None:
-            nonlocal num_accepted
-            num_accepted -= 1
-
-        num_accepted += 1
-        worker.num_parsing += 1
+    def parse(path: str, data: bytearray) -> tuple[ApiRequest | Json, bytes]:
+        """Returns a parsed request with its images checked, and a hash by which a retry of it is recognized."""
+        model = worker.model
+        size = parsing_bytes(data, model.plan.context) + (store.loading_bytes if path == "/v1/responses" else 0)
         try:
-            parsed = await asyncio.get_running_loop().run_in_executor(parser_thread, parsers[path], data, served)
-        except BaseException:
-            on_end()
-            raise
-        finally:
-            worker.num_parsing -= 1
-        if isinstance(parsed, ApiRequest):
-            return QueuedResponse(worker, parsed, hashlib.sha256(path.encode() + b" " + data).digest(), on_end)
-        on_end()
-        return json_response(parsed)
+            with model.governor.lending(size, "The request", for_parser):
+                parsed = parsers[path](data, served)
+            for choice in parsed.choices if isinstance(parsed, ApiRequest) else ():
+                model.governor.hash_images(choice.prompt, for_parser)
+        except Error as error:  # Its traceback and its cause would keep all that was parsed alive.
+            refusal = ApiError.from_exception(error).with_traceback(None)
+            refusal.__cause__ = refusal.__context__ = None
+        else:
+            return parsed, hashlib.sha256(data).digest() + path.encode()
+        raise refusal
+
+    async def answer(request: Request) -> Response:
+        with ExitStack() as until_end:
+            until_end.callback(admission.release, request)
+            data = await admission.read(request)
+            size = len(data)
+            worker.num_parsing += 1
+            try:
+                loop = asyncio.get_running_loop()
+                parsed, digest = await loop.run_in_executor(parser_thread, parse, request.scope["path"], data)
+            finally:
+                worker.num_parsing -= 1
+                data.clear()
+            if not isinstance(parsed, ApiRequest):
+                return json_response(parsed)
+            await admission.keep(request, waiting_bytes(parsed, size))
+            return QueuedResponse(worker, parsed, digest, until_end.pop_all().close)
 
     for path in parsers:
         app.post(path)(answer)
@@ -131,18 +140,6 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
     allowed: Any = {"allow_origins": list(access.origins), "allow_methods": methods, "allow_headers": ["*"]}
     app.add_middleware(CORSMiddleware, **allowed, expose_headers=["Retry-After"])
     return app
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes.", status=413)
-    data = bytearray()
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(data)
 
 
 class Server(uvicorn.Server):

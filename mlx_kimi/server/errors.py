@@ -19,6 +19,7 @@ class ApiError(Error):
         self.param = param and param.encode(errors="replace").decode()
         self.status = status
         self.code = code
+        self.headers: dict[str, str] = {}
 
     @classmethod
     def from_exception(cls, error: BaseException) -> "ApiError":
@@ -37,10 +38,10 @@ class ApiError(Error):
         kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
-    def response(self, path: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    def response(self, path: str) -> JSONResponse:
         """Returns the error in the dialect of the route at `path`."""
         body = self.anthropic_body() if path.startswith("/v1/messages") else self.openai_body()
-        return JSONResponse(body, self.status, headers)
+        return JSONResponse(body, self.status, self.headers)
 
 
 class PromptTooLongError(ApiError):

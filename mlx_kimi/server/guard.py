@@ -6,20 +6,60 @@ Any page can make a browser send requests to 127.0.0.1, even under the page's ow
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mlx_kimi.errors import InputError
 from mlx_kimi.server.errors import ApiError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}  # which a browser leaves out of an origin
 
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return host.lower() == "localhost"
+
+
+def _split(address: str, flag: str) -> tuple[str, str, int | None]:
+    """Returns the scheme, the host as a browser would send it, and the port of an address as people type it."""
+    try:
+        url = urlsplit(address if "://" in address else f"//{address}")
+        host = (url.hostname or "").encode("idna").decode()
+        if not re.fullmatch(r"[\w.:-]+", host) or url.path.strip("/") not in ("", "v1"):
+            raise ValueError
+        return url.scheme, f"[{host}]" if ":" in host else host, url.port
+    except ValueError as error:
+        raise InputError(
+            f"{flag} {address!r} could never match. Give one name, such as example.com, with no wildcard or path."
+        ) from error
+
+
+def allowed_hosts(values: Iterable[str]) -> set[str]:
+    """Reads the values of --allow-host. A name is allowed on any port."""
+    return {_split(address, "--allow-host")[1] for address in _items(values)}
+
+
+def allowed_origins(values: Iterable[str]) -> set[str]:
+    """Reads the values of --allow-origin. One without a scheme stands for both http and https."""
+    origins = set()
+    for address in _items(values):
+        if address in ("*", "null", "file://"):
+            origins.add(address)
+            continue
+        given_scheme, host, port = _split(address, "--allow-origin")
+        for scheme in [given_scheme] if given_scheme else _DEFAULT_PORTS:
+            origins.add(f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}"))
+    return origins
+
+
+def _items(values: Iterable[str]) -> list[str]:
+    return [item.strip().lower() for value in values for item in value.split(",") if item.strip()]
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """A request's images. Only their data is taken, so that no request can name a file or an address."""
 
+import math
+
 from mlx_kimi.errors import InputError
 from mlx_kimi.server.errors import ApiError
 from mlx_kimi.server.validation import Json
-from mlx_kimi.text.images.opening import file_bytes, pixel_count
+from mlx_kimi.text.images.opening import ImageFile, url_bytes
 
 MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 20 * 10**6
@@ -11,7 +13,7 @@ MAX_PIXELS = 50 * 10**6
 
 
 class Images:
-    """Decodes one request's images, and keeps them within the limits."""
+    """Takes one request's images out of their data URLs, and keeps them within the limits."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -24,8 +26,8 @@ class Images:
         if self._count > MAX_IMAGES or len(url) * 3 // 4 > MAX_IMAGE_BYTES:
             raise ApiError(f"{where}: the limit is {MAX_IMAGES} images, of {MAX_IMAGE_BYTES:,} bytes each.", where)
         try:
-            data = file_bytes(url)
-            pixels = pixel_count(data)
+            data = url_bytes(url)
+            pixels = math.prod(ImageFile(data).size)
         except InputError as error:
             raise ApiError(f"{where}: {error}", where) from error
         if pixels > MAX_PIXELS:

@@ -17,7 +17,7 @@ from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.errors import ContextError, InputError
 from mlx_kimi.server.errors import ApiError, PromptTooLongError
 from mlx_kimi.server.events import Writer
-from mlx_kimi.server.validation import Fields, Json
+from mlx_kimi.server.validation import Fields, Items, Json
 from mlx_kimi.text import Tokenizer
 from mlx_kimi.text.chat_options import with_standard_thinking
 
@@ -25,7 +25,7 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 MAX_LOGPROBS = 20
 Stop = Annotated[str, Field(max_length=256)]
-Stops = Annotated[list[Stop], Field(max_length=16)]
+Stops = Annotated[Items[Stop], Field(max_length=16)]
 NumLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 _TEMPLATE_DEFAULTS = ("thinking", "thinking_effort", "chat_template_kwargs")
 # Claude Code starts its system prompt with this line, and parts of it change with each request.
@@ -173,7 +173,7 @@ class Served:
     def count_tokens(self, messages: Sequence[Json], options: Mapping[str, Any], field_names: Mapping[str, str]) -> int:
         """Returns the length of a chat's prompt, which may be beyond the context."""
         with self._naming_fields(field_names):
-            require_plausible_length([messages, options], self.model.plan.context)
+            require_plausible_length([messages, options], self.model.plan.context, self.tokenizer)
             return len(
                 encode_prompt(self.tokenizer, messages, None, self.defaults.get("max_image_tokens"), options).ids
             )

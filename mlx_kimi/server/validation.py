@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from mlx_kimi.server.errors import ApiError
 
 Json = dict[str, Any]
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # It stops at a bad item, since each error takes memory.
 Count = Annotated[int, Field(ge=0, le=2**63)]
 
 
@@ -23,7 +25,7 @@ class Fields(BaseModel):
         return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
 
     @classmethod
-    def read(cls, data: bytes) -> Self:
+    def read(cls, data: bytes | bytearray) -> Self:
         """Validates the body of a request."""
         try:
             body = json.loads(data)

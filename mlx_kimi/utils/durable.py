@@ -13,6 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from mlx_kimi.errors import InputError, WriteError
 
+FULL = (errno.ENOSPC, errno.EDQUOT)  # the errors of a drive that has no room
 _F_FULLFSYNC = 51
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.ENOLCK)
 
@@ -23,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        way_out = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the folder and its drive"
+        way_out = "Free some space" if error.errno in FULL else "Check the folder and its drive"
         raise WriteError(f"Cannot write {path}: {error.strerror or error}. {way_out}, then try again.") from error
 
 

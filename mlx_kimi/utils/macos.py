@@ -64,13 +64,17 @@ def vm_statistics() -> VmStatistics | None:
     return None if failed else statistics
 
 
-def wire_memory() -> None:
-    """Tells MLX to wire its arrays (lock them in RAM). macOS would otherwise page them out between tokens."""
-    if sys.platform == "darwin":
-        major_version = int(platform.mac_ver()[0].partition(".")[0] or 0)
-        if 0 < major_version < 15:
-            warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=4)
-        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+def wire_memory() -> int | None:
+    """Tells MLX to wire its arrays (lock them in RAM), and returns the previous limit. Off a Mac, it returns None.
+
+    macOS would otherwise page them out between tokens.
+    """
+    if sys.platform != "darwin":
+        return None
+    major_version = int(platform.mac_ver()[0].partition(".")[0] or 0)
+    if 0 < major_version < 15:
+        warnings.warn("MLX wires memory from macOS 15 on. Without that, a large model is very slow.", stacklevel=4)
+    return mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
 
 
 def is_gpu_abort(error: Exception) -> bool:

@@ -141,20 +141,20 @@ def peak() -> int:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith(b"VmHWM"))
 
 
-def _unless_in_collective(action: Callable[[], object], seconds: float) -> None:
+def _unless_in_collective(action: Callable[[], Any], seconds: float) -> Any:
     """Runs `action` once no distributed collective is in progress, or skips it after waiting `seconds`."""
     deadline = time.monotonic() + seconds
     while in_collective.locked():
         if time.monotonic() >= deadline:
-            return
+            return None
         time.sleep(0.001)
     with in_collective:
-        action()
+        return action()
 
 
-def limit_buffer_cache(size: int) -> None:
-    """Limits MLX's cache of freed buffers to `size` bytes. Gives up if a collective blocks that for 10 seconds."""
-    _unless_in_collective(lambda: mx.set_cache_limit(size), 10)
+def limit_buffer_cache(size: int) -> int | None:
+    """Limits MLX's cache of freed buffers, and returns the previous limit, or None if a collective has blocked that."""
+    return _unless_in_collective(lambda: mx.set_cache_limit(size), 10)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Reads a user's text file, whichever Unicode encoding and line endings their editor saved it with."""
 
 import codecs
+import io
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from mlx_kimi.errors import InputError
@@ -12,6 +13,7 @@ from mlx_kimi.utils.launcher import launched_rank
 from mlx_kimi.utils.paths import expanded
 
 MAX_TEXT_BYTES = 2**28
+_BLOCK_BYTES = 2**20
 _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since UTF-32 LE's mark starts like UTF-16 LE's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -23,27 +25,49 @@ def read_text(path: Path) -> str:
 
     The file may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
     """
+    return "".join(_blocks(path))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Yields the lines of the text that `read_text` would return, without their endings, and without holding it all."""
+    unfinished: list[str] = []
+    for block in _blocks(path):
+        *ends, start = block.split("\n")
+        for end in ends:
+            yield "".join([*unfinished, end])
+            unfinished = []
+        unfinished.append(start)
+    yield "".join(unfinished)
+
+
+def _blocks(path: Path) -> Iterator[str]:
     name = "Standard input" if str(path) == "-" else str(path)
     if str(path) == "-" and launched_rank() is not None:
         raise InputError("Under mlx.launch, standard input never ends. Give --prompt, or a file.")
+    size = 0
     try:
-        if str(path) == "-":
-            data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
-        else:
-            with expanded(path).open("rb") as file:
-                data = file.read(MAX_TEXT_BYTES + 1)
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else expanded(path).open("rb") as file:
+            data = file.read(_BLOCK_BYTES)
+            encoding = next((encoding for marks, encoding in _BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8-sig")
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            while True:
+                size += len(data)
+                if size > MAX_TEXT_BYTES:
+                    raise InputError(f"{name} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. Give a part of it.")
+                is_last = len(data) < _BLOCK_BYTES
+                if "\0" in (text := decoder.decode(data, is_last)):
+                    raise InputError(
+                        f"{name} holds zero bytes: it is not text, or is UTF-16 without a mark. Save it as UTF-8."
+                    )
+                yield text
+                if is_last:
+                    return
+                data = file.read(_BLOCK_BYTES)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_TEXT_BYTES:,} bytes. Give a part of it.")
-    encoding = next((encoding for marks, encoding in _BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
+        raise InputError(f"Cannot read {'standard input' if str(path) == '-' else path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{name} holds zero bytes: it is not text, or is UTF-16 without a mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        position = size - len(error.object) + error.start
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text (see byte {position}). Save it as UTF-8.") from error
 
 
 @contextmanager

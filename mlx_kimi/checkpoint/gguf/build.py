@@ -4,6 +4,7 @@ A build is one file, or llama.cpp's "splits", which each have a header, or "raw 
 file. Raw parts are read in place and never concatenated on disk.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,7 @@ from mlx_kimi.errors import CheckpointError, InputError
 from mlx_kimi.quants import Ggml
 from mlx_kimi.utils.units import round_up
 
+_MAX_MISSING_PARTS = 1000  # that are named
 _ORDER_ADVICE = "Give the parts back their own names, or download them again."
 
 
@@ -96,20 +98,27 @@ class Build:
 
     def require_whole(self) -> None:
         """Raises if any part of the build is missing, truncated or out of order."""
-        numbers = [_name(path).number for path in self.paths]
-        count = _name(self.paths[0]).count or len(self.paths)
-        for number in range(self._first_number, self._first_number + min(count, len(numbers) + 1)):
-            if number not in numbers:
-                raise self._missing(number)
-        if self._header_errors:
-            raise self._header_errors[0]
+        for fault in self.faults():
+            raise fault
         if self.raw:
             self._check_raw_parts(*self.headers.values())
         else:
             self._check_splits()
 
+    def faults(self) -> Iterator[CheckpointError]:
+        """Yields an error for each part that is missing, and for each split that is unreadable or truncated."""
+        numbers = [_name(path).number for path in self.paths]
+        count = min(_name(self.paths[0]).count or len(self.paths), len(self.paths) + _MAX_MISSING_PARTS)
+        for number in range(self._first_number, self._first_number + count):
+            if number not in numbers:
+                yield self._missing(number)
+        yield from self._header_errors
+        for path, split_header in () if self.raw else self.headers.items():
+            if (size := files.size_of(path)) < split_header.end:
+                yield files.too_short(path, size, split_header.end)
+
     def _check_splits(self) -> None:
-        """Checks each split's position and size against its header, and the total number of tensors."""
+        """Checks each split's position against its header, and the total number of tensors."""
         for i, (path, split_header) in enumerate(self.headers.items()):
             stated_index = split_header.keys.get("split.no", 0)
             stated_count = split_header.keys.get("split.count") or 1
@@ -119,9 +128,6 @@ class Build:
                     f"{path} is named as split {i + 1} of {len(self.paths)}, but its header says "
                     f"{stated_number!r} of {stated_count!r}. {_ORDER_ADVICE}"
                 )
-            size = files.size_of(path)
-            if split_header.end > size:
-                raise files.too_short(path, size, split_header.end)
         promised = self.keys.get("split.tensors.count", len(self.tensors))
         if promised != len(self.tensors):
             raise CheckpointError(

@@ -1,6 +1,7 @@
 """Builds the network of Kimi K3 or Kimi-Linear for a checkpoint, and works out the memory that running it takes."""
 
 import math
+import warnings
 from dataclasses import replace
 
 import mlx.core as mx
@@ -27,6 +28,12 @@ class KimiBlueprint(Blueprint):
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, dtype: mx.Dtype, kv_bits: int | None) -> None:
         self.config = KimiConfig.from_dict(checkpoint.config)
+        if unknown := self.config.unknown_keys:
+            warnings.warn(
+                f"The config of {checkpoint.origin} has keys that mlx_kimi does not know, and ignores: "
+                f"{', '.join(map(repr, unknown)):.400}. If they change the model's arithmetic, its output is wrong.",
+                stacklevel=1,
+            )
         self._dtype = dtype
         self._latent_width = self.config.kv_lora_rank + self.config.qk_rope_head_dim
         # The encoding of MLA's KV cache for each value of `kv_bits`. It is None if this model cannot have that one.

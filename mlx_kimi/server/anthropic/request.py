@@ -20,7 +20,7 @@ from mlx_kimi.server.requests import (
     with_one_system_message,
     without_billing_header,
 )
-from mlx_kimi.server.validation import Count, Fields, Json
+from mlx_kimi.server.validation import Count, Fields, Items, Json
 from mlx_kimi.text.chat_options import THINKING_OPTIONS
 
 _FIELD_NAMES = {"prompt": "messages", "response_format": "output_config.format"}
@@ -97,13 +97,13 @@ Content = Text | Image | Document | ToolReference | ToolChange
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Content, Field(discriminator="type")]] = ""
+    content: str | Items[Annotated[Content, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
 class InputMessage(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Content | Thought | ToolUse | ToolResult, Field(discriminator="type")]]
+    content: str | Items[Annotated[Content | Thought | ToolUse | ToolResult, Field(discriminator="type")]]
 
 
 class Thinking(Fields):
@@ -135,9 +135,9 @@ class MessagesBody(RequestBody):
     )
     neutral: ClassVar[Mapping[str, object]] = {"mcp_servers": []}
 
-    messages: Annotated[list[InputMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[Text] = ""
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    messages: Annotated[Items[InputMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    system: str | Items[Text] = ""
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -225,7 +225,7 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def parse_message(data: bytes, served: Served) -> ApiRequest:
+def parse_message(data: bytes | bytearray, served: Served) -> ApiRequest:
     body = MessagesBody.read(data)
     served.check_name(body.model)
     if body.max_tokens is None:
@@ -240,7 +240,7 @@ def parse_message(data: bytes, served: Served) -> ApiRequest:
     return ApiRequest([request], MessageWriter(served.name, len(request.prompt.ids)), body.stream)
 
 
-def count_tokens(data: bytes, served: Served) -> Json:
+def count_tokens(data: bytes | bytearray, served: Served) -> Json:
     body = MessagesBody.read(data)
     served.check_name(body.model)
     body.sampling_options()  # which refuses unknown fields

@@ -22,10 +22,11 @@ from mlx_kimi.server.requests import (
     given,
     without_billing_header,
 )
-from mlx_kimi.server.validation import ClosedFields, Count, Fields, Json
+from mlx_kimi.server.validation import ClosedFields, Count, Fields, Items, Json
 from mlx_kimi.text.chat_options import function_of
 
 MAX_CHOICES = 256  # `n` times the number of prompts
+MAX_TOKENS_IN_ALL = 2**20  # of the prompts of one request
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's limit for a text completion that sets none
 Limit = Annotated[int, Field(ge=-1, le=2**63)]  # -1 is llama.cpp's and mlx-lm's "no limit"
 
@@ -46,7 +47,7 @@ class ImagePart(Fields):
 
 class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | Items[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -64,7 +65,7 @@ class ChatMessage(Fields):
             raise ValueError("This is not supported")
 
     def for_template(self, where: str, images: Images) -> Json:
-        """Returns the message with only its known fields, and with its images decoded."""
+        """Returns the message with only its known fields, and with its images as bytes."""
         if self.content is None and self.role != "assistant" and not self.tools:
             raise ApiError(f"{where}.content must be a string or a list of parts.", f"{where}.content")
         role = "system" if self.role == "developer" else self.role
@@ -149,10 +150,10 @@ class CompletionBody(RequestBody):
 
 
 class ChatBody(CompletionBody):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: NumLogprobs = 0
-    tools: Annotated[list[Json], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Annotated[Items[Json], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -203,13 +204,13 @@ class ChatBody(CompletionBody):
 
 
 class TextBody(CompletionBody):
-    prompt: str | list[int] | list[str] | list[list[int]] = ""
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = ""
     logprobs: NumLogprobs | None = None
     echo: bool = False
     allow_special_tokens: bool | None = None
 
 
-def parse_chat(data: bytes, served: Served) -> ApiRequest:
+def parse_chat(data: bytes | bytearray, served: Served) -> ApiRequest:
     body = ChatBody.read(data)
     served.check_name(body.model)
     if body.top_logprobs and not body.logprobs:
@@ -226,7 +227,7 @@ def parse_chat(data: bytes, served: Served) -> ApiRequest:
     return ApiRequest(choices, writer, body.stream, body.top_logprobs if body.logprobs else None)
 
 
-def parse_text(data: bytes, served: Served) -> ApiRequest:
+def parse_text(data: bytes | bytearray, served: Served) -> ApiRequest:
     body = TextBody.read(data)
     served.check_name(body.model)
     is_one = isinstance(body.prompt, str) or all(isinstance(item, int) for item in body.prompt)
@@ -244,9 +245,13 @@ def parse_text(data: bytes, served: Served) -> ApiRequest:
     if body.echo:
         options["prompt_logprobs"] = body.logprobs
     choices, echoes = [], []
+    num_tokens = 0
     for prompt in prompts:
         request = served.request(prompt, options, {"prompt": "prompt"})
         choices += body.copies(request)
+        num_tokens += len(request.prompt.ids)
+        if num_tokens > (limit := max(MAX_TOKENS_IN_ALL, served.model.plan.context)):
+            raise ApiError(f"The prompts have more than the limit of {limit:,} tokens in all. Send fewer.", "prompt")
         if body.echo:
             text = prompt if isinstance(prompt, str) else served.tokenizer.decode(prompt)
             echoes += [Echo(text, only_echoes)] * body.n

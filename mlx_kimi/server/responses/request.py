@@ -24,7 +24,7 @@ from mlx_kimi.server.requests import (
 )
 from mlx_kimi.server.responses.store import ResponseStore
 from mlx_kimi.server.responses.writer import REASONING_PREFIX, ResponseWriter
-from mlx_kimi.server.validation import Fields, Json
+from mlx_kimi.server.validation import Fields, Items, Json
 
 _FIELD_NAMES = {"prompt": "input", "response_format": "text.format", "reasoning_effort": "reasoning.effort"}
 
@@ -39,7 +39,7 @@ class Image(Fields):
     image_url: str
 
 
-Content = str | list[Annotated[Text | Image, Field(discriminator="type")]]
+Content = str | Items[Annotated[Text | Image, Field(discriminator="type")]]
 
 
 class Message(Fields):
@@ -50,8 +50,8 @@ class Message(Fields):
 
 class Reasoning(Fields):
     type: Literal["reasoning"]
-    content: list[Text] = Field(default_factory=list)
-    summary: list[Text] = Field(default_factory=list)
+    content: Items[Text] = Field(default_factory=list)
+    summary: Items[Text] = Field(default_factory=list)
     encrypted_content: str = ""
 
     def text(self) -> str:
@@ -108,7 +108,7 @@ class Namespace(Fields):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Function]
+    tools: Items[Function]
 
 
 class WebSearch(Fields):
@@ -138,15 +138,15 @@ class ResponsesBody(RequestBody):
     # `max_tool_calls` counts only the tools that run on OpenAI's servers.
     ignored: ClassVar[Sequence[str]] = (*RequestBody.ignored, "max_tool_calls", "access_programs")
 
-    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
+    input: str | Annotated[Items[Item], Field(max_length=MAX_MESSAGES)] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     metadata: Json | None = None
-    include: list[str] = Field(default_factory=list)
+    include: Items[str] = Field(default_factory=list)
     max_output_tokens: Annotated[int, Field(ge=1, le=2**63)] | None = None
     top_logprobs: NumLogprobs = 0
-    tools: list[Annotated[Function | Namespace | WebSearch, Field(discriminator="type")]] = Field(default_factory=list)
+    tools: Items[Annotated[Function | Namespace | WebSearch, Field(discriminator="type")]] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
@@ -235,7 +235,7 @@ def _chat(items: Sequence[Item], num_stored: int) -> list[Json]:
     return messages
 
 
-def parse_response(data: bytes, served: Served, store: ResponseStore) -> ApiRequest:
+def parse_response(data: bytes | bytearray, served: Served, store: ResponseStore) -> ApiRequest:
     body = ResponsesBody.read(data)
     served.check_name(body.model)
     previous = body.previous_response_id
@@ -246,9 +246,12 @@ def parse_response(data: bytes, served: Served, store: ResponseStore) -> ApiRequ
     new_items = (
         [Message(type="message", role="user", content=body.input)] if isinstance(body.input, str) else body.input
     )
+    referenced: dict[str, list[Item]] = {}  # so that repeating a reference takes no more memory
     for i, item in enumerate(new_items):
         if isinstance(item, ItemReference):
-            items += _STORED_ITEMS.validate_python([store.item(item.id, f"input[{i}].id")])
+            if item.id not in referenced:
+                referenced[item.id] = _STORED_ITEMS.validate_python([store.item(item.id, f"input[{i}].id")])
+            items += referenced[item.id]
         else:
             items.append(item)
     if not 0 < len(items) <= MAX_MESSAGES:

@@ -8,7 +8,6 @@ from mlx_kimi.server.errors import ApiError
 from mlx_kimi.server.validation import Json
 
 MAX_RESPONSES = 1024
-MAX_BYTES = 32 * 2**20
 
 
 class Stored(NamedTuple):
@@ -19,15 +18,22 @@ class Stored(NamedTuple):
 class ResponseStore:
     """Keeps them in memory, as JSON. When it is full the least recently used go, but never the newest."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._texts: dict[str, str] = {}  # by id, the least recently used first
         self._lock = threading.Lock()
+
+    @property
+    def loading_bytes(self) -> int:
+        """The most memory that a request takes to continue from a stored response."""
+        with self._lock:
+            return 4 * max(map(len, self._texts.values()), default=0)
 
     def put(self, response: Json, input_items: list[Json]) -> None:
         with self._lock:
             self._texts[response["id"]] = json.dumps(Stored(response, input_items + response["output"]))
             while len(self._texts) > 1 and (
-                len(self._texts) > MAX_RESPONSES or sum(map(len, self._texts.values())) > MAX_BYTES
+                len(self._texts) > MAX_RESPONSES or sum(map(len, self._texts.values())) > self._max_bytes
             ):
                 del self._texts[next(iter(self._texts))]
 

@@ -9,31 +9,68 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mlx_kimi.checkpoint import files, hashes
 from mlx_kimi.configs.vision import MERGE
-from mlx_kimi.errors import UnsupportedError
+from mlx_kimi.errors import InputError, UnsupportedError
 from mlx_kimi.utils.units import ceil_div, round_up
 
+if TYPE_CHECKING:
+    from mlx_kimi.text.images.opening import ImageFile
+
+_MAX_WHOLE_PIXELS = 2**24
 CONFIG = "preprocessor_config.json"  # the file with the settings, in a release
 WASTE_CONFIG = "vision.json"  # the file with some of the settings, in a container
 
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
-    """An image in a prompt, resized and padded for the vision tower."""
+    """An image in a prompt. It holds no pixels: `key` and `patches` each decode them, in `decoding_bytes` of memory."""
 
-    size: tuple[int, int]  # the upright original's width and height, which the prompt states
-    pixels: np.ndarray  # uint8 [height, width, 3], padded to whole tokens
+    file: "ImageFile"
+    resized: tuple[int, int]  # the width and height that the vision tower gets, before padding
     preprocessor: "Preprocessor"
+    reduction: int = 1  # how many times smaller than the original it may be decoded
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright original's width and height, which the prompt states."""
+        return self.file.size
+
+    @property
+    def description(self) -> str:
+        return f"{self.file.name}, of {self.size[0]}x{self.size[1]} pixels,"
 
     @property
     def grid(self) -> tuple[int, int]:
-        """The number of rows and the number of columns of patches."""
-        return len(self.pixels) // self.preprocessor.patch_size, self.pixels.shape[1] // self.preprocessor.patch_size
+        """The number of rows and the number of columns of patches, once the image is padded to whole tokens."""
+        columns, rows = (MERGE * ceil_div(length, MERGE * self.preprocessor.patch_size) for length in self.resized)
+        return rows, columns
+
+    @property
+    def decoding_bytes(self) -> int:
+        half_resized = 4 * self.resized[0] * self.size[1] // self.reduction  # Pillow resizes one side at a time.
+        per_resized_pixel = 12 if self.file.is_plain else 64
+        return self.file.decoding_bytes(self.reduction) + half_resized + per_resized_pixel * math.prod(self.resized)
+
+    @property
+    def pixels(self) -> np.ndarray:
+        """Decodes, resizes and pads the image: uint8 [height, width, 3]."""
+        from PIL import Image
+
+        image = self.file.decode(self.reduction)
+        if self.preprocessor.drops_alpha and image.mode != "RGB":
+            image = Image.merge("RGB", image.convert("RGBA").split()[:3])
+        image = image.resize(self.resized, Image.Resampling.BICUBIC)
+        if image.mode != "RGB" and image.has_transparency_data:
+            pixels = self.preprocessor.over_chessboard(np.asarray(image.convert("RGBA")))
+        else:
+            pixels = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        padding = [(0, -length % (MERGE * self.preprocessor.patch_size)) for length in pixels.shape[:2]]
+        return np.pad(pixels, [*padding, (0, 0)])
 
     @property
     def tokens(self) -> int:
@@ -43,8 +80,15 @@ class PromptImage:
     @cached_property
     def key(self) -> int:
         """A hash of the pixels, for prefix cache keys. It is negative, so that it never equals a token id."""
-        digest = hashlib.sha256(repr(self.pixels.shape).encode())
-        digest.update(self.pixels.data)
+        return self._hash(self.pixels)
+
+    @property
+    def has_key(self) -> bool:
+        return "key" in vars(self)
+
+    def _hash(self, pixels: np.ndarray) -> int:
+        digest = hashlib.sha256(repr(pixels.shape).encode())
+        digest.update(pixels.data)
         if path := self.preprocessor.projector_path:
             digest.update(hashes.fingerprint(Path(path)).encode())
         return -1 - int.from_bytes(digest.digest()[:8]) // 2
@@ -55,7 +99,10 @@ class PromptImage:
         size = self.preprocessor.patch_size
         mean = np.array(self.preprocessor.image_mean, np.float32)[:, None, None]
         std = np.array(self.preprocessor.image_std, np.float32)[:, None, None]
-        patches = self.pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)
+        pixels = self.pixels
+        if self.has_key and self._hash(pixels) != self.key:
+            raise InputError(f"{self.file.name} has changed since its prompt was given. Give the prompt again.")
+        patches = pixels.reshape(rows, size, columns, size, 3).transpose(0, 2, 4, 1, 3)
         values = np.ascontiguousarray(patches, np.float32)
         values /= 255 * std
         values -= mean / std
@@ -141,23 +188,18 @@ class Preprocessor:
         return size
 
     def __call__(self, source: object, max_tokens: int | None = None) -> PromptImage:
-        """Open, resize and pad an image that is given as a path, a data URL, bytes or a PIL image."""
-        from PIL import Image  # Imported here so that prompts without images do not wait for Pillow.
+        """Sizes an image that is given as a path, a data URL, bytes or a PIL image, from its header."""
+        from mlx_kimi.text.images.opening import ImageFile  # Imported here, so that only images wait for Pillow.
 
-        from mlx_kimi.text.images.opening import open_image
+        file = ImageFile(source)
+        size = self.resized(*file.size, max_tokens)
+        # A very large photo that `max_tokens` shrinks need not be decoded whole. Twice the final size looks the same.
+        may_reduce = size != self.resized(*file.size) and math.prod(file.size) > _MAX_WHOLE_PIXELS
+        shrinkage = min(original / final for original, final in zip(file.size, size, strict=True))
+        reduction = next((factor for factor in (8, 4, 2) if may_reduce and 2 * factor <= shrinkage), 1)
+        return PromptImage(file, size, self, reduction)
 
-        original = open_image(source)
-        if self.drops_alpha:
-            original = Image.fromarray(np.asarray(original.convert("RGBA"))[..., :3])
-        image = original.resize(self.resized(*original.size, max_tokens), Image.Resampling.BICUBIC)
-        if image.mode != "RGB" and image.has_transparency_data:
-            pixels = self._over_chessboard(np.asarray(image.convert("RGBA")))
-        else:
-            pixels = np.asarray(image.convert("RGB"))
-        padding = [(0, -length % (MERGE * self.patch_size)) for length in pixels.shape[:2]]
-        return PromptImage(original.size, np.pad(pixels, [*padding, (0, 0)]), self)
-
-    def _over_chessboard(self, rgba: np.ndarray) -> np.ndarray:
+    def over_chessboard(self, rgba: np.ndarray) -> np.ndarray:
         y, x = np.ogrid[: len(rgba), : rgba.shape[1]]
         board = np.array(self.shades, np.float32)[(x // self.square_size + y // self.square_size) % 2, None]
         alpha = rgba[..., 3:] / np.float32(255)
