@@ -26,16 +26,21 @@ import synthetic
 import synthetic_gguf
 from click.testing import CliRunner
 from fuzz_damage import VALUES, changed_json, damaged
+from PIL import ExifTags, Image
 
 import mlx_kimi
+from mlx_kimi.checkpoint.hub.address import Address
 from mlx_kimi.cli import main as command
 from mlx_kimi.engine.sampler import Sampler
 from mlx_kimi.server.anthropic.request import parse_message
+from mlx_kimi.server.body_costs import parsing_bytes
+from mlx_kimi.server.guard import allowed_hosts, allowed_origins
 from mlx_kimi.server.openai.request import parse_chat
 from mlx_kimi.server.requests import Served
 from mlx_kimi.server.responses.request import parse_response
 from mlx_kimi.server.responses.store import ResponseStore
 from mlx_kimi.text import linear_format
+from mlx_kimi.text.images import Preprocessor
 from mlx_kimi.text.parsers.linear import LinearParser
 from mlx_kimi.text.prompt import ReplyStart
 from mlx_kimi.utils import units
@@ -112,8 +117,23 @@ class Targets:
 
     @cached_property
     def _ggufs(self) -> list[Path]:
-        builds = synthetic_gguf.antirez(CONFIG), synthetic_gguf.deepseek4(), synthetic_gguf.glm()
+        builds = [synthetic_gguf.antirez(CONFIG), synthetic_gguf.deepseek4(), synthetic_gguf.glm()]
+        builds += [synthetic_gguf.deepseek2(), synthetic_gguf.kimi_linear()]
         return [synthetic_gguf.write(self._folder / f"{i}/a.gguf", build) for i, build in enumerate(builds)]
+
+    @cached_property
+    def _seeing(self) -> tuple[Path, Path]:
+        build = synthetic_gguf.write(self._folder / "glm/a.gguf", synthetic_gguf.glm_with_image_markers())
+        return build, synthetic_gguf.write(self._folder / "mmproj.gguf", synthetic_gguf.kimik25_projector())
+
+    @cached_property
+    def _images(self) -> list[Path]:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = 6
+        paths = [self._folder / f"image.{kind}" for kind in ("jpg", "png", "webp", "tiff", "gif", "bmp", "avif")]
+        for path in paths:
+            Image.radial_gradient("L").resize((40, 30)).convert("RGB").save(path, exif=exif)
+        return paths
 
     @cached_property
     def _loaded(self) -> tuple[mlx_kimi.Model, Any]:
@@ -143,16 +163,16 @@ class Targets:
             mlx_kimi.generate(model, tokenizer, [1, 2, 3], 2)
             mlx_kimi.generate(model, tokenizer, MESSAGES[1:2], 1, thinking=False)
 
-    def _generate_or_inspect(self, path: Path, random: Random) -> None:
-        if random.random() < 0.9:
+    def _generate_or_examine(self, path: Path, random: Random) -> None:
+        if random.random() < 0.7:
             self._load_and_generate(path)
         else:
-            run("inspect", "--model", path)
+            run(random.choice(["inspect", "verify", "verify"]), "--model", path)
 
     def safetensors(self, random: Random) -> None:
         """Damages a file of a safetensors checkpoint."""
         with damaged([*self._release.iterdir(), *[self._release / "config.json"] * 3], random):
-            self._generate_or_inspect(self._release, random)
+            self._generate_or_examine(self._release, random)
 
     def container(self, random: Random) -> None:
         """Damages a file of a WASTE container."""
@@ -167,7 +187,17 @@ class Targets:
         """Damages a GGUF file."""
         path = random.choice(self._ggufs)
         with damaged([path], random):
-            self._generate_or_inspect(path, random)
+            self._generate_or_examine(path, random)
+
+    def projector(self, random: Random) -> None:
+        """Damages GLM-5.2's projector, then shows the model an image."""
+        build, projector = self._seeing
+        with damaged([projector], random):
+            model, tokenizer = mlx_kimi.load(build, context=256, mmproj=projector)
+            with model:
+                mlx_kimi.generate(
+                    model, tokenizer, [{"role": "user", "content": [{"type": "image", "image": self._images[0]}]}], 1
+                )
 
     def saved(self, random: Random) -> None:
         """Damages a batch file, or one of the files that mlx_kimi writes and later reads back."""
@@ -208,7 +238,9 @@ class Targets:
         ]
         parse, body = random.choice(parsers)
         model, tokenizer = self._loaded
-        parsed = parse(json.dumps(changed_json(body, random)).encode(), Served(model, tokenizer, {}))
+        data = bytearray(json.dumps(changed_json(body, random)).encode())
+        assert parsing_bytes(data, model.plan.context) > len(data)
+        parsed = parse(data, Served(model, tokenizer, {}))
         Sampler(parsed.choices[0].sampling)(model.next_logits([1], model.make_cache()), [1])
 
     def messages(self, random: Random) -> None:
@@ -244,6 +276,24 @@ class Targets:
             for call in delta.tool_calls:
                 next_call_started = any("id" in part for part in delta.tool_call_parts)
                 assert call["function"]["arguments"] == (previous_arguments if next_call_started else arguments)
+
+    def images(self, random: Random) -> None:
+        """Damages an image file. If it is still accepted, its pixels must have the size that its header gave."""
+        with damaged([path := random.choice(self._images)], random):
+            image = Preprocessor()(path, 4)
+            if image.decoding_bytes < 10**8:
+                assert len(image.patches()) == 4 * image.tokens
+
+    def addresses(self, random: Random) -> None:
+        """Parses junk as an allowed host, an allowed origin, and the address of a model."""
+        words = ["http", "://", "a", ".", ":", "/", "80", "[", "]", "::1", "*", "é", "@", "%", ",", "hf.co", ".gguf"]
+        text = "".join(random.choices(words, k=random.randrange(8)))
+        parsers: list[Any] = [
+            lambda: allowed_hosts([text]),
+            lambda: allowed_origins([text]),
+            lambda: Address.parse(text),
+        ]
+        random.choice(parsers)()
 
     def quantities(self, random: Random) -> None:
         """Parses junk as a size, a speed or a token count. Whatever is accepted must be positive."""

@@ -70,13 +70,13 @@ def main(text: Path, calibration: Path, scratch: Path) -> None:
         "VQ3R, calibrated": Settings(trunk_bits="stored", calibrate=read_text(calibration)),
         "VQ3R, greedy": Settings(trunk_bits="stored", effort=0),
         "MXFP4": Settings("mxfp4", "stored"),
-        "MXFP4, with a container's 4-bit trunk": Settings("mxfp4"),
+        "VQ2R": Settings("vq2r", "stored"),
     }
     for i, (label, settings) in enumerate(conversions.items()):
         errors = convert(str(source), scratch / str(i), settings, RunOptions())["layer_errors"]
         row(label, scratch / str(i), float(np.mean(list(errors.values()))))
     row("MLX affine, 3 bits", scratch / "affine3", write_affine3(source, scratch / "affine3"))
-    for bits in (8, 6, 5, 4):
+    for bits in (8, 6, 5):
         row(f"Trunk quantized to {bits} bits", source, trunk_bits=bits)
 
 

@@ -43,7 +43,8 @@ def main(file: Path, tokens: int) -> None:
     for row in rows:
         routing = Routing(experts_per_token=row["experts_per_token"], prefer_cached=row["prefer_cached"])
         share = row["bytes_per_token"] / rows[0]["bytes_per_token"]
-        print(f"| `{routing.as_flags()}` | {share:.2f} | {row['kl_divergence']:.3f} | {row['top1_agreement']:.0%} |")
+        label = routing.as_flags() or "Exact"
+        print(f"| {label} | {share:.2f} | {row['kl_divergence']:.3f} | {row['top1_agreement']:.0%} |")
         if routing in (Routing(), Routing(prefer_cached=0.5)):
             real = decoded_bytes_per_token(text, tokens, routing)
             print(f"`evaluate` counts {row['bytes_per_token'] / real:.3f} times the bytes of decoding.", flush=True)

@@ -22,6 +22,7 @@ from click.testing import CliRunner
 
 import mlx_kimi
 from mlx_kimi.checkpoint import hub
+from mlx_kimi.checkpoint.hub import address
 from mlx_kimi.checkpoint.hub.download import download
 from mlx_kimi.cli import main
 from mlx_kimi.kernels import metal_kernels, tuning
@@ -51,7 +52,8 @@ def write_all() -> None:
     Path("text").write_text("the rain in spain " * 20)
     Path("batch").write_text('"the rain"\n"in spain"\n')
     run("convert --model release --out container --effort 0 --calibrate text")
-    run("convert --model release --out trunk --trunk-only")
+    run("convert --model release --out two-bits --effort 0 --experts vq2r")
+    run("convert --model release --out trunk --trunk-only --calibrate text")
     shutil.copytree("release", "consumed")
     run("convert --model consumed --out own-container --experts mxfp4 --trunk-bits stored --reclaim on")
     run("convert --model release --out unfinished --experts mxfp4 --trunk-bits stored --layers 1")
@@ -60,9 +62,11 @@ def write_all() -> None:
     reply = "generate -p rain --no-thinking --temp 1 --seed 1 --model"
     run(f"{reply} release -m 3 -o reply --prompt-cache-file state --trace trace")
     run("generate --model release --batch-file batch -m 3 -o replies")
-    wanted = {
-        name: run(f"{reply} {name} -m 6")["tokens"] for name in ("release", "container", "own-container", "trunk")
-    }
+    run("generate -p spain --no-thinking -m 3 --model release --prompt-cache-file state")  # a second sequence
+    with patch.object(address, "downloads_folder", lambda: Path("hub")):
+        address.Address("owner/name", "build").remember(release, ".")
+    names = ("release", "container", "two-bits", "own-container", "trunk")
+    wanted = {name: run(f"{reply} {name} -m 6")["tokens"] for name in names}
     Path("wanted.json").write_text(json.dumps(wanted))
     model, tokenizer = mlx_kimi.load("release")
     with model:

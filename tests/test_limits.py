@@ -72,7 +72,7 @@ def test_tools_that_are_nested_too_deeply(load):
         mlx_kimi.generate(*load("demo"), [{"role": "user", "content": "a"}], tools=[tool])
 
 
-@pytest.mark.parametrize("name", ["safetensors", "container", "requests", "replies", "quantities"])
+@pytest.mark.parametrize("name", ["safetensors", "container", "requests", "replies", "images", "addresses", "quantities"])
 def test_a_little_fuzzing(name):
     with fuzz.targets() as case:
         refused = [case(name, seed) for seed in range(25 if name in ("safetensors", "container") else 200)]
@@ -117,3 +117,9 @@ def test_a_batchs_record_without_a_seed(request_, tmp_path):
     (tmp_path / "out.resume").write_text(json.dumps({"format_version": 1, "request": request_}) + "\n")
     done = invoke("generate", "--batch-file", tmp_path / "batch", "-o", tmp_path / "out", "--resume")
     assert done.exit_code == 1 and "Cannot resume" in done.stderr
+
+
+def test_a_shards_name_that_no_file_can_have(scratch_copy):
+    folder = scratch_copy("k3")
+    edit_json(folder / INDEX, lambda index: index["weight_map"].update(a="a" * 300))
+    assert "cannot be a file" in load_error(folder)

@@ -11,16 +11,18 @@ from support import ON_A_MAC, ROOT, invoke, reported
 import mlx_kimi
 from mlx_kimi import checkpoint
 from mlx_kimi.checkpoint import quantized_trunk
+from mlx_kimi.checkpoint.hub import address
 from mlx_kimi.checkpoint.hub.download import Download
 from mlx_kimi.kernels import metal_kernels, tuning
 from mlx_kimi.memplan import claims
 from mlx_kimi.quants import VQ, ExpertLayout
 from mlx_kimi.utils import user_cache
 
+ARCHIVES = sorted(ROOT.glob("tests/data/stored-*.tar.xz"))
 REPLY = ["generate", "-p", "rain", "--no-thinking", "--temp", "1", "--seed", "1", "-m", "6", "--model"]
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/data/stored-*.tar.xz")), ids=lambda path: path.name)
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def wanted(request, tmp_path, monkeypatch):
     """Unpacks an archive into the working folder, and returns the tokens that each model in it must generate."""
     with tarfile.open(request.param) as archive:
@@ -58,6 +60,12 @@ def test_unfinished_work(wanted):
     assert tokens[0] == tokens[1]
 
 
+@pytest.mark.parametrize("wanted", ARCHIVES[1:], ids=lambda path: path.name, indirect=True)
+def test_where_a_named_build_is(wanted, monkeypatch):
+    monkeypatch.setattr(address, "downloads_folder", lambda: Path("hub"))
+    assert reported(*REPLY, "owner/name:build")["tokens"] == wanted["release"]
+
+
 def test_states_conversations_and_traces(wanted, load):
     backend = "ops" if ON_A_MAC else "auto"  # Metal's arithmetic has changed since the state was saved.
     reply = reported(*REPLY, "release", "--prompt-cache-file", "state", "--backend", backend)
@@ -93,5 +101,7 @@ def test_the_users_cache(wanted, monkeypatch):
     before = json.loads(path.read_text())["choices"]
     monkeypatch.setattr(tuning, "passes_self_check", lambda designs, layout: designs.decode == "table")
     monkeypatch.setattr(tuning, "process_choices", {})
-    assert tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0).decode == "table"
-    assert before and before.items() < json.loads(path.read_text())["choices"].items()  # The old choices stay.
+    chosen = tuning.fastest_designs(metal_kernels(), ExpertLayout.uniform(64, 64, VQ()), 1, 0).decode
+    after = json.loads(path.read_text())["choices"]
+    assert before and before.items() <= after.items()  # The old choices stay.
+    assert chosen == ("codebook" if after == before else "table")  # The stored one is for its version of the kernels.

@@ -30,6 +30,7 @@ MAX_TEXT_BYTES = 2**28  # the size limit for a file that is read whole; K3's saf
 MAX_VALUES = 2**21  # the limit on values in a JSON file; K3's safetensors index has 497,220
 MAX_JSON_DEPTH = 64  # the limit on nesting depth in a JSON file
 MAX_READ_BYTES = 2**26  # the limit on bytes per system call, because a read cannot be interrupted
+_MAX_NAME_BYTES = 255
 _F_NOCACHE = 48
 # Apple silicon's page size. I/O bypasses the file cache only if both the file offset and the buffer are aligned to it.
 PAGE = 16384
@@ -129,8 +130,9 @@ def inside(folder: Path, name: str, listed_in: Path) -> Path:
 
     A name that leads out of the folder is refused. The file itself may be a symlink, as it is in the Hub's cache.
     """
-    if name in ("", ".") or "\0" in name or name.encode(errors="replace").decode() != name:
-        raise CheckpointError(f"{listed_in} names {name!r}, which cannot be a file. {REDOWNLOAD}")
+    encoded = name.encode(errors="replace")
+    if name in ("", ".") or "\0" in name or encoded.decode() != name or len(encoded) > _MAX_NAME_BYTES:
+        raise CheckpointError(f"{listed_in} names {name!r:.300}, which cannot be a file. {REDOWNLOAD}")
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise CheckpointError(f"{listed_in} names {name!r}, which is outside the model's folder. {REDOWNLOAD}")
     return folder / name

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from mlx_kimi.api.requests import MAX_CHARACTERS_PER_TOKEN
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError
 from mlx_kimi.loading.load import load_model
@@ -108,9 +109,11 @@ def measure(
     """
 
     def encode(tokenizer: Tokenizer) -> list[int]:
-        ids = tokenizer.encode(text)
-        if options.max_tokens is not None:
-            ids = ids[: options.max_tokens + 1]  # The first token is not predicted.
+        if options.max_tokens is None:
+            ids = tokenizer.encode(text)
+        else:  # The first token is not predicted. The rest of a long book is not tokenized, which would take memory.
+            count = options.max_tokens + 1
+            ids = tokenizer.encode(text[: MAX_CHARACTERS_PER_TOKEN * (count + 16)])[:count]
         if len(ids) < 2:
             raise InputError("The text has fewer than two tokens, so there is nothing to predict.")
         return ids

@@ -28,7 +28,7 @@ EXPERT_QUALITY = {
     "mxfp4": "no loss for K3; 12% weight error from bfloat16",
     "vq3r": "16% weight error; 20% if WASTE converts",
     "vq4p": "2.7% more perplexity than vq3r",
-    "vq2r": "33% weight error",
+    "vq2r": "30% weight error; 33% if WASTE converts",
 }
 TRUNK_QUALITY: dict[object, str] = {
     "stored": "as stored",

@@ -33,8 +33,8 @@ _NETWORK_BYTES_PER_SECOND = 1.2e9
 # long as this many operations of a matrix product, for each value that an expert outputs. It was fitted on Granite.
 _CPU_FLOPS_PER_OUTPUT_VALUE = 800
 
-# On Granite, `prefer_cached=R` avoids this times R of the misses, with a cache of this share of a
-# token's experts.
+# On Granite, `prefer_cached=R` avoids about this times R of the misses, with a cache for this share of a token's
+# experts. For other models that is a guess.
 _MISSES_AVOIDED = 0.5
 _FULL_EFFECT_SLOTS = 0.8
 
