@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
 
 from mlx_kimi.errors import (
     CheckpointError,
@@ -18,7 +17,11 @@ from mlx_kimi.errors import (
     WriteError,
 )
 
+# Importing `typing` takes milliseconds, in which a command could not yet keep Ctrl-C from giving a traceback.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from mlx_kimi.api.batch import BatchResponse, batch_generate, stream_batch
     from mlx_kimi.api.generate import PromptSize, generate, size_prompt, stream_generate
     from mlx_kimi.api.record import Recording, record
@@ -114,14 +117,14 @@ _MODULE_OF = {
 class _Package(ModuleType):
     """Imports each public name at its first use, so that `--help` does not wait for MLX."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> "Any":
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("mlx-kimi")
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: "Any") -> None:
         # Importing the submodule `generate` would otherwise hide the function.
         if not (name in _MODULE_OF and isinstance(value, ModuleType)):
             super().__setattr__(name, value)

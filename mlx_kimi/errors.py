@@ -1,12 +1,14 @@
 """The exceptions that mlx_kimi raises for expected failures. Each message names the cause and the way out."""
 
-from typing import Any
+TYPE_CHECKING = False  # as in `__init__.py`
+if TYPE_CHECKING:
+    from typing import Any
 
 
 class Error(Exception):
     """The base class of every exception that mlx_kimi raises on purpose."""
 
-    partial: Any = None  # the output so far, as `generate` or `batch_generate` would have returned it
+    partial: "Any" = None  # the output so far, as `generate` or `batch_generate` would have returned it
 
 
 class InputError(Error, ValueError):

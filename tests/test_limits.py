@@ -72,7 +72,9 @@ def test_tools_that_are_nested_too_deeply(load):
         mlx_kimi.generate(*load("demo"), [{"role": "user", "content": "a"}], tools=[tool])
 
 
-@pytest.mark.parametrize("name", ["safetensors", "container", "requests", "replies", "images", "addresses", "quantities"])
+@pytest.mark.parametrize(
+    "name", ["safetensors", "container", "requests", "replies", "images", "addresses", "quantities"]
+)
 def test_a_little_fuzzing(name):
     with fuzz.targets() as case:
         refused = [case(name, seed) for seed in range(25 if name in ("safetensors", "container") else 200)]
