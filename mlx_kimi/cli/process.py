@@ -92,4 +92,5 @@ def _guard_streams() -> None:
     for name, kind, errors in (("stdout", _Stdout, "replace"), ("stderr", _Stderr, "backslashreplace")):
         stream = getattr(sys, name)
         buffer = io.BufferedWriter(kind(stream.fileno(), "w", closefd=False))
-        setattr(sys, name, io.TextIOWrapper(buffer, stream.encoding, errors, line_buffering=True))
+        encoding = "utf-8" if stream.encoding == "ascii" else stream.encoding  # ASCII means that no locale is set.
+        setattr(sys, name, io.TextIOWrapper(buffer, encoding, errors, line_buffering=True))

@@ -11,6 +11,7 @@ from mlx_kimi.cli.common import POSITIVE, flags_for, take_given, together
 from mlx_kimi.cli.mlx_lm_flags import mlx_lm_flags
 from mlx_kimi.engine.sampling_params import SamplingParams
 from mlx_kimi.engine.speculative.params import DraftParams
+from mlx_kimi.errors import InputError
 from mlx_kimi.utils.durable import check_output_path
 from mlx_kimi.utils.paths import expanded
 from mlx_kimi.utils.routing_options import Routing
@@ -29,8 +30,10 @@ def _json_object(_context: click.Context, _parameter: click.Parameter, value: st
         return None
     try:
         parsed = json.loads(value if value.lstrip().startswith("{") else read_text(Path(value)))
-    except (ValueError, RecursionError) as error:  # an InputError is a ValueError
+    except InputError as error:
         raise click.BadParameter(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"It is not valid JSON: {error}.") from error
     if not isinstance(parsed, dict):
         raise click.BadParameter("It must be a JSON object.")
     return parsed
