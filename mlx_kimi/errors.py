@@ -37,6 +37,8 @@ class ContextError(InputError):
 class CheckpointError(Error):
     """A model file that is missing, damaged or unreadable."""
 
+    others: "tuple[CheckpointError, ...]" = ()  # further faults that the same check found
+
 
 class UnsupportedError(Error):
     """A model or a machine that needs something mlx_kimi does not do."""

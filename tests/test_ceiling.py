@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,9 @@ import numpy as np
 import pytest
 import tiny_k3
 from PIL import Image, ImageOps, PngImagePlugin
-from serving import ask, idle, image_at, raw, serving, user
-from support import ON_A_MAC, invoke, refusal
+from serving import ask, idle, image_at, raw, serving, until, user
+from support import ON_A_MAC, invoke, refusal, reported
+from test_engine import in_process_server
 from test_vision import RGB, asking, exif, saved
 
 import mlx_kimi
@@ -160,6 +162,31 @@ def test_a_batch_file_that_is_not_json_lines(value, indent, cause, tmp_path):
 def test_a_batch_may_come_from_a_pipe():
     done = invoke("generate", "--batch-file", "-", "-m", "1", input='"a"\n"b"\n')
     assert [json.loads(line)["id"] for line in done.stdout.splitlines()] == [0, 1]
+
+
+def test_a_huge_text_file_is_read_only_as_far_as_it_can_matter(tmp_path):
+    (tmp_path / "text").write_bytes(b"the rain " * 2 * MB + b"\xff")
+    assert "has over 16,777,216 characters" in refusal("generate", "--prompt-file", tmp_path / "text")
+    assert reported("evaluate", "--text", tmp_path / "text", "-m", 5)["tokens"] == 5
+
+
+def test_chat_refuses_a_damaged_image_and_takes_a_thin_one(seeing, tmp_path):
+    (tmp_path / "cut").write_bytes(saved(RGB, "BMP")[:-100])
+    (tmp_path / "thin").write_bytes(photo((400, 6)))
+    done = invoke("chat", "--model", seeing, "-m", 1, input=f"/image {tmp_path}/cut\n/image {tmp_path}/thin\nhello\n")
+    assert done.stderr.count("Error") == done.stderr.count("cut short") == 1 and "[1 tokens" in done.stderr
+
+
+def test_a_request_that_waits_to_borrow_memory_holds_up_no_other(seeing, load):
+    model, tokenizer = load(seeing)
+    large = {"messages": user([data_url(photo((1000, 800)))]), "max_tokens": 1}
+    with in_process_server(model, tokenizer) as client, ThreadPoolExecutor(2) as threads:
+        with model.lock:  # as during a forward pass
+            waiting = threads.submit(client.post, "/v1/chat/completions", json=large)
+            until(lambda: any("borrowing" in thread.name for thread in threading.enumerate()))
+            small = threads.submit(client.post, "/v1/messages/count_tokens", json={"messages": user("a")})
+            assert small.result(30).status_code == 200 and not waiting.done()
+        assert waiting.result().status_code == 200
 
 
 def test_only_a_server_has_a_line_for_requests():

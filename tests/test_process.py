@@ -163,6 +163,7 @@ def test_hosts_and_origins_as_people_type_them():
     typed = ["HTTPS://Example.com:443/", "localhost:3000", "app://obsidian.md", "*"]
     wanted = {"https://example.com", "http://localhost:3000", "https://localhost:3000", "app://obsidian.md", "*"}
     assert allowed_origins(typed) == wanted
+    assert allowed_origins(["app://.", "safari-web-extension://3E9F"]) >= {"app://.", "safari-web-extension://3E9F"}
     for value in ("*.example.com", "example.com/chat", "name:port", "http://"):
         for parse in (allowed_hosts, allowed_origins):
             with pytest.raises(mlx_kimi.InputError, match="could never match"):
@@ -185,3 +186,17 @@ def test_stop_strings_agree_with_a_plain_search():
             partial = (at for at in range(len(text) + 1) if any(string.startswith(text[at:]) for string in strings))
             assert shown == text[: min(starts or partial)] and bool(stops.found) == bool(starts)
         assert stops.found or shown + stops.add("", last=True) + stops.add("c") == text + "c"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "words"),
+    [
+        ("try: hang_up()\n    finally: hang_up(); print('saved')", 129, "saved"),
+        ("try: signal.raise_signal(2)\n    except KeyboardInterrupt: time.sleep(1.1); 1 / 0", 1, "ZeroDivisionError"),
+    ],
+)
+def test_a_second_hangup_spares_the_save_and_an_old_ctrl_c_hides_no_crash(body, status, words):
+    start = "import signal, time\nfrom mlx_kimi.__main__ import run\nhang_up = lambda: signal.raise_signal(1)"
+    line = [sys.executable, "-c", f"{start}\n@run\ndef command():\n    {body}"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == status and words in done.stdout + done.stderr

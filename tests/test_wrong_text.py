@@ -69,7 +69,7 @@ def test_a_saved_trunk_is_checked(scratch_copy):
     source = scratch_copy("brief")
     reported("convert", "--model", source, "--out", source / "trunk", "--trunk-only")
     patch_bytes(source / "trunk/trunk.bin", 100, bytes(8))
-    assert "fails its checksum" in load_error(source, trunk_bits=4)
+    assert "fails its checksum. Delete the saved trunk" in load_error(source, trunk_bits=4)
 
 
 @pytest.mark.parametrize("io", ["direct", "mmap"])
@@ -129,6 +129,15 @@ def test_verify_lists_every_fault_of_a_release(scratch_copy):
     wanted = [f"{missing} is missing", f"{short} is too short", "layers.3.block_sparse_moe.experts.5.w1.weight is all"]
     assert len(found) == 3 and all(words in problem for words, problem in zip(wanted, found, strict=True))
     assert invoke("verify", "--model", folder).stdout.splitlines()[:3] == found
+
+
+def test_verify_lists_every_missing_tensor(container):
+    def without_norms(manifest):
+        manifest["trunk"] = [entry for entry in manifest["trunk"] if "input_layernorm" not in entry["name"]]
+
+    edit_json(container / "manifest.json", without_norms)
+    found = problems(container)
+    assert len(found) == 3 and all(any(f"layers.{i}.input_layernorm" in each for each in found) for i in range(3))
 
 
 def test_verify_lists_every_fault_of_a_container(container):

@@ -215,7 +215,7 @@ def image_part(source: object) -> dict[str, str]:
     """Returns a message part that holds an image's data, so that the conversation does not change when a file does."""
     from mlx_kimi.text.images.opening import ImageFile
 
-    contents = ImageFile(source).checked_contents()
+    contents = ImageFile(source).contents()
     return {"type": "image", "image": f"data:image/*;base64,{base64.b64encode(contents).decode()}"}
 
 

@@ -24,10 +24,10 @@ from mlx_kimi.text.tokenizer import Message, Tokenizer, as_ids
 from mlx_kimi.utils.mlx_lm_options import explain
 from mlx_kimi.utils.options import number
 from mlx_kimi.utils.paths import expanded
+from mlx_kimi.utils.text_files import MAX_CHARACTERS_PER_TOKEN
 from mlx_kimi.utils.units import Progress, ceil_div, parse_size
 
 PromptInput = str | Sequence[int] | Sequence[Message]  # raw text, token ids, or chat messages
-MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
 _PIECE_LENGTH = 2**16  # in characters. The tokens of a long text are first counted a piece at a time.
 _MLX_LM_OPTIONS = {
     *("input_embeddings", "kv_bits", "kv_group_size", "max_kv_size", "prefill_step_size", "quantized_kv_start"),

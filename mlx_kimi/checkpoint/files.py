@@ -122,7 +122,8 @@ def reporting(on_fault: OnFault) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        on_fault(error)
+        for fault in (error, *error.others):
+            on_fault(fault)
 
 
 def inside(folder: Path, name: str, listed_in: Path) -> Path:

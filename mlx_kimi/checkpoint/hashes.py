@@ -56,7 +56,7 @@ def require_checksum(checksum: Checksum, num_read: int = 0, crc_so_far: int = 0)
     """Raises if the bytes fail their checksum. The first `num_read` are not read again, since their CRC is given."""
     path, offset, size = checksum.extent
     if crc32(Extent(path, offset + num_read, size - num_read), crc_so_far) != checksum.crc32:
-        raise CheckpointError(f"{path}: {checksum.what} fails its checksum. {files.REDOWNLOAD}")
+        raise CheckpointError(f"{path}: {checksum.what} fails its checksum. {checksum.way_out}")
 
 
 def matches(path: Path, expected: str, advance: Callable[[int], None]) -> bool:

@@ -82,8 +82,8 @@ def _saved_tensor(entry: dict[str, Any], original: Tensor, path: Path, file_size
         end += part.nbytes
     if end > file_size:
         raise files.too_short(path, file_size, end)
-    # Its rows keep the order that they had.
-    return replace(original, encoding=encoding, extents=tuple(extents), checksum=waste.checksum_of(entry, extents))
+    checksum = waste.checksum_of(entry, extents, f"Delete the saved trunk {path.parent}, or convert it again.")
+    return replace(original, encoding=encoding, extents=tuple(extents), checksum=checksum)  # Its rows keep their order.
 
 
 def remember(folder: Path) -> None:

@@ -28,6 +28,7 @@ class Checksum(NamedTuple):
     what: str
     extent: Extent
     crc32: int
+    way_out: str
 
 
 @dataclass(frozen=True)

@@ -144,13 +144,14 @@ def _tensor(entry: dict[str, Any], formats: dict[int, Encoding], folder: Path) -
     return Tensor(shaped.shape, encoding, extents, checksum=checksum_of(entry, extents))
 
 
-def checksum_of(entry: dict[str, Any], extents: Sequence[Extent]) -> Checksum | None:
+def checksum_of(entry: dict[str, Any], extents: Sequence[Extent], way_out: str = files.REDOWNLOAD) -> Checksum | None:
     """Returns a trunk entry's checksum, which only mlx_kimi's converter writes. It covers the extents in order."""
     if "crc32" not in entry:
         return None
     if any(first.offset + first.size != second.offset for first, second in pairwise(extents)):
         raise ValueError(f"the scales of {entry['name']} do not follow its codes")
-    return Checksum(entry["name"], extents[0]._replace(size=sum(extent.size for extent in extents)), entry["crc32"])
+    whole = extents[0]._replace(size=sum(extent.size for extent in extents))
+    return Checksum(entry["name"], whole, entry["crc32"], way_out)
 
 
 def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Path) -> Bank:
@@ -167,7 +168,9 @@ def _bank(layer: int, entry: dict[str, Any], layout: ExpertLayout, manifest: Pat
         raise ValueError(f"{total} bytes in {path.name} cannot be {count} experts of the config's shape")
     if isinstance(layout.down, VQ) and "codebooks_crc32" in entry:
         extent = _codebooks_extent(manifest.parent / CODEBOOKS, base, layout.down)
-        bank.codebooks_checksum = Checksum(f"a codebook of layer {layer}", extent, entry["codebooks_crc32"])
+        bank.codebooks_checksum = Checksum(
+            f"a codebook of layer {layer}", extent, entry["codebooks_crc32"], files.REDOWNLOAD
+        )
     return bank
 
 

@@ -143,14 +143,10 @@ class _TerminalChat:
         return steps
 
     def _run_command(self, name: str, argument: str) -> None:
-        from mlx_kimi.api.conversation import image_part
-
         conversation = self._conversation
         match name:
             case "/image":
-                conversation.model.plan.footprint.require_vision()
-                self._images.append(image_part(_parse_path(argument))["image"])
-                note("It goes with your next message.")
+                self._attach_image(_parse_path(argument))
             case "/continue":
                 self._show_reply(conversation.resume, num_shown=len(conversation.tokens or ()))
             case "/retry":
@@ -179,6 +175,18 @@ class _TerminalChat:
                 note(HELP)
             case _:
                 note(f"{name} is not a command. /help lists them.")
+
+    def _attach_image(self, path: Path) -> None:
+        from mlx_kimi.api.conversation import image_part
+        from mlx_kimi.text.images.opening import ImageFile
+
+        model = self._conversation.model
+        model.plan.footprint.require_vision()
+        file = ImageFile(path)
+        with model.governor.lending(file.decoding_bytes(reduction=8), file.name):
+            file.decode(reduction=8)  # A damaged one would make every later message fail.
+        self._images.append(image_part(path)["image"])
+        note("It goes with your next message.")
 
     def _retry(self) -> None:
         options = self._conversation.options

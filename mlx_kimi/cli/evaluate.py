@@ -56,7 +56,7 @@ def evaluate(
 
     evaluation = EvaluationOptions(**take_given(flags, EvaluationOptions.names()))
     window = evaluation.window
-    content = read_text(text)
+    content = read_text(text, evaluation.max_characters)
     choice = ModelChoice.take(flags)
     if choice.options.for_planner().drafts:
         warnings.warn(

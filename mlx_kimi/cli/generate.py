@@ -101,7 +101,7 @@ def generate(output: Path | None, resume: bool, dry_run: bool, trace: Path | Non
         raise click.UsageError("--batch needs a --batch-file.")
 
     file = ReplyFile(output, resume) if output else None
-    settings = take_reply_options(flags) | prompts.take_prompt_flags(flags, bool(file and file.header))
+    settings = take_reply_options(flags) | prompts.take_prompt_flags(flags, bool(file and file.header), dry_run)
     if file:
         settings = file.merge_settings(settings)
     images = settings.get("image", [])

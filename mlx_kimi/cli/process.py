@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -52,15 +53,20 @@ def run(command: Callable[[], object]) -> None:
     """Runs a click command as the whole of this process."""
     _guard_streams()
     received: list[int] = []
+    times: list[float] = []
 
     def interrupt(number: int, _frame: object) -> None:
+        is_ending = any(earlier != signal.SIGINT for earlier in received)
+        if is_ending and number != signal.SIGINT:  # A terminal that closes sends two, and a save is under way.
+            return
         received.append(number)
+        times.append(time.monotonic())
         raise KeyboardInterrupt if number == signal.SIGINT else Terminated(number)
 
     def on_unraisable(unraisable: Any) -> None:
         """An interrupt that lands in a finalizer is lost, so it is sent again."""
-        if isinstance(unraisable.exc_value, KeyboardInterrupt):
-            threading.Timer(0.01, os.kill, (os.getpid(), received[-1])).start()
+        if isinstance(unraisable.exc_value, KeyboardInterrupt) and received:
+            threading.Timer(0.01, os.kill, (os.getpid(), received.pop())).start()
         else:
             sys.__unraisablehook__(unraisable)
 
@@ -79,8 +85,9 @@ def run(command: Callable[[], object]) -> None:
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
-    except (KeyboardInterrupt, Exception):  # An extension that is interrupted as it is imported raises what it likes.
-        if not received:
+    except (KeyboardInterrupt, Exception) as error:
+        # An extension that is interrupted as it is imported raises what it likes.
+        if not (received and (isinstance(error, KeyboardInterrupt) or time.monotonic() < times[-1] + 1)):
             raise
         sys.exit(128 + received[-1])
 

@@ -10,12 +10,16 @@ import click
 
 from mlx_kimi.cli.model_flags import ModelChoice
 from mlx_kimi.cli.replies import TEMPLATE_OPTIONS
+from mlx_kimi.errors import ContextError
+from mlx_kimi.memplan.options import MAX_CONTEXT
 from mlx_kimi.utils.paths import expanded
-from mlx_kimi.utils.text_files import read_text
-from mlx_kimi.utils.units import format_seconds
+from mlx_kimi.utils.text_files import MAX_CHARACTERS_PER_TOKEN, read_text
+from mlx_kimi.utils.units import format_seconds, parse_tokens
+
+_MAX_CHECKED_BYTES = 2**26
 
 
-def take_prompt_flags(flags: dict[str, Any], is_resuming: bool) -> dict[str, Any]:
+def take_prompt_flags(flags: dict[str, Any], is_resuming: bool, is_dry_run: bool) -> dict[str, Any]:
     """Removes the flags that make up the prompt, and returns the given ones, with the text of any file read in.
 
     A reply that is being resumed has its prompt on record, so it needs none.
@@ -28,7 +32,7 @@ def take_prompt_flags(flags: dict[str, Any], is_resuming: bool) -> dict[str, Any
     if text == "-" or (text is None and path is None and not is_resuming and not sys.stdin.isatty()):
         path = Path("-")
     if path is not None:
-        text = read_text(path)
+        text = read_text(path) if is_dry_run else _read_prompt(path, flags["context"])
         if not is_raw:
             text = text.removesuffix("\n")  # the line break that ends a file is not part of the message
     if not is_resuming and (text is None or (path and not text.strip())):
@@ -42,6 +46,15 @@ def take_prompt_flags(flags: dict[str, Any], is_resuming: bool) -> dict[str, Any
         "image": [str(expanded(image).absolute()) for image in flags.pop("image")] or None,
     }
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _read_prompt(path: Path, given_context: str | None) -> str:
+    """Reads a prompt's file, but no more of it than any plan's context could hold."""
+    context = parse_tokens(given_context, "context") if given_context else MAX_CONTEXT
+    limit = MAX_CHARACTERS_PER_TOKEN * max(context, MAX_CONTEXT)
+    if len(text := read_text(path, limit + 1)) > limit:
+        raise ContextError.for_prompt(f"has over {limit:,} characters", context + 1, context)
+    return text
 
 
 def take_prompt(settings: dict[str, Any]) -> Any:
@@ -83,7 +96,10 @@ def check_images(paths: list[str]) -> list[str]:
     for path in paths:
         from mlx_kimi.text.images.opening import ImageFile  # only images need Pillow
 
-        digests.append(hashlib.sha256(ImageFile(path).checked_contents()).hexdigest())
+        file = ImageFile(path)
+        if file.decoding_bytes(reduction=8) <= _MAX_CHECKED_BYTES:  # A larger one is checked within the plan.
+            file.decode(reduction=8)
+        digests.append(hashlib.sha256(file.contents()).hexdigest())
     return digests
 
 

@@ -126,7 +126,9 @@ def plan(source: Source, blueprint: Blueprint, settings: Settings) -> list[Trunk
     tensors = list(_container_tensors(blueprint, matrices, settings.bits))
     if settings.trunk_only:
         trunk = source.checkpoint.trunk
-        quantized = {name: matrices[name].encoding_at(settings.bits) for name in blueprint.requantized(settings.bits)}
+        linears = set(blueprint.linear_paths().values())
+        encodings = {name: weight.encoding_at(settings.bits) for name, weight in matrices.items() if name in linears}
+        quantized = {name: encoding for name, encoding in encodings.items() if encoding != matrices[name].encoding}
         tensors = [(name, trunk[name], Tensor(trunk[name].shape, encoding, ())) for name, encoding in quantized.items()]
         if not tensors:
             raise InputError(

@@ -54,8 +54,10 @@ def verify(model: str, source: str | None, on_problem: Callable[[str], None], pr
         target, original = salvage.sound_part(path or Path(model), on_fault), None
     else:
         target.require_whole()
+        vocab_size = None
         with files.reporting(on_fault):
             vocab_size = registry.blueprint(target, chosen, mx.float32).vocab_size
+        with files.reporting(on_fault):
             if isinstance(tokenizer := text.open_tokenizer(target.origin, target.config, vocab_size), IdsOnly):
                 warnings.warn(tokenizer.reason, stacklevel=2)
     self_check(chosen, conversion_cases([*target.encodings(), *(original.encodings() if original else ())]))

@@ -60,27 +60,23 @@ class MemoryGovernor:
             way_out = "Load it with vision or lower max_image_tokens"
             self._make_room(replace(self._plan, image_tokens=tokens), f"an image of {tokens:,} tokens", way_out)
 
-    def hash_images(self, prompt: Prompt, reserved: int = 0) -> None:
+    def hash_images(self, prompt: Prompt) -> None:
         """Decodes a prompt's images one at a time for their cache keys, which also finds any that are damaged."""
         for image in prompt.images.values():
             if not image.has_key:
-                with self.lending(image.decoding_bytes, image.description, reserved):
+                with self.lending(image.decoding_bytes, image.description):
                     _ = image.key
 
     @contextmanager
-    def lending(self, size: int, need: str, reserved: int = 0) -> Iterator[None]:
-        """Makes room for `size` bytes within the block. `reserved` is what the plan has for the caller alone.
+    def lending(self, size: int, need: str) -> Iterator[None]:
+        """Makes room for `size` bytes within the block, between two forward passes.
 
-        For more than that it waits for the running forward pass, and keeps the next from starting. It then has the
-        activations' memory and whatever else is idle, and borrows the rest from the expert cache, as a sweep does.
+        It has the activations' memory and whatever else is idle then, and borrows the rest from the expert cache.
         """
-        if size <= reserved:
-            yield
-            return
         with self._lock:
             plan, footprint = self._plan, self._plan.footprint
             memory.trim()
-            shortfall = max(0, size - reserved - plan.idle_bytes(memory.held()))
+            shortfall = max(0, size - plan.idle_bytes(memory.held()))
             cache_bytes = footprint.cache_bytes(len(self._experts.pool)) - shortfall
             if (missing := footprint.cache_bytes(footprint.min_slots) - cache_bytes) > 0:
                 raise DoesNotFitError(

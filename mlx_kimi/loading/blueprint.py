@@ -285,15 +285,19 @@ class Blueprint(ABC):
     def _check_trunk(self) -> None:
         """Raises unless the checkpoint has exactly the tensors that the network needs, in the right shapes."""
         folder = self.checkpoint.folder
+        faults = []
         for name, _, _, shape in self._parameters:
             if name not in self._tensors:
-                raise CheckpointError(f"{folder} lacks the tensor {name}, which its config calls for. {files.MISMATCH}")
-            tensor = self._tensors[name]
-            if tensor.shape != shape:
-                raise CheckpointError(
+                faults.append(f"{folder} lacks the tensor {name}, which its config calls for.")
+            elif (tensor := self._tensors[name]).shape != shape:
+                faults.append(
                     f"{tensor.extents[0].path if tensor.extents else folder}: {name} has the shape "
-                    f"{list(tensor.shape)}, but the config calls for {list(shape)}. {files.MISMATCH}"
+                    f"{list(tensor.shape)}, but the config calls for {list(shape)}."
                 )
+        if faults:
+            first, *others = (CheckpointError(f"{fault} {files.MISMATCH}") for fault in faults)
+            first.others = tuple(others)
+            raise first
         if unused := sorted(self._tensors.keys() - {parameter.name for parameter in self._parameters}):
             raise UnsupportedError(
                 f"{folder} has tensors that its config does not call for, such as {unused[0]}. "

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mlx_kimi.api.requests import MAX_CHARACTERS_PER_TOKEN
 from mlx_kimi.engine.model import Model
 from mlx_kimi.errors import InputError
 from mlx_kimi.loading.load import load_model
@@ -18,7 +17,7 @@ from mlx_kimi.text import Tokenizer
 from mlx_kimi.utils import ipython
 from mlx_kimi.utils.awake import awake
 from mlx_kimi.utils.options import OptionSet, number, option
-from mlx_kimi.utils.text_files import read_text
+from mlx_kimi.utils.text_files import MAX_CHARACTERS_PER_TOKEN, MAX_TEXT_BYTES, read_text
 from mlx_kimi.utils.units import Progress
 
 Loaded = tuple[Model, Tokenizer]
@@ -33,6 +32,11 @@ class EvaluationOptions(OptionSet):
     max_tokens: int | None = option(None, number(1, whole=True))
     trade_offs: bool = False
     max_kl: float | None = option(None, number(0))
+
+    @property
+    def max_characters(self) -> int:
+        """How much of a text can matter. The rest of a long book is neither read nor tokenized."""
+        return MAX_TEXT_BYTES if self.max_tokens is None else MAX_CHARACTERS_PER_TOKEN * (self.max_tokens + 16)
 
 
 def evaluate(
@@ -75,7 +79,7 @@ def evaluate(
     other: Any = reference
     if not isinstance(reference, tuple | None):
         other = partial(load_model, reference, for_reference(options, reference_trunk_bits))
-    content = read_text(text) if isinstance(text, Path) else text
+    content = read_text(text, evaluation.max_characters) if isinstance(text, Path) else text
     return measure(measured, other, content, evaluation, lambda done, total: None)
 
 
@@ -109,11 +113,9 @@ def measure(
     """
 
     def encode(tokenizer: Tokenizer) -> list[int]:
-        if options.max_tokens is None:
-            ids = tokenizer.encode(text)
-        else:  # The first token is not predicted. The rest of a long book is not tokenized, which would take memory.
-            count = options.max_tokens + 1
-            ids = tokenizer.encode(text[: MAX_CHARACTERS_PER_TOKEN * (count + 16)])[:count]
+        ids = tokenizer.encode(text[: options.max_characters])
+        if options.max_tokens is not None:
+            ids = ids[: options.max_tokens + 1]  # The first token is not predicted.
         if len(ids) < 2:
             raise InputError("The text has fewer than two tokens, so there is nothing to predict.")
         return ids

@@ -13,11 +13,10 @@ from typing import Any
 from mlx_kimi.errors import InputError
 from mlx_kimi.memplan.footprint import ModelFootprint
 from mlx_kimi.memplan.machine import SAFE_SHARE, Machine
-from mlx_kimi.memplan.options import TRUNK_BITS, Options
+from mlx_kimi.memplan.options import MAX_CONTEXT, MIN_CONTEXT, TRUNK_BITS, Options
 from mlx_kimi.memplan.sizes import MAX_PREFIX_ENTRIES, MAX_REQUEST_BYTES, MIN_REQUEST_BYTES, MIN_ROWS, Sizes
 from mlx_kimi.utils.units import format_size
 
-MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
 AGENT_CONTEXT = 32768  # Coding agents need this much, so the default context reaches it unless that is very costly.
 MAX_PASS_ROWS = 131072  # Beyond this, reading the experts again is a tiny part of a pass, and an interrupt loses more.
 AUTO_BATCH = 8  # the largest that batch="auto" chooses

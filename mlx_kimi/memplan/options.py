@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 TRUNK_BITS = (8, 6, 5, 4)
+MIN_CONTEXT, MAX_CONTEXT = 4096, 262144  # the range of the context, in tokens, when the user does not set it
 MAX_BATCH = 256
 MAX_DRAFT_TOKENS = 15
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from starlette.requests import Request
 
+from mlx_kimi.server.body_costs import usual_waiting_bytes
 from mlx_kimi.server.errors import ApiError
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -15,7 +16,8 @@ _SILENCE_SECONDS = 30  # after which a client that has not finished its body los
 class Admission:
     """Counts the requests that are being read or parsed, are waiting or are running, and the bytes that they hold."""
 
-    def __init__(self, max_requests: int, max_bytes: int) -> None:
+    def __init__(self, max_requests: int, max_bytes: int, context: int) -> None:
+        self._context = context
         self._max_requests = max_requests
         self._max_bytes = max_bytes
         self._held: dict[Request, int] = {}
@@ -30,7 +32,7 @@ class Admission:
             refusal = _busy(f"The server has {self._max_requests} requests already.")
         else:
             self._held[request] = 0
-            refusal = await self._wait_for_room(request, declared)
+            refusal = await self._wait_for_room(request, self._room_for(declared))
         data = bytearray(0 if refusal else declared)
         size = 0
         try:
@@ -39,7 +41,7 @@ class Admission:
                 async for chunk in request.stream():
                     size += len(chunk)
                     _require_within_limit(size)
-                    refusal = refusal or await self._wait_for_room(request, max(size, declared))
+                    refusal = refusal or await self._wait_for_room(request, self._room_for(max(size, declared)))
                     if refusal:
                         data.clear()
                         self.release(request)
@@ -61,6 +63,10 @@ class Admission:
     def release(self, request: Request) -> None:
         self._held.pop(request, None)
         self._freed.set()
+
+    def _room_for(self, body_size: int) -> int:
+        """Allows for what the parsed request will hold, or bodies could fill the memory so that none can start."""
+        return max(body_size, min(self._max_bytes, usual_waiting_bytes(body_size, self._context)))
 
     async def _wait_for_room(self, request: Request, size: int) -> ApiError | None:
         """Has a request hold `size` bytes, or returns the reason why it cannot."""

@@ -1,11 +1,8 @@
 """The HTTP routes, and the uvicorn server that runs them."""
 
-import asyncio
-import hashlib
 import socket
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -20,10 +17,11 @@ from starlette.requests import ClientDisconnect
 from mlx_kimi.errors import Error
 from mlx_kimi.server.admission import Admission
 from mlx_kimi.server.anthropic.request import count_tokens, parse_message
-from mlx_kimi.server.body_costs import parsing_bytes, waiting_bytes
+from mlx_kimi.server.body_costs import waiting_bytes
 from mlx_kimi.server.errors import ApiError, PromptTooLongError
 from mlx_kimi.server.guard import Access, Guard
 from mlx_kimi.server.openai.request import parse_chat, parse_text
+from mlx_kimi.server.parsing import Parse, Parser
 from mlx_kimi.server.requests import ApiRequest, Served
 from mlx_kimi.server.responding import QueuedResponse, json_response
 from mlx_kimi.server.responses.request import parse_response
@@ -31,18 +29,16 @@ from mlx_kimi.server.responses.store import ResponseStore
 from mlx_kimi.server.validation import Json
 from mlx_kimi.server.worker import Worker, log
 
-Parser = Callable[[bytearray, Served], ApiRequest | Json]  # JSON is an answer that needs no generation
-
 
 def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, Any]) -> FastAPI:
     """Builds the application. Up to `queue` requests may wait, and `defaults` fill in what a request leaves out."""
     served = Served(worker.model, worker.tokenizer, defaults)
     # The plan's line for requests is shared by those that are admitted, the one being parsed, and the stored responses.
     eighth = worker.model.plan.request_bytes // 8
-    admission, for_parser, store = Admission(worker.max_batch + queue, 4 * eighth), 3 * eighth, ResponseStore(eighth)
+    admission = Admission(worker.max_batch + queue, 4 * eighth, worker.model.plan.context)
+    parser = Parser(served, 3 * eighth)
+    store = ResponseStore(eighth)
     started = int(time.time())
-    # One thread parses, so that images are decoded for one request at a time, and never in the event loop.
-    parser_thread = ThreadPoolExecutor(1, "mlx_kimi parser")
 
     app = FastAPI(openapi_url=None)
 
@@ -77,7 +73,7 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
         store.delete(response_id)
         return {"id": response_id, "object": "response", "deleted": True}
 
-    parsers: dict[str, Parser] = {
+    parsers: dict[str, Parse] = {
         "/v1/chat/completions": parse_chat,
         "/v1/completions": parse_text,
         "/v1/responses": partial(parse_response, store=store),
@@ -85,38 +81,22 @@ def make_app(worker: Worker, access: Access, queue: int, defaults: Mapping[str, 
         "/v1/messages/count_tokens": count_tokens,
     }
 
-    def parse(path: str, data: bytearray) -> tuple[ApiRequest | Json, bytes]:
-        """Returns a parsed request with its images checked, and a hash by which a retry of it is recognized."""
-        model = worker.model
-        size = parsing_bytes(data, model.plan.context) + (store.loading_bytes if path == "/v1/responses" else 0)
-        try:
-            with model.governor.lending(size, "The request", for_parser):
-                parsed = parsers[path](data, served)
-            for choice in parsed.choices if isinstance(parsed, ApiRequest) else ():
-                model.governor.hash_images(choice.prompt, for_parser)
-        except Error as error:  # Its traceback and its cause would keep all that was parsed alive.
-            refusal = ApiError.from_exception(error).with_traceback(None)
-            refusal.__cause__ = refusal.__context__ = None
-        else:
-            return parsed, hashlib.sha256(data).digest() + path.encode()
-        raise refusal
-
     async def answer(request: Request) -> Response:
         with ExitStack() as until_end:
             until_end.callback(admission.release, request)
             data = await admission.read(request)
-            size = len(data)
+            size, path = len(data), request.scope["path"]
+            stored_bytes = store.loading_bytes if path == "/v1/responses" else 0
             worker.num_parsing += 1
             try:
-                loop = asyncio.get_running_loop()
-                parsed, digest = await loop.run_in_executor(parser_thread, parse, request.scope["path"], data)
+                parsed, digest = await parser.parse(parsers[path], data, stored_bytes)
             finally:
                 worker.num_parsing -= 1
                 data.clear()
             if not isinstance(parsed, ApiRequest):
                 return json_response(parsed)
             await admission.keep(request, waiting_bytes(parsed, size))
-            return QueuedResponse(worker, parsed, digest, until_end.pop_all().close)
+            return QueuedResponse(worker, parsed, path.encode() + digest, until_end.pop_all().close)
 
     for path in parsers:
         app.post(path)(answer)

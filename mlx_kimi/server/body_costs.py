@@ -32,11 +32,16 @@ def parsing_bytes(body: bytearray, context: int) -> int:
             f"The body has more than the limit of {MAX_VALUES:,} JSON values, or {_MAX_OBJECTS:,} objects.", status=413
         )
     temporaries = [  # of one stage after another
-        len(body) * (1 if body.isascii() else 5),  # The whole body is made text.
+        len(body) * (1 if body.isascii() else 4),  # The whole body is made text.
         2 * len(body),  # Images are taken out of base64.
         3 * _BYTES_PER_TOKEN * min(len(body), max_text_tokens(context)),
     ]
-    return string_bytes + num_values * _BYTES_PER_VALUE + num_objects * _BYTES_PER_OBJECT + max(temporaries)
+    return (
+        max(string_bytes, len(body))
+        + num_values * _BYTES_PER_VALUE
+        + num_objects * _BYTES_PER_OBJECT
+        + max(temporaries)
+    )
 
 
 def waiting_bytes(request: ApiRequest, body_size: int) -> int:
@@ -48,3 +53,8 @@ def waiting_bytes(request: ApiRequest, body_size: int) -> int:
         + sum(image.file.file_size for prompt in prompts for image in prompt.images.values())
         + sum(_BYTES_PER_CHOICE_TOKEN * len(choice.prompt.ids) for choice in request.choices)
     )
+
+
+def usual_waiting_bytes(body_size: int, context: int) -> int:
+    """Returns the most that `waiting_bytes` is for a body of this size, if it asks for one reply."""
+    return body_size * 7 // 4 + (_BYTES_PER_TOKEN + _BYTES_PER_CHOICE_TOKEN) * min(body_size, context)

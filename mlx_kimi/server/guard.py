@@ -49,17 +49,18 @@ def allowed_origins(values: Iterable[str]) -> set[str]:
     """Reads the values of --allow-origin. One without a scheme stands for both http and https."""
     origins = set()
     for address in _items(values):
-        if address in ("*", "null", "file://"):
-            origins.add(address)
+        scheme, has_scheme, _ = address.lower().partition("://")
+        if address in ("*", "null") or (has_scheme and scheme not in _DEFAULT_PORTS):  # An app's may have capitals.
+            origins |= {address, address.rstrip("/"), address.rstrip("/").lower()}
             continue
         given_scheme, host, port = _split(address, "--allow-origin")
         for scheme in [given_scheme] if given_scheme else _DEFAULT_PORTS:
-            origins.add(f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}"))
+            origins.add(f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS[scheme]) else f":{port}"))
     return origins
 
 
 def _items(values: Iterable[str]) -> list[str]:
-    return [item.strip().lower() for value in values for item in value.split(",") if item.strip()]
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from mlx_kimi.utils.launcher import launched_rank
 from mlx_kimi.utils.paths import expanded
 
 MAX_TEXT_BYTES = 2**28
+MAX_CHARACTERS_PER_TOKEN = 64  # text that is longer than this times the context is refused without being tokenized
 _BLOCK_BYTES = 2**20
 _BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first, since UTF-32 LE's mark starts like UTF-16 LE's
@@ -20,12 +21,18 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_characters: int = MAX_TEXT_BYTES) -> str:
     """Returns a file's text with every line ending turned into \\n. The path "-" means standard input.
 
-    The file may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
+    The file may be UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Past `max_characters` it is not read.
     """
-    return "".join(_blocks(path))
+    blocks = []
+    for block in _blocks(path):
+        blocks.append(block[:max_characters])
+        max_characters -= len(block)
+        if max_characters <= 0:
+            break
+    return "".join(blocks)
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -71,7 +71,7 @@ class ImageFile:
         """Returns the upright image, with 8 bits for each channel. A JPEG is made 2, 4 or 8 times smaller if asked."""
         with self._opened() as image:
             if reduction > 1 and image is not self._source:
-                image.draft(None, (image.width // reduction, image.height // reduction))
+                image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
             image.load()
             if self._orientation in _TRANSPOSITIONS:
                 image = image.transpose(_TRANSPOSITIONS[self._orientation])
@@ -87,13 +87,9 @@ class ImageFile:
         decoder = 0 if is_given else _DECODER_BYTES[str(self._format)]
         return self.file_size + coefficients + pixels * (decoder + copies)
 
-    def checked_contents(self) -> bytes:
-        """Returns a lossless copy of the image as a file's bytes. Raises if a JPEG or a PNG is damaged."""
+    def contents(self) -> bytes:
+        """Returns a lossless copy of the image as a file's bytes."""
         if not isinstance(self._source, Image.Image):
-            with self._opened() as image:  # Neither check holds all the pixels.
-                if self._format == "JPEG":
-                    self.decode(reduction=8)
-                image.verify()
             self._source.seek(0)
             return self._source.read()
         image = self.decode()
