@@ -145,7 +145,7 @@ def test_changing_settings_and_taking_turns_back(tiny, load, tmp_path):
 
 
 def test_the_screen_renders_markdown_and_wraps_at_words():
-    reply = "# Title\n\nSome **bold** words, <b>raw</b> and [red]tags[/red] " + "that wrap nicely " * 4
+    reply = "## Title\n\nSome **bold** words, <b>raw</b> and [red]tags[/red] " + "that wrap nicely " * 4
     reply += "\n\n- one\n- two\n\n```\nx = 1\n\ny = 2\n```\nThe end."
 
     def shown(piece_size):

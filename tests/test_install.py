@@ -89,9 +89,10 @@ class TestInstalling:
     def test_the_lower_bounds_are_real(self, built, tmp_path):
         extras = PROJECT["project"]["optional-dependencies"]
         needed = [*PROJECT["project"]["dependencies"], *extras["heic"], *extras["plots"], *extras["server"]]
-        tools = [tool for tool in extras["dev"] if tool.startswith(("pytest", "openai", "pexpect", "safetensors"))]
+        names = ("pytest", "openai", "anthropic", "jsonschema", "pexpect", "safetensors")
+        tools = [tool for tool in extras["dev"] if tool.startswith(names)]
         oldest = [requirement.replace(">=", "==") for requirement in needed]
         scripts = install(tmp_path, PYTHONS[0], built["wheel"], *tools, *oldest)
-        names = ("cli", "chat", "text", "vision", "server", "hub", "hosted", "download", "gguf")
+        names = ("cli", "chat", "text", "vision", "server", "enforced_output", "hub", "hosted", "download", "gguf")
         tests = [ROOT / f"tests/test_{name}.py" for name in names]
         run(tmp_path, scripts / "pytest", *tests, "-k", "not metal and not ops", PATH=f"{scripts}:{os.environ['PATH']}")

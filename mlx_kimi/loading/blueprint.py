@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_kimi.checkpoint import Bank, Checkpoint, Extent, Tensor, files, hashes, trunk, waste
+from mlx_kimi.checkpoint import Bank, Checkpoint, Tensor, files, hashes, trunk, waste
 from mlx_kimi.checkpoint.watch import FileWatch
 from mlx_kimi.configs.common import text_config
 from mlx_kimi.configs.kimi import is_kimi
@@ -19,6 +19,7 @@ from mlx_kimi.experts import ExpertCache, StreamedExperts, slot_bytes
 from mlx_kimi.kernels import Kernels
 from mlx_kimi.kernels.cases import KernelUse
 from mlx_kimi.loading import vision
+from mlx_kimi.loading.finite import is_finite, not_finite_error
 from mlx_kimi.loading.parameters import Parameter, parameters
 from mlx_kimi.memplan.footprint import ActivationCosts, ModelFootprint, TrunkWeight
 from mlx_kimi.model.layers import Embedding, Linear
@@ -234,13 +235,13 @@ class Blueprint(ABC):
         """
         for parameter in self._parameters:
             self._require_finite(parameter)
-            if isinstance(parameter.module, Embedding) and not _is_finite(parameter.module.look_up(mx.array(ids))):
-                raise _not_finite_error(self._tensors[parameter.name].extents, parameter.name)
+            if isinstance(parameter.module, Embedding) and not is_finite(parameter.module.look_up(mx.array(ids))):
+                raise not_finite_error(self._tensors[parameter.name].extents, parameter.name)
         for experts in self._expert_layers:
             expert = experts.first_not_finite(routes[experts.layer])
             if expert is not None:
                 reads = self.banks[experts.layer].record(expert).reads
-                raise _not_finite_error(reads, f"expert {expert} of layer {experts.layer}")
+                raise not_finite_error(reads, f"expert {expert} of layer {experts.layer}")
 
     def _require_finite(self, parameter: Parameter) -> None:
         name, module, attribute, _ = parameter
@@ -250,8 +251,8 @@ class Blueprint(ABC):
             arrays = list(module.matrix.parts)
         else:  # An embedding table is not in memory.
             return
-        if not all(_is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
-            raise _not_finite_error(self._tensors[name].extents, name)
+        if not all(is_finite(array) for array in arrays if mx.issubdtype(array.dtype, mx.floating)):
+            raise not_finite_error(self._tensors[name].extents, name)
 
     def fill_experts(self, cache: ExpertCache) -> dict[int, StreamedExperts]:
         """Prepares only the layers of routed experts, for a machine that runs nothing else."""
@@ -336,22 +337,6 @@ def _expert_bytes(bank: Bank) -> int:
 
 def _stored_bytes(tensor: Tensor) -> int:
     return sum(extent.size for extent in tensor.extents)
-
-
-def _not_finite_error(extents: tuple[Extent, ...], what: str) -> CheckpointError:
-    paths = " or ".join(dict.fromkeys(str(extent.path) for extent in extents))
-    return CheckpointError(f"{paths}: {what} has weights that are not finite (NaN or infinite). {files.REDOWNLOAD}")
-
-
-def _is_finite(array: mx.array) -> bool:
-    """Returns whether no value is NaN or infinite.
-
-    It looks at the exponents' bits, since MLX is slow at this on a CPU and NumPy has no bfloat16.
-    """
-    exponent_mask = {mx.float32: 0x7F800000, mx.bfloat16: 0x7F80, mx.float16: 0x7C00}[array.dtype]
-    bits = memory.raw(array).view(f"<u{array.dtype.size}")
-    chunks = (bits[start : start + 2**22] for start in range(0, len(bits), 2**22))
-    return all(((chunk & exponent_mask) != exponent_mask).all() for chunk in chunks)
 
 
 def _embedding_rows(table: Tensor, watch: FileWatch, ids: mx.array) -> mx.array:
