@@ -58,7 +58,8 @@ def test_score_and_record(name, path_of, load):
         wanted = of_each_token(model, ids)
     assert len(ids) == 12 and np.allclose(recording.logprobs[1:9], wanted[:8], atol=1e-3)
     assert np.array_equal(np.sort(recording.experts), np.sort(np.stack([*routes.values()], axis=1)))
-    assert recording.weights.shape == recording.experts.shape and (recording.weights > 0).all()
+    is_identity = name.startswith("longcat") & (recording.experts == 0) & (recording.weights == 0)
+    assert recording.weights.shape == recording.experts.shape and (recording.weights[~is_identity] > 0).all()
     assert [len(hidden) for hidden in recording.hidden_states.values()] == [12, 12]
 
 

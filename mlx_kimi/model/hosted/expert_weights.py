@@ -47,4 +47,5 @@ def _report(module: nn.Module, name: str, call: Callable[[], Any], arguments: tu
         result = call()
     finally:
         module[name] = experts
-    experts.on_weights(result.reshape(-1, result.shape[-1])[:, :top_k].astype(mx.float32) / _LENGTH)
+    weights = result.reshape(-1, result.shape[-1])[:, :top_k].astype(mx.float32) / _LENGTH
+    experts.on_weights(mx.where(mx.abs(weights) < 1e-9, 0, weights))  # Beside a weight of 0, nothing is rounded away.
