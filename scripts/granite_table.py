@@ -70,7 +70,6 @@ def main(text: Path, calibration: Path, scratch: Path) -> None:
         "VQ3R, calibrated": Settings(trunk_bits="stored", calibrate=read_text(calibration)),
         "VQ3R, greedy": Settings(trunk_bits="stored", effort=0),
         "MXFP4": Settings("mxfp4", "stored"),
-        "VQ2R": Settings("vq2r", "stored"),
     }
     for i, (label, settings) in enumerate(conversions.items()):
         errors = convert(str(source), scratch / str(i), settings, RunOptions())["layer_errors"]

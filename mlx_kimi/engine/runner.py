@@ -203,8 +203,13 @@ class ModelRunner:
             mx.eval([layer.state for entry in batch for layer in entry.cache])
             progress(share_done)
 
+        def after_router(*_: object) -> None:
+            if self._kernels.backend != "metal":  # malloc would keep the gaps between a growing cache's arrays
+                memory.trim()
+
         if len(blocks) > 1:
-            return network.sweep(blocks, after_block)
+            with self.observing(after_router):
+                return network.sweep(blocks, after_block)
         ids, cache, logit_rows, images = blocks[0]
         num_layers = max(self._experts.store.banks) + 1
         with self.observing(lambda layer, _: progress((layer + 0.5) / num_layers)):  # a router is halfway in its layer
