@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import shutil
+import threading
 from unittest import mock
 
 import pytest
@@ -135,6 +136,19 @@ def test_a_full_disk(source, wanted, tmp_path):
     assert contents(out) == wanted
     assert reported(*command(source, out, "--reclaim", "on"))["reclaimed"] == SHARDS and not shards(source)
     assert "consumed by an earlier conversion" in refusal(*command(source, tmp_path / "second"))
+
+
+def test_a_failed_write_leaves_no_encoding_thread_behind(source, tmp_path):
+    def fail_after_one_expert(path, offset, chunks, temporary):
+        next(chunks)
+        raise Killed
+
+    before = set(threading.enumerate())
+    with mock.patch("mlx_kimi.convert.expert_steps.write_piece", fail_after_one_expert), pytest.raises(Killed) as kept:
+        invoke(*command(source, tmp_path / "out"))
+    # A notebook keeps the last traceback, as `kept` does, so the garbage collector cannot end the threads.
+    left = [thread.name for thread in set(threading.enumerate()) - before if "ThreadPoolExecutor" in thread.name]
+    assert kept.traceback and not left
 
 
 def test_reclaiming_needs_less_space(source, tmp_path):

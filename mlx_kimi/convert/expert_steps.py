@@ -68,16 +68,19 @@ class ExpertStep(Step):
                 raise UnsupportedError(f"Expert {expert_id} of layer {source.layer} has weights too large to encode.")
             return parts, error, total
 
-        def records() -> Iterator[bytes]:
-            for expert_id, (parts, error, total) in enumerate(_parallel_map(encode, source.count, context.jobs)):
+        def records(threads: ThreadPoolExecutor) -> Iterator[bytes]:
+            encoded = _parallel_map(threads, encode, source.count, context.jobs)
+            for expert_id, (parts, error, total) in enumerate(encoded):
                 sums[:] += error, total
                 yield self.target.pack(expert_id, parts)
                 context.advance(self.weight_count // source.count)
 
         codebooks: list[np.ndarray] = []
-        if isinstance(self.target.encoding, VQ):
-            codebooks = list(_parallel_map(fit_codebooks, len(PROJECTIONS), context.jobs))
-        pieces = [write_piece(context.out / self.target.path, 0, records(), temporary=True)]
+        # The generators do not own the threads, because a failed write leaves a generator suspended.
+        with ThreadPoolExecutor(context.jobs) as threads:
+            if isinstance(self.target.encoding, VQ):
+                codebooks = list(_parallel_map(threads, fit_codebooks, len(PROJECTIONS), context.jobs))
+            pieces = [write_piece(context.out / self.target.path, 0, records(threads), temporary=True)]
         if codebooks:
             pieces.append(self._write_codebooks(context.out, codebooks))
         return pieces, relative_error(sums)
@@ -92,15 +95,14 @@ class ExpertStep(Step):
         return write_piece(out / waste.CODEBOOKS, first * len(records[0]), records)
 
 
-def _parallel_map(work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any]:
+def _parallel_map(threads: ThreadPoolExecutor, work: Callable[[int], Any], count: int, jobs: int) -> Iterator[Any]:
     """Yield `work(i)` for each i in `range(count)`, in order. To bound memory, at most `jobs` calls run ahead."""
-    with ThreadPoolExecutor(jobs) as threads:
-        running = deque(threads.submit(work, i) for i in range(min(jobs, count)))
-        for i in range(jobs, count + jobs):
-            result = running.popleft().result()
-            if i < count:
-                running.append(threads.submit(work, i))
-            yield result
+    running = deque(threads.submit(work, i) for i in range(min(jobs, count)))
+    for i in range(jobs, count + jobs):
+        result = running.popleft().result()
+        if i < count:
+            running.append(threads.submit(work, i))
+        yield result
 
 
 def plan(source: Source, banks: dict[int, Bank], settings: Settings) -> list[ExpertStep]:
