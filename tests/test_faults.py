@@ -119,17 +119,28 @@ def interrupted(work, at):
     return passed
 
 
+@pytest.fixture
 def resources():
-    """`threading.active_count` would count a thread whose start was interrupted, though it never ran."""
-    gc.collect()
-    memory.trim()
-    return len(sys._current_frames()), psutil.Process().num_fds(), len(claims.current())
+    """A function that counts the test's own threads, the open files and the memory claims.
+
+    An earlier test's thread may still be ending. And `threading` lists a thread whose start was interrupted, though it
+    never ran.
+    """
+    earlier = set(threading.enumerate())
+
+    def count():
+        gc.collect()
+        memory.trim()
+        threads = [thread for thread in set(threading.enumerate()) - earlier if thread.ident in sys._current_frames()]
+        return len(threads), psutil.Process().num_fds(), len(claims.current())
+
+    return count
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt within a finalizer
 @small_or_slow(8, 150)
 @pytest.mark.parametrize("phase", ["load", "prefill", "decode", "drafts", "save"])
-def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
+def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load, resources):
     folder, path, prompt = tiny("brief"), tmp_path / "state", [*IDS[:4], *IDS[:4], *IDS[:3]]
     model, _ = loaded = load(folder, expert_cache="min")
     wanted = mlx_kimi.generate(*loaded, prompt, 4, **SAMPLING, prompt_cache_file=path)
@@ -156,7 +167,7 @@ def test_interrupts_at_random_points(phase, count, tiny, tmp_path, load):
         assert not model.experts.policy.pinned
     assert mlx_kimi.generate(*load(folder), prompt, 4, **SAMPLING, prompt_cache_file=path) == wanted
     threads, files_open, claimed = resources()
-    assert (threads, claimed) == (before[0] + 4, before[2] + 1) and files_open <= before[1] + 12
+    assert (threads, claimed) == (8, before[2] + 1) and files_open <= before[1] + 12  # four readers a model
 
 
 def test_copying_from_numpy_loses_no_signal():
@@ -182,7 +193,7 @@ def repeat(ids, logits):
 
 
 @small_or_slow(8, 100)
-def test_loads_and_closes_leak_nothing(count, tiny):
+def test_loads_and_closes_leak_nothing(count, tiny, resources):
     def after(loads):
         for _ in range(loads):
             with (loaded := mlx_kimi.load(tiny("k3-vq3r")))[0]:
@@ -196,7 +207,7 @@ def test_loads_and_closes_leak_nothing(count, tiny):
 
 
 @small_or_slow(200, 20_000)
-def test_tokens_leak_nothing(count, tiny, load):
+def test_tokens_leak_nothing(count, tiny, load, resources):
     def after(tokens):
         for seed in range(tokens // 100):
             steps = list(mlx_kimi.stream_generate(*loaded, [seed % 256, 1], 100, temp=1.0, seed=seed, draft="ngram"))
